@@ -1,0 +1,25 @@
+"""Run Hugging Face models across the GPUs you really have, with the answers one big GPU would give."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from spanwise.findings import Finding, SpanwiseError
+
+if TYPE_CHECKING:
+    from spanwise.api import load, place
+    from spanwise.simulator.session import simulate
+
+__all__ = ["Finding", "SpanwiseError", "load", "place", "simulate"]
+
+# Imported on first use, so that `spanwise --help` doesn't wait for torch.
+_HOMES = {
+    "load": "spanwise.api",
+    "place": "spanwise.api",
+    "simulate": "spanwise.simulator.session",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'spanwise' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""Read and check a model's files, config and tokenizer, without its weights."""

@@ -1,0 +1,20 @@
+"""The command line: a module for each command. Importing it doesn't import torch."""
+
+import typer
+
+from spanwise.cli import chat
+from spanwise.cli.command import command
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _spanwise() -> None:
+    """Run Hugging Face models across the GPUs you really have, with the answers one big GPU would give."""
+
+
+app.command("chat")(command(chat.chat))
+
+
+def main() -> None:
+    app(prog_name="spanwise")

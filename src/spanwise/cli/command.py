@@ -1,0 +1,67 @@
+"""What all commands share: groups of flags, and errors as findings with the right exit status."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args
+
+import typer
+
+from spanwise.cli.display import show
+from spanwise.findings import Finding, SpanwiseError, summary
+
+
+@dataclass(frozen=True)
+class Flags:
+    """`Annotated[T, Flags(build)]` gives a command the parameters of `build` as flags, and passes it the result."""
+
+    build: Callable[..., Any]
+
+
+Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' warnings.")]
+
+
+def command(function: Callable[..., None]) -> Callable[..., None]:
+    own = inspect.signature(function).parameters
+    groups = {
+        name: marker.build
+        for name, parameter in own.items()
+        for marker in get_args(parameter.annotation)
+        if isinstance(marker, Flags)
+    }
+    members = {name: inspect.signature(build).parameters for name, build in groups.items()}
+
+    @functools.wraps(function)
+    def run(**values: Any) -> None:
+        try:
+            built = {name: groups[name](**{flag: values[flag] for flag in members[name]}) for name in groups}
+            function(**{name: built[name] if name in built else values[name] for name in own})
+        except (typer.Exit, typer.Abort, BrokenPipeError):
+            raise
+        except KeyboardInterrupt:
+            raise typer.Exit(130) from None
+        except Exception as error:
+            if values["debug"]:
+                raise
+            findings = findings_of(error)
+            show(*findings)
+            raise typer.Exit(exit_status(findings)) from None
+
+    flags = {flag.name: flag for name in own for flag in (members[name].values() if name in groups else [own[name]])}
+    flags["debug"] = inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug)
+    parameters = [flag.replace(kind=inspect.Parameter.KEYWORD_ONLY) for flag in flags.values()]
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {flag.name: flag.annotation for flag in parameters}
+    return run
+
+
+def findings_of(error: Exception) -> list[Finding]:
+    if isinstance(error, SpanwiseError):
+        return error.findings
+    return [Finding("unexpected", summary(error), "run again with --debug to see where it happened")]
+
+
+def exit_status(findings: list[Finding]) -> int:
+    errors = {finding.cause for finding in findings if finding.severity == "error"}
+    return 2 if "usage" in errors else 1 if errors else 0

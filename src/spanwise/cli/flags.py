@@ -1,0 +1,101 @@
+"""The flags that several commands have."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+
+from spanwise.cli.command import Flags
+from spanwise.cli.display import tell
+from spanwise.findings import refusal
+from spanwise.options import GpuChoice, MemoryLimits, Options
+from spanwise.simulator.setup import FAULTS, Setup
+
+
+def flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+
+
+def _model(
+    model: Annotated[str | None, typer.Argument(help="A Hub name or a local folder.", metavar="MODEL")] = None,
+    model_path: Annotated[str | None, flag("From FastChat", "The same as MODEL.", metavar="MODEL")] = None,
+) -> str:
+    if (model is None) == (model_path is None):
+        raise refusal("usage", "name one model.", "give a Hub name or a folder, as MODEL or with --model-path")
+    return model or model_path or ""
+
+
+def _options(
+    gpus: Annotated[
+        str | None, flag("Placement", "0,1 or all. Default: the fewest that are enough.", metavar="LIST")
+    ] = None,
+    num_gpus: Annotated[int | None, flag("From FastChat", "Use the first N GPUs.", metavar="N")] = None,
+    max_memory: Annotated[
+        str | None,
+        flag("Placement", "20GiB on each GPU, or 0=20GiB,1=8GiB.", "--max-memory", "--max-gpu-memory", metavar="SIZE"),
+    ] = None,
+    context: Annotated[int | None, flag("Placement", "Tokens of prompt and answer together.", metavar="N")] = None,
+    dtype: Annotated[str, flag("Model", "auto, bfloat16, float16 or float32.", metavar="NAME")] = "auto",
+    tokenizer: Annotated[str | None, flag("Model", "Take the tokenizer from here.", metavar="PATH")] = None,
+    revision: Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.", metavar="NAME")] = None,
+    trust_remote_code: Annotated[bool, flag("Model", "Run the model's own code.", "--trust-remote-code")] = False,
+) -> Options:
+    return Options(
+        gpus=_gpus(gpus, num_gpus),
+        max_memory=_limits(max_memory),
+        context=context,
+        dtype=dtype,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
+        from_pretrained={"revision": revision} if revision else {},
+    )
+
+
+def _gpus(listed: str | None, count: int | None) -> GpuChoice:
+    if count is not None and count < 1:
+        raise refusal("usage", f"--num-gpus must be at least 1, not {count}.")
+    if listed is None:
+        return None if count is None else list(range(count))
+    if listed.strip().lower() == "all":
+        return "all"
+    try:
+        indices = [int(index.removeprefix("cuda:")) for index in listed.replace(",", " ").split()]
+    except ValueError:
+        raise refusal("usage", f"--gpus takes indices such as 0,1 or the word all, not {listed!r}.") from None
+    if count is not None and count > len(indices):
+        raise refusal("usage", f"--num-gpus is {count}, but --gpus lists only {listed}.")
+    return indices[:count]
+
+
+def _limits(text: str | None) -> MemoryLimits:
+    if text is None or not {"=", ":"} & set(text):
+        return text
+    pairs = (entry.replace("=", ":").rpartition(":") for entry in text.split(","))
+    return {gpu.strip(): size for gpu, _, size in pairs}
+
+
+def _simulation(
+    simulate: Annotated[
+        str | None, flag("Simulator", "Virtual GPUs: 2xRTX4090, A100,2xT4 or 2xRTX4090:400MiB.", metavar="CARDS")
+    ] = None,
+    fault: Annotated[list[str] | None, flag("Simulator", f"Repeatable: {', '.join(FAULTS)}.", metavar="NAME")] = None,
+) -> Setup | None:
+    if simulate is None and fault:
+        raise refusal("usage", f"--fault {fault[0]} needs virtual GPUs.", "add --simulate 2xRTX4090")
+    return None if simulate is None else Setup.parse(simulate, fault or ())
+
+
+@contextmanager
+def simulated_in_children(setup: Setup | None) -> Iterator[None]:
+    if setup is None:
+        yield
+        return
+    tell(f"Simulated GPUs: {setup}.")
+    with setup.exported():
+        yield
+
+
+Model = Annotated[str, Flags(_model)]
+LoadOptions = Annotated[Options, Flags(_options)]
+Simulation = Annotated[Setup | None, Flags(_simulation)]

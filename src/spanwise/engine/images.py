@@ -1,0 +1,32 @@
+"""Pictures as people have them, turned into the upright RGB that models expect."""
+
+import io
+from pathlib import Path
+
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from spanwise.findings import refusal
+
+
+def read_image(path: str | Path) -> bytes:
+    """A picture's file, checked now so that a bad one is reported before a model loads."""
+    try:
+        data = Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise refusal("usage", f"can't read the image {path}: {error.strerror}.") from error
+    decode_image(data, str(path))
+    return data
+
+
+def decode_image(data: bytes, name: str = "the image") -> Image.Image:
+    try:
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    except UnidentifiedImageError as error:
+        raise refusal("image", f"{name} is not a picture in a known format.", "use JPEG, PNG or WebP") from error
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise refusal("image", f"{name} can't be decoded: {error}") from error
+    if image.mode.startswith("I"):  # 16-bit greyscale, which convert() would clip to white
+        image = image.convert("I").point(lambda value: value * (1 / 257))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

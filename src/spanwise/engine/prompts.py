@@ -1,0 +1,118 @@
+"""From a conversation to a model's inputs."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jinja2 import TemplateError
+
+from spanwise.checkpoint.processor import tokenizer_of
+from spanwise.engine.images import decode_image
+from spanwise.engine.messages import Message
+from spanwise.engine.templates import BUILT_IN, Template
+from spanwise.findings import refusal, summary
+
+
+@dataclass(frozen=True)
+class Prompt:
+    inputs: dict[str, Any]
+    dropped_turns: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.inputs["input_ids"].shape[-1]
+
+
+class Prompter:
+    def __init__(self, name: str, processor: Any, template: Template | None) -> None:
+        self.name, self.processor, self.template = name, processor, template
+        self.tokenizer = tokenizer_of(processor)
+        if template is None and not (getattr(processor, "chat_template", None) or self.tokenizer.chat_template):
+            raise refusal(
+                "chat-template",
+                f"{name} has no chat template, so the form of its prompts is unknown.",
+                f"name the one that it was trained with: --chat-template {'|'.join(BUILT_IN)}|FILE",
+            )
+        self._special = _special_token_pattern(processor)
+        self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
+
+    @property
+    def takes_images(self) -> bool:
+        return self.processor is not self.tokenizer
+
+    @property
+    def stop(self) -> tuple[str, ...]:
+        return self.template.stop if self.template else ()
+
+    def fit(self, messages: Sequence[Message], context: int, answer: int) -> Prompt:
+        """The prompt, less as many of the oldest turns as it takes to leave room for an answer."""
+        system = [message for message in messages[:1] if message.role == "system"]
+        turns = list(messages[len(system) :])
+        starts = [0] + [index for index, message in enumerate(turns) if index and message.role == "user"]
+        room = min(answer, max(context // 4, 1))
+        for dropped, start in enumerate(starts):
+            prompt = replace(self.encode(system + turns[start:]), dropped_turns=dropped)
+            if prompt.length + room <= context:
+                break
+        if prompt.length >= context:
+            message = f"the message alone takes {prompt.length:,} tokens, and the context holds {context:,}."
+            raise refusal("context-overflow", message, "shorten it, or raise --context if the model allows")
+        return prompt
+
+    def encode(self, messages: Sequence[Message]) -> Prompt:
+        images = [decode_image(image) for message in messages for image in message.images]
+        if images and not self.takes_images:
+            raise refusal("image", f"{self.name} is a text model, and takes no images.")
+        text = self._render([replace(message, text=self._as_text(message.text)) for message in messages])
+        bos = self.tokenizer.bos_token
+        if self.template and self.template.add_special_tokens:
+            add_special_tokens = True
+        else:  # a processor's template may leave the first token to the tokenizer; a tokenizer's never does
+            add_special_tokens = self.takes_images and not (bos and text.startswith(bos))
+        content = {"images": [images]} if images else {}
+        inputs = self.processor(text=[text], **content, add_special_tokens=add_special_tokens, return_tensors="pt")
+        if not self.takes_images:
+            inputs.pop("token_type_ids", None)
+        return Prompt(dict(inputs))
+
+    def _as_text(self, text: str) -> str:
+        """A special token that someone has typed must stay text: a zero-width space inside it sees to that."""
+        text = text.encode("utf-8", "replace").decode()  # a terminal can deliver half a character
+        return self._special.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+    def _render(self, messages: list[Message]) -> str:
+        try:
+            text = self._apply_template(messages)
+            if messages[0].role != "system" or messages[0].text.strip() in text or len(messages) == 1:
+                return text
+        except (TemplateError, TypeError, ValueError) as error:
+            if messages[0].role != "system" or len(messages) == 1:
+                raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
+        # The template refuses or ignores the system role, so the first question carries that text.
+        system, first, *rest = messages
+        return self._render([replace(first, text=f"{system.text}\n\n{first.text}"), *rest])
+
+    def _apply_template(self, messages: list[Message]) -> str:
+        in_parts = self.template is None and self.takes_images and bool(self.processor.chat_template)
+        chat = [{"role": message.role, "content": self._content(message, in_parts)} for message in messages]
+        return (self.processor if in_parts else self.tokenizer).apply_chat_template(
+            chat,
+            chat_template=self.template.jinja if self.template else None,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+
+    def _content(self, message: Message, in_parts: bool) -> Any:
+        if in_parts:
+            return [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.text}]
+        return f"{getattr(self.processor, 'image_token', '<image>')}\n" * len(message.images) + message.text
+
+
+def _special_token_pattern(processor: Any) -> re.Pattern[str]:
+    """Matches the first character of any special token or image placeholder."""
+    tokenizer = tokenizer_of(processor)
+    tokens = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
+    tokens |= {str(getattr(processor, name, None) or "") for name in ("image_token", "video_token")}
+    spellings = sorted(re.escape(token) for token in {*tokens, *tokenizer.all_special_tokens} if len(token.strip()) > 1)
+    return re.compile(f"(?={'|'.join(spellings) or '(?!)'}).", re.DOTALL)

@@ -1,0 +1,47 @@
+"""The file that a chat is saved in: JSON, with its pictures inside, so that it opens anywhere."""
+
+import base64
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+from spanwise.engine.messages import Message, Role
+from spanwise.findings import refusal
+from spanwise.textfiles import read_text, write_text
+
+FORMAT, VERSION = "spanwise-chat", 1
+
+
+def save_chat(path: str, messages: Sequence[Message]) -> None:
+    target = Path(path).expanduser()
+    if target.is_file() and target.stat().st_size and FORMAT not in read_text(path, "file"):
+        raise refusal("usage", f"{path} exists and is not a saved chat.", "choose another name")
+    saved = [
+        {"role": m.role, "text": m.text, "images": [base64.b64encode(image).decode() for image in m.images]}
+        for m in messages
+    ]
+    write_text(
+        path, json.dumps({"format": FORMAT, "version": VERSION, "messages": saved}, indent=1, ensure_ascii=False)
+    )
+
+
+def load_chat(path: str) -> list[Message]:
+    try:
+        saved = json.loads(read_text(path, "chat"))
+        if not isinstance(saved, dict) or saved.get("format") != FORMAT:
+            raise ValueError(f'it has no "format": "{FORMAT}"')
+        if saved["version"] > VERSION:
+            raise refusal("version-mismatch", f"{path} was saved by a newer Spanwise.", "upgrade Spanwise")
+        return [_message(entry) for entry in saved["messages"]]
+    except KeyError as error:
+        raise refusal("usage", f"{path} is not a whole saved chat: {error} is missing.") from error
+    except (ValueError, TypeError) as error:
+        raise refusal("usage", f"{path} is not a saved chat: {error}.") from error
+
+
+def _message(entry: dict[str, Any]) -> Message:
+    if entry["role"] not in get_args(Role) or not isinstance(entry["text"], str):
+        raise ValueError(f"a message has the role {entry['role']!r} and the text {entry['text']!r:.40}")
+    images = tuple(base64.b64decode(image, validate=True) for image in entry.get("images") or ())
+    return Message(entry["role"], entry["text"], images)

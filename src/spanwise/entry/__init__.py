@@ -1,0 +1,1 @@
+"""Where Spanwise starts in processes other than the command line's."""

@@ -1,0 +1,29 @@
+"""The entry point of a `Child`. Run by path, so that the working directory stays off `sys.path`."""
+
+import pkgutil
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+
+def main() -> None:
+    sys.path.append(str(Path(__file__).parents[2]))  # for a parent that found Spanwise through its own sys.path
+    from spanwise.children import parent_channel
+    from spanwise.simulator.setup import Setup
+
+    channel = parent_channel()
+    with ExitStack() as stack:
+        if setup := Setup.inherited():
+            from spanwise.findings import SpanwiseError
+            from spanwise.simulator.session import running
+
+            try:
+                stack.enter_context(running(setup))
+            except SpanwiseError as error:
+                channel.send(error)
+                return
+        pkgutil.resolve_name(sys.argv[1])(channel, *channel.receive())
+
+
+if __name__ == "__main__":
+    main()

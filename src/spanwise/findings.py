@@ -1,0 +1,88 @@
+"""The one vocabulary of trouble: every check, refusal and diagnosis is a `Finding`."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Literal
+
+Severity = Literal["error", "warning", "note"]
+
+Cause = Literal[
+    "arch-unsupported",
+    "attention-install",
+    "attention-unsupported",
+    "chat-template",
+    "checkpoint-damaged",
+    "context-overflow",
+    "cross-device",
+    "device-assert",
+    "driver-mismatch",
+    "dtype-unsupported",
+    "fp16-overflow",
+    "gpu-missing",
+    "image",
+    "model-missing",
+    "model-unsupported",
+    "out-of-memory",
+    "peer-copy",
+    "quantization",
+    "remote-code",
+    "simulator",
+    "split-block",
+    "token-range",
+    "tp-indivisible",
+    "unexpected",
+    "usage",
+    "version-mismatch",
+    "worker-died",
+    "wrong-current-device",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something that is wrong or worth knowing: its cause, the evidence, and what to do."""
+
+    cause: Cause
+    message: str
+    fix: str = ""
+    severity: Severity = "error"
+
+    def __str__(self) -> str:
+        text = self.message + (f"\nfix: {self.fix}" if self.fix else "")
+        return f"{self.severity}[{self.cause}]: " + text.replace("\n", "\n  ")
+
+
+class SpanwiseError(Exception):
+    """Raised for every refusal. `findings` holds the reasons, likeliest first."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__(*findings)
+        self.findings = list(findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+def refusal(cause: Cause, message: str, fix: str = "") -> SpanwiseError:
+    return SpanwiseError(Finding(cause, message, fix))
+
+
+def raise_errors(findings: Iterable[Finding]) -> None:
+    if errors := [finding for finding in findings if finding.severity == "error"]:
+        raise SpanwiseError(*errors)
+
+
+def unknown(kind: str, name: object, choices: Iterable[str]) -> SpanwiseError:
+    """The refusal of a name that isn't one of the choices."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = get_close_matches(str(name).lower(), by_lower, n=1)
+    hint = f" Did you mean {by_lower[close[0]]}?" if close else ""
+    return refusal("usage", f"there is no {kind} called {name!r}.{hint}", f"use one of: {', '.join(by_lower.values())}")
+
+
+def summary(error: BaseException) -> str:
+    """Another library's exception as one line, to quote in a finding."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    first = " ".join(lines[:2] if lines and lines[0].endswith(":") else lines[:1])
+    return f"{type(error).__name__}: {first[:300]}" if first else type(error).__name__

@@ -1,0 +1,44 @@
+"""Which kernel of PyTorch's SDPA a card would use, and the memory that it takes."""
+
+import math
+
+import torch
+
+Capability = tuple[int, int]
+AMPERE: Capability = (8, 0)
+
+
+def sdpa_is_fused(capability: Capability, dtype: torch.dtype, head_size: int, masked: bool, grouped: bool) -> bool:
+    """False when only the math kernel is left, whose memory grows with the square of the length."""
+    half = dtype in (torch.float16, torch.bfloat16)
+    flash = capability >= AMPERE and half and head_size <= 256 and not masked
+    efficient = (
+        not grouped
+        and dtype != torch.float64
+        and (dtype != torch.bfloat16 or capability >= AMPERE)
+        and head_size % (8 if half else 4) == 0
+    )
+    return flash or efficient
+
+
+def sdpa_scratch(
+    capability: Capability,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *_: object,
+    **__: object,
+) -> int:
+    """Bytes that one SDPA call needs while it runs, beyond its inputs and its result."""
+    additive_mask = 0
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        additive_mask = attn_mask.numel() * query.element_size()
+    grouped = query.dim() > 2 and query.shape[-3] != key.shape[-3]
+    if sdpa_is_fused(capability, query.dtype, query.shape[-1], attn_mask is not None, grouped):
+        return additive_mask
+    # The math kernel works in float32, and holds the scores, their softmax and a flag for each at once.
+    heads = math.prod(query.shape[:-2])
+    scores = heads * query.shape[-2] * key.shape[-2]
+    inputs = query.numel() + heads * key.shape[-2] * (key.shape[-1] + value.shape[-1])
+    return additive_mask + 9 * scores + 4 * inputs

@@ -1,0 +1,62 @@
+"""What a user can ask of `plan` and `load`. Nothing here imports torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from spanwise.findings import refusal, unknown
+from spanwise.units import parse_size
+
+GpuChoice = Sequence[int] | Literal["all"] | None
+MemoryLimits = Mapping[int | str, int | str] | int | str | None
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_HUB_OPTIONS = ("cache_dir", "code_revision", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+@dataclass(frozen=True)
+class Options:
+    gpus: GpuChoice = None
+    max_memory: MemoryLimits = None
+    context: int | None = None
+    dtype: Any = "auto"
+    tokenizer: str | None = None
+    trust_remote_code: bool = False
+    from_pretrained: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        _check_gpus(self.gpus)
+        if self.context is not None and not (isinstance(self.context, int) and self.context >= 1):
+            raise refusal("usage", f"context must be a whole number of at least 1, not {self.context!r}.")
+        if self.dtype_name not in DTYPES:
+            raise unknown("dtype", self.dtype, DTYPES)
+        self.memory_limit(0)
+
+    @property
+    def dtype_name(self) -> str:
+        name = str(self.dtype or "auto").removeprefix("torch.").lower()
+        return _DTYPE_ALIASES.get(name, name)
+
+    @property
+    def hub(self) -> dict[str, Any]:
+        """The options that say where a model's files come from."""
+        return {name: value for name, value in self.from_pretrained.items() if name in _HUB_OPTIONS}
+
+    def memory_limit(self, index: int) -> int | None:
+        """What `max_memory` allows on a GPU. As in transformers, a GPU that a mapping leaves out gets nothing."""
+        if self.max_memory is None:
+            return None
+        if not isinstance(self.max_memory, Mapping):
+            return parse_size(self.max_memory)
+        limits = {str(key).removeprefix("cuda:"): parse_size(size) for key, size in self.max_memory.items()}
+        return limits.get(str(index), None if self.gpus is not None else 0)
+
+
+def _check_gpus(gpus: GpuChoice) -> None:
+    if gpus is None or gpus == "all":
+        return
+    if not isinstance(gpus, Sequence) or not gpus or not all(isinstance(index, int) for index in gpus):
+        raise refusal("usage", f'gpus must be "all" or a list of indices such as [0, 1], not {gpus!r}.')
+    if repeated := [index for index in gpus if list(gpus).count(index) > 1]:
+        raise refusal("usage", f"GPU {repeated[0]} is named twice.")

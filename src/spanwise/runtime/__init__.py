@@ -1,0 +1,1 @@
+"""Carry out a plan on any `nn.Module`: placement, transfers and guards."""

@@ -1,0 +1,1 @@
+"""Virtual GPUs and their faults, standing behind `torch.cuda` and NVML."""

@@ -1,0 +1,201 @@
+"""`torch.cuda`, answering for the rig."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from spanwise.patching import patched
+from spanwise.simulator import memory
+from spanwise.simulator.nvml import uuid_of
+from spanwise.simulator.rig import Rig
+from spanwise.torch_internals import StandIn
+
+_FACTORIES = ("empty", "empty_like", "full", "ones", "tensor", "zeros")
+
+
+@contextmanager
+def described_gpus(rig: Rig) -> Iterator[None]:
+    """What can be asked about the GPUs without putting a tensor on one. Any build of PyTorch will do."""
+
+    def properties(device: Any = None) -> SimpleNamespace:
+        index = rig.index(device)
+        card = rig.cards[index]
+        return SimpleNamespace(
+            name=card.name,
+            total_memory=card.memory,
+            major=card.capability[0],
+            minor=card.capability[1],
+            uuid=uuid_of(index).removeprefix("GPU-"),
+            is_integrated=0,
+            is_multi_gpu_board=0,
+            warp_size=32,
+            # Libraries read these to tune their kernels. They are the same for every card.
+            multi_processor_count=84,
+            max_threads_per_multi_processor=1536,
+            memory_clock_rate=7_251_000,
+            memory_bus_width=384,
+        )
+
+    def arch_list() -> list[str]:
+        flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
+        return flags.split() if flags else []
+
+    with patched(
+        torch.cuda,
+        is_available=lambda: True,
+        device_count=lambda: len(rig.cards),
+        current_device=rig.index,
+        get_arch_list=arch_list,
+        get_device_properties=properties,
+        get_device_name=lambda device=None: properties(device).name,
+        get_device_capability=lambda device=None: rig.cards[rig.index(device)].capability,
+        is_bf16_supported=lambda including_emulation=True: including_emulation or properties().major >= 8,
+        mem_get_info=lambda device=None: (rig.free_memory(rig.index(device)), properties(device).total_memory),
+        can_device_access_peer=lambda device, peer_device: rig.index(device) != rig.index(peer_device),
+    ):
+        yield
+
+
+@contextmanager
+def usable_gpus(rig: Rig) -> Iterator[None]:
+    """The rest of `torch.cuda`: the current device, memory statistics, streams and random state."""
+
+    def exchange_device(index: int) -> int:
+        if index < 0:
+            return -1
+        before, rig.thread.device = rig.thread.device, rig.index(index)
+        return before
+
+    def set_device(device: Any) -> None:
+        exchange_device(device if isinstance(device, int) else rig.index(device))
+
+    def live(device: Any = None) -> int:
+        return rig.live_memory[rig.index(device)]
+
+    def peak(device: Any = None) -> int:
+        return rig.peak_memory[rig.index(device)]
+
+    def reset_peak(device: Any = None) -> None:
+        rig.peak_memory[rig.index(device)] = live(device)
+
+    def stats(device: Any = None) -> dict[str, int]:
+        kinds, moments = ("allocated", "reserved", "active"), {"current": live(device), "peak": peak(device)}
+        return {f"{kind}_bytes.all.{moment}": size for kind in kinds for moment, size in moments.items()}
+
+    def copy_storage(storage: Any, *, device: Any = None, non_blocking: bool = False) -> torch.UntypedStorage:
+        """Stands in wherever PyTorch would ask CUDA's allocator for a bare storage: `deepcopy`, `torch.load`."""
+        as_bytes = memory.on_gpu if storage.device.type == "cuda" else lambda _, like: like
+        host = memory.host_storage(storage) if storage.device.type == "cuda" else storage
+        tensor = as_bytes(storage, torch.empty(0, dtype=torch.uint8, device=host.device).set_(host))
+        return tensor.to(device or storage.device, copy=True).untyped_storage()
+
+    shared = {
+        "synchronize": lambda device=None: rig.check_context(),
+        "empty_cache": lambda: None,
+        "memory_allocated": live,
+        "memory_reserved": live,
+        "max_memory_allocated": peak,
+        "max_memory_reserved": peak,
+        "memory_stats": stats,
+        "reset_peak_memory_stats": reset_peak,
+        "current_stream": lambda device=None: _Stream(rig.index(device)),
+    }
+    with ExitStack() as stack:
+        stack.enter_context(
+            patched(
+                torch.cuda,
+                **shared,
+                init=lambda: None,
+                _lazy_init=lambda: None,
+                _lazy_call=lambda *_, **__: None,
+                _exchange_device=exchange_device,
+                _maybe_exchange_device=exchange_device,
+                set_device=set_device,
+                ipc_collect=lambda: None,
+                reset_max_memory_allocated=reset_peak,
+                is_current_stream_capturing=lambda: False,
+                default_stream=shared["current_stream"],
+                stream=nullcontext,
+                Stream=_Stream,
+                Event=_Event,
+                # Random numbers come from the CPU's generator, so a seed gives the CPU's samples.
+                manual_seed=torch.default_generator.manual_seed,
+                manual_seed_all=torch.default_generator.manual_seed,
+                get_rng_state=lambda device=None: torch.get_rng_state(),
+                set_rng_state=lambda state, device=None: torch.set_rng_state(state),
+            )
+        )
+        if hasattr(torch, "accelerator"):
+            stack.enter_context(
+                patched(
+                    torch.accelerator,
+                    **shared,
+                    is_available=torch.cuda.is_available,
+                    device_count=torch.cuda.device_count,
+                    current_device_index=rig.index,
+                    set_device_index=set_device,
+                    device_index=torch.cuda.device,
+                    get_memory_info=torch.cuda.mem_get_info,
+                )
+            )
+        stack.enter_context(patched(torch.UntypedStorage, clone=copy_storage, to=copy_storage))
+        stack.enter_context(patched(torch.Tensor, pin_memory=lambda tensor, device=None: tensor.clone()))
+        stack.enter_context(patched(torch, Generator=_Generator, _use_cudnn_rnn_flatten_weight=lambda: False))
+        stack.enter_context(patched(torch, **{name: StandIn(getattr(torch, name), _unpinned) for name in _FACTORIES}))
+        yield
+
+
+def _unpinned(factory: Any, *args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
+    """Pinning host memory takes a driver, and changes nothing but speed."""
+    return factory(*args, **kwargs)
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch._C.Generator)
+
+
+class _Generator(torch.Generator, metaclass=_AnyGenerator):
+    """Makes a generator for the CPU, where the virtual kernels draw their numbers, whatever device is named."""
+
+    def __new__(cls, device: Any = None) -> Any:
+        return torch._C.Generator()
+
+
+class _Event:
+    """Virtual kernels finish before they return, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return (end._time - self._time) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, other: Any = None) -> None:
+        pass
+
+    synchronize = wait
+
+
+class _Stream:
+    cuda_stream = 0
+    query = _Event.query
+    synchronize = wait_stream = wait_event = _Event.wait
+
+    def __init__(self, device: Any = None, priority: int = 0) -> None:
+        self.device = torch.device("cuda" if device is None else device)
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        event = event or _Event()
+        event.record()
+        return event

@@ -1,0 +1,181 @@
+"""What a virtual GPU does with an op: check it as CUDA would, then run the CPU's kernel on the same bytes."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from spanwise.machine.attention import sdpa_scratch
+from spanwise.simulator import links, memory
+from spanwise.simulator.memory import CPU
+from spanwise.simulator.rig import Rig
+
+Kernel = Callable[..., Any]
+
+# CUDA accepts index tensors, and a value to put, from the CPU in these.
+_INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
+_SELECT_ASSERT = "Indexing.cu: indexSelectLargeIndex", "srcIndex < srcSelectDimSize"
+_INDEX_ASSERT = "IndexKernel.cu: operator()", 'index >= -sizes[i] && index < sizes[i] && "index out of bounds"'
+_SAMPLING_ASSERT = "TensorCompare.cu", "probability tensor contains either `inf`, `nan` or element < 0"
+_OUT_OF_RANGE = re.compile(r"(?<!dimension )(?<!dim )out of (range|bounds|DATA bounds)", re.IGNORECASE)
+# The `device-assert` fault strikes when one embedding table is read for this time: a few tokens into an answer.
+_FATAL_LOOKUP = 4
+
+
+class _Operands:
+    """The tensors of one call, taken down to the host for the CPU's kernel, and its results brought back."""
+
+    def __init__(self, rig: Rig, may_be_on_host: Sequence[Any]) -> None:
+        self._rig = rig
+        self._may_be_on_host = may_be_on_host
+        self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.devices: list[torch.device] = []
+
+    def lower(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.lower(item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        if not value.is_cuda and (value.dim() == 0 or any(value is other for other in self._may_be_on_host)):
+            return value
+        if value.device not in self.devices:
+            self.devices.append(value.device)
+        if not value.is_cuda:
+            return value
+        alias = memory.on_host(value)
+        self._aliases.append((value, alias))
+        return alias
+
+    def lift(self, value: Any, index: int) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(self.lift(item, index) for item in value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        for tensor, alias in self._aliases:
+            if value is alias:
+                memory.follow(self._rig, tensor, alias)
+                return tensor
+        host = value.untyped_storage()
+        for tensor, alias in self._aliases:
+            if host is alias.untyped_storage():
+                return memory.on_gpu(tensor.untyped_storage(), value)
+        return memory.on_gpu(memory.adopt(self._rig, index, host), value)
+
+
+class Kernels:
+    def __init__(self, rig: Rig) -> None:
+        self.rig = rig
+        self._lookups: Counter[int] = Counter()
+
+    def for_op(self, qualified_name: str) -> Kernel:
+        """The CUDA kernel of an op such as `aten::add.Tensor`."""
+        namespace, _, rest = qualified_name.partition("::")
+        name, _, overload = rest.partition(".")
+        special: dict[str, Kernel] = {
+            "copy_": self._copy,
+            "_to_copy": self._to_copy,
+            "empty": self._empty,
+            "set_": self._set,
+            "embedding": self._embedding,
+            "scaled_dot_product_attention": self._attention,
+            "record_stream": lambda *_: None,
+        }
+        run = special.get(name, self._compute) if namespace == "aten" and overload != "out" else self._compute
+        op = None
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            nonlocal op
+            op = op or getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+            self.rig.check_context()
+            with torch._C.DisableTorchFunction():
+                return run(op, *args, **kwargs)
+
+        return kernel
+
+    def _compute(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        name = op._opname
+        operands = _Operands(self.rig, may_be_on_host=args[1] if name in _INDEXING else ())
+        host_args = [operands.lower(value) for value in args]
+        host_kwargs = {key: operands.lower(value) for key, value in kwargs.items()}
+        device = kwargs.get("device")
+        if device is None:
+            if len(operands.devices) > 1:
+                raise _mixed_devices(name, *operands.devices)
+            device = operands.devices[0]
+        elif device.type == "cuda":
+            host_kwargs["device"] = CPU
+        try:
+            result = op._op(*host_args, **host_kwargs)
+        except (IndexError, RuntimeError) as error:
+            self._assert_on_device(name, str(error))
+            raise
+        return operands.lift(result, self.rig.index(device)) if device.type == "cuda" else result
+
+    def _assert_on_device(self, name: str, complaint: str) -> None:
+        """Values that the CPU rejects with an exception trip an assertion inside a CUDA kernel."""
+        if name == "multinomial" and "probability" in complaint:
+            self.rig.fail_assertion(*_SAMPLING_ASSERT)
+        if _OUT_OF_RANGE.search(complaint) and "selected index k" not in complaint:
+            self.rig.fail_assertion(*(_SELECT_ASSERT if name in ("embedding", "index_select") else _INDEX_ASSERT))
+
+    def _copy(self, op: Any, target: torch.Tensor, source: Any, non_blocking: bool = False) -> torch.Tensor:
+        source = torch.as_tensor(source, device=CPU) if not isinstance(source, torch.Tensor) else source
+        links.deliver(self.rig, (source.device, target.device), _bytes_of(source), _bytes_of(target))
+        return target
+
+    def _to_copy(self, op: Any, source: torch.Tensor, **options: Any) -> torch.Tensor:
+        device = options.get("device") or source.device
+        layout = options.get("memory_format") or torch.preserve_format
+        host = _bytes_of(source)
+        where = CPU if device.type == "cuda" else device
+        result = torch.empty_like(host, dtype=options.get("dtype"), device=where, memory_format=layout)
+        if device.type == "cuda":
+            device = torch.device("cuda", self.rig.index(device))
+            if "peer-stale" in self.rig.faults and source.is_cuda and source.device != device:
+                links.fill_with_leftovers(self.rig, result)
+        links.deliver(self.rig, (source.device, device), host, result)
+        if device.type != "cuda":
+            return result
+        return memory.on_gpu(memory.adopt(self.rig, device.index, result.untyped_storage()), result)
+
+    def _empty(self, op: Any, size: list[int], **options: Any) -> torch.Tensor:
+        """Asks the card first: the host may have less memory than a request that should fail on the GPU."""
+        wanted = torch.empty(size, dtype=options.get("dtype"), device="meta").nbytes
+        self.rig.require(self.rig.index(options["device"]), wanted)
+        return self._compute(op, size, **options)
+
+    def _set(self, op: Any, tensor: torch.Tensor, *source: Any) -> torch.Tensor:
+        if not source:
+            return tensor.set_(tensor.new_empty(0))  # type: ignore[call-overload]
+        memory.relabel(op, tensor, *source)
+        return tensor
+
+    def _embedding(self, op: Any, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if "device-assert" in self.rig.faults:
+            self._lookups[table.data_ptr()] += 1
+            if self._lookups[table.data_ptr()] == _FATAL_LOOKUP and self.rig.setup.claim("device-assert"):
+                self.rig.fail_assertion(*_SELECT_ASSERT)
+        return self._compute(op, table, *args, **kwargs)
+
+    def _attention(self, op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Charges the memory of the kernel that this card would use."""
+        result = self._compute(op, query, *args, **kwargs)
+        index = query.get_device()
+        scratch = sdpa_scratch(self.rig.cards[index].capability, query, *args, **kwargs)
+        self.rig.allocate(index, scratch)
+        self.rig.free(index, scratch)
+        return result
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return memory.on_host(tensor) if tensor.is_cuda else tensor
+
+
+def _mixed_devices(name: str, first: torch.device, second: torch.device, *_: torch.device) -> RuntimeError:
+    if name in ("index", "_unsafe_index"):
+        return RuntimeError(f"indices should be either on cpu or on the same device as the indexed tensor ({first})")
+    return RuntimeError(
+        f"Expected all tensors to be on the same device, but found at least two devices, {first} and {second}!"
+    )

@@ -1,0 +1,85 @@
+"""Tensors that say they are on a GPU and whose bytes are in host memory.
+
+They are plain `torch.Tensor`s with the CUDA dispatch key, so views, parameters and subclasses behave as they
+do on real hardware. Their storage points into a CPU storage, which is where the kernels do the arithmetic.
+"""
+
+from typing import Any
+
+import torch
+
+from spanwise.simulator.rig import Rig
+from spanwise.torch_internals import allocation_size
+
+CPU = torch.device("cpu")
+_CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+
+
+class Allocation:
+    """Rides on a GPU storage: keeps its bytes alive, and counts them against the card until it is dropped."""
+
+    size = 0
+
+    def __init__(self, rig: Rig, index: int, host: torch.UntypedStorage) -> None:
+        self.rig, self.index, self.host = rig, index, host
+        size = allocation_size(host.nbytes())
+        rig.allocate(index, size)
+        self.size = size
+
+    def __del__(self) -> None:
+        self.rig.free(self.index, self.size)
+
+
+def adopt(rig: Rig, index: int, host: torch.UntypedStorage) -> torch.UntypedStorage:
+    """Turn a CPU storage into memory of GPU `index`."""
+    storage: Any = torch._C._construct_storage_from_data_pointer(
+        host.data_ptr(), torch.device("cuda", index), host.nbytes()
+    )
+    storage.allocation = Allocation(rig, index, host)
+    return storage
+
+
+def on_gpu(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
+    """A tensor on a GPU storage with the layout of the CPU tensor `like`."""
+    layout = {
+        "nbytes": storage.nbytes(),
+        "data_ptr": storage.data_ptr(),
+        "size": like.shape,
+        "stride": like.stride(),
+        "dtype": like.dtype,
+        "device": storage.device,
+        "storage_offset": like.storage_offset(),
+    }
+    return torch._C._construct_CUDA_Tensor_From_Storage_And_Metadata(layout, storage)  # type: ignore[arg-type]
+
+
+def host_storage(storage: Any) -> torch.UntypedStorage:
+    try:
+        return storage.allocation.host
+    except AttributeError:
+        raise RuntimeError("A tensor on a real GPU can't be used inside spanwise.simulate().") from None
+
+
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The CPU tensor that shares its bytes with a GPU tensor."""
+    alias = torch.empty(0, dtype=tensor.dtype, device=CPU)
+    alias.set_(host_storage(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride())
+    if tensor.is_conj():
+        alias = alias.conj()
+    return torch._neg_view(alias) if tensor.is_neg() else alias
+
+
+def follow(rig: Rig, tensor: torch.Tensor, alias: torch.Tensor) -> None:
+    """After a kernel has resized `alias` (`resize_`, `out=`), do the same to the GPU tensor that it stands for."""
+    storage, host = tensor.untyped_storage(), alias.untyped_storage()
+    if storage.data_ptr() != host.data_ptr():
+        storage = adopt(rig, tensor.get_device(), host)
+    elif (tensor.shape, tensor.stride()) == (alias.shape, alias.stride()):
+        return
+    layout = alias.storage_offset(), alias.shape, alias.stride()
+    relabel(torch.ops.aten.set_.source_Storage_storage_offset, tensor, storage, *layout)
+
+
+def relabel(op: Any, *args: Any) -> Any:
+    """Run an op that only changes a tensor's metadata, for which the CPU's kernel does as well as any."""
+    return op.redispatch(_CPU_KERNEL, *args)

@@ -1,0 +1,38 @@
+"""NVML, answering for the rig. A handle is the GPU's index."""
+
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
+
+import pynvml
+
+from spanwise.patching import patched
+from spanwise.simulator.rig import Rig
+
+
+def uuid_of(index: int) -> str:
+    return f"GPU-5e1f0000-0000-4000-8000-{index:012x}"
+
+
+def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
+    uuids = [uuid_of(index) for index in range(len(rig.cards))]
+
+    def by_uuid(uuid: str) -> int:
+        if uuid not in uuids:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+        return uuids.index(uuid)
+
+    def memory_info(index: int) -> SimpleNamespace:
+        return SimpleNamespace(total=rig.cards[index].memory, free=rig.free_memory(index), used=rig.live_memory[index])
+
+    return patched(
+        pynvml,
+        nvmlInit=lambda: None,
+        nvmlShutdown=lambda: None,
+        nvmlDeviceGetCount=lambda: len(rig.cards),
+        nvmlDeviceGetHandleByIndex=rig.index,
+        nvmlDeviceGetHandleByUUID=by_uuid,
+        nvmlDeviceGetUUID=uuid_of,
+        nvmlDeviceGetName=lambda index: rig.cards[index].name,
+        nvmlDeviceGetCudaComputeCapability=lambda index: rig.cards[index].capability,
+        nvmlDeviceGetMemoryInfo=memory_info,
+    )

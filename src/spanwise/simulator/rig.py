@@ -1,0 +1,95 @@
+"""The state of a simulated machine."""
+
+import random
+import sys
+import threading
+from collections import Counter
+from typing import NoReturn
+
+import torch
+
+from spanwise.simulator.setup import Setup
+from spanwise.units import format_size
+
+_CudaError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
+
+
+class _Thread(threading.local):
+    device = 0
+
+
+class Rig:
+    """What `spanwise.simulate` yields.
+
+    `copies` counts copies by `(source, target)`, named as in `("cuda:0", "cpu")`.
+    `live_memory` and `peak_memory` are bytes by GPU index.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.cards = setup.cards
+        self.faults = frozenset(setup.faults)
+        self.copies: Counter[tuple[str, str]] = Counter()
+        self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
+        self.peak_memory = dict(self.live_memory)
+        self.poisoned = False
+        self.ended = threading.Event()
+        self.chance = random.Random(0)
+        self.thread = _Thread()
+        self._lock = threading.RLock()  # the garbage collector can free a tensor in the middle of an allocation
+
+    @property
+    def peer_copies(self) -> int:
+        """How many copies went straight from one GPU to another."""
+        return sum(count for route, count in self.copies.items() if "cpu" not in route)
+
+    def index(self, device: torch.device | str | int | None = None) -> int:
+        """The GPU that `device` names. Without an index it is this thread's current one."""
+        if isinstance(device, str):
+            device = torch.device(device)
+        if isinstance(device, torch.device) and device.type != "cuda":
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        index = device.index if isinstance(device, torch.device) else device
+        if index is None:
+            return self.thread.device
+        if not 0 <= index < len(self.cards):
+            raise _CudaError("CUDA error: invalid device ordinal")
+        return index
+
+    def count_copy(self, source: torch.device, target: torch.device) -> None:
+        with self._lock:
+            self.copies[str(source), str(target)] += 1
+
+    def free_memory(self, index: int) -> int:
+        return self.cards[index].memory - self.live_memory[index]
+
+    def require(self, index: int, size: int) -> None:
+        if size > self.free_memory(index):
+            raise torch.cuda.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {format_size(size)}. GPU {index} has a total capacity of "
+                f"{format_size(self.cards[index].memory)} of which {format_size(self.free_memory(index))} is free."
+            )
+
+    def allocate(self, index: int, size: int) -> None:
+        with self._lock:
+            self.require(index, size)
+            self.live_memory[index] += size
+            self.peak_memory[index] = max(self.peak_memory[index], self.live_memory[index])
+
+    def free(self, index: int, size: int) -> None:
+        with self._lock:
+            self.live_memory[index] -= size
+
+    def fail_assertion(self, kernel: str, condition: str) -> NoReturn:
+        """A kernel's assertion: from here on, every use of any GPU in this process fails."""
+        print(f"{kernel}: block: [0,0,0], thread: [0,0,0] Assertion `{condition}` failed.", file=sys.stderr)
+        self.poisoned = True
+        raise _assert_triggered() from None
+
+    def check_context(self) -> None:
+        if self.poisoned:
+            raise _assert_triggered()
+
+
+def _assert_triggered() -> RuntimeError:
+    return _CudaError("CUDA error: device-side assert triggered")

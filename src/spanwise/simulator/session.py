@@ -1,0 +1,65 @@
+"""Switching a simulation on and off."""
+
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from spanwise.findings import refusal
+from spanwise.patching import SharedPatch
+from spanwise.simulator.cuda_api import described_gpus, usable_gpus
+from spanwise.simulator.dispatch import virtual_kernels
+from spanwise.simulator.nvml import virtual_nvml
+from spanwise.simulator.rig import Rig
+from spanwise.simulator.setup import Setup
+
+_running = threading.Lock()
+
+
+@contextmanager
+def simulate(hardware: str, faults: Iterable[str] = ()) -> Iterator[Rig]:
+    """Inside the block, PyTorch sees the GPUs in `hardware` ("2xRTX4090", "A100,2xT4:8GiB"), in every thread.
+
+    Their arithmetic is the CPU's. Tensors on them can't be used after the block.
+    """
+    with Setup.parse(hardware, faults).exported() as setup, running(setup) as rig:
+        yield rig
+
+
+@contextmanager
+def running(setup: Setup) -> Iterator[Rig]:
+    if torch.version.cuda is None or sys.platform != "linux":
+        raise refusal(
+            "simulator",
+            f"the simulator needs Linux and a CUDA build of PyTorch (though no GPU or driver); "
+            f"this is {torch.__version__} on {sys.platform}.",
+            "pip install --force-reinstall torch torchvision  # the default build on Linux",
+        )
+    with describing(setup) as rig, usable_gpus(rig), virtual_kernels(rig), SharedPatch.scope():
+        yield rig
+
+
+@contextmanager
+def describing(setup: Setup) -> Iterator[Rig]:
+    """GPUs that can be planned for but hold no tensors."""
+    if not _running.acquire(blocking=False):
+        raise refusal("simulator", "a simulation is already running in this process.", "end it before the next")
+    rig = Rig(setup)
+    try:
+        _forget_the_machine()
+        with described_gpus(rig), virtual_nvml(rig):
+            yield rig
+    finally:
+        rig.ended.set()
+        _forget_the_machine()
+        _running.release()
+
+
+def _forget_the_machine() -> None:
+    """Clear the answers to "is there a GPU?" that libraries have cached."""
+    for name in ("transformers.utils.import_utils", "accelerate.utils.imports", "accelerate.utils.environment"):
+        for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
+            if hasattr(type(value), "cache_clear"):
+                value.cache_clear()

@@ -1,0 +1,73 @@
+"""Which machine to simulate, in a form that reaches child processes. Nothing here imports torch."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from spanwise.findings import unknown
+from spanwise.patching import environment
+from spanwise.simulator.cards import Card, parse_cards
+
+FAULTS = (
+    "peer-zeros",
+    "peer-stale",
+    "peer-large",
+    "peer-oneway",
+    "peer-strided",
+    "peer-flaky",
+    "peer-hang",
+    "device-assert",
+)
+
+_VARIABLE = "SPANWISE_SIMULATION"
+
+
+@dataclass(frozen=True)
+class Setup:
+    hardware: str
+    faults: tuple[str, ...] = ()
+    scratch: str = ""  # a folder that all the processes of one simulation share
+
+    @classmethod
+    def parse(cls, hardware: str, faults: str | Iterable[str] = ()) -> "Setup":
+        parse_cards(hardware)
+        faults = (faults,) if isinstance(faults, str) else tuple(faults)
+        for fault in faults:
+            if fault not in FAULTS:
+                raise unknown("fault", fault, FAULTS)
+        return cls(hardware, faults)
+
+    @classmethod
+    def inherited(cls) -> "Setup | None":
+        """The simulation that a parent process has exported, if any."""
+        if _VARIABLE not in os.environ:
+            return None
+        fields = json.loads(os.environ[_VARIABLE])
+        return cls(fields["hardware"], tuple(fields["faults"]), fields["scratch"])
+
+    @property
+    def cards(self) -> tuple[Card, ...]:
+        return parse_cards(self.hardware)
+
+    @contextmanager
+    def exported(self) -> Iterator["Setup"]:
+        """Make this the machine of the Spanwise processes that are started inside the block."""
+        with tempfile.TemporaryDirectory(prefix="spanwise-") as scratch:
+            shared = replace(self, scratch=scratch)
+            with environment({_VARIABLE: json.dumps(asdict(shared))}):
+                yield shared
+
+    def claim(self, event: str) -> bool:
+        """True for the first caller only, across every process of the simulation."""
+        try:
+            Path(self.scratch, event).touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+    def __str__(self) -> str:
+        return self.hardware + (f" with {', '.join(self.faults)}" if self.faults else "")

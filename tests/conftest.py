@@ -1,0 +1,55 @@
+import os
+from dataclasses import dataclass
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image, ImageDraw
+
+import spanwise
+import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no real GPU")
+
+
+@dataclass
+class Machine:
+    devices: list[torch.device]
+    tolerance: float  # simulated GPUs have the CPU's arithmetic; real ones round differently
+
+    def assert_same(self, actual, expected):
+        torch.testing.assert_close(actual, expected, check_device=False, rtol=self.tolerance, atol=self.tolerance)
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def machine(request):
+    """Four simulated GPUs with broken links that nothing may use, and then whatever real GPUs there are."""
+    if request.param == "real":
+        yield Machine([torch.device("cuda", index) for index in range(torch.cuda.device_count())], tolerance=1e-3)
+        return
+    with spanwise.simulate("4xA40", faults=["peer-stale"]) as rig:
+        yield Machine([torch.device("cuda", index) for index in range(4)], tolerance=0)
+        assert rig.peer_copies == 0
+
+
+@pytest.fixture(scope="session")
+def llama_folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def red_circle(tmp_path_factory):
+    path = tmp_path_factory.mktemp("pictures") / "circle.png"
+    picture = Image.new("RGB", (320, 240), "white")
+    ImageDraw.Draw(picture).ellipse((80, 40, 240, 200), fill="red")
+    picture.save(path)
+    return path
