@@ -7,7 +7,6 @@ one GPU with no hooks: the three take turns, and each is given its fastest decod
 """
 
 import argparse
-import gc
 import itertools
 import time
 from contextlib import nullcontext
@@ -19,7 +18,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import spanwise
 from spanwise.patching import SharedPatch
 
-TOKENS, ROUNDS = 24, 8
+TOKENS, ROUNDS = 12, 6
 
 
 def build(layers):
@@ -52,11 +51,10 @@ def measure(layers, gpus, rig):
         with SharedPatch.scope():  # so that the others don't pay for Spanwise's guard on explicit copies
             spanwise.place(ours, gpus=list(range(gpus)))
             steps["spanwise"] += decode(ours, time.perf_counter)
-            moved["spanwise"] = max(decode(ours, moves)) if "spanwise" not in moved else moved["spanwise"]
+            moved["spanwise"] = moved.get("spanwise") or max(decode(ours, moves))
         hooked = hooked or dispatch_model(build(layers), ours.hf_device_map, skip_keys=["past_key_values"])
         steps["accelerate"] += decode(hooked, time.perf_counter)
         steps["one GPU"] += decode(plain, time.perf_counter)
-        gc.collect()
     moved["accelerate"] = max(decode(hooked, moves))
     return {name: 1000 * min(times) for name, times in steps.items()}, moved
 
@@ -69,14 +67,14 @@ def main():
     torch.set_num_threads(1)
     with nullcontext() if options.real else spanwise.simulate(f"{options.gpus}xA40") as rig:
         print(f"{options.gpus} {'real' if options.real else 'simulated'} GPUs")
-        for layers in (20, 80):
+        for layers in (8, 80):
             step, moved = measure(layers, options.gpus, rig)
             added = {name: step[name] - step["one GPU"] for name in moved}
             print(f"{layers} layers, {step['one GPU']:.1f} ms a token on one GPU")
             for name in moved:
                 counts = f", {moved[name]} moves ({moved[name] / options.gpus:.1f} for each GPU)" if rig else ""
                 print(f"  {name:<10} +{added[name]:.2f} ms{counts}")
-            print(f"  time added, spanwise / accelerate: {added['spanwise'] / added['accelerate']:.2f}")
+        print(f"time added at 80 layers, spanwise / accelerate: {added['spanwise'] / added['accelerate']:.2f}")
 
 
 if __name__ == "__main__":

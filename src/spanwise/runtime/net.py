@@ -44,11 +44,7 @@ class Net(TorchFunctionMode):
         if writes or kwargs.get("inplace"):
             written = args[0] if args else next(iter(kwargs.values()), None)
 
-        if name in _SPAN_DEVICES:
-            result = func(*args, **kwargs)
-        else:
-            result = self._run(func, name, args, kwargs, written)
-
+        result = self._run(func, name, args, kwargs, written)
         if written is not None:
             for tensor in tensors_in(written):
                 self.ferry.after_write(tensor)
@@ -61,7 +57,7 @@ class Net(TorchFunctionMode):
         _collect_devices(args, devices)
         if kwargs:
             _collect_devices(kwargs.values(), devices)
-        if len(devices) < 2:
+        if len(devices) < 2 or name in _SPAN_DEVICES:
             return func(*args, **kwargs)
         if len(devices) == 2 and -1 in devices:
             # Many ops take scalars, indices or lengths from the CPU, and some insist on it.

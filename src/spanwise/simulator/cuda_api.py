@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -113,7 +114,7 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
                 _lazy_init=lambda: None,
                 _lazy_call=lambda *_, **__: None,
                 _exchange_device=exchange_device,
-                _maybe_exchange_device=exchange_device,
+                _maybe_exchange_device=partial(exchange_device),
                 set_device=set_device,
                 ipc_collect=lambda: None,
                 reset_max_memory_allocated=reset_peak,
@@ -130,21 +131,21 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
             )
         )
         if hasattr(torch, "accelerator"):
-            stack.enter_context(
-                patched(
-                    torch.accelerator,
-                    **shared,
-                    is_available=torch.cuda.is_available,
-                    device_count=torch.cuda.device_count,
-                    current_device_index=rig.index,
-                    set_device_index=set_device,
-                    device_index=torch.cuda.device,
-                    get_memory_info=torch.cuda.mem_get_info,
-                )
-            )
+            twins: dict[str, Any] = shared | {
+                "is_available": torch.cuda.is_available,
+                "device_count": torch.cuda.device_count,
+                "current_device_index": rig.index,
+                "set_device_index": set_device,
+                "device_index": torch.cuda.device,
+                "get_memory_info": torch.cuda.mem_get_info,
+            }
+            # torch.compile tells these functions from torch.cuda's by identity.
+            stack.enter_context(patched(torch.accelerator, **{name: partial(twin) for name, twin in twins.items()}))
         stack.enter_context(patched(torch.UntypedStorage, clone=copy_storage, to=copy_storage))
         stack.enter_context(patched(torch.Tensor, pin_memory=lambda tensor, device=None: tensor.clone()))
-        stack.enter_context(patched(torch, Generator=_Generator, _use_cudnn_rnn_flatten_weight=lambda: False))
+        stack.enter_context(
+            patched(torch, Event=_Event, Generator=_Generator, _use_cudnn_rnn_flatten_weight=lambda: False)
+        )
         stack.enter_context(patched(torch, **{name: StandIn(getattr(torch, name), _unpinned) for name in _FACTORIES}))
         yield
 
