@@ -65,7 +65,7 @@ class Entry(Wrapper):
             finally:
                 net.ferry.forget()
         caller = next((tensor.device for tensor in tensors_in((args, kwargs))), self.device)
-        with _netted(self.device) as net:
+        with _netted(self.module, self.device) as net:
             moved_args, moved_kwargs = net.ferry.carry_all((args, kwargs), self.device)
             result = self.__wrapped__(*moved_args, **moved_kwargs)
         return map_tensors(result, lambda tensor: move(tensor, caller))
@@ -87,7 +87,7 @@ class BlockCall(Wrapper):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         net = _thread.net
         if net is None:
-            with _netted(self.device):
+            with _netted(self.module, self.device):
                 return self.call(args, kwargs)
         if innermost_mode() is not net:
             return self._on_device(net, args, kwargs, lifted=False)
@@ -170,8 +170,8 @@ def _current(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _netted(home: torch.device) -> Iterator[Net]:
-    outer, net = _thread.net, Net(home)
+def _netted(model: nn.Module, home: torch.device) -> Iterator[Net]:
+    outer, net = _thread.net, Net(model, home)
     _thread.net = net
     try:
         with _current(home), net:

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from spanwise.runtime.ferry import Ferry, map_tensors, memory_of, tensors_in
+from spanwise.runtime.lookups import check_lookup
 from spanwise.runtime.routes import move
 
 # Ops that take a second tensor only to copy from it, or to read its shape or type.
@@ -27,8 +28,9 @@ class Net(TorchFunctionMode):
     whether it ran clean.
     """
 
-    def __init__(self, home: torch.device) -> None:
+    def __init__(self, model: torch.nn.Module, home: torch.device) -> None:
         super().__init__()
+        self.model = model
         self.device = home
         self.in_block = False
         self.ferry = Ferry()
@@ -40,6 +42,8 @@ class Net(TorchFunctionMode):
         if name == "__get__":
             return func(*args)
         kwargs = kwargs or {}
+        if name == "embedding":
+            check_lookup(self.model, *args, **kwargs)
         written = kwargs.get("out")
         if writes or kwargs.get("inplace"):
             written = args[0] if args else next(iter(kwargs.values()), None)
