@@ -133,3 +133,18 @@ def test_a_cpu_build_is_refused_clearly(monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     with pytest.raises(spanwise.SpanwiseError, match="CUDA build of PyTorch"), spanwise.simulate("T4"):
         pass
+
+
+def test_a_histogram_of_integers(machine):
+    experts = torch.tensor([0, 3, 3, 1, 3], dtype=torch.int32, device=machine.devices[-1])
+    counts = torch.histc(experts, bins=4, min=0, max=3)
+    assert (counts.tolist(), counts.dtype, counts.device) == ([1, 1, 0, 3], torch.int32, experts.device)
+
+
+def test_a_matrix_product_into_a_wider_dtype(machine):
+    row = torch.tensor([[2048, 1]], dtype=torch.float16, device=machine.devices[-1])
+    column = torch.ones(2, 1, dtype=torch.float16, device=row.device)
+    assert (row @ column).item() == 2048
+    assert torch.mm(row, column, out_dtype=torch.float32).item() == 2049
+    assert torch.bmm(row[None], column[None], out_dtype=torch.float32).item() == 2049
+    assert torch.addmm(column[:1], row, column, out_dtype=torch.float32, beta=2).item() == 2051

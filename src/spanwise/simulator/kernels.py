@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ Kernel = Callable[..., Any]
 
 # CUDA accepts index tensors, and a value to put, from the CPU in these.
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
+_PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 _SELECT_ASSERT = "Indexing.cu: indexSelectLargeIndex", "srcIndex < srcSelectDimSize"
 _INDEX_ASSERT = "IndexKernel.cu: operator()", 'index >= -sizes[i] && index < sizes[i] && "index out of bounds"'
 _SAMPLING_ASSERT = "TensorCompare.cu", "probability tensor contains either `inf`, `nan` or element < 0"
@@ -78,11 +80,14 @@ class Kernels:
             "_to_copy": self._to_copy,
             "empty": self._empty,
             "set_": self._set,
+            "histc": self._histogram,
             "embedding": self._embedding,
             "scaled_dot_product_attention": self._attention,
             "record_stream": lambda *_: None,
         }
         run = special.get(name, self._compute) if namespace == "aten" and overload != "out" else self._compute
+        if namespace == "aten" and overload == "dtype" and name in _PRODUCTS:
+            run = self._product
         op = None
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -152,6 +157,16 @@ class Kernels:
         memory.relabel(op, tensor, *source)
         return tensor
 
+    def _product(self, op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """A matrix product with `out_dtype`, for which the CPU has no kernel."""
+        *matrices, dtype = args
+        return self._compute(_in_dtype(op.overloadpacket.default, dtype, dtype), *matrices, **kwargs)
+
+    def _histogram(self, op: Any, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """CUDA counts integers too, which is how experts get their tokens."""
+        counting = op if values.is_floating_point() else _in_dtype(op, torch.float64, values.dtype)
+        return self._compute(counting, values, *args, **kwargs)
+
     def _embedding(self, op: Any, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if "device-assert" in self.rig.faults:
             self._lookups[table.data_ptr()] += 1
@@ -167,6 +182,15 @@ class Kernels:
         self.rig.allocate(index, scratch)
         self.rig.free(index, scratch)
         return result
+
+
+def _in_dtype(op: Any, working: torch.dtype, final: torch.dtype) -> SimpleNamespace:
+    """Stands for `op`, computed in a dtype that the CPU's kernel takes. The conversions cost the GPU nothing."""
+
+    def run(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return op(*(arg.to(working) if isinstance(arg, torch.Tensor) else arg for arg in args), **kwargs).to(final)
+
+    return SimpleNamespace(_opname=op._opname, _op=run)
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
