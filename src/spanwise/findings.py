@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
-from typing import Literal
+from typing import Literal, get_args
 
 Severity = Literal["error", "warning", "note"]
 
@@ -16,14 +16,18 @@ Cause = Literal[
     "context-overflow",
     "cross-device",
     "device-assert",
+    "device-map",
     "driver-mismatch",
     "dtype-unsupported",
+    "estimate",
     "fp16-overflow",
     "gpu-missing",
     "image",
     "model-missing",
     "model-unsupported",
+    "offload",
     "out-of-memory",
+    "package-missing",
     "peer-copy",
     "quantization",
     "remote-code",
@@ -34,6 +38,7 @@ Cause = Literal[
     "unexpected",
     "usage",
     "version-mismatch",
+    "weights-missing",
     "worker-died",
     "wrong-current-device",
 ]
@@ -71,6 +76,16 @@ def refusal(cause: Cause, message: str, fix: str = "") -> SpanwiseError:
 def raise_errors(findings: Iterable[Finding]) -> None:
     if errors := [finding for finding in findings if finding.severity == "error"]:
         raise SpanwiseError(*errors)
+
+
+def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    return tuple(sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity)))
+
+
+def listing(names: Iterable[str], most: int = 3) -> str:
+    """Such as "a, b, c and 12 more"."""
+    names = list(names)
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> SpanwiseError:

@@ -1,7 +1,8 @@
 """What a user can ask of `plan` and `load`. Nothing here imports torch."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from os import PathLike
 from typing import Any, Literal
 
 from spanwise.findings import refusal, unknown
@@ -11,6 +12,8 @@ GpuChoice = Sequence[int] | Literal["all"] | None
 MemoryLimits = Mapping[int | str, int | str] | int | str | None
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+QUANTIZATIONS = ("8bit", "4bit")
+_STRATEGIES = {"auto": "all", "balanced": "all", "balanced_low_0": "all", "sequential": None}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _HUB_OPTIONS = ("cache_dir", "code_revision", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -20,17 +23,41 @@ class Options:
     gpus: GpuChoice = None
     max_memory: MemoryLimits = None
     context: int | None = None
+    batch: int = 1
+    images: int | None = None
     dtype: Any = "auto"
-    tokenizer: str | None = None
+    quantize: str | None = None
+    offload: bool = False
+    device_map: Any = None
+    adapter: str | PathLike[str] | None = None
+    tokenizer: str | PathLike[str] | None = None
     trust_remote_code: bool = False
     from_pretrained: Mapping[str, Any] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, **given: Any) -> "Options":
+        """From keyword arguments. Those that aren't Spanwise's are for `from_pretrained`."""
+        if older := given.pop("torch_dtype", None):
+            given["dtype"] = older
+        for bits in QUANTIZATIONS:
+            if given.pop(f"load_in_{bits}", False):
+                given["quantize"] = bits
+        if isinstance(given.get("device_map"), str) and given["device_map"] in _STRATEGIES:
+            gpus = _STRATEGIES[given.pop("device_map")]
+            given["gpus"] = gpus if given.get("gpus") is None else given["gpus"]
+        own = {entry.name: given.pop(entry.name) for entry in fields(cls) if entry.name in given}
+        return cls(**own, from_pretrained=given)
+
     def __post_init__(self) -> None:
         _check_gpus(self.gpus)
-        if self.context is not None and not (isinstance(self.context, int) and self.context >= 1):
-            raise refusal("usage", f"context must be a whole number of at least 1, not {self.context!r}.")
+        for name, least in (("context", 1), ("batch", 1), ("images", 0)):
+            value = getattr(self, name)
+            if (value is not None or name == "batch") and not (isinstance(value, int) and value >= least):
+                raise refusal("usage", f"{name} must be a whole number of at least {least}, not {value!r}.")
         if self.dtype_name not in DTYPES:
             raise unknown("dtype", self.dtype, DTYPES)
+        if self.quantize not in (None, *QUANTIZATIONS):
+            raise unknown("quantization", self.quantize, QUANTIZATIONS)
         self.memory_limit(0)
 
     @property

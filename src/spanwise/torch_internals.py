@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _ALLOCATOR_BLOCK = 512
 
 pop_mode = torch._C._pop_torch_function_stack
 push_mode = torch._C._push_on_torch_function_stack
+without_dispatch_modes = torch._C._DisableTorchDispatch
 parse_to: Any = torch._C._nn._parse_to
 
 

@@ -1,20 +1,24 @@
-"""A model as its config describes it: its class, and a copy without weights."""
+"""A model as its files describe it, without its weights."""
 
 import copy
 import os
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig
 
+from spanwise.checkpoint.config import malformed, model_class, read_config
+from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, read_headers
+from spanwise.checkpoint.processor import load_processor
 from spanwise.checkpoint.source import Source
-from spanwise.findings import refusal, summary
-from spanwise.options import Options
+from spanwise.findings import SpanwiseError, refusal, summary
+from spanwise.options import DTYPES, Options
+from spanwise.versions import DTYPE_ARGUMENT, installed
 
-# In the order of preference, for a model that several of them would take.
-_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM")
 _LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
 
@@ -24,7 +28,8 @@ class Checkpoint:
     config: Any
     model_class: Any
     options: Options
-    model_arguments: dict[str, Any]  # for `from_pretrained`, beside the dtype and the device map
+    model_arguments: dict[str, Any]  # the user's options for `from_pretrained` that aren't in the config
+    adapter: Source | None = None
 
     @property
     def name(self) -> str:
@@ -39,47 +44,90 @@ class Checkpoint:
         in_transformers = type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         return in_transformers or getattr(self.config, "vision_config", None) is not None
 
+    @cached_property
+    def headers(self) -> Headers:
+        if "gguf_file" in self.model_arguments:
+            return Headers(files=(self.model_arguments["gguf_file"],))
+        return read_headers(self.source, variant=self.model_arguments.get("variant"))
+
+    @cached_property
+    def adapter_headers(self) -> Headers:
+        return read_headers(self.adapter, ADAPTER_FILES) if self.adapter else Headers()
+
+    @cached_property
+    def processor(self) -> Any:
+        """The tokenizer, or a vision model's processor. None if there are no files for one."""
+        sources = [Source.locate(self.options.tokenizer, {})] if self.options.tokenizer else [self.adapter, self.source]
+        return load_processor([source for source in sources if source], self.source, self.takes_images, self.options)
+
     @property
     def dtype(self) -> str:
         """The dtype that it was saved in."""
         for config in (self.config, self.text_config):
-            if dtype := vars(config).get("dtype") or vars(config).get("torch_dtype"):
-                return str(dtype).removeprefix("torch.")
-        return "float32"
+            name = str(vars(config).get("dtype") or vars(config).get("torch_dtype")).removeprefix("torch.")
+            if name in DTYPES:
+                return name
+        stored = Counter(tensor.dtype for tensor in self.headers.tensors.values() if tensor.dtype in DTYPES)
+        return stored.most_common(1)[0][0] if stored else "float32"
 
     @property
     def context_limit(self) -> int | None:
         limits = (getattr(self.text_config, name, None) for name in _LIMIT_NAMES)
-        return next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+        rope = vars(self.text_config).get("rope_parameters") or vars(self.text_config).get("rope_scaling") or {}
+        if (
+            limit
+            and isinstance(rope, dict)
+            and rope.get("rope_type", rope.get("type")) in ("linear", "dynamic", "yarn")
+        ):
+            return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope.get("factor", 1)))
+        return limit
 
-    def skeleton(self, dtype: str) -> torch.nn.Module:
+    def skeleton(self, dtype: str) -> Any:
         """The model on the meta device: every shape, and no memory."""
-        with torch.device("meta"):
-            model = self.model_class._from_config(copy.deepcopy(self.config), dtype=getattr(torch, dtype))
+        arguments = {DTYPE_ARGUMENT: getattr(torch, dtype)}
+        try:
+            with torch.device("meta"):
+                model = self.model_class._from_config(copy.deepcopy(self.config), **arguments)
+        except SpanwiseError:
+            raise
+        except ImportError as error:
+            raise refusal("package-missing", f"{self.name} needs another package. {summary(error)}") from error
+        except Exception as error:  # a constructor fails on a bad value in any way
+            raise malformed(self.source, summary(error)) from error
         model.tie_weights()
         return model.eval()
 
 
 def read_checkpoint(name_or_path: str | os.PathLike[str], options: Options) -> Checkpoint:
+    path = Path(name_or_path).expanduser()
+    if path.suffix == ".gguf" and path.is_file():
+        name_or_path, options = path.parent, _with_gguf(options, path.name)
     source = Source.locate(name_or_path, options.hub)
-    if source.file("config.json") is None:
-        raise refusal("model-missing", f"{source.name} has no config.json.", "give the folder that has the model's")
-    try:
-        config, rest = AutoConfig.from_pretrained(
-            source.name,
-            return_unused_kwargs=True,
-            trust_remote_code=options.trust_remote_code,
-            **options.from_pretrained,
-        )
-    except (OSError, ValueError) as error:
-        raise refusal("checkpoint-damaged", f"can't use the config of {source.name}. {summary(error)}") from error
-    rest.pop("name_or_path", None)
-    return Checkpoint(source, config, _model_class(config), options, {**rest, **source.hub, "config": config})
+    adapter = Source.locate(options.adapter, {}) if options.adapter else None
+    if "gguf_file" in options.from_pretrained:
+        options = _with_gguf(options, options.from_pretrained["gguf_file"])
+    elif source.file("config.json") is None:
+        if settings := source.json("adapter_config.json"):
+            adapter, source = source, Source.locate(settings.get("base_model_name_or_path") or "", {})
+        elif ggufs := sorted(name for name in source.filenames if name.endswith(".gguf")):
+            options = _with_gguf(options, ggufs[0])
+    config, rest = read_config(source, options)
+    _drop_unusable_padding(config)
+    gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
+    return Checkpoint(source, config, model_class(source, config, options), options, rest | gguf, adapter)
 
 
-def _model_class(config: Any) -> Any:
-    for name in _AUTO_CLASSES:
-        mapping = getattr(transformers, name)._model_mapping
-        if type(config) in mapping:
-            return mapping[type(config)]
-    raise refusal("model-unsupported", f"{config.model_type} is not a language or vision-language model.")
+def _with_gguf(options: Options, filename: str) -> Options:
+    if installed("gguf") is None:
+        message = f"{filename} is in llama.cpp's GGUF format. transformers needs the gguf package to read it."
+        raise refusal("quantization", message, "pip install gguf; or use llama.cpp, which keeps it quantized")
+    return replace(options, from_pretrained={**options.from_pretrained, "gguf_file": filename})
+
+
+def _drop_unusable_padding(config: Any) -> None:
+    """A pad token that was added to the tokenizer alone is harmless, but `nn.Embedding` refuses to be told of it."""
+    text = config.get_text_config()
+    pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
+    if isinstance(pad, int) and isinstance(rows, int) and pad >= rows:
+        text.pad_token_id = None

@@ -2,7 +2,7 @@
 
 import typer
 
-from spanwise.cli import chat
+from spanwise.cli import chat, plan
 from spanwise.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -14,6 +14,7 @@ def _spanwise() -> None:
 
 
 app.command("chat")(command(chat.chat))
+app.command("plan")(command(plan.plan))
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """`spanwise chat`: its flags, and starting the engine."""
 
 from contextlib import closing
+from dataclasses import replace
 from typing import Annotated
 
 from spanwise.cli.command import Debug, Flags
@@ -47,6 +48,8 @@ def chat(
     if prompt is not None and not prompt.strip() and not images:
         raise refusal("usage", "--prompt is empty.")
     template = find_template(chat_template) if chat_template else None
+    if options.images is None and len(images) > 1:
+        options = replace(options, images=len(images))
     job = Job(model, options, template, needs_images=bool(images), debug=debug)
     with simulated_in_children(simulation), closing(Engine(job, show)) as engine:
         ready = engine.start()

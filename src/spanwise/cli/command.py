@@ -2,9 +2,10 @@
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Annotated, Any, get_args
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, NoReturn, get_args
 
 import typer
 
@@ -20,6 +21,7 @@ class Flags:
 
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' warnings.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def command(function: Callable[..., None]) -> Callable[..., None]:
@@ -44,9 +46,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             if values["debug"]:
                 raise
-            findings = findings_of(error)
-            show(*findings)
-            raise typer.Exit(exit_status(findings)) from None
+            finish(_findings_of(error), {} if values.get("json") else None)
 
     flags = {flag.name: flag for name in own for flag in (members[name].values() if name in groups else [own[name]])}
     flags["debug"] = inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug)
@@ -56,12 +56,17 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def findings_of(error: Exception) -> list[Finding]:
+def _findings_of(error: Exception) -> list[Finding]:
     if isinstance(error, SpanwiseError):
         return error.findings
     return [Finding("unexpected", summary(error), "run again with --debug to see where it happened")]
 
 
-def exit_status(findings: list[Finding]) -> int:
+def finish(findings: Sequence[Finding], report: dict[str, Any] | None = None) -> NoReturn:
+    """End a command: print the findings, in the JSON `report` if there is one, and exit with their status."""
+    if report is None:
+        show(*findings)
+    else:
+        print(json.dumps(report | {"findings": [asdict(finding) for finding in findings]}, indent=2))
     errors = {finding.cause for finding in findings if finding.severity == "error"}
-    return 2 if "usage" in errors else 1 if errors else 0
+    raise typer.Exit(2 if "usage" in errors else 1 if errors else 0)

@@ -8,6 +8,7 @@ import typer
 
 from spanwise.cli.command import Flags
 from spanwise.cli.display import tell
+from spanwise.cli.map_file import read_device_map
 from spanwise.findings import refusal
 from spanwise.options import GpuChoice, MemoryLimits, Options
 from spanwise.simulator.setup import FAULTS, Setup
@@ -36,19 +37,32 @@ def _options(
         flag("Placement", "20GiB on each GPU, or 0=20GiB,1=8GiB.", "--max-memory", "--max-gpu-memory", metavar="SIZE"),
     ] = None,
     context: Annotated[int | None, flag("Placement", "Tokens of prompt and answer together.", metavar="N")] = None,
+    batch: Annotated[int, flag("Placement", "Sequences to leave room for. Default: 1.", metavar="N")] = 1,
+    images: Annotated[int | None, flag("Placement", "Pictures in a prompt. Default: 1.", metavar="N")] = None,
+    offload: Annotated[bool, flag("Placement", "Run the blocks that don't fit on the CPU.", "--offload")] = False,
+    device_map: Annotated[str | None, flag("Placement", "Your own map, checked and made safe.", metavar="FILE")] = None,
+    quantize: Annotated[str | None, flag("Model", "8bit or 4bit, through bitsandbytes.", metavar="BITS")] = None,
+    load_8bit: Annotated[bool, flag("From FastChat", "The same as --quantize 8bit.", "--load-8bit")] = False,
+    adapter: Annotated[str | None, flag("Model", "A PEFT adapter to put on top.", metavar="PATH")] = None,
     dtype: Annotated[str, flag("Model", "auto, bfloat16, float16 or float32.", metavar="NAME")] = "auto",
     tokenizer: Annotated[str | None, flag("Model", "Take the tokenizer from here.", metavar="PATH")] = None,
     revision: Annotated[str | None, flag("Model", "A branch, tag or commit on the Hub.", metavar="NAME")] = None,
     trust_remote_code: Annotated[bool, flag("Model", "Run the model's own code.", "--trust-remote-code")] = False,
 ) -> Options:
-    return Options(
+    return Options.of(
         gpus=_gpus(gpus, num_gpus),
         max_memory=_limits(max_memory),
         context=context,
+        batch=batch,
+        images=images,
+        offload=offload,
+        device_map=read_device_map(device_map) if device_map else None,
+        quantize=quantize or ("8bit" if load_8bit else None),
+        adapter=adapter,
         dtype=dtype,
         tokenizer=tokenizer,
         trust_remote_code=trust_remote_code,
-        from_pretrained={"revision": revision} if revision else {},
+        **{"revision": revision} if revision else {},
     )
 
 

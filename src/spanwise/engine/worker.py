@@ -2,31 +2,28 @@
 
 import sys
 import traceback
-import warnings
 
 import torch
 import transformers
 
-from spanwise.checkpoint.model import read_checkpoint
-from spanwise.checkpoint.processor import load_processor
 from spanwise.children import Channel
 from spanwise.engine.generation import Writer
 from spanwise.engine.messages import Cancel, Failed, Ready, Request
 from spanwise.engine.prompts import Prompter
 from spanwise.engine.supervisor import Job
-from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, summary
-from spanwise.machine.gpus import describe_gpus
-from spanwise.planning.plan import plan_by_weight
-from spanwise.runtime.loading import load_model
+from spanwise.findings import Finding, SpanwiseError, refusal, summary
+from spanwise.quiet import quiet_libraries
+from spanwise.runtime.loading import Loader
 
 
 def serve(channel: Channel, job: Job) -> None:
-    if not job.debug:
-        transformers.logging.set_verbosity_error()
-        warnings.simplefilter("ignore")
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    with quiet_libraries(not job.debug):
+        _serve(channel, job)
 
+
+def _serve(channel: Channel, job: Job) -> None:
     def cancelled() -> bool:
         try:
             return isinstance(channel.receive(timeout=0), Cancel)
@@ -48,20 +45,20 @@ def serve(channel: Channel, job: Job) -> None:
 
 
 def _load(channel: Channel, job: Job) -> Writer:
-    options = job.options
-    checkpoint = read_checkpoint(job.model, options)
-    prompter = Prompter(checkpoint.name, load_processor(checkpoint), job.template)
+    loader = Loader.prepare(job.model, job.options)
+    loader.check()
+    checkpoint, plan = loader.checkpoint, loader.plan
+    if checkpoint.processor is None:
+        raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", "name one: --tokenizer PATH")
+    prompter = Prompter(checkpoint.name, checkpoint.processor, job.template)
     if job.needs_images and not prompter.takes_images:
         raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
-    dtype = checkpoint.dtype if options.dtype_name == "auto" else options.dtype_name
-    plan = plan_by_weight(checkpoint.skeleton(dtype), dtype, describe_gpus(), options)
-    raise_errors(plan.findings)
     for finding in plan.findings:
         channel.send(finding)
-    model = load_model(checkpoint, plan)
+    model = loader.load()
     places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))
     channel.send(Ready(f"{plan.dtype} on {'the CPU' if places == 'cpu' else f'GPU {places}'}", prompter.takes_images))
-    return Writer(model, prompter, options.context or checkpoint.context_limit or 4096)
+    return Writer(model, prompter, plan.longest_context or plan.context)
 
 
 def _failure(error: Exception, job: Job) -> Failed:

@@ -6,6 +6,7 @@ import torch
 
 Capability = tuple[int, int]
 AMPERE: Capability = (8, 0)
+_EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"  # a TorchVersion compares by number
 
 
 def sdpa_is_fused(capability: Capability, dtype: torch.dtype, head_size: int, masked: bool, grouped: bool) -> bool:
@@ -13,7 +14,7 @@ def sdpa_is_fused(capability: Capability, dtype: torch.dtype, head_size: int, ma
     half = dtype in (torch.float16, torch.bfloat16)
     flash = capability >= AMPERE and half and head_size <= 256 and not masked
     efficient = (
-        not grouped
+        (_EFFICIENT_TAKES_GROUPS or not grouped)
         and dtype != torch.float64
         and (dtype != torch.bfloat16 or capability >= AMPERE)
         and head_size % (8 if half else 4) == 0

@@ -1,0 +1,80 @@
+"""A model's config, and the class that it calls for."""
+
+from typing import Any
+
+import transformers
+from transformers import AutoConfig
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from spanwise.checkpoint.source import Source
+from spanwise.findings import SpanwiseError, refusal, summary
+from spanwise.options import Options
+
+# In the order of preference, for a model that several of them would take.
+_AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM")
+_COUNTS = {"num_hidden_layers": 10_000, "hidden_size": 2**20, "num_attention_heads": 2**16, "vocab_size": 2**28}
+
+
+def read_config(source: Source, options: Options) -> tuple[Any, dict[str, Any]]:
+    """The config with the user's overrides, and those of the `from_pretrained` options that weren't overrides."""
+    rest = dict(options.from_pretrained)
+    given = rest.pop("config", None)
+    if isinstance(given, transformers.PretrainedConfig):
+        return given, rest
+    if "gguf_file" not in rest:
+        _check_fields(source, options)
+    quantization = {name: rest.pop(name) for name in ("quantization_config",) if name in rest}
+    try:
+        config, rest = AutoConfig.from_pretrained(
+            given or source.location, return_unused_kwargs=True, trust_remote_code=options.trust_remote_code, **rest
+        )
+    except SpanwiseError:
+        raise
+    except Exception as error:  # configs validate themselves, each in its own way
+        raise malformed(source, summary(error)) from error
+    for name in ("name_or_path", "_from_auto", "_commit_hash", "trust_remote_code"):
+        rest.pop(name, None)
+    return config, rest | quantization
+
+
+def model_class(source: Source, config: Any, options: Options) -> Any:
+    own = getattr(config, "auto_map", None) or {}
+    if options.trust_remote_code and (kinds := [name for name in (*_AUTO_CLASSES, "AutoModel") if name in own]):
+        hub = {name: value for name, value in source.hub.items() if name != "subfolder"}
+        return get_class_from_dynamic_module(own[kinds[0]], source.location, **hub)
+    mappings = [getattr(transformers, name)._model_mapping for name in _AUTO_CLASSES]
+    classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    if not classes:
+        raise refusal("model-unsupported", f"{source.name} is a {config.model_type} model, which doesn't write text.")
+    return next((found for found in classes if found.__name__ in (config.architectures or ())), classes[0])
+
+
+def malformed(source: Source, problem: str) -> SpanwiseError:
+    message = f"config.json in {source.name} doesn't describe a model that can be built. {problem}"
+    return refusal("checkpoint-damaged", message, "mend it, or copy it again from where the weights came from")
+
+
+def _check_fields(source: Source, options: Options) -> None:
+    fields = source.json("config.json")
+    if fields is None and source.folder is None:
+        raise refusal("model-missing", source.not_found, source.NOT_FOUND_FIX)
+    if fields is None:
+        raise refusal("model-missing", f"{source.name} has no config.json.", "give the folder that has the model's")
+    for part in (fields, *(value for value in fields.values() if isinstance(value, dict))):
+        for name, most in _COUNTS.items():
+            value = part.get(name)
+            least = 1 if part is fields else 0
+            if isinstance(value, str | float) or (isinstance(value, int) and not least <= value <= most):
+                raise malformed(source, f"Its {name} is {value!r}.")
+    kind = fields.get("model_type")
+    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+        return
+    if "AutoConfig" in (fields.get("auto_map") or ()):
+        if not options.trust_remote_code:
+            message = f"{source.name} brings its own Python code, which runs only if you allow it."
+            raise refusal("remote-code", message, "read its .py files, then pass --trust-remote-code")
+    elif not isinstance(kind, str):
+        raise malformed(source, "It has no model_type.")
+    else:
+        message = f"transformers {transformers.__version__} doesn't know the model type {kind!r} of {source.name}."
+        raise refusal("version-mismatch", message, "pip install --upgrade transformers")

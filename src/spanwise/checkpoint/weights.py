@@ -1,0 +1,113 @@
+"""Checks the stored weights against the model that the config describes."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from spanwise.checkpoint.headers import Stored
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.findings import Finding, Severity, listing
+from spanwise.units import counted
+from spanwise.versions import TRANSFORMERS_5
+
+
+@dataclass(frozen=True)
+class Match:
+    """A stored tensor, and the model's names for what it becomes."""
+
+    stored_name: str
+    stored: Stored
+    names: tuple[str, ...]
+    converted: bool = False  # fused, split or transposed on the way, so its shape can't be compared
+
+
+def match_weights(checkpoint: Checkpoint, model: Any) -> list[Match]:
+    """Renames the stored tensors as transformers will."""
+    expected, prefix = model.state_dict(), model.base_model_prefix
+    tensors = checkpoint.headers.tensors
+    if not TRANSFORMERS_5:
+        return [Match(name, stored, (_legacy_name(name, prefix, expected),)) for name, stored in tensors.items()]
+
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+
+    rules = get_model_conversion_mapping(model, checkpoint.model_arguments.get("key_mapping")) if tensors else []
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    targets = {pattern: rule.target_patterns for rule in converters for pattern in rule.source_patterns}
+    matches = []
+    for stored_name in sorted(tensors, key=dot_natural_key):
+        name, pattern = rename_source_key(stored_name, renamings, converters, prefix, expected)
+        if name not in expected and stored_name in expected:
+            name, pattern = stored_name, None
+        names = [name.replace(targets[pattern][0], target) for target in targets[pattern]] if pattern else [name]
+        matches.append(Match(stored_name, tensors[stored_name], tuple(names), converted=bool(pattern)))
+    return matches
+
+
+def _legacy_name(name: str, prefix: str, expected: dict[str, Any]) -> str:
+    current = re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name))
+    spellings = (current, f"{prefix}.{current}", current.removeprefix(f"{prefix}."))
+    return next((spelling for spelling in spellings if spelling in expected), name)
+
+
+def check_weights(checkpoint: Checkpoint, model: Any, matches: list[Match], packed: bool) -> Iterator[Finding]:
+    """`packed` says that the checkpoint is quantized, so its names and shapes are the format's own."""
+    yield from checkpoint.headers.findings
+    if not checkpoint.headers.files and checkpoint.source.folder:
+        message = f"{checkpoint.name} has a config but no weights, so it can be planned but not loaded."
+        yield Finding("weights-missing", message, severity="note")
+    if not matches:
+        return
+    severity: Severity = "warning" if checkpoint.model_arguments.get("ignore_mismatched_sizes") else "error"
+    fix = "use the config.json that was released with these weights"
+    expected = model.state_dict()
+
+    misshapen = [
+        match
+        for match in matches
+        if not match.converted
+        and match.names[0] in expected
+        and match.stored.shape != tuple(expected[match.names[0]].shape)
+        and not (packed and len(expected[match.names[0]].shape) > 1 and match.stored.dtype not in _PLAIN_DTYPES)
+    ]
+    if misshapen:
+        first = misshapen[0]
+        message = (
+            f"{first.stored_name} is stored as {list(first.stored.shape)}, but config.json makes it "
+            f"{list(expected[first.names[0]].shape)}. Shapes disagree in {counted(len(misshapen), 'tensor')}."
+        )
+        yield Finding("checkpoint-damaged", message, fix, severity)
+
+    if missing := _left_random(model, {name for match in matches for name in match.names}, packed):
+        message = f"{counted(len(missing), 'weight')} would be left random, since no file has them: {listing(missing)}."
+        yield Finding("checkpoint-damaged", message, f"copy the weights again, or {fix}", severity)
+
+    layers = {re.sub(r"\d+", "#", name) for name in expected}
+    unused = [match for match in matches if match.names[0] not in expected]
+    beyond = [match.stored_name for match in unused if re.sub(r"\d+", "#", match.names[0]) in layers]
+    if beyond := _unless_ignored(beyond, model._keys_to_ignore_on_load_unexpected):
+        message = f"the files have layers that config.json leaves out, which won't be used: {listing(beyond)}."
+        yield Finding("checkpoint-damaged", message, fix, "warning")
+
+
+_PLAIN_DTYPES = ("bfloat16", "float16", "float32")
+
+
+def _left_random(model: Any, present: set[str], packed: bool) -> list[str]:
+    names_of = defaultdict(list)  # a tied weight is there if any of its names is
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names_of[parameter].append(name)
+    modules = {name[:dot] for name in present for dot, letter in enumerate(name) if letter == "."} if packed else set()
+    missing = [
+        names[0]
+        for names in names_of.values()
+        if not any(name in present or name.rpartition(".")[0] in modules for name in names)
+    ]
+    return _unless_ignored(missing, model._keys_to_ignore_on_load_missing)
+
+
+def _unless_ignored(names: list[str], patterns: Any) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns or ())]

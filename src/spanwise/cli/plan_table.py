@@ -1,0 +1,66 @@
+"""A plan, for reading."""
+
+import itertools
+from collections.abc import Sequence
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from spanwise.cli.display import printable
+from spanwise.planning.plan import Plan, Share
+from spanwise.units import counted, format_size
+
+_BAR = 24
+_PARTS = (("weights", "█", "blue"), ("cache", "▓", "magenta"), ("activations", "▒", "yellow"))
+
+
+def plan_table(plan: Plan) -> Group:
+    verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
+    lines: list[Text | Table] = [Text.assemble((printable(plan.model), "bold"), " ", verdict), Text()]
+    for share in plan.gpus:
+        lines += [*_share(share), Text()]
+    if plan.cpu_weights:
+        lines += [Text.assemble(("CPU", "bold"), f"  weights {format_size(plan.cpu_weights)}"), Text()]
+
+    room = f"{counted(plan.context, 'token')}, batch {plan.batch}" + f", {counted(plan.images, 'image')}" * bool(
+        plan.images
+    )
+    chosen = {
+        "gpus": ", ".join(str(share.index) for share in plan.gpus),
+        "split": counted(sum(len(share.blocks) for share in plan.gpus), "block"),
+        "dtype": plan.dtype,
+        "quantization": plan.quantization,
+        "context": room,
+    }
+    reasons = Table.grid("", "", "", padding=(0, 2))
+    for topic, reason in plan.reasons.items():
+        reasons.add_row(Text(topic, style="bold"), Text(chosen.get(topic) or ""), Text(reason, style="dim"))
+    return Group(*lines, reasons)
+
+
+def _share(share: Share) -> list[Text]:
+    scale = _BAR / max(share.needed, share.available, 1)
+    bar, legend, filled = Text("  "), Text("  "), 0
+    for part, symbol, colour in _PARTS:
+        before, filled = filled, filled + getattr(share, part)
+        bar.append(symbol * (round(filled * scale) - round(before * scale)), colour)
+        legend.append_tokens([(symbol, colour), (f" {part} {format_size(getattr(share, part))}  ", "")])
+    bar.append("·" * (_BAR - round(filled * scale)), "dim")
+    over = share.needed > share.available
+    bar.append(f"  {format_size(share.needed)} of {format_size(share.available)}", "bold red" if over else "")
+    bar.append(f", after a reserve of {format_size(share.reserve)}", "dim")
+    heading = Text.assemble((f"GPU {share.index}", "bold"), f"  {share.name}  ", (_ranges(share.blocks), "dim"))
+    return [heading, bar, legend]
+
+
+def _ranges(names: Sequence[str]) -> str:
+    """Such as "model.layers.0-19"."""
+    numbered = [name.rpartition(".") for name in names]
+
+    def run(entry: tuple[int, tuple[str, str, str]]) -> object:
+        position, (stack, _, number) = entry
+        return stack, int(number) - position if number.isdigit() else number
+
+    runs = [[parts for _, parts in group] for _, group in itertools.groupby(enumerate(numbered), run)]
+    return ", ".join("".join(group[0]) + (f"-{group[-1][2]}" if len(group) > 1 else "") for group in runs)

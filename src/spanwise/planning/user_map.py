@@ -1,0 +1,111 @@
+"""A device map that a user wrote: checked, and mended where it can be."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from spanwise.findings import Finding, listing, refusal
+from spanwise.planning.blocks import Block, DeviceMap, Place, join, named_tensors, place_of
+
+
+def parse_map(given: Any) -> tuple[DeviceMap, list[Finding]]:
+    """Devices as transformers spells them, all turned into an index or "cpu"."""
+    entries = given if isinstance(given, Mapping) else {"": given}
+    if not entries:
+        raise refusal("device-map", "the device map is empty.")
+    device_map: DeviceMap = {}
+    findings = []
+    for name, device in entries.items():
+        spelling = str(device).strip().lower()
+        if gpu := re.fullmatch(r"(?:cuda:)?(\d+)|cuda", spelling):
+            device_map[str(name).strip()] = int(gpu[1] or 0)
+        elif spelling in ("cpu", "disk"):
+            device_map[str(name).strip()] = "cpu"
+            if spelling == "disk":
+                findings.append(
+                    Finding("offload", "what the device map puts on disk runs on the CPU.", severity="warning")
+                )
+        else:
+            message = f"the device map puts {name or 'the model'} on {device!r}, which is not a device."
+            raise refusal("device-map", message, 'write a GPU\'s index, "cuda:1" or "cpu"')
+    return device_map, findings
+
+
+def mend_map(given: DeviceMap, model: Any, blocks: list[Block]) -> tuple[DeviceMap, list[Finding]]:
+    """A map with no overlap and no gap that cuts no block, as close to the given one as can be. Home comes first."""
+    findings = []
+    tensors = dict(named_tensors(model))
+    known = {name for name, _ in model.named_modules(remove_duplicate=False)} | set(tensors)
+    given = {_current_name(name, known): place for name, place in given.items()}
+    if strangers := [name for name in given if name not in known]:
+        if len(strangers) == len(given):
+            message = f"the device map names nothing that this model has: {listing(strangers)}."
+            raise refusal("device-map", message, f"its blocks are called {listing(block.name for block in blocks)}")
+        message = f"the device map names what this model doesn't have, which is ignored: {listing(strangers)}."
+        findings.append(Finding("device-map", message, severity="warning"))
+        given = {name: place for name, place in given.items() if name in known}
+
+    home = _home(model, given)
+    places: DeviceMap = {}
+    cut, left_out = [], []
+    previous = home
+    for block in blocks:
+        sizes: Counter[Place | None] = Counter()
+        for name, tensor in named_tensors(block.module):
+            sizes[place_of(join(block.name, name), given)] += tensor.numel()
+        cut += [block.name] * (len(sizes.keys() - {None}) > 1)
+        left_out += [block.name] * (None in sizes)
+        chosen = next((place for place, _ in sizes.most_common() if place is not None), previous)
+        places[block.name] = previous = chosen
+
+    owners: dict[Any, Place] = {}  # a tied weight goes where its first name does
+    for name, tensor in tensors.items():
+        if place_of(name, places) is None:
+            place = place_of(name, given)
+            if place is None and tensor not in owners:
+                left_out.append(name.rpartition(".")[0] or name)
+            places[name] = owners.setdefault(tensor, home if place is None else place)
+
+    if cut:
+        message = f"the device map cuts {listing(cut)} across devices. Each goes whole to where most of it was."
+        findings.append(Finding("split-block", message, "give each block one entry", "warning"))
+    if left_out:
+        message = (
+            f"the device map leaves out {listing(dict.fromkeys(left_out))}. "
+            "A block goes beside the one before it, and anything else beside the embedding."
+        )
+        findings.append(Finding("device-map", message, "add the missing entries", "warning"))
+    merged = _merged("", model, places, home)
+    return dict(sorted(merged.items(), key=lambda entry: entry[1] != home)), findings
+
+
+def _current_name(name: str, known: set[str]) -> str:
+    """transformers 5 moved the parts of its vision models, and maps written before that have the old names."""
+    spellings = (name, f"model.{name}", re.sub(r"^language_model\.model\b", "model.language_model", name))
+    return next((spelling for spelling in spellings if spelling in known), name)
+
+
+def _home(model: Any, given: DeviceMap) -> Place:
+    """Where the embedding is, if that is a GPU. Otherwise the first GPU named."""
+    try:
+        embedding = model.get_input_embeddings()
+    except (AttributeError, NotImplementedError):
+        embedding = None
+    name = next((name for name, module in model.named_modules() if module is embedding), "")
+    choices = (place_of(f"{name}.weight", given), *given.values())
+    return next((place for place in choices if isinstance(place, int)), "cpu")
+
+
+def _merged(path: str, module: nn.Module, places: DeviceMap, home: Place) -> DeviceMap:
+    """The fewest entries that say what `places`, which has blocks and single tensors, says of this module."""
+    inside = {place for name, place in places.items() if not path or name == path or name.startswith(f"{path}.")}
+    if len(inside) <= 1:
+        return {path: inside.pop() if inside else home}
+    entries = {join(path, name): places[join(path, name)] for name, _ in named_tensors(module, recurse=False)}
+    for name, child in module._modules.items():
+        if child is not None:
+            entries |= _merged(join(path, name), child, places, home)
+    return entries
