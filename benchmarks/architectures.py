@@ -9,11 +9,11 @@ import argparse
 import sys
 import warnings
 from collections import Counter
+from contextlib import suppress
 from copy import deepcopy
 
 import torch
 import transformers
-from accelerate import dispatch_model
 from transformers.integrations import accelerate as stock_planner
 
 import spanwise
@@ -23,17 +23,21 @@ from spanwise.runtime.ferry import map_tensors
 from spanwise.runtime.placement import apply_map
 
 HARDWARE, GPUS = "4xA40", 4
-STEPS = 4
-GREEDY = {"do_sample": False, "num_beams": 1, "max_new_tokens": STEPS, "min_new_tokens": STEPS}
+STEPS = 3
+DECODING = {"do_sample": False, "max_new_tokens": STEPS, "min_new_tokens": STEPS}
 
 
 def forward(model, inputs):
     return model(**inputs).logits
 
 
-def generate(model, inputs):
-    output = model.generate(**inputs, **GREEDY, return_dict_in_generate=True, output_logits=True)
+def generate(model, inputs, beams=1):
+    output = model.generate(**inputs, **DECODING, num_beams=beams, return_dict_in_generate=True, output_logits=True)
     return torch.stack(output.logits)
+
+
+def beam_search(model, inputs):
+    return generate(model, inputs, beams=2)
 
 
 @torch.no_grad()
@@ -42,14 +46,22 @@ def answer(call, model, inputs, device="cpu"):
     return call(model, map_tensors(inputs, lambda tensor: tensor.to(device, copy=True))).cpu()
 
 
+def pin_expert_kernel(model):
+    """Left alone, transformers picks one kernel for the experts on the CPU and another on a GPU. They round apart."""
+    for module in model.modules():
+        if getattr(getattr(module, "config", None), "_experts_implementation", None) == "auto":
+            module.config._experts_implementation = "grouped_mm"
+
+
 def reference(model, inputs):
     """The calls to make, each with the CPU's logits. The second forward call finds blocks exempt from the net."""
+    pin_expert_kernel(model)
     model = deepcopy(model)
     answers = [(forward, answer(forward, model, inputs)) for _ in range(2)]
-    try:
-        return [*answers, (generate, answer(generate, model, inputs))]
-    except Exception:  # the summary counts those that can't generate on the CPU
-        return answers
+    for call in (generate, beam_search):
+        with suppress(Exception):  # the summary counts those that can on the CPU
+            answers.append((call, answer(call, model, inputs)))
+    return answers
 
 
 def assert_same(model, inputs, expected, device, tolerance=0):
@@ -95,10 +107,11 @@ def split_by_stock(model):
     size = sum(tensor.nbytes for tensor in [*placed.parameters(), *placed.buffers()])
     for percent in range(100 // GPUS, 200, 3):
         limits = dict.fromkeys(range(GPUS), size * percent // 100)
-        device_map = stock_planner.infer_auto_device_map(placed, limits, set(placed._no_split_modules or ()))
+        device_map = stock_planner._get_device_map(placed, "sequential", limits, hf_quantizer=None)
         if set(device_map.values()) <= set(limits):
             break
-    return dispatch_model(placed, device_map, skip_keys=placed._skip_keys_device_placement)
+    stock_planner.accelerate_dispatch(placed, None, device_map, None, None, offload_buffers=False)
+    return placed
 
 
 def check_spanwise(model, inputs, expected):
@@ -113,7 +126,8 @@ def check_spanwise(model, inputs, expected):
 def check_stock(model, inputs, expected):
     with spanwise.simulate(HARDWARE):
         placed = split_by_stock(model)
-        assert_same(placed, inputs, expected[1:], placed.device, tolerance=1e-4)
+        greedy = [(call, logits) for call, logits in expected[1:] if call is not beam_search]
+        assert_same(placed, inputs, greedy, placed.device, tolerance=1e-4)
 
 
 def reason(error):
@@ -129,9 +143,9 @@ def sweep(group, names, checks):
         except Exception as error:
             print(f"{group} {name}: not built: {reason(error)}", flush=True)
             continue
-        counts["built"] += 1
-        counts["generate"] += expected[-1][0] is generate
-        notes = [] if expected[-1][0] is generate else ["forward only"]
+        calls = {call.__name__ for call, _ in expected}
+        counts.update(["built", *calls])
+        notes = [] if "generate" in calls else ["forward only"]
         for label, check in checks.items():
             try:
                 check(model, inputs, expected)
@@ -153,8 +167,6 @@ def main():
     groups = [options.group] if options.group else list(GROUPS)
     if unknown := set(options.names).difference(*(GROUPS[group] for group in groups)):
         parser.error(f"no such architecture: {', '.join(sorted(unknown))}")
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 
     checks = {"Spanwise": check_spanwise} | ({} if options.no_stock else {"stock": check_stock})
     results = {}
@@ -162,14 +174,16 @@ def main():
         if names := [name for name in GROUPS[group] if name in options.names or not options.names]:
             results[group] = {"listed": len(names), **sweep(group, names, checks)}
 
-    columns = ["listed", "built", "generate", *checks]
+    columns = ["listed", "built", "generate", "beam_search", *checks]
     print(f"\nSimulated {HARDWARE}, torch {torch.__version__}, transformers {transformers.__version__}")
-    print(" " * 8 + "".join(f"{column:>10}" for column in columns))
+    print(" " * 8 + "".join(f"{column:>12}" for column in columns))
     for group, counts in results.items():
-        print(f"{group:8}" + "".join(f"{counts.get(column, 0):10}" for column in columns))
+        print(f"{group:8}" + "".join(f"{counts.get(column, 0):12}" for column in columns))
     built, matched = (sum(counts.get(key, 0) for counts in results.values()) for key in ("built", "Spanwise"))
     return 0 if matched == built > 0 else 1
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     sys.exit(main())

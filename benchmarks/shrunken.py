@@ -3,7 +3,6 @@
 model, inputs = build("qwen3_vl")
 """
 
-import inspect
 import re
 from copy import deepcopy
 
@@ -33,8 +32,7 @@ def build(model_type, group=None, **settings):
     group = group or next(name for name in ("vision", "text", "seq2seq") if model_type in GROUPS[name])
     model_class = getattr(transformers, GROUPS[group][model_type])
     config = tiny_config(model_type, **settings)
-    if model_class.config_class is type(config.get_text_config()):
-        config = config.get_text_config()
+    config = next((part for part in vars(config).values() if type(part) is model_class.config_class), config)
     if group == "text" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     with torch.device("meta"):
@@ -46,6 +44,8 @@ def build(model_type, group=None, **settings):
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = model_class(config).float().eval()
+        if config.is_encoder_decoder and model.generation_config.decoder_start_token_id is None:
+            model.generation_config.decoder_start_token_id = 0
         for weight in model.parameters():
             if weight.is_floating_point():  # a gate that starts at zero would hide the branch behind it
                 weight.nan_to_num_().clamp_(-4, 4).add_(torch.randn_like(weight), alpha=0.05)
@@ -66,11 +66,11 @@ def tiny_config(model_type, **settings):
 def _shrunk(config, path, settings, tokens):
     """The config made again from smaller values, so that it works out afresh whatever depends on them."""
     own = {name.removeprefix(path): value for name, value in settings.items() if name.startswith(path)}
-    sizes = SIZES | settings
     old = config.to_dict()
     depths = {old[name] for name in LAYER_COUNTS if isinstance(old.get(name), int)}
-    layers = own.get("num_hidden_layers", sizes.get("num_hidden_layers", LAYERS))
+    layers = own.get("num_hidden_layers", settings.get("num_hidden_layers", LAYERS))
     values = {}
+    old.pop("per_layer_config", None)
     for name, value in old.items():
         if isinstance(part := vars(config).get(name), PretrainedConfig):
             value = _shrunk(part, f"{path}{name}.", settings, tokens).to_dict()
@@ -87,13 +87,13 @@ def _shrunk(config, path, settings, tokens):
             value = [SIZES[name]] * len(value)
         elif _TOKEN.search(name) and value is not None:
             value = _small_token(value, tokens)
-        elif name == "rope_parameters" and value:
+        elif name == "rope_parameters" and value is not None and "vision" not in path:
             value = deepcopy(value) | settings.get("rope", {})
         values[name] = value
     if path:
         values |= {name: value for name, value in own.items() if "." not in name}
-    fields = inspect.signature(type(config)).parameters
-    values |= {name: value for name, value in settings.items() if name in fields and name not in values}
+    if "global_head_dim" in settings and "layer_types" in old:  # not kept: it becomes `per_layer_config`
+        values["global_head_dim"] = settings["global_head_dim"]
     return type(config)(**{name: deepcopy(value) for name, value in values.items() if value is not ...})
 
 

@@ -3,10 +3,11 @@
 import inspect
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from shrunken_settings import IMAGE, PATCH
 
-_TOKEN_COUNTS = (4, 16, 1, *range(2, 66))
+_TOKEN_COUNTS = (4, 16, 1, 2, 3, *range(5, 21), 145, 256)
 
 
 def text_inputs(model):
@@ -20,28 +21,34 @@ def text_inputs(model):
 def image_inputs(model):
     """The first form of image, and number of placeholders for it, with which the logits depend on the pixels."""
     takes = inspect.signature(model.forward).parameters
-    text, errors = text_inputs(model), []
-    for image in _images(model.config, takes):
-        for count in _TOKEN_COUNTS:
-            inputs = _with_placeholders(text, count, model.config, takes) | image
-            try:
-                if _sees(model, inputs):
+    text, failures, modules_run = text_inputs(model), [], []
+    with register_module_forward_hook(lambda *_: modules_run.append(1)):
+        for image in _images(model.config, takes):
+            for count in _TOKEN_COUNTS:
+                inputs = _with_placeholders(text, count, model.config, takes) | image
+                modules_run.clear()
+                try:
+                    _check_sight(model, inputs)
                     return inputs
-                errors.append(ValueError("its logits don't depend on the image"))
-                break
-            except Exception as error:
-                errors.append(error)
-                if count != _TOKEN_COUNTS[0] and "token" not in str(error).lower() and str(error) == str(errors[-2]):
-                    break
-    raise errors[0] if errors else ValueError("it takes no image")
+                except Exception as error:
+                    failures.append((len(modules_run), error))
+                if count != _TOKEN_COUNTS[0] and str(failures[-1][1]) == str(failures[-2][1]):
+                    break  # the number of placeholders is not the trouble
+    if not failures:
+        raise ValueError("its forward() names no image argument")
+    raise max(failures, key=lambda failure: failure[0])[1]  # the attempt that got furthest says the most
 
 
-def _sees(model, inputs):
+def _check_sight(model, inputs):
     name = next(name for name in inputs if "pixel_values" in name or "patches" in name)
-    first, again, other = (model(**inputs | {name: inputs[name] * sign}).logits for sign in (1, 1, -1))
+    negative = -inputs[name]
+    if name == "flattened_patches":  # each starts with its row and column
+        negative[..., :2] *= -1
+    first, again, other = (model(**inputs | {name: image}).logits for image in (inputs[name], inputs[name], negative))
     if not torch.equal(first, again):
         raise ValueError("its logits differ from call to call")
-    return not torch.equal(first, other)
+    if torch.equal(first, other):
+        raise ValueError("its logits don't depend on the image")
 
 
 def _setting(config, *names, default=None):
@@ -49,7 +56,7 @@ def _setting(config, *names, default=None):
 
 
 def _with_placeholders(text, count, config, takes):
-    token = _setting(config, "image_token_id", "image_token_index", default=100)
+    token = _setting(config, "image_token_id", "image_token_index", "video_token_index", default=100)
     start = _setting(config, "vision_start_token_id", "image_start_token_id", default=101)
     end = _setting(config, "vision_end_token_id", "image_end_token_id", default=102)
     words = text["input_ids"]
@@ -65,6 +72,8 @@ def _with_placeholders(text, count, config, takes):
         "qformer_input_ids": words,
         "bbox": torch.rand(*ids.shape, 4),
     }
+    if "input_ids" not in takes:  # the image is all that its encoder reads
+        return {"decoder_input_ids": text["decoder_input_ids"]}
     return text | {"input_ids": ids, "attention_mask": ones} | {name: masks[name] for name in masks if name in takes}
 
 
@@ -72,11 +81,14 @@ def _images(config, takes):
     """The forms in which processors hand over one square image, the likeliest for this signature first."""
     vision = _setting(config, "vision_config", default=config)
     side, patch_values = IMAGE // PATCH, 3 * PATCH * PATCH
-    frames = _setting(vision, "temporal_patch_size", default=1)
+    frames = _setting(vision, "temporal_patch_size", "patch_temporal", default=1)
     positions = torch.cartesian_prod(torch.arange(side), torch.arange(side))[None]
     extras = {
         "image_grid_thw": torch.tensor([[1, side, side]]),
         "image_sizes": torch.tensor([[IMAGE, IMAGE]]),
+        "image_grid_hw": torch.tensor([[side, side]]),
+        "num_local_patches": [0],
+        "patches_grid": torch.tensor([[1, 1]]),
         "image_merge_sizes": torch.tensor([2]),
         "image_position_ids": positions,
         "spatial_shapes": torch.tensor([[side, side]]),
@@ -94,11 +106,16 @@ def _images(config, takes):
         (side * side, 3, PATCH, PATCH),
         (1, side * side, patch_values),
         (1, side * side, 3, PATCH, PATCH),
+        (1, frames, PATCH, PATCH, 3),
         (1, 3, PATCH, side * side * PATCH),
     ]
-    in_patches = {"image_grid_thw", "image_position_ids", "spatial_shapes", "target_sizes"} & set(takes)
+    in_patches = {"image_grid_thw", "image_grid_hw", "image_position_ids", "spatial_shapes", "target_sizes"} & set(
+        takes
+    )
     if "flattened_patches" in takes:
         yield {"flattened_patches": torch.cat([positions + 1, torch.randn(1, side * side, patch_values)], dim=-1)}
     elif name := next((name for name in ("pixel_values_images", "pixel_values") if name in takes), None):
         for shape in patches + whole if in_patches else whole + patches:
             yield {name: torch.randn(shape)} | extras
+        if extras:
+            yield {name: torch.randn(whole[0])}
