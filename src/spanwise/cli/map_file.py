@@ -10,6 +10,7 @@ from spanwise.textfiles import read_text
 
 _NAMED = re.compile(r"auto|balanced|balanced_low_0|sequential|cpu|cuda(:\d+)?|\d+")
 _SPELLINGS = {
+    r"(?m)^```.*$": "",
     r"^\s*[\w.]+\s*=\s*": "",  # device_map = {...}
     r"\bOrderedDict\((\{.*\})\)": r"\1",
     r"(?:torch\.)?device\(type=.cuda., index=(\d+)\)": r"\1",

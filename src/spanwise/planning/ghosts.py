@@ -125,6 +125,8 @@ class _Shapes(TorchDispatchMode):
                 if not op._schema.is_mutable:
                     for ghost, value in zip(outputs, values, strict=True):
                         _teach(ghost, value)
+        elif op is aten.argmax.default:
+            _teach(result, _values(result))  # the chosen token, which generate() needs in order to stop
         elif op is aten.topk.default and args[0].shape[:-1] == outputs[1].shape[:-1]:
             _teach(outputs[1], torch.arange(args[1], device=CPU))  # the worst routing: all to the same experts
         return result
@@ -166,6 +168,8 @@ class _Disguise(TorchFunctionMode):
         if name in ("tensor", "as_tensor", "new_tensor") and not isinstance(args[-1], torch.Tensor):
             data = deep_map(args[-1], lambda item: self.__torch_function__(torch.Tensor.tolist, (), (item,)))
             return torch.tensor(data, dtype=kwargs.get("dtype", args[0].dtype if name == "new_tensor" else None))
+        if name == "_is_all_true":  # a distribution that checks its arguments
+            return torch.tensor(True)
         if name == "rms_norm":
             return torch.empty_like(args[0])
         if name == "scaled_dot_product_attention":

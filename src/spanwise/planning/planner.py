@@ -188,6 +188,8 @@ class Planner:
             )
             rest = f"the language model's linear layers; the other {format_size(kept)} stay full-size"
             reasons["quantization"] = "as saved" if site.demand.quantization.stored else rest
+        if site.demand.chooses_experts_kernel and "experts_implementation" not in self._checkpoint.model_arguments:
+            reasons["experts"] = "grouped_mm, since the other kernel copies an expert for each token"
         chosen = "the default" if self._context == DEFAULT_CONTEXT else "the model's limit"
         reasons["context"] = "as asked" if options.context else chosen
         if longest and longest > self._context and site.gpus:

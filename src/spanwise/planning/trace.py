@@ -29,6 +29,7 @@ class _Call:
     block: int
     start: int
     hidden: int  # the size of its first input
+    source: Entry | None  # of that input
     shared: list[Entry]
     stop: int = 0
     outputs: set[Entry] = field(default_factory=set)
@@ -50,9 +51,9 @@ class Tracer:
             if ledger.block is not None:  # a block that another block calls is part of that one
                 return forward(*args, **kwargs)
             inputs = [tensor for value in (*args, *kwargs.values()) for tensor in _tensors(value, depth=2)]
-            entries = [ledger.entry_of(tensor) for tensor in inputs]
-            shared = [entry for place, entry in enumerate(entries) if entry and (place or entry.block is None)]
-            call = _Call(index, ledger.tick(), inputs[0].nbytes if inputs else 0, shared)
+            first, *others = [ledger.entry_of(tensor) for tensor in inputs] or [None]
+            hidden = inputs[0].nbytes if inputs else 0
+            call = _Call(index, ledger.tick(), hidden, first, [entry for entry in others if entry])
             kind = self._kinds[index], tuple(tensor.shape for tensor in inputs)
             ledger.block = index
             if shortcut and kind in firsts:
@@ -89,7 +90,7 @@ def _footprint(ledger: Ledger, calls: list[_Call], cache: Any, blocks: int) -> F
     made_by = defaultdict(list)
     for entry in ledger.entries:
         made_by[entry.block].append(entry)
-    shared = list({entry for call in calls for entry in call.shared if entry not in cached})
+    shared = list({entry for call in calls for entry in call.shared})
 
     def cache_and_held(entries: set[Entry]) -> tuple[int, int]:
         size = sum(cached.get(entry, 0) for entry in entries)
@@ -105,22 +106,29 @@ def _footprint(ledger: Ledger, calls: list[_Call], cache: Any, blocks: int) -> F
         horizon = later.start if later and later.block == call.block + 2 else math.inf
         lasts = {entry for entry in own if entry in cached or entry.freed > horizon}
         lasting |= lasts
-        working = call.hidden + peak([entry for entry in own if entry not in lasts])
+        working = peak(own) - sum(entry.size for entry in lasts)
         use = inside[call.twin.start] if call.twin else Use(*cache_and_held(lasts - call.outputs), working)
         inside[call.start] = use
         output_cache, output_held = cache_and_held(lasts & call.outputs)
+        previous = (
+            calls[position - 1].outputs - lasting if position else set()
+        )  # the caller may hold more than it passes
+        inputs = max(call.hidden, sum(entry.size for entry in previous if entry.freed > call.start))
+        from_glue = call.source and call.source.block is None and call.source.freed > horizon
         before = uses[call.block] or Use()
         uses[call.block] = Use(
             cache=before.cache + use.cache + output_cache,
             held=before.held + use.held + output_held,
-            working=max(before.working, use.working),
+            working=max(before.working, inputs + use.working),
             at_home=max(before.at_home, peak(made_by[None], call.start, call.stop)),
             shared=max(before.shared, peak(shared, call.start, call.stop)),
+            from_glue=call.hidden if from_glue else 0,
         )
 
     passing = {*made_by[None], *(entry for call in calls for entry in call.outputs)} - lasting
     glue = Use(*cache_and_held(lasting.intersection(made_by[None])), working=peak(list(passing)))
-    return Footprint(glue, tuple(uses))
+    order = [call.block for call in calls]
+    return Footprint(glue, tuple(uses), in_order=order == sorted(order))
 
 
 def _tensors(value: Any, depth: int) -> Iterator[torch.Tensor]:

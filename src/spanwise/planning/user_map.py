@@ -20,7 +20,7 @@ def parse_map(given: Any) -> tuple[DeviceMap, list[Finding]]:
     findings = []
     for name, device in entries.items():
         spelling = str(device).strip().lower()
-        if gpu := re.fullmatch(r"(?:cuda:)?(\d+)|cuda", spelling):
+        if gpu := re.fullmatch(r"(?:cuda:)?(\d+)(?:\.0)?|cuda", spelling):
             device_map[str(name).strip()] = int(gpu[1] or 0)
         elif spelling in ("cpu", "disk"):
             device_map[str(name).strip()] = "cpu"

@@ -43,7 +43,8 @@ class Workload:
             vocabulary = getattr(self._checkpoint.text_config, "vocab_size", None) or 0
             sampling = self._checkpoint.options.batch * 4 * vocabulary * _SAMPLING_COPIES
             glue = replace(found.glue, working=found.glue.working + sampling, held=found.glue.held + _SLACK)
-            self._known[key] = replace(found, glue=glue)
+            blocks = tuple(use and replace(use, shared=use.shared + _SLACK) for use in found.blocks)
+            self._known[key] = replace(found, glue=glue, blocks=blocks)
         return self._known[key]
 
     def _measure(self, context: int, capability: Capability) -> Footprint:
@@ -131,4 +132,5 @@ def _first_token(model: Any, inputs: dict[str, Any]) -> Any:
     """The prompt is where `generate()` peaks. A prompt of the whole context also gives the cache at its largest."""
     ghosts = deep_map(inputs, torch.clone)
     settings = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1}
-    return model.generate(**ghosts, **settings, return_dict_in_generate=True).past_key_values
+    output = model.generate(**ghosts, **settings, return_dict_in_generate=True)
+    return output.get("cache", output.get("past_key_values"))

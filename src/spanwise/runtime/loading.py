@@ -78,6 +78,8 @@ class Loader:
             "device_map": dict(self.plan.device_map),
         }
         arguments.pop("code_revision", None)
+        if self.demand.chooses_experts_kernel:
+            arguments.setdefault("experts_implementation", "grouped_mm")
         if quantization and quantization.method == "bitsandbytes" and not quantization.stored:
             arguments["quantization_config"] = self._bitsandbytes_config(quantization.settings)
         return arguments

@@ -15,6 +15,12 @@ from spanwise.simulator.nvml import virtual_nvml
 from spanwise.simulator.rig import Rig
 from spanwise.simulator.setup import Setup
 
+_CACHING_MODULES = (
+    "accelerate.utils.environment",
+    "accelerate.utils.imports",
+    "transformers.integrations.moe",
+    "transformers.utils.import_utils",
+)
 _running = threading.Lock()
 
 
@@ -58,8 +64,9 @@ def describing(setup: Setup) -> Iterator[Rig]:
 
 
 def _forget_the_machine() -> None:
-    """Clear the answers to "is there a GPU?" that libraries have cached."""
-    for name in ("transformers.utils.import_utils", "accelerate.utils.imports", "accelerate.utils.environment"):
+    """Clear what libraries have cached: answers about the GPUs, and tables that they have put on one."""
+    for name in _CACHING_MODULES:
         for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):
             if hasattr(type(value), "cache_clear"):
                 value.cache_clear()
+    getattr(sys.modules.get("bitsandbytes.functional"), "name2qmap", {}).clear()

@@ -1,0 +1,91 @@
+"""Quantization, offload and adapters give the answer that they give on one device."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+import spanwise
+import tiny
+
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+STOCK = {"8bit": {"load_in_8bit": True}, "4bit": NF4}
+
+
+def stock(name, bits, device="cpu", **options):
+    config = BitsAndBytesConfig(**STOCK[bits])
+    return AutoModelForCausalLM.from_pretrained(
+        name, quantization_config=config, device_map=device, use_kernels=False, **options
+    )
+
+
+@torch.no_grad()
+def logits(model):
+    return model(tiny.prompt_ids().to(model.device)).logits.cpu()
+
+
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+def test_quantized_across_gpus(machine, llama_folder, bits):
+    plan = spanwise.plan(llama_folder, gpus="all", quantize=bits)
+    before = [torch.cuda.memory_allocated(device) for device in machine.devices]
+    model, _ = spanwise.load(llama_folder, gpus="all", quantize=bits)
+    loaded = [torch.cuda.memory_allocated(device) for device in machine.devices]
+    for share in plan.gpus:
+        assert loaded[share.index] - before[share.index] == pytest.approx(share.weights, rel=0.02)
+    assert model.lm_head.weight.dtype == torch.float32
+    machine.assert_same(logits(model), logits(stock(llama_folder, bits, "cuda" if machine.tolerance else "cpu")))
+
+
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+def test_quantized_on_the_cpu_then_saved_and_split(llama_folder, bits, tmp_path):
+    model, tokenizer = spanwise.load(llama_folder, device_map="cpu", quantize=bits)
+    expected = logits(stock(llama_folder, bits))
+    assert torch.equal(logits(model), expected)
+    with spanwise.simulate("2xT4", ["peer-zeros"]) as rig:
+        again, _ = spanwise.load(tiny.save(tmp_path, model, tokenizer), gpus="all")
+        assert torch.equal(logits(again), expected)
+        assert rig.peer_copies == 0
+
+
+@pytest.mark.slow
+def test_smollm_in_8_bits():
+    expected = logits(stock(tiny.SMOLLM, "8bit"))
+    with spanwise.simulate("3xRTX4090", ["peer-zeros"]):
+        assert torch.equal(logits(spanwise.load(tiny.SMOLLM, gpus="all", quantize="8bit")[0]), expected)
+
+
+def tight(folder, **options):
+    """Enough memory on one GPU for only some of the blocks."""
+    share = spanwise.plan(folder, gpus=[0], **options).gpus[0]
+    return {"gpus": [0], "max_memory": share.needed - (share.weights + share.cache) // 3, **options}
+
+
+def test_nothing_spills_unless_offload_is_asked_for(machine, llama_folder):
+    options = tight(llama_folder)
+    with pytest.raises(spanwise.SpanwiseError, match="--offload"):
+        spanwise.load(llama_folder, **options)
+    model, _ = spanwise.load(llama_folder, offload=True, **options)
+    assert [layer.mlp.up_proj.weight.is_cuda for layer in model.model.layers] == [True] * 5 + [False] * 3
+    for settings in ({}, {"num_beams": 2}):
+        expected = tiny.tiny_model().generate(tiny.prompt_ids(), **tiny.GREEDY, **settings)
+        assert torch.equal(model.generate(tiny.prompt_ids(), **tiny.GREEDY, **settings), expected)
+
+
+def test_offloaded_blocks_stay_unquantized(machine, llama_folder):
+    model, _ = spanwise.load(llama_folder, offload=True, **tight(llama_folder, quantize="8bit"))
+    kinds = {(layer.mlp.up_proj.weight.device.type, layer.mlp.up_proj.weight.dtype) for layer in model.model.layers}
+    assert kinds == {("cuda", torch.int8), ("cpu", torch.float32)}
+    assert torch.cosine_similarity(logits(model), logits(tiny.tiny_model()), dim=-1).min() > 0.95
+
+
+def test_an_adapter(machine, llama_folder, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(llama_folder, use_kernels=False)
+    tuned = get_peft_model(base, LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)).eval()
+    tuned.save_pretrained(tmp_path)
+    assert not torch.allclose(logits(tuned), logits(tiny.tiny_model()), atol=0.1)
+    for name, options in ((llama_folder, {"adapter": tmp_path}), (tmp_path, {})):
+        model, tokenizer = spanwise.load(name, gpus="all", **options)
+        machine.assert_same(logits(model), logits(tuned))
+        assert tokenizer.eos_token == "<|im_end|>"
+    planned = sum(share.weights for share in spanwise.plan(tmp_path).gpus)
+    assert planned == pytest.approx(sum(weight.nbytes for weight in model.parameters()), rel=0.03)
