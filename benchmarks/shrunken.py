@@ -27,7 +27,7 @@ def build(model_type, group=None, **settings):
     """A float32 model on the CPU, and the keyword arguments of a call that works. Raises if there is none.
 
     A type that is in several groups is built as a vision model if it can be one, or else as a text model.
-    `settings` replace the tiny sizes: `hidden_size=64` wherever a config has one, `{"text_config.depth": 2}` in one.
+    `settings` replace the tiny sizes: `head_dim=32` in every config that has one, `"vision_config.depth"` in one.
     """
     group = group or next(name for name in ("vision", "text", "seq2seq") if model_type in GROUPS[name])
     model_class = getattr(transformers, GROUPS[group][model_type])

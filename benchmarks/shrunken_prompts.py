@@ -7,7 +7,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from shrunken_settings import IMAGE, PATCH
 
-_TOKEN_COUNTS = (4, 16, 1, 2, 3, *range(5, 21), 145, 256)
+_TOKEN_COUNTS = (4, 16, 1, 2, 3, *range(5, 66), 145, 256)
 
 
 def text_inputs(model):

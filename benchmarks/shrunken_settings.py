@@ -58,7 +58,8 @@ SIZES = {
     **_all(4, "num_experts n_routed_experts num_local_experts moe_num_experts zero_expert_num num_query_tokens"),
     **_all(
         2,
-        "num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts moe_top_k num_kv_shared_layers hc_sinkhorn_iters",
+        """num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts moe_top_k num_kv_shared_layers
+        hc_sinkhorn_iters""",
     ),
     **_all(1, "n_group num_expert_group topk_group first_k_dense_replace"),
     **_all(8, "rotary_dim sliding_window sliding_window_size"),
@@ -74,13 +75,14 @@ SIZES = {
     "image_grid_pinpoints": [[IMAGE, IMAGE]],
 }
 
-# A plain name is set in every config that has it, and a dotted one in that part. `...` leaves a value for the config
-# to work out. "rope" goes into the rotary parameters, and "new" to the constructor, before the shrinking.
 _MOE = {"num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
 _VQ = {"base_channels": 32, "channel_multiplier": [1, 1, 2], "latent_channels": 32, "num_res_blocks": 1}
 _CHAMELEON_CODES = [*"ABCDEFGHIJ", *(f"B{digit}" for digit in "ABCDEF")]  # 0 to 15, in its lettering
 _SAM = {"downsample_channels": [WIDTH, WIDTH], "window_size": 2}
 _GEMMA4 = {"num_kv_shared_layers": 2, "global_head_dim": 32, "pooling_kernel_size": 2, "position_embedding_size": 16}
+
+# A plain name is set in every config that has it, and a dotted one in that part. `...` leaves a value for the config
+# to work out. "rope" goes into the rotary parameters, and "new" to the constructor, before the shrinking.
 FAMILIES = {
     "bamba granitemoehybrid": {"mamba_n_heads": 8, "mamba_d_head": 16},
     "bamba": {"attn_layer_indices": [1, 4]},
@@ -109,6 +111,7 @@ FAMILIES = {
     "qwen4 qwen4_text qwen4_moe qwen4_moe_text qwen4_exp qwen4_exp_text": {
         "ple_layer_ids": [3],
         "split_ngram_parts": 2,
+        "number_of_conv_states": ...,
         "eos_token_id": 2,
     },
     "reformer": {"axial_pos_embds_dim": [32, 32]},
