@@ -147,7 +147,8 @@ def test_the_command_plans_on_any_build_of_pytorch(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_13B))
     table = run("--simulate", "2xRTX4090")
     assert table.exit_code == 0
-    assert all(words in table.stdout for words in ("fits", "█", "model.layers.0-19", "reserve", "the fewest"))
+    for words in ("fits", "█", "model.layers.19-39", "reserve", "the fewest"):
+        assert words in " ".join(table.stdout.split())
     refused = run("--simulate", "RTX4090", "--json")
     report = json.loads(refused.stdout)
     assert (refused.exit_code, report["fits"], report["dtype"], report["device_map"]) == (1, False, "float16", {"": 0})

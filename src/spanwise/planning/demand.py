@@ -48,13 +48,11 @@ class Demand:
         self.weights = Weights.of(sizes, self.blocks)
         self.workload = Workload(checkpoint, model, self.blocks, scratch, samples)
 
-    @property
-    def chooses_experts_kernel(self) -> bool:
-        """Left to choose, transformers may copy an expert for each token of a short prompt, which no plan can bound."""
-        configs = (module.config for module in self.model.modules() if "config" in vars(module))
-        return any(getattr(config, "_experts_implementation", None) == "auto" for config in configs) and any(
-            hasattr(module, "has_gate") for module in self.model.modules()
-        )
+
+def undecided_experts(model: nn.Module) -> list[Any]:
+    """Left to choose its kernel, such a layer may copy an expert for each token of a short prompt, beyond any plan."""
+    experts = (module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "config"))
+    return [module for module in experts if getattr(module.config, "_experts_implementation", None) == "auto"]
 
 
 def _stored_sizes(matches: Sequence[Match], itemsize: int) -> dict[str, int]:

@@ -162,7 +162,7 @@ class _Disguise(TorchFunctionMode):
         if name == "to":
             options = {key: value for key, value in kwargs.items() if key != "copy"}
             return args[0].to(parse_to(*args[1:4], **options)[1] or args[0].dtype, copy=kwargs.get("copy", False))
-        if name in ("tolist", "numpy", "__array__") and args[0].is_meta:
+        if name in ("tolist", "numpy", "__array__", "__format__") and args[0].is_meta:
             with without_dispatch_modes():
                 return func(_values(args[0]).clone(), *args[1:], **kwargs)
         if name in ("tensor", "as_tensor", "new_tensor") and not isinstance(args[-1], torch.Tensor):

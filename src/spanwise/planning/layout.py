@@ -62,7 +62,8 @@ class Site:
 
     def measure(self, device_map: Mapping[str, Place], context: int) -> Layout:
         """What a complete map takes."""
-        demand, shares, caveats = self.demand, [], set()
+        demand, shares = self.demand, []
+        caveats: set[str] = set()
         places = [place_of(block.name, device_map) for block in demand.blocks]
         weights = dict.fromkeys(device_map.values(), 0)
         for name, size in demand.weights.by_name.items():

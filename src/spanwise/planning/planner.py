@@ -12,7 +12,7 @@ from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.findings import Finding, SpanwiseError, by_severity
 from spanwise.machine.gpus import Gpu
 from spanwise.planning.choice import candidates
-from spanwise.planning.demand import Demand
+from spanwise.planning.demand import Demand, undecided_experts
 from spanwise.planning.layout import Layout, Site
 from spanwise.planning.plan import Plan
 from spanwise.planning.quantization import Quantization
@@ -188,7 +188,7 @@ class Planner:
             )
             rest = f"the language model's linear layers; the other {format_size(kept)} stay full-size"
             reasons["quantization"] = "as saved" if site.demand.quantization.stored else rest
-        if site.demand.chooses_experts_kernel and "experts_implementation" not in self._checkpoint.model_arguments:
+        if undecided_experts(site.demand.model) and "experts_implementation" not in options.from_pretrained:
             reasons["experts"] = "grouped_mm, since the other kernel copies an expert for each token"
         chosen = "the default" if self._context == DEFAULT_CONTEXT else "the model's limit"
         reasons["context"] = "as asked" if options.context else chosen

@@ -35,7 +35,7 @@ class Samples:
         if self._batch > 1 and length > 1 and "attention_mask" in inputs:
             inputs["attention_mask"][0, 0] = 0  # a batch is usually padded, and then attention needs a full mask
         if self._checkpoint.config.is_encoder_decoder:
-            inputs["decoder_input_ids"] = torch.full((self._batch, max(length - 1, 1)), _FILLER)
+            inputs["decoder_input_ids"] = torch.full((self._batch, length), _FILLER)
         return inputs
 
     def tiles(self, length: int, dtype: torch.dtype) -> torch.Tensor:

@@ -132,5 +132,7 @@ def _first_token(model: Any, inputs: dict[str, Any]) -> Any:
     """The prompt is where `generate()` peaks. A prompt of the whole context also gives the cache at its largest."""
     ghosts = deep_map(inputs, torch.clone)
     settings = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1}
+    if "decoder_input_ids" in inputs:
+        settings["decoder_start_token_id"] = int(inputs["decoder_input_ids"][0, 0])
     output = model.generate(**ghosts, **settings, return_dict_in_generate=True)
     return output.get("cache", output.get("past_key_values"))

@@ -16,7 +16,7 @@ from spanwise.machine.gpus import describe_gpus
 from spanwise.options import Options
 from spanwise.patching import SharedPatch, patched
 from spanwise.planning.blocks import place_of
-from spanwise.planning.demand import Demand
+from spanwise.planning.demand import Demand, undecided_experts
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
 from spanwise.planning.quantization import is_linear
@@ -62,6 +62,9 @@ class Loader:
             raise refusal(
                 "checkpoint-damaged", f"can't read the weights of {checkpoint.name}. {summary(error)}"
             ) from error
+        if "experts" in self.plan.reasons:
+            for layer in undecided_experts(model):
+                layer.config._experts_implementation_internal = "grouped_mm"
         settings, rows = getattr(model, "generation_config", None), embedding_rows(model)
         if settings and rows and (settings.pad_token_id or 0) >= rows:
             settings.pad_token_id = None  # generate() would look it up for each row of a batch that has finished
@@ -78,8 +81,6 @@ class Loader:
             "device_map": dict(self.plan.device_map),
         }
         arguments.pop("code_revision", None)
-        if self.demand.chooses_experts_kernel:
-            arguments.setdefault("experts_implementation", "grouped_mm")
         if quantization and quantization.method == "bitsandbytes" and not quantization.stored:
             arguments["quantization_config"] = self._bitsandbytes_config(quantization.settings)
         return arguments
