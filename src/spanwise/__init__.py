@@ -6,17 +6,18 @@ from typing import TYPE_CHECKING, Any
 from spanwise.findings import Finding, SpanwiseError
 
 if TYPE_CHECKING:
-    from spanwise.api import load, place, plan
+    from spanwise.api import load, place, plan, protect
     from spanwise.planning.plan import Plan
     from spanwise.simulator.session import simulate
 
-__all__ = ["Finding", "Plan", "SpanwiseError", "load", "place", "plan", "simulate"]
+__all__ = ["Finding", "Plan", "SpanwiseError", "load", "place", "plan", "protect", "simulate"]
 
 # Imported on first use, so that `spanwise --help` doesn't wait for torch.
 _HOMES = {
     "load": "spanwise.api",
     "place": "spanwise.api",
     "plan": "spanwise.api",
+    "protect": "spanwise.api",
     "Plan": "spanwise.planning.plan",
     "simulate": "spanwise.simulator.session",
 }

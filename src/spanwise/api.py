@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,8 +13,10 @@ from spanwise.planning.by_weight import split_by_weight
 from spanwise.planning.plan import Plan
 from spanwise.runtime.loading import Loader
 from spanwise.runtime.placement import apply_map
+from spanwise.scripts.protection import protected
 
 _log = logging.getLogger("spanwise")
+_protection = ExitStack()
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -27,6 +30,8 @@ def load(
     images: int | None = None,
     dtype: Any = "auto",
     quantize: str | None = None,
+    attention: str = "auto",
+    max_tiles: int | None = None,
     offload: bool = False,
     device_map: Any = None,
     adapter: str | os.PathLike[str] | None = None,
@@ -63,3 +68,14 @@ def place(module: Module, gpus: GpuChoice = None, max_memory: MemoryLimits = Non
         _log.warning("No GPU found: the module runs on the CPU.")
     apply_map(module, device_map)
     return module
+
+
+def protect(**options: Any) -> ExitStack:
+    """From here on, do in this process what `spanwise run` does for a script.
+
+    `options` are `load`'s, and win over those of the calls that it takes over. Calling it again replaces them.
+    It lasts until the result is closed, which a `with` block does.
+    """
+    _protection.close()
+    _protection.enter_context(protected(options))
+    return _protection

@@ -25,6 +25,7 @@ Cause = Literal[
     "image",
     "model-missing",
     "model-unsupported",
+    "non-finite",
     "offload",
     "out-of-memory",
     "package-missing",

@@ -12,6 +12,7 @@ GpuChoice = Sequence[int] | Literal["all"] | None
 MemoryLimits = Mapping[int | str, int | str] | int | str | None
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+ATTENTIONS = ("auto", "flash", "sdpa", "eager")
 QUANTIZATIONS = ("8bit", "4bit")
 _STRATEGIES = {"auto": "all", "balanced": "all", "balanced_low_0": "all", "sequential": None}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -27,6 +28,8 @@ class Options:
     images: int | None = None
     dtype: Any = "auto"
     quantize: str | None = None
+    attention: str = "auto"
+    max_tiles: int | None = None
     offload: bool = False
     device_map: Any = None
     adapter: str | PathLike[str] | None = None
@@ -39,6 +42,13 @@ class Options:
         """From keyword arguments. Those that aren't Spanwise's are for `from_pretrained`."""
         if older := given.pop("torch_dtype", None):
             given["dtype"] = older
+        for name in ("attn_implementation", "_attn_implementation"):
+            kernel = "flash" if str(given.get(name)).startswith("flash_attention") else given.get(name)
+            if kernel in ATTENTIONS:
+                del given[name]
+                given["attention"] = kernel if given.get("attention", "auto") == "auto" else given["attention"]
+        if given.pop("use_flash_attention_2", False) and given.get("attention", "auto") == "auto":
+            given["attention"] = "flash"
         for bits in QUANTIZATIONS:
             if given.pop(f"load_in_{bits}", False):
                 given["quantize"] = bits
@@ -50,7 +60,7 @@ class Options:
 
     def __post_init__(self) -> None:
         _check_gpus(self.gpus)
-        for name, least in (("context", 1), ("batch", 1), ("images", 0)):
+        for name, least in (("context", 1), ("batch", 1), ("images", 0), ("max_tiles", 1)):
             value = getattr(self, name)
             if (value is not None or name == "batch") and not (isinstance(value, int) and value >= least):
                 raise refusal("usage", f"{name} must be a whole number of at least {least}, not {value!r}.")
@@ -58,6 +68,8 @@ class Options:
             raise unknown("dtype", self.dtype, DTYPES)
         if self.quantize not in (None, *QUANTIZATIONS):
             raise unknown("quantization", self.quantize, QUANTIZATIONS)
+        if self.attention not in ATTENTIONS:
+            raise unknown("attention", self.attention, ATTENTIONS)
         self.memory_limit(0)
 
     @property
@@ -70,6 +82,11 @@ class Options:
         """The options that say where a model's files come from."""
         return {name: value for name, value in self.from_pretrained.items() if name in _HUB_OPTIONS}
 
+    @property
+    def may_use_cpu(self) -> bool:
+        places = self.device_map.values() if isinstance(self.device_map, Mapping) else [self.device_map]
+        return self.offload or any(str(place).strip().lower() in ("cpu", "disk") for place in places)
+
     def memory_limit(self, index: int) -> int | None:
         """What `max_memory` allows on a GPU. As in transformers, a GPU that a mapping leaves out gets nothing."""
         if self.max_memory is None:
@@ -77,7 +94,7 @@ class Options:
         if not isinstance(self.max_memory, Mapping):
             return parse_size(self.max_memory)
         limits = {str(key).removeprefix("cuda:"): parse_size(size) for key, size in self.max_memory.items()}
-        return limits.get(str(index), None if self.gpus is not None else 0)
+        return limits.get(str(index), 0 if self.gpus in (None, "all") else None)
 
 
 def _check_gpus(gpus: GpuChoice) -> None:

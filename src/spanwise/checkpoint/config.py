@@ -6,8 +6,10 @@ import transformers
 from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from spanwise.checkpoint.imports import missing_packages
 from spanwise.checkpoint.source import Source
-from spanwise.findings import SpanwiseError, refusal, summary
+from spanwise.compat.legacy.mismatch import explained_mismatch
+from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, summary
 from spanwise.options import Options
 
 # In the order of preference, for a model that several of them would take.
@@ -15,19 +17,20 @@ _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoMo
 _COUNTS = {"num_hidden_layers": 10_000, "hidden_size": 2**20, "num_attention_heads": 2**16, "vocab_size": 2**28}
 
 
-def read_config(source: Source, options: Options) -> tuple[Any, dict[str, Any]]:
+def read_config(source: Source, options: Options, given_class: Any) -> tuple[Any, dict[str, Any]]:
     """The config with the user's overrides, and those of the `from_pretrained` options that weren't overrides."""
     rest = dict(options.from_pretrained)
     given = rest.pop("config", None)
     if isinstance(given, transformers.PretrainedConfig):
         return given, rest
-    if "gguf_file" not in rest:
+    if "gguf_file" not in rest and given_class is None:
         _check_fields(source, options)
     quantization = {name: rest.pop(name) for name in ("quantization_config",) if name in rest}
     try:
-        config, rest = AutoConfig.from_pretrained(
-            given or source.location, return_unused_kwargs=True, trust_remote_code=options.trust_remote_code, **rest
-        )
+        with explained_mismatch(None):
+            config, rest = (given_class.config_class if given_class else AutoConfig).from_pretrained(
+                given or source.location, return_unused_kwargs=True, trust_remote_code=options.trust_remote_code, **rest
+            )
     except SpanwiseError:
         raise
     except Exception as error:  # configs validate themselves, each in its own way
@@ -41,7 +44,10 @@ def model_class(source: Source, config: Any, options: Options) -> Any:
     own = getattr(config, "auto_map", None) or {}
     if options.trust_remote_code and (kinds := [name for name in (*_AUTO_CLASSES, "AutoModel") if name in own]):
         hub = {name: value for name, value in source.hub.items() if name != "subfolder"}
-        return get_class_from_dynamic_module(own[kinds[0]], source.location, **hub)
+        with explained_mismatch(config.transformers_version):
+            found = get_class_from_dynamic_module(own[kinds[0]], source.location, **hub)
+        found.register_for_auto_class(kinds[0])  # so that save_pretrained writes the code too
+        return found
     mappings = [getattr(transformers, name)._model_mapping for name in _AUTO_CLASSES]
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     named = [getattr(transformers, name, None) for name in config.architectures or ()]
@@ -69,14 +75,16 @@ def _check_fields(source: Source, options: Options) -> None:
             if isinstance(value, str | float) or (isinstance(value, int) and not least <= value <= most):
                 raise malformed(source, f"Its {name} is {value!r}.")
     kind = fields.get("model_type")
-    if isinstance(kind, str) and kind in transformers.CONFIG_MAPPING:
+    known, own = isinstance(kind, str) and kind in transformers.CONFIG_MAPPING, fields.get("auto_map") or ()
+    if own and options.trust_remote_code:
+        raise_errors(missing_packages(source))
+    if known or ("AutoConfig" in own and options.trust_remote_code):
         return
-    if "AutoConfig" in (fields.get("auto_map") or ()):
-        if not options.trust_remote_code:
-            message = f"{source.name} brings its own Python code, which runs only if you allow it."
-            raise refusal("remote-code", message, "read its .py files, then pass --trust-remote-code")
-    elif not isinstance(kind, str):
+    if "AutoConfig" in own:
+        message = f"{source.name} brings its own Python code, which runs only if you allow it."
+        untrusted = Finding("remote-code", message, "read its .py files, then pass --trust-remote-code")
+        raise SpanwiseError(untrusted, *missing_packages(source))
+    if not isinstance(kind, str):
         raise malformed(source, "It has no model_type.")
-    else:
-        message = f"transformers {transformers.__version__} doesn't know the model type {kind!r} of {source.name}."
-        raise refusal("version-mismatch", message, "pip install --upgrade transformers")
+    message = f"transformers {transformers.__version__} doesn't know the model type {kind!r} of {source.name}."
+    raise refusal("version-mismatch", message, "pip install --upgrade transformers")

@@ -1,6 +1,7 @@
 """A model as its files describe it, without its weights."""
 
 import copy
+import inspect
 import os
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -15,6 +16,9 @@ from spanwise.checkpoint.config import malformed, model_class, read_config
 from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, read_headers
 from spanwise.checkpoint.processor import load_processor
 from spanwise.checkpoint.source import Source
+from spanwise.compat.families import family_of
+from spanwise.compat.families.family import Family
+from spanwise.compat.legacy.mismatch import explained_mismatch
 from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.options import DTYPES, Options
 from spanwise.versions import DTYPE_ARGUMENT, installed
@@ -37,7 +41,10 @@ class Checkpoint:
 
     @property
     def text_config(self) -> Any:
-        return self.config.get_text_config()
+        inner = (getattr(self.config, name, None) for name in ("llm_config", "language_config"))
+        return (
+            next((config for config in inner if hasattr(config, "model_type")), None) or self.config.get_text_config()
+        )
 
     @property
     def takes_images(self) -> bool:
@@ -59,6 +66,13 @@ class Checkpoint:
         """The tokenizer, or a vision model's processor. None if there are no files for one."""
         sources = [Source.locate(self.options.tokenizer, {})] if self.options.tokenizer else [self.adapter, self.source]
         return load_processor([source for source in sources if source], self.source, self.takes_images, self.options)
+
+    @cached_property
+    def family(self) -> Family | None:
+        """How to prompt a vision model that has only a tokenizer."""
+        if self.processor is None or hasattr(self.processor, "image_processor"):
+            return None
+        return family_of(self.model_class, self.config, self.processor, self.options.max_tiles)
 
     @property
     def dtype(self) -> str:
@@ -83,11 +97,13 @@ class Checkpoint:
             return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope.get("factor", 1)))
         return limit
 
-    def skeleton(self, dtype: str) -> Any:
-        """The model on the meta device: every shape, and no memory."""
-        arguments = {DTYPE_ARGUMENT: getattr(torch, dtype)}
+    def skeleton(self, dtype: str, attention: str | None = None) -> Any:
+        """The model on the meta device: every shape, and no memory. `attention` is as transformers names it."""
+        own = inspect.signature(self.model_class.__init__).parameters
+        arguments = {name: value for name, value in self.model_arguments.items() if name in own}
+        arguments |= {DTYPE_ARGUMENT: getattr(torch, dtype)} | ({"attn_implementation": attention} if attention else {})
         try:
-            with torch.device("meta"):
+            with torch.device("meta"), explained_mismatch(self.config.transformers_version):
                 model = self.model_class._from_config(copy.deepcopy(self.config), **arguments)
         except SpanwiseError:
             raise
@@ -99,7 +115,7 @@ class Checkpoint:
         return model.eval()
 
 
-def read_checkpoint(name_or_path: str | os.PathLike[str], options: Options) -> Checkpoint:
+def read_checkpoint(name_or_path: str | os.PathLike[str], options: Options, given_class: Any = None) -> Checkpoint:
     path = Path(name_or_path).expanduser()
     if path.suffix == ".gguf" and path.is_file():
         name_or_path, options = path.parent, _with_gguf(options, path.name)
@@ -112,10 +128,14 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: Options) -> C
             adapter, source = source, Source.locate(settings.get("base_model_name_or_path") or "", {})
         elif ggufs := sorted(name for name in source.filenames if name.endswith(".gguf")):
             options = _with_gguf(options, ggufs[0])
-    config, rest = read_config(source, options)
+    config, rest = read_config(source, options, given_class)
+    if str(config._attn_implementation).startswith("flash_attention") and not options.trust_remote_code:
+        config._attn_implementation = None  # the plan decides that
     _drop_unusable_padding(config)
     gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
-    return Checkpoint(source, config, model_class(source, config, options), options, rest | gguf, adapter)
+    return Checkpoint(
+        source, config, given_class or model_class(source, config, options), options, rest | gguf, adapter
+    )
 
 
 def _with_gguf(options: Options, filename: str) -> Options:

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import AutoProcessor, AutoTokenizer
 
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
+from spanwise.compat.legacy.mismatch import explained_mismatch
 from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.options import Options
 
@@ -24,6 +25,8 @@ def load_processor(candidates: list[Source], model: Source, takes_images: bool, 
     if not (takes_images and _PROCESSOR_FILES & model.filenames):
         return _load(AutoTokenizer, source, options)
     processor = _load(AutoProcessor, model, options)
+    if options.max_tiles and hasattr(getattr(processor, "image_processor", None), "max_patches"):
+        processor.image_processor.max_patches = options.max_tiles
     if source is not model:
         tokenizer = _load(AutoTokenizer, source, options)
         if not hasattr(processor, "tokenizer"):
@@ -39,9 +42,10 @@ def tokenizer_of(processor: Any) -> Any:
 def _load(loader: Any, source: Source, options: Options) -> Any:
     gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
     try:
-        return loader.from_pretrained(
-            source.location, trust_remote_code=options.trust_remote_code, **source.hub, **gguf
-        )
+        with explained_mismatch(None):
+            return loader.from_pretrained(
+                source.location, trust_remote_code=options.trust_remote_code, **source.hub, **gguf
+            )
     except SpanwiseError:
         raise
     except Exception as error:  # each tokenizer format fails in its own way

@@ -43,6 +43,8 @@ def _options(
     device_map: Annotated[str | None, flag("Placement", "Your own map, checked and made safe.", metavar="FILE")] = None,
     quantize: Annotated[str | None, flag("Model", "8bit or 4bit, through bitsandbytes.", metavar="BITS")] = None,
     load_8bit: Annotated[bool, flag("From FastChat", "The same as --quantize 8bit.", "--load-8bit")] = False,
+    attention: Annotated[str, flag("Model", "auto, flash, sdpa or eager.", metavar="NAME")] = "auto",
+    max_tiles: Annotated[int | None, flag("Model", "The most tiles that a picture is cut into.", metavar="N")] = None,
     adapter: Annotated[str | None, flag("Model", "A PEFT adapter to put on top.", metavar="PATH")] = None,
     dtype: Annotated[str, flag("Model", "auto, bfloat16, float16 or float32.", metavar="NAME")] = "auto",
     tokenizer: Annotated[str | None, flag("Model", "Take the tokenizer from here.", metavar="PATH")] = None,
@@ -58,6 +60,8 @@ def _options(
         offload=offload,
         device_map=read_device_map(device_map) if device_map else None,
         quantize=quantize or ("8bit" if load_8bit else None),
+        attention=attention,
+        max_tiles=max_tiles,
         adapter=adapter,
         dtype=dtype,
         tokenizer=tokenizer,
@@ -94,10 +98,12 @@ def _simulation(
         str | None, flag("Simulator", "Virtual GPUs: 2xRTX4090, A100,2xT4 or 2xRTX4090:400MiB.", metavar="CARDS")
     ] = None,
     fault: Annotated[list[str] | None, flag("Simulator", f"Repeatable: {', '.join(FAULTS)}.", metavar="NAME")] = None,
+    with_flash_attn: Annotated[bool, flag("Simulator", "Present a flash_attn package.", "--with-flash-attn")] = False,
 ) -> Setup | None:
-    if simulate is None and fault:
-        raise refusal("usage", f"--fault {fault[0]} needs virtual GPUs.", "add --simulate 2xRTX4090")
-    return None if simulate is None else Setup.parse(simulate, fault or ())
+    if simulate is None and (fault or with_flash_attn):
+        given = f"--fault {fault[0]}" if fault else "--with-flash-attn"
+        raise refusal("usage", f"{given} needs virtual GPUs.", "add --simulate 2xRTX4090")
+    return None if simulate is None else Setup.parse(simulate, fault or (), with_flash_attn)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """`spanwise plan`."""
 
-from contextlib import nullcontext
+import sys
+from contextlib import ExitStack, redirect_stdout
 
 from rich.console import Console
 
@@ -23,7 +24,11 @@ def plan(
         tell(f"Simulated GPUs: {simulation}.")
     label = {"simulated": simulation is not None}
     try:
-        with describing(simulation) if simulation else nullcontext(), quiet_libraries(not debug):
+        with ExitStack() as stack:
+            stack.enter_context(quiet_libraries(not debug))
+            stack.enter_context(redirect_stdout(sys.stderr))  # a model's own code may print
+            if simulation:
+                stack.enter_context(describing(stack.enter_context(simulation.exported())))
             made = Loader.prepare(model, options).plan
     except SpanwiseError as error:
         if not json:

@@ -30,6 +30,7 @@ def plan_table(plan: Plan) -> Group:
         "gpus": ", ".join(str(share.index) for share in plan.gpus),
         "split": counted(sum(len(share.blocks) for share in plan.gpus), "block"),
         "dtype": plan.dtype,
+        "attention": plan.attention,
         "quantization": plan.quantization,
         "context": room,
     }

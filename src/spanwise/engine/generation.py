@@ -10,6 +10,7 @@ from spanwise.engine.messages import Event, Finished, Request, Sampling
 from spanwise.engine.prompts import Prompter
 from spanwise.engine.text import TextStream
 from spanwise.findings import Finding
+from spanwise.runtime.ferry import map_tensors
 from spanwise.units import counted
 
 
@@ -26,6 +27,10 @@ class Writer:
                 f"the context of {self.context:,} tokens is full, so the model no longer sees the oldest {dropped}."
             )
             emit(Finding("context-overflow", message, severity="note"))
+        if prompt.dropped_images:
+            emit(
+                Finding("image", "this model takes one picture at a time, so it sees only the newest.", severity="note")
+            )
         room = min(sampling.max_new_tokens, self.context - prompt.length)
         stop = (*sampling.stop, *self.prompter.stop)
         end_tokens = self._end_tokens(stop)
@@ -33,7 +38,7 @@ class Writer:
         if sampling.seed is not None:
             torch.manual_seed(sampling.seed)
         self.model.generate(
-            **{name: self._in_model_dtype(value) for name, value in prompt.inputs.items()},
+            **map_tensors(prompt.inputs, lambda t: t.to(self.model.dtype) if t.is_floating_point() else t),
             **_generate_arguments(sampling),
             **({"eos_token_id": end_tokens, "pad_token_id": end_tokens[0]} if end_tokens else {}),
             max_new_tokens=room,
@@ -45,12 +50,10 @@ class Writer:
         reason: Any = watch.reason or ("length" if room == sampling.max_new_tokens else "context")
         emit(Finished(reason, prompt.length, watch.count))
 
-    def _in_model_dtype(self, value: Any) -> Any:
-        return value.to(self.model.dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
-
     def _end_tokens(self, stop: tuple[str, ...]) -> list[int]:
         """The model's, the tokenizer's, and any stop string that is a special token and so is never decoded."""
-        tokenizer, own = self.prompter.tokenizer, self.model.generation_config.eos_token_id
+        tokenizer = self.prompter.tokenizer
+        own = getattr(getattr(self.model, "generation_config", None), "eos_token_id", None)
         special = [index for index, token in tokenizer.added_tokens_decoder.items() if str(token) in stop]
         tokens = [*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id, *special]
         return [token for token in dict.fromkeys(tokens) if token is not None]

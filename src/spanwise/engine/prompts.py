@@ -8,6 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from spanwise.checkpoint.processor import tokenizer_of
+from spanwise.compat.families.family import Family, Turn
 from spanwise.engine.images import decode_image
 from spanwise.engine.messages import Message
 from spanwise.engine.templates import BUILT_IN, Template
@@ -18,6 +19,7 @@ from spanwise.findings import refusal, summary
 class Prompt:
     inputs: dict[str, Any]
     dropped_turns: int = 0
+    dropped_images: int = 0
 
     @property
     def length(self) -> int:
@@ -25,25 +27,31 @@ class Prompt:
 
 
 class Prompter:
-    def __init__(self, name: str, processor: Any, template: Template | None) -> None:
-        self.name, self.processor, self.template = name, processor, template
+    def __init__(self, name: str, processor: Any, template: Template | None, family: Family | None = None) -> None:
+        self.name, self.processor, self.template, self.family = name, processor, template, family
         self.tokenizer = tokenizer_of(processor)
-        if template is None and not (getattr(processor, "chat_template", None) or self.tokenizer.chat_template):
+        if family and template:
+            raise refusal("usage", f"{name} builds its prompts with its own code, so --chat-template can't be used.")
+        if (
+            family is None
+            and template is None
+            and not (getattr(processor, "chat_template", None) or self.tokenizer.chat_template)
+        ):
             raise refusal(
                 "chat-template",
                 f"{name} has no chat template, so the form of its prompts is unknown.",
                 f"name the one that it was trained with: --chat-template {'|'.join(BUILT_IN)}|FILE",
             )
-        self._special = _special_token_pattern(processor)
+        self._special = _special_token_pattern(processor, family.placeholders if family else ())
         self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
 
     @property
     def takes_images(self) -> bool:
-        return self.processor is not self.tokenizer
+        return self.processor is not self.tokenizer or self.family is not None
 
     @property
     def stop(self) -> tuple[str, ...]:
-        return self.template.stop if self.template else ()
+        return self.template.stop if self.template else self.family.stop if self.family else ()
 
     def fit(self, messages: Sequence[Message], context: int, answer: int) -> Prompt:
         """The prompt, less as many of the oldest turns as it takes to leave room for an answer."""
@@ -61,10 +69,13 @@ class Prompter:
         return prompt
 
     def encode(self, messages: Sequence[Message]) -> Prompt:
+        messages = [replace(message, text=self._as_text(message.text)) for message in messages]
+        if self.family:
+            return _by_family(self.family, messages)
         images = [decode_image(image) for message in messages for image in message.images]
         if images and not self.takes_images:
             raise refusal("image", f"{self.name} is a text model, and takes no images.")
-        text = self._render([replace(message, text=self._as_text(message.text)) for message in messages])
+        text = self._render(messages)
         bos = self.tokenizer.bos_token
         if self.template and self.template.add_special_tokens:
             add_special_tokens = True
@@ -109,10 +120,28 @@ class Prompter:
         return f"{getattr(self.processor, 'image_token', '<image>')}\n" * len(message.images) + message.text
 
 
-def _special_token_pattern(processor: Any) -> re.Pattern[str]:
+def _by_family(family: Family, messages: list[Message]) -> Prompt:
+    """A family that takes only so many pictures gets the newest."""
+    system = "\n\n".join(message.text for message in messages if message.role == "system")
+    total = sum(len(message.images) for message in messages)
+    dropped = to_drop = max(total - (family.most_images or total), 0)
+    turns: list[Turn] = []
+    for message in messages:
+        images = tuple(map(decode_image, message.images[to_drop:]))
+        to_drop = max(to_drop - len(message.images), 0)
+        if message.role == ("user", "assistant")[len(turns) % 2]:
+            turns.append(Turn(message.text, images))
+        elif message.role != "system" and turns:  # two in a row from one side
+            turns[-1] = Turn(f"{turns[-1].text}\n{message.text}", turns[-1].images + images)
+    if len(turns) % 2 == 0:
+        raise refusal("chat-template", "the last message must be the user's.")
+    return Prompt(family.encode(system or None, turns), dropped_images=dropped)
+
+
+def _special_token_pattern(processor: Any, placeholders: tuple[str, ...]) -> re.Pattern[str]:
     """Matches the first character of any special token or image placeholder."""
     tokenizer = tokenizer_of(processor)
-    tokens = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special}
+    tokens = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special} | {*placeholders}
     tokens |= {str(getattr(processor, name, None) or "") for name in ("image_token", "video_token")}
     spellings = sorted(re.escape(token) for token in {*tokens, *tokenizer.all_special_tokens} if len(token.strip()) > 1)
     return re.compile(f"(?={'|'.join(spellings) or '(?!)'}).", re.DOTALL)

@@ -50,12 +50,14 @@ def _load(channel: Channel, job: Job) -> Writer:
     checkpoint, plan = loader.checkpoint, loader.plan
     if checkpoint.processor is None:
         raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", "name one: --tokenizer PATH")
-    prompter = Prompter(checkpoint.name, checkpoint.processor, job.template)
+    prompter = Prompter(checkpoint.name, checkpoint.processor, job.template, checkpoint.family)
     if job.needs_images and not prompter.takes_images:
         raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
     for finding in plan.findings:
         channel.send(finding)
     model = loader.load()
+    if checkpoint.family:
+        checkpoint.family.prepare(model)
     places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))
     channel.send(Ready(f"{plan.dtype} on {'the CPU' if places == 'cpu' else f'GPU {places}'}", prompter.takes_images))
     return Writer(model, prompter, plan.longest_context or plan.context)

@@ -15,10 +15,11 @@ def main() -> None:
     with ExitStack() as stack:
         if setup := Setup.inherited():
             from spanwise.findings import SpanwiseError
-            from spanwise.simulator.session import running
+            from spanwise.simulator.session import is_running, running
 
             try:
-                stack.enter_context(running(setup))
+                if not is_running():  # under `spanwise run`, importing torch has started it
+                    stack.enter_context(running(setup))
             except SpanwiseError as error:
                 channel.send(error)
                 return

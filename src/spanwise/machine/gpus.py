@@ -6,6 +6,7 @@ import pynvml
 import torch
 
 from spanwise.machine.attention import Capability
+from spanwise.machine.builds import has_kernels
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class Gpu:
     capability: Capability
     total: int
     free: int
+    has_kernels: bool = True  # in the installed PyTorch
 
 
 def describe_gpus() -> tuple[Gpu, ...]:
@@ -32,7 +34,9 @@ def _describe(index: int) -> Gpu:
         free, _ = torch.cuda.mem_get_info(index)
     if torch.cuda.is_initialized():  # what this process has cached, it can use again
         free += torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
-    return Gpu(index, card.name, (card.major, card.minor), card.total_memory, min(free, card.total_memory))
+    capability = card.major, card.minor
+    usable = has_kernels(capability, torch.cuda.get_arch_list())
+    return Gpu(index, card.name, capability, card.total_memory, min(free, card.total_memory), usable)
 
 
 def _free_by_nvml(uuid: str) -> int:

@@ -5,11 +5,11 @@ from itertools import accumulate
 
 from torch import nn
 
-from spanwise.findings import refusal
+from spanwise.findings import raise_errors, refusal
 from spanwise.machine.gpus import Gpu
 from spanwise.options import Options
 from spanwise.planning.blocks import DeviceMap, complete_map, find_blocks
-from spanwise.planning.choice import available, candidates
+from spanwise.planning.choice import available, candidates, check_kernels
 from spanwise.planning.partition import partition
 from spanwise.planning.weights import Weights, tensor_sizes
 from spanwise.units import format_size
@@ -25,6 +25,7 @@ def split_by_weight(module: nn.Module, machine: Sequence[Gpu], options: Options)
 
     room: list[int] = []
     for gpus in candidates(machine, options):
+        raise_errors(check_kernels(machine, gpus, options))
         room = [available(gpu, options) for gpu in gpus]
         runs = partition(len(blocks), room, need)
         if all(need(gpu, run.start, run.stop) <= room[gpu] for gpu, run in enumerate(runs)):
@@ -34,4 +35,5 @@ def split_by_weight(module: nn.Module, machine: Sequence[Gpu], options: Options)
         sizes = ", ".join(map(format_size, room))
         message = f"{format_size(weights.total)} of weights, in whole blocks, don't fit in what is available: {sizes}."
         raise refusal("out-of-memory", message, "use more GPUs")
+    raise_errors(check_kernels(machine, (), options))
     return {"": "cpu"}

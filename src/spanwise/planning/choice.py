@@ -2,7 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from spanwise.findings import refusal
+import torch
+
+from spanwise.findings import Finding, refusal
+from spanwise.machine.builds import build_for
 from spanwise.machine.gpus import Gpu
 from spanwise.options import Options
 from spanwise.units import GiB, counted
@@ -18,10 +21,25 @@ def available(gpu: Gpu, options: Options) -> int:
     return room if limit is None else min(room, limit)
 
 
+def check_kernels(machine: Sequence[Gpu], chosen: Sequence[Gpu], options: Options) -> Iterator[Finding]:
+    """A card that PyTorch has no kernels for is left out, unless it was named or there is no other."""
+    named = options.gpus not in (None, "all")
+    for gpu in chosen if named else machine:
+        if not gpu.has_kernels:
+            level = ".".join(map(str, gpu.capability))
+            message = f"PyTorch {torch.__version__} has no kernels for GPU {gpu.index} ({gpu.name}, capability {level})"
+            if named or not chosen:
+                yield Finding("arch-unsupported", f"{message}.", build_for(gpu.capability))
+            else:
+                yield Finding(
+                    "arch-unsupported", f"{message}, so it is left out.", build_for(gpu.capability), "warning"
+                )
+
+
 def candidates(machine: Sequence[Gpu], options: Options) -> Iterator[list[Gpu]]:
     """The sets of GPUs to try, in order: the one that was asked for, or the roomiest one, two, three..."""
     if options.gpus is None or options.gpus == "all":
-        usable = [gpu for gpu in machine if options.memory_limit(gpu.index) != 0]
+        usable = [gpu for gpu in machine if gpu.has_kernels and options.memory_limit(gpu.index) != 0]
         roomiest = sorted(usable, key=lambda gpu: -available(gpu, options))
         for count in range(1, len(usable) + 1):
             if options.gpus is None or count == len(usable):

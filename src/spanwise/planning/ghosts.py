@@ -5,20 +5,24 @@ positions, pixels) also carry their values, so code that branches on them goes t
 Where code needs a value that does depend on a weight, it gets zeros.
 """
 
+import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from spanwise.machine.attention import Capability, sdpa_scratch
+from spanwise.patching import patched
 from spanwise.planning.ledger import Ledger
 from spanwise.torch_internals import TorchDispatchMode, parse_to, without_dispatch_modes
 from spanwise.units import MiB
 
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
+_IS_CUDA = inspect.getattr_static(torch.Tensor, "is_cuda")
 LARGEST_VALUE = 64 * MiB
 MOST_OPS = 15_000
 
@@ -29,7 +33,27 @@ class TooManyOps(Exception):
 
 @contextmanager
 def ghostly(ledger: Ledger, capability: Capability) -> Iterator[None]:
-    with torch.no_grad(), _Shapes(ledger), _Disguise(ledger, capability):
+    with torch.no_grad(), _Shapes(ledger), _Disguise(ledger, capability), _without_triton():
+        yield
+
+
+@contextmanager
+def _without_triton() -> Iterator[None]:
+    """A Triton kernel writes into tensors that its caller made, so on ghosts there is nothing for it to do."""
+
+    def skipping(run: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: (
+            None if any(t.is_meta for t in deep_list((args, kwargs))) else run(*args, **kwargs)
+        )
+
+    with ExitStack() as stack:
+        for module, name in (
+            ("jit", "JITFunction"),
+            ("interpreter", "InterpretedFunction"),
+            ("autotuner", "Autotuner"),
+        ):
+            if kind := getattr(sys.modules.get(f"triton.runtime.{module}"), name, None):
+                stack.enter_context(patched(kind, run=skipping(kind.run)))
         yield
 
 
@@ -155,7 +179,7 @@ class _Disguise(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
-            result = func(*args)
+            result = func.__self__ is _IS_CUDA or func(*args)  # FlashAttention branches assert that
             return CPU if isinstance(result, torch.device) else result
         if name in ("cpu", "cuda"):
             return args[0]

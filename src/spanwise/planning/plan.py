@@ -32,6 +32,7 @@ class Plan:
     model: str
     fits: bool
     dtype: str
+    attention: str
     quantization: str | None
     context: int
     batch: int

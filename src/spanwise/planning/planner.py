@@ -11,10 +11,11 @@ from spanwise.checkpoint.tokens import check_tokens
 from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.findings import Finding, SpanwiseError, by_severity
 from spanwise.machine.gpus import Gpu
-from spanwise.planning.choice import candidates
+from spanwise.planning.choice import candidates, check_kernels
 from spanwise.planning.demand import Demand, undecided_experts
 from spanwise.planning.layout import Layout, Site
 from spanwise.planning.plan import Plan
+from spanwise.planning.precision import choose_attention, choose_dtype
 from spanwise.planning.quantization import Quantization
 from spanwise.planning.remedies import remedies, too_large
 from spanwise.planning.samples import Samples
@@ -35,7 +36,9 @@ class Planner:
         self._samples = Samples(checkpoint, options.batch, self._images)
         self._findings: list[Finding] = []
         self._reasons: dict[str, str] = {}
-        self._skeleton = cache(checkpoint.skeleton)
+        self._skeleton = cache(
+            lambda dtype: checkpoint.skeleton(dtype, "eager" if options.attention == "eager" else None)
+        )
         self._demands: dict[tuple[str, str | None], Demand] = {}
         self._model = self._skeleton(self._dtype(()))
         self._matches = match_weights(checkpoint, self._model)
@@ -47,12 +50,16 @@ class Planner:
         if longest and longest > self._context and self._options.device_map is None and site.gpus:
             layout = site.measure(site.lay_out(longest).device_map, self._context)  # a split that holds for both
         self._findings += self._check_layout(site, layout)
-        self._explain(site, layout, longest)
+        dtype = choose_dtype(self._checkpoint, site.gpus)
+        attention = choose_attention(self._options.attention, dtype.value, site.gpus)
+        self._findings += (*dtype.findings, *attention.findings)
+        self._explain(site, layout, longest, {"dtype": dtype.reason, "attention": attention.reason})
         quantization = site.demand.quantization
         plan = Plan(
             model=self._checkpoint.name,
             fits=not any(f.cause == "out-of-memory" and f.severity == "error" for f in self._findings),
-            dtype=self._dtype(site.gpus),
+            dtype=dtype.value,
+            attention=attention.value,
             quantization=quantization.title if quantization else None,
             context=self._context,
             batch=self._options.batch,
@@ -67,8 +74,7 @@ class Planner:
         return plan, site.demand
 
     def _dtype(self, gpus: Sequence[Gpu]) -> str:
-        asked = self._options.dtype_name
-        return self._checkpoint.dtype if asked == "auto" else asked
+        return choose_dtype(self._checkpoint, gpus).value
 
     def _site(self, gpus: Sequence[Gpu], quantize: str | None) -> Site:
         quantization = Quantization.of(self._checkpoint, quantize)
@@ -88,7 +94,7 @@ class Planner:
         options = self._options
         choices = list(candidates(self._machine, options))
         if not choices:
-            why = "max_memory allows no GPU" if self._machine else "no GPU found"
+            why = "no GPU can be used" if self._machine else "no GPU found"
             faster = "on most CPUs --dtype float32 is faster" if self._dtype(()) != "float32" else ""
             self._findings.append(Finding("gpu-missing", f"{why}: running on the CPU.", faster, "note"))
             return self._on_cpu()
@@ -98,7 +104,7 @@ class Planner:
                 layout = site.lay_out(self._context, offload=options.offload and last)
                 if layout.fits:
                     return site, layout
-        spare = [gpu for gpu in self._machine if gpu not in site.gpus]
+        spare = [gpu for gpu in self._machine if gpu not in site.gpus and gpu.has_kernels]
         ways = remedies(site, self._context, spare, lambda quantize: self._site(site.gpus, quantize).demand)
         self._findings.append(too_large(layout, self._context, list(ways)))
         return site, layout
@@ -138,6 +144,10 @@ class Planner:
             yield from check_tokens(checkpoint, self._model)
         except SpanwiseError as error:
             yield from error.findings
+        else:
+            tiling = getattr(checkpoint.processor, "image_processor", checkpoint.family)
+            if options.max_tiles and not {"max_patches", "most_tiles"} & set(dir(tiling)):
+                yield Finding("image", "--max-tiles is ignored: this model has no such setting.", severity="warning")
         if quantization and options.quantize:
             message = f"--quantize {options.quantize} is ignored: the model is in {quantization.title} already."
             yield Finding("quantization", message, severity="warning")
@@ -155,6 +165,8 @@ class Planner:
             yield Finding("context-overflow", message, f"--context {limit}", "warning")
 
     def _check_layout(self, site: Site, layout: Layout) -> Iterator[Finding]:
+        if site.gpus or self._options.device_map is None:
+            yield from check_kernels(self._machine, site.gpus, self._options)
         if quantization := Quantization.of(self._checkpoint, self._options.quantize):
             yield from quantization.check(site.gpus)
             if quantization.stored and site.gpus and layout.cpu_weights:
@@ -173,7 +185,7 @@ class Planner:
             fix = "use GPUs; to plan for some, add --simulate 2xRTX4090"
             yield Finding("out-of-memory", f"the weights take {size}.{beyond}", fix)
 
-    def _explain(self, site: Site, layout: Layout, longest: int | None) -> None:
+    def _explain(self, site: Site, layout: Layout, longest: int | None, precision: dict[str, str]) -> None:
         options, reasons, context = self._options, self._reasons, counted(self._context, "token")
         if options.device_map is not None:
             reasons["gpus"] = "as the device map has them"
@@ -181,7 +193,7 @@ class Planner:
             fewest = f"the fewest that hold {context}" if layout.fits and not layout.cpu_weights else "all there are"
             reasons["gpus"] = fewest if options.gpus is None else "as asked"
             reasons["split"] = "whole blocks in order, with the fullest GPU as empty as it can be"
-        reasons["dtype"] = "as saved" if options.dtype_name == "auto" else "as asked"
+        reasons |= precision
         if site.demand.quantization:
             kept = site.demand.weights.total - sum(
                 site.demand.weights.by_name.get(f"{name}.weight", 0) for name in site.demand.quantized

@@ -7,6 +7,8 @@ import torch
 from PIL import Image
 
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.compat.families.family import Turn
+from spanwise.planning.ghosts import deep_map
 
 # A photo, scaled down until its tokens fit the context. Squares and oblongs are cut into different numbers of tiles.
 PICTURE_SIZES = (((2048, 2048), (2048, 1536)), ((1024, 1024),), ((512, 512),), ((224, 224),))
@@ -23,6 +25,10 @@ class Samples:
         """Prompts of `length` tokens. None if pictures are wanted and the processor can't make such a prompt."""
         ones = torch.ones(self._batch, 1, dtype=torch.long)
         start = self._with_images(length) if with_images else {"input_ids": ones * _FILLER, "attention_mask": ones}
+        if not with_images and (family := self._checkpoint.family):
+            start = {
+                name: _repeated(value[:, :1], self._batch) for name, value in family.encode(None, [Turn("Hi")]).items()
+            }
         if start is None:
             return None
         shape = start["input_ids"].shape
@@ -30,7 +36,7 @@ class Samples:
         for name, value in start.items():
             if isinstance(value, torch.Tensor) and value.shape[:2] == shape:
                 value = torch.cat([value, value[:, -1:].repeat_interleave(length - shape[1], dim=1)], dim=1)
-            inputs[name] = value.to(dtype) if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+            inputs[name] = deep_map(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
         inputs["input_ids"][:, shape[1] :] = _FILLER
         if self._batch > 1 and length > 1 and "attention_mask" in inputs:
             inputs["attention_mask"][0, 0] = 0  # a batch is usually padded, and then attention needs a full mask
@@ -59,11 +65,14 @@ class Samples:
         if size not in self._prompts:
             self._prompts[size] = None
             processor = self._checkpoint.processor
-            if hasattr(processor, "image_processor"):
-                with suppress(Exception):  # the plan then says that the vision tower's share is an estimate
-                    pictures = [[Image.new("RGB", size, "orange")] * self.images] * self._batch
+            pictures = [Image.new("RGB", size, "orange")] * self.images
+            with suppress(Exception):  # the plan then says that the vision tower's share is an estimate
+                if family := self._checkpoint.family:
+                    one = family.encode(None, [Turn("What is this?", tuple(pictures[: family.most_images]))])
+                    self._prompts[size] = {name: _repeated(value, self._batch) for name, value in one.items()}
+                elif hasattr(processor, "image_processor"):
                     text = [self._text(processor)] * self._batch
-                    prompt = dict(processor(text=text, images=pictures, return_tensors="pt"))
+                    prompt = dict(processor(text=text, images=[pictures] * self._batch, return_tensors="pt"))
                     self._prompts[size] = prompt if "input_ids" in prompt else None
         return self._prompts[size]
 
@@ -72,6 +81,10 @@ class Samples:
             return f"{getattr(processor, 'image_token', '')}" * self.images + " What is this?"
         content = [*[{"type": "image"}] * self.images, {"type": "text", "text": "What is this?"}]
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+
+def _repeated(value: Any, times: int) -> Any:
+    return torch.cat([value] * times) if isinstance(value, torch.Tensor) else value * times
 
 
 def _length(prompt: dict[str, Any]) -> int:

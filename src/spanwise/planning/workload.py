@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.findings import summary
+from spanwise.findings import SpanwiseError, summary
 from spanwise.machine.attention import AMPERE, Capability
 from spanwise.planning.blocks import Block
 from spanwise.planning.footprint import Footprint, Use
@@ -18,6 +18,7 @@ from spanwise.planning.ghosts import TooManyOps, deep_map
 from spanwise.planning.samples import MOST_TILES, Samples
 from spanwise.planning.trace import Scratch, Tracer
 from spanwise.quiet import quiet_libraries
+from spanwise.torch_internals import allocation_size
 
 _SHORT = 128  # a model that loops over tokens is traced at this length and half of it
 _SAMPLING_COPIES = 12  # of the last logits, in float32: top-p sorts them, with 64-bit indices
@@ -32,6 +33,9 @@ class Workload:
         self._dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
         self._tracer = Tracer(blocks, scratch)
         self._shortcut = True
+        with suppress(SpanwiseError):  # a tokenizer that won't load is reported by the checks
+            if checkpoint.family:
+                checkpoint.family.prepare(model)
         self._loops_from = float("inf")
         self._known: dict[tuple[int, bool], Footprint] = {}
 
@@ -43,7 +47,10 @@ class Workload:
             vocabulary = getattr(self._checkpoint.text_config, "vocab_size", None) or 0
             sampling = self._checkpoint.options.batch * 4 * vocabulary * _SAMPLING_COPIES
             glue = replace(found.glue, working=found.glue.working + sampling, held=found.glue.held + _SLACK)
-            blocks = tuple(use and replace(use, shared=use.shared + _SLACK) for use in found.blocks)
+            blocks = tuple(
+                use and replace(use, held=use.held + allocation_size(4), shared=use.shared + _SLACK)
+                for use in found.blocks
+            )
             self._known[key] = replace(found, glue=glue, blocks=blocks)
         return self._known[key]
 
@@ -131,6 +138,8 @@ def _encode(method: Callable[..., Any], pixels: torch.Tensor) -> None:
 def _first_token(model: Any, inputs: dict[str, Any]) -> Any:
     """The prompt is where `generate()` peaks. A prompt of the whole context also gives the cache at its largest."""
     ghosts = deep_map(inputs, torch.clone)
+    if not hasattr(model, "generate"):  # an encoder or a classifier, in someone's script
+        return getattr(model(**ghosts), "past_key_values", None)
     settings = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1}
     if "decoder_input_ids" in inputs:
         settings["decoder_start_token_id"] = int(inputs["decoder_input_ids"][0, 0])

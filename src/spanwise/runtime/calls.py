@@ -3,11 +3,13 @@
 import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from spanwise.machine.attention import asking_for
 from spanwise.planning.blocks import named_tensors
 from spanwise.runtime.ferry import map_tensors, memory_of, tensors_in
 from spanwise.runtime.net import Net, is_device_mismatch
@@ -25,10 +27,19 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+@dataclass(frozen=True)
+class Conduct:
+    """How one placed model is called."""
+
+    attention: str = "auto"
+    dtype: torch.dtype | None = None  # what 16-bit inputs become, if it isn't the dtype that the model was saved in
+    compiles: bool = False  # the whole model is on one device, so torch.compile may look past the wrappers
+
+
 class Wrapper:
     """Takes the place of one method on one module. A class, so that the module can still be copied and pickled."""
 
-    compiles = False  # true when the whole model is on one device, so that torch.compile may look past this
+    conduct = Conduct()
 
     def __init__(self, module: nn.Module, name: str, device: torch.device) -> None:
         self.module, self.__name__, self.device = module, name, device
@@ -46,7 +57,7 @@ class Wrapper:
             setattr(self.module, self.__name__, self.own)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and self.compiles:
+        if torch.compiler.is_compiling() and self.conduct.compiles:
             return self.__wrapped__(*args, **kwargs)
         return self.call(args, kwargs)
 
@@ -61,14 +72,24 @@ class Entry(Wrapper):
         net = _thread.net
         if net is not None and net.device == self.device:
             try:
-                return self.__wrapped__(*args, **kwargs)
+                return self._checked(net, self.__wrapped__(*args, **kwargs))
             finally:
                 net.ferry.forget()
         caller = next((tensor.device for tensor in tensors_in((args, kwargs))), self.device)
-        with _netted(self.module, self.device) as net:
-            moved_args, moved_kwargs = net.ferry.carry_all((args, kwargs), self.device)
-            result = self.__wrapped__(*moved_args, **moved_kwargs)
+        with _netted(self) as net:
+            moved = net.ferry.carry_all((args, kwargs), self.device)
+            moved_args, moved_kwargs = map_tensors(moved, self._cast) if self.conduct.dtype else moved
+            result = self._checked(net, self.__wrapped__(*moved_args, **moved_kwargs))
         return map_tensors(result, lambda tensor: move(tensor, caller))
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.conduct.dtype) if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+    def _checked(self, net: Net, result: Any) -> Any:
+        logits = getattr(result, "logits", None)
+        if isinstance(logits, torch.Tensor) and not self.module.training:
+            net.trail.check(net.model, logits)
+        return result
 
 
 class BlockCall(Wrapper):
@@ -87,7 +108,7 @@ class BlockCall(Wrapper):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         net = _thread.net
         if net is None:
-            with _netted(self.module, self.device):
+            with _netted(self):
                 return self.call(args, kwargs)
         if innermost_mode() is not net:
             return self._on_device(net, args, kwargs, lifted=False)
@@ -106,7 +127,9 @@ class BlockCall(Wrapper):
         with _current(device):
             if lifted and self.clean.get(kind) and (rewinds := self._rewinds(values)) is not None:
                 try:
-                    return self._send(self.__wrapped__(*args, **kwargs))
+                    result = self.__wrapped__(*args, **kwargs)
+                    net.trail.mark(self.module, result)
+                    return self._send(result)
                 except RuntimeError as error:
                     if not is_device_mismatch(error):
                         raise
@@ -114,6 +137,7 @@ class BlockCall(Wrapper):
                 for rewind in rewinds:
                     rewind()
             result, clean = self._under_net(net, args, kwargs, values, lifted)
+            net.trail.mark(self.module, result)
         self.clean[kind] = clean and self.clean.get(kind, True)
         return self._send(result)
 
@@ -170,11 +194,11 @@ def _current(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _netted(model: nn.Module, home: torch.device) -> Iterator[Net]:
-    outer, net = _thread.net, Net(model, home)
+def _netted(entry: Wrapper) -> Iterator[Net]:
+    outer, net = _thread.net, Net(entry.module, entry.device)
     _thread.net = net
     try:
-        with _current(home), net:
+        with _current(entry.device), asking_for(entry.conduct.attention), net:
             yield net
     finally:
         _thread.net = outer

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,10 @@ from transformers import BitsAndBytesConfig, modeling_utils
 
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
 from spanwise.checkpoint.tokens import embedding_rows
+from spanwise.compat.environment import own_code_support
+from spanwise.compat.legacy.classes import is_foreign
 from spanwise.findings import raise_errors, refusal, summary
+from spanwise.machine.attention import asking_for
 from spanwise.machine.gpus import describe_gpus
 from spanwise.options import Options
 from spanwise.patching import SharedPatch, patched
@@ -20,9 +24,24 @@ from spanwise.planning.demand import Demand, undecided_experts
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
 from spanwise.planning.quantization import is_linear
+from spanwise.quiet import drop_casting_notice
+from spanwise.runtime.calls import Conduct
 from spanwise.runtime.placement import apply_map
 from spanwise.runtime.routes import safe_copies
 from spanwise.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
+
+_loading = ContextVar("loading", default=False)
+is_loading = _loading.get
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Marks this thread as inside a `from_pretrained`, whose own calls and moves are not a program's."""
+    token = _loading.set(True)
+    try:
+        yield
+    finally:
+        _loading.reset(token)
 
 
 @dataclass(frozen=True)
@@ -32,9 +51,10 @@ class Loader:
     demand: Demand
 
     @classmethod
-    def prepare(cls, name_or_path: str | os.PathLike[str], options: Options) -> "Loader":
-        checkpoint = read_checkpoint(name_or_path, options)
-        return cls(checkpoint, *Planner(checkpoint, describe_gpus()).plan())
+    def prepare(cls, name_or_path: str | os.PathLike[str], options: Options, model_class: Any = None) -> "Loader":
+        with _support(options, model_class), _building(options, options.attention.replace("flash", "auto")):
+            checkpoint = read_checkpoint(name_or_path, options, model_class)
+            return cls(checkpoint, *Planner(checkpoint, describe_gpus()).plan())
 
     def check(self) -> None:
         """Raise whatever stands in the way of loading."""
@@ -46,15 +66,26 @@ class Loader:
             raise refusal("weights-missing", message, "copy them into that folder")
 
     def load(self) -> Any:
-        self.check()
-        checkpoint, device_map = self.checkpoint, self.plan.device_map
+        """Call `check` first. Returns what `from_pretrained` does."""
+        checkpoint, plan = self.checkpoint, self.plan
+        recast = checkpoint.options.dtype_name == "auto" and plan.dtype != checkpoint.dtype
+        conduct = Conduct(plan.attention, getattr(torch, plan.dtype) if recast else None)
+        drop_casting_notice()
+        support = _support(checkpoint.options, checkpoint.model_class)
         try:
-            with safe_copies.held(), _without_dispatch.held():
-                model = checkpoint.model_class.from_pretrained(checkpoint.source.location, **self._arguments())
+            with (
+                support,
+                loading(),
+                _building(checkpoint.options, plan.attention),
+                safe_copies.held(),
+                _without_dispatch.held(),
+            ):
+                loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **self._arguments())
+                model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info
                 if checkpoint.adapter:
-                    model.hf_device_map = device_map
+                    model.hf_device_map = plan.device_map
                     model.load_adapter(checkpoint.adapter.location)
-                apply_map(model, device_map)
+                apply_map(model, plan.device_map, conduct)
         except torch.cuda.OutOfMemoryError as error:
             message = f"a GPU ran out of memory while {checkpoint.name} was loading. {summary(error)}"
             raise refusal("out-of-memory", message, "see with nvidia-smi whether another program took it") from error
@@ -68,7 +99,7 @@ class Loader:
         settings, rows = getattr(model, "generation_config", None), embedding_rows(model)
         if settings and rows and (settings.pad_token_id or 0) >= rows:
             settings.pad_token_id = None  # generate() would look it up for each row of a batch that has finished
-        return model
+        return loaded
 
     def _arguments(self) -> dict[str, Any]:
         checkpoint, quantization = self.checkpoint, self.demand.quantization
@@ -81,6 +112,11 @@ class Loader:
             "device_map": dict(self.plan.device_map),
         }
         arguments.pop("code_revision", None)
+        wanted = {"flash": "flash_attention_2", "eager": "eager"}.get(self.plan.attention)
+        if wanted == "eager" or (
+            wanted and not checkpoint.options.may_use_cpu and _takes_flash(checkpoint.model_class)
+        ):
+            arguments["attn_implementation"] = wanted
         if quantization and quantization.method == "bitsandbytes" and not quantization.stored:
             arguments["quantization_config"] = self._bitsandbytes_config(quantization.settings)
         return arguments
@@ -97,6 +133,20 @@ class Loader:
         own = {name: value for name, value in settings.items() if name.startswith(("load_in", "llm_int8", "bnb_4bit"))}
         ours = {"llm_int8_skip_modules": skipped, "llm_int8_enable_fp32_cpu_offload": offloads}
         return BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": self.plan.dtype} | own | ours)
+
+
+def _support(options: Options, model_class: Any) -> AbstractContextManager[None]:
+    wanted = options.trust_remote_code or options.attention == "flash" or (model_class and is_foreign(model_class))
+    return own_code_support.held() if wanted else nullcontext()
+
+
+def _building(options: Options, attention: str) -> AbstractContextManager[None]:
+    """A block that may run on the CPU must be built without its FlashAttention code."""
+    return asking_for("eager" if options.may_use_cpu else attention)
+
+
+def _takes_flash(model_class: Any) -> bool:
+    return bool(getattr(model_class, "_supports_flash_attn" if TRANSFORMERS_5 else "_supports_flash_attn_2", False))
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from spanwise.runtime.ferry import Ferry, map_tensors, memory_of, tensors_in
+from spanwise.runtime.finite import Trail
 from spanwise.runtime.lookups import check_lookup
 from spanwise.runtime.routes import move
 
@@ -34,6 +35,7 @@ class Net(TorchFunctionMode):
         self.device = home
         self.in_block = False
         self.ferry = Ferry()
+        self.trail = Trail()
         self.repairs = 0
         self.writes: set[int] = set()
 

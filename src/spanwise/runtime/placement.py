@@ -1,16 +1,22 @@
 """Puts a module where a device map says, and makes it callable there."""
 
 import inspect
+import sys
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
 
 import torch
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
 
-from spanwise.planning.blocks import Place, find_blocks, join, place_of
-from spanwise.runtime.calls import BlockCall, Entry, Wrapper
+from spanwise.compat.environment import own_code_support, own_namespaces, reroute_kernels
+from spanwise.compat.kernels.routing import PACKAGES
+from spanwise.planning.blocks import Place, find_blocks, join, named_tensors, place_of
+from spanwise.runtime.calls import BlockCall, Conduct, Entry, Wrapper
 from spanwise.runtime.routes import move, safe_copies
+from spanwise.torch_internals import parse_to
 
 # Besides `forward`, methods whose names have one of these words run the model: `generate`, `batch_chat`...
 _ENTRY_WORDS = frozenset({"generate", "chat", "feature", "features", "encode"})
@@ -20,8 +26,10 @@ def device_of(place: Place) -> torch.device:
     return torch.device("cuda", place) if isinstance(place, int) else torch.device(place)
 
 
-def apply_map(model: nn.Module, device_map: Mapping[str, Place]) -> None:
-    """The map must cover the model and cut no block. Its first entry is home."""
+def apply_map(
+    model: nn.Module, device_map: Mapping[str, Place], conduct: Conduct | None = None, record: bool = True
+) -> None:
+    """The map must cover the model and cut no block. Its first entry is home. `record` sets `hf_device_map`."""
     home = device_of(next(iter(device_map.values())))
     _strip(model)
     _settle(model, device_map)
@@ -37,15 +45,51 @@ def apply_map(model: nn.Module, device_map: Mapping[str, Place]) -> None:
         wrappers += [Entry(module, name, home) for name in _entry_names(module)]
 
     split = len(set(device_map.values())) > 1
+    wrappers += [_Move(model, name, home) for name in ("to", "cuda", "cpu")]
     for wrapper in wrappers:
-        wrapper.compiles = not split
+        wrapper.conduct = replace(conduct or Conduct(), compiles=not split)
     for module in model.modules():
         if hasattr(module, "get_compiled_call") and split:
             _Uncompiled(module, "get_compiled_call", home)
-        if hasattr(module, "save_pretrained") and (module is model or hasattr(module, "generate")):
+        if record and hasattr(module, "save_pretrained") and (module is model or hasattr(module, "generate")):
             _record_map(model, module, device_map)
     if home.type == "cuda" and torch.cuda.device_count() > 1:
         weakref.finalize(model, safe_copies.hold())
+    if _brings_code(model):
+        weakref.finalize(model, own_code_support.hold())
+        reroute_kernels(model)
+
+
+def _brings_code(model: nn.Module) -> bool:
+    """A model that doesn't come from transformers needs support only if something has imported an attention package."""
+    from_transformers = any(hasattr(module, "save_pretrained") for module in model.modules())
+    return any(package in sys.modules for package in PACKAGES) or (from_transformers and bool(own_namespaces(model)))
+
+
+class _Move(Wrapper):
+    """`model.cuda()` on a split model changes nothing, as on one big GPU. Any other move places the model anew."""
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
+        model, split = self.module, not self.conduct.compiles
+        device, dtype = parse_to(*args, **kwargs)[:2] if self.__name__ == "to" else (torch.device(self.__name__), None)
+        if self.__name__ == "cuda" and (named := args[0] if args else kwargs.get("device")) is not None:
+            device = device_of(named)
+        if split and device in (torch.device("cuda"), self.device):
+            return model.to(dtype) if dtype else model
+        self.__wrapped__(*args, **kwargs)
+        if device is not None:
+            settle_on_its_device(model, self.conduct)
+        return model
+
+
+def settle_on_its_device(model: nn.Module, conduct: Conduct) -> None:
+    """For a model that has been moved whole."""
+    device = next((tensor.device for _, tensor in named_tensors(model)), torch.device("cpu"))
+    if device.type in ("cpu", "cuda"):
+        place: Place = device.index if device.type == "cuda" else "cpu"
+        apply_map(model, {"": place}, conduct, record=hasattr(model, "hf_device_map"))
+    else:
+        _strip(model)
 
 
 class _Uncompiled(Wrapper):

@@ -50,6 +50,8 @@ def described_gpus(rig: Rig) -> Iterator[None]:
         is_available=lambda: True,
         device_count=lambda: len(rig.cards),
         current_device=rig.index,
+        _exchange_device=rig.switch,
+        _maybe_exchange_device=partial(rig.switch),
         get_arch_list=arch_list,
         get_device_properties=properties,
         get_device_name=lambda device=None: properties(device).name,
@@ -65,14 +67,8 @@ def described_gpus(rig: Rig) -> Iterator[None]:
 def usable_gpus(rig: Rig) -> Iterator[None]:
     """The rest of `torch.cuda`: the current device, memory statistics, streams and random state."""
 
-    def exchange_device(index: int) -> int:
-        if index < 0:
-            return -1
-        before, rig.thread.device = rig.thread.device, rig.index(index)
-        return before
-
     def set_device(device: Any) -> None:
-        exchange_device(device if isinstance(device, int) else rig.index(device))
+        rig.switch(device if isinstance(device, int) else rig.index(device))
 
     def live(device: Any = None) -> int:
         return rig.live_memory[rig.index(device)]
@@ -113,8 +109,6 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
                 init=lambda: None,
                 _lazy_init=lambda: None,
                 _lazy_call=lambda *_, **__: None,
-                _exchange_device=exchange_device,
-                _maybe_exchange_device=partial(exchange_device),
                 set_device=set_device,
                 ipc_collect=lambda: None,
                 reset_max_memory_allocated=reset_peak,

@@ -80,6 +80,8 @@ class Kernels:
             "_to_copy": self._to_copy,
             "empty": self._empty,
             "set_": self._set,
+            "_softmax": self._softmax,
+            "_log_softmax": self._softmax,
             "histc": self._histogram,
             "embedding": self._embedding,
             "scaled_dot_product_attention": self._attention,
@@ -166,6 +168,10 @@ class Kernels:
         """CUDA counts integers too, which is how experts get their tokens."""
         counting = op if values.is_floating_point() else _in_dtype(op, torch.float64, values.dtype)
         return self._compute(counting, values, *args, **kwargs)
+
+    def _softmax(self, op: Any, scores: torch.Tensor, dim: int, half_to_float: bool) -> torch.Tensor:
+        """Only CUDA's kernel converts as it goes."""
+        return self._compute(op, scores.float() if half_to_float else scores, dim, False)
 
     def _embedding(self, op: Any, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if "device-assert" in self.rig.faults:

@@ -22,7 +22,7 @@ class Rig:
     """What `spanwise.simulate` yields.
 
     `copies` counts copies by `(source, target)`, named as in `("cuda:0", "cpu")`.
-    `live_memory` and `peak_memory` are bytes by GPU index.
+    `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -32,6 +32,7 @@ class Rig:
         self.copies: Counter[tuple[str, str]] = Counter()
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)
+        self.flash_calls: Counter[int] = Counter()
         self.poisoned = False
         self.ended = threading.Event()
         self.chance = random.Random(0)
@@ -55,6 +56,13 @@ class Rig:
         if not 0 <= index < len(self.cards):
             raise _CudaError("CUDA error: invalid device ordinal")
         return index
+
+    def switch(self, index: int) -> int:
+        """Make a GPU this thread's current one, and return the one that was. A negative index changes nothing."""
+        if index < 0:
+            return -1
+        before, self.thread.device = self.thread.device, self.index(index)
+        return before
 
     def count_copy(self, source: torch.device, target: torch.device) -> None:
         with self._lock:

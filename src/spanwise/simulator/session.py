@@ -3,14 +3,15 @@
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from spanwise.findings import refusal
-from spanwise.patching import SharedPatch
+from spanwise.patching import SharedPatch, environment
 from spanwise.simulator.cuda_api import described_gpus, usable_gpus
 from spanwise.simulator.dispatch import virtual_kernels
+from spanwise.simulator.flash_attn import installed_flash_attn
 from spanwise.simulator.nvml import virtual_nvml
 from spanwise.simulator.rig import Rig
 from spanwise.simulator.setup import Setup
@@ -22,15 +23,17 @@ _CACHING_MODULES = (
     "transformers.utils.import_utils",
 )
 _running = threading.Lock()
+is_running = _running.locked
 
 
 @contextmanager
-def simulate(hardware: str, faults: Iterable[str] = ()) -> Iterator[Rig]:
+def simulate(hardware: str, faults: Iterable[str] = (), *, flash_attn: bool = False) -> Iterator[Rig]:
     """Inside the block, PyTorch sees the GPUs in `hardware` ("2xRTX4090", "A100,2xT4:8GiB"), in every thread.
 
-    Their arithmetic is the CPU's. Tensors on them can't be used after the block.
+    Their arithmetic is the CPU's. Tensors on them can't be used after the block. With `flash_attn`, that package
+    seems to be installed.
     """
-    with Setup.parse(hardware, faults).exported() as setup, running(setup) as rig:
+    with Setup.parse(hardware, faults, flash_attn).exported() as setup, running(setup) as rig:
         yield rig
 
 
@@ -43,7 +46,8 @@ def running(setup: Setup) -> Iterator[Rig]:
             f"this is {torch.__version__} on {sys.platform}.",
             "pip install --force-reinstall torch torchvision  # the default build on Linux",
         )
-    with describing(setup) as rig, usable_gpus(rig), virtual_kernels(rig), SharedPatch.scope():
+    interpreted = environment({"TRITON_INTERPRET": "1"})  # Triton's kernels then run on the CPU
+    with describing(setup) as rig, usable_gpus(rig), virtual_kernels(rig), interpreted, SharedPatch.scope():
         yield rig
 
 
@@ -55,7 +59,7 @@ def describing(setup: Setup) -> Iterator[Rig]:
     rig = Rig(setup)
     try:
         _forget_the_machine()
-        with described_gpus(rig), virtual_nvml(rig):
+        with described_gpus(rig), virtual_nvml(rig), installed_flash_attn(rig) if setup.flash_attn else nullcontext():
             yield rig
     finally:
         rig.ended.set()

@@ -30,16 +30,17 @@ _VARIABLE = "SPANWISE_SIMULATION"
 class Setup:
     hardware: str
     faults: tuple[str, ...] = ()
+    flash_attn: bool = False
     scratch: str = ""  # a folder that all the processes of one simulation share
 
     @classmethod
-    def parse(cls, hardware: str, faults: str | Iterable[str] = ()) -> "Setup":
+    def parse(cls, hardware: str, faults: str | Iterable[str] = (), flash_attn: bool = False) -> "Setup":
         parse_cards(hardware)
         faults = (faults,) if isinstance(faults, str) else tuple(faults)
         for fault in faults:
             if fault not in FAULTS:
                 raise unknown("fault", fault, FAULTS)
-        return cls(hardware, faults)
+        return cls(hardware, faults, flash_attn)
 
     @classmethod
     def inherited(cls) -> "Setup | None":
@@ -47,7 +48,7 @@ class Setup:
         if _VARIABLE not in os.environ:
             return None
         fields = json.loads(os.environ[_VARIABLE])
-        return cls(fields["hardware"], tuple(fields["faults"]), fields["scratch"])
+        return cls(**fields | {"faults": tuple(fields["faults"])})
 
     @property
     def cards(self) -> tuple[Card, ...]:

@@ -1,0 +1,27 @@
+"""What the planner and the engine need of a family."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL.Image import Image
+
+
+@dataclass(frozen=True)
+class Turn:
+    text: str
+    images: tuple[Image, ...] = ()
+
+
+class Family(ABC):
+    most_images: int | None = None
+    stop: tuple[str, ...] = ()
+    placeholders: tuple[str, ...] = ()  # text that stands for a picture
+
+    @abstractmethod
+    def encode(self, system: str | None, turns: Sequence[Turn]) -> dict[str, Any]:
+        """The arguments of the model's `generate`. Turns alternate, and both the first and the last are the user's."""
+
+    def prepare(self, model: Any) -> None:  # noqa: B027 (most families need nothing)
+        """Do to the model whatever its own `chat` does before it calls `generate`."""

@@ -1,0 +1,26 @@
+"""Configs, as transformers 4 had them."""
+
+from typing import Any
+
+from spanwise.compat.legacy.classes import extends_a_native_model, source_mentions
+from spanwise.versions import TRANSFORMERS_5
+
+_DEFAULTS = {
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "decoder_start_token_id")),
+    **dict.fromkeys(("is_decoder", "add_cross_attention", "torchscript"), False),
+    "tie_word_embeddings": True,
+    "use_cache": True,
+}
+
+
+def adapt_config(cls: Any) -> None:
+    if getattr(cls, "is_composition", False):  # renamed: it says that the class can't be built with no arguments
+        cls.has_no_defaults_at_init = True
+    if not TRANSFORMERS_5 or extends_a_native_model(cls):
+        return
+    for name, default in _DEFAULTS.items():
+        if not hasattr(cls, name):
+            setattr(cls, name, default)
+    if not source_mentions(cls, "rope_parameters"):  # keep rope_scaling and rope_theta as the code wrote them
+        cls.rope_scaling = vars(cls).get("rope_scaling")
+        cls.convert_rope_params_to_dict = lambda self, **kwargs: kwargs

@@ -1,0 +1,1 @@
+"""Spanwise inside programs that don't know of it."""
