@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
+OLD := $(VENV)-old
 
-.PHONY: demo test quick lint install
+.PHONY: demo test test-old quick lint install
 
 demo: $(READY)
 	$(BIN)/spanwise chat HuggingFaceTB/SmolLM2-135M-Instruct --simulate 2xRTX4090 --fault peer-zeros --gpus 0,1 \
@@ -11,6 +12,12 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2
+
+# The same environment, with transformers 4.48.0 laid over it.
+test-old: $(READY)
+	test -d $(OLD) || $(BIN)/pip install --quiet --no-deps --target $(OLD) \
+		transformers==4.48.0 "tokenizers==0.21.*" "huggingface_hub==0.36.*" requests urllib3 charset_normalizer
+	PYTHONPATH=$(abspath $(OLD)) $(BIN)/pytest -n 2 -m transformers4 --ignore tests/runtime/test_architectures.py
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 -m "not slow"

@@ -9,6 +9,7 @@ from tokenizers.processors import TemplateProcessing
 import spanwise
 import tiny
 
+pytestmark = pytest.mark.transformers4
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 123\n"
 
 
@@ -131,6 +132,7 @@ def test_layers_that_the_config_leaves_out_are_a_warning(folder):
 )
 def test_a_model_that_transformers_cannot_run(folder, changes, cause):
     edit_config(folder, **changes)
+    (folder / "code.py").touch()
     with pytest.raises(spanwise.SpanwiseError, match=cause):
         spanwise.plan(folder)
 

@@ -45,6 +45,7 @@ def test_a_refusal_is_short(llama_folder, arguments, named):
     assert len(run.stderr.splitlines()) <= 4
 
 
+@pytest.mark.transformers4
 def test_a_whole_chat_from_a_local_folder_with_no_network(llama_folder, tmp_path):
     lines = ["one", "two\\", "lines", "/regenerate", "!!save 'a chat.json'", "/reset", "/save empty.json", "/nonsense"]
     lines += ["/load a chat.json", "x" * 300, "//" + "y" * 50, "/save last.json", "/exit", "never read"]

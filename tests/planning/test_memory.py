@@ -21,6 +21,7 @@ def test_at_full_context(architecture, tmp_path):
     assert_close_above(*memory.compare(memory.save_tiny(architecture, tmp_path, 512), 512))
 
 
+@pytest.mark.transformers4
 @pytest.mark.parametrize("options", [{"batch": 4}, {"hardware": "A40,T4", "dtype": "bfloat16"}], ids=str)
 def test_with_padding_or_a_card_that_has_only_the_math_kernel(options, llama_folder):
     assert_close_above(*memory.compare(llama_folder, 256, **options))

@@ -1,5 +1,8 @@
+import importlib
+
 import pytest
 import torch
+from transformers import modeling_flash_attention_utils
 
 import spanwise
 import tiny
@@ -42,6 +45,7 @@ def test_the_dtype_follows_the_gpus(tmp_path, family, hardware, asked, dtype, ca
 def test_asking_for_flash_attention(llama_folder, hardware, installed, calls, causes):
     options = {"gpus": "all", "max_memory": "1GiB", "dtype": "float16", "attn_implementation": "flash_attention_2"}
     with spanwise.simulate(hardware, flash_attn=installed) as rig:
+        importlib.reload(modeling_flash_attention_utils)  # transformers 4 looks for the package at import
         assert [finding.cause for finding in spanwise.plan(llama_folder, **options).findings] == causes
         logits = spanwise.load(llama_folder, **options)[0](tiny.prompt_ids()).logits
         assert set(rig.flash_calls) == calls

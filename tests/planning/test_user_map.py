@@ -8,6 +8,7 @@ import spanwise
 import tiny
 from spanwise.cli.map_file import read_device_map
 
+pytestmark = pytest.mark.transformers4
 GLUE = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 0, "lm_head": 0}
 LAYERS = {f"model.layers.{index}": index // 4 for index in range(8)}
 

@@ -56,7 +56,7 @@ def test_smollm_gives_gibberish_only_on_the_stock_stack():
         return tokenizer.decode(model.generate(**inputs, max_new_tokens=8)[0])
 
     with spanwise.simulate("3xRTX4090", ["peer-zeros"]):  # the stock planner leaves the third one empty
-        stock = AutoModelForCausalLM.from_pretrained(tiny.SMOLLM, device_map="auto", use_kernels=False)
+        stock = AutoModelForCausalLM.from_pretrained(tiny.SMOLLM, device_map="auto", **tiny.OFFLINE)
         broken = answer(stock, AutoTokenizer.from_pretrained(tiny.SMOLLM))
         right = answer(*spanwise.load(tiny.SMOLLM, gpus=[0, 1]))
     assert "Paris" not in broken
@@ -73,7 +73,7 @@ def picture_question(processor, path):
 def test_the_stock_map_cuts_a_block_of_smolvlm(red_circle):
     inputs = picture_question(AutoProcessor.from_pretrained(tiny.SMOLVLM), red_circle)
     with spanwise.simulate("4xA40"):
-        options = {"dtype": torch.float32, "device_map": "auto", "use_kernels": False}
+        options = {"dtype": torch.float32, "device_map": "auto", **tiny.OFFLINE}
         stock = AutoModelForImageTextToText.from_pretrained(tiny.SMOLVLM, **options)
         with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):
             stock.generate(**inputs.to("cuda"), **tiny.GREEDY)
@@ -83,7 +83,7 @@ def test_the_stock_map_cuts_a_block_of_smolvlm(red_circle):
 def test_smolvlm_answers_with_the_cpus_tokens(machine, red_circle):
     model, processor = spanwise.load(tiny.SMOLVLM, gpus="all", dtype="float32")
     inputs = picture_question(processor, red_circle)
-    on_cpu = AutoModelForImageTextToText.from_pretrained(tiny.SMOLVLM, dtype=torch.float32, use_kernels=False)
+    on_cpu = AutoModelForImageTextToText.from_pretrained(tiny.SMOLVLM, dtype=torch.float32, **tiny.OFFLINE)
     tokens = model.generate(**inputs, **tiny.GREEDY)
     assert tokens.tolist() == on_cpu.generate(**inputs, **tiny.GREEDY).tolist()
     assert "red" in processor.decode(tokens[0, inputs["input_ids"].shape[1] :]).lower()

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, pipeline
 import spanwise
 import tiny
 
+pytestmark = pytest.mark.transformers4
 PADDED = {"input_ids": [[0, 0, 7, 8, 9], [5, 6, 7, 8, 9]], "attention_mask": [[0, 0, 1, 1, 1], [1, 1, 1, 1, 1]]}
 
 
@@ -53,14 +54,14 @@ def test_hidden_states_come_back_and_the_cache_stays(machine, model):
     machine.assert_same(output.hidden_states, expected.hidden_states)
     assert {state.device for state in output.hidden_states} == {machine.devices[0]}
     places = [layer.mlp.up_proj.weight.device for layer in model.model.layers]
-    assert [layer.keys.device for layer in output.past_key_values.layers] == places
+    assert [keys.device for keys, *_ in output.past_key_values] == places
 
 
 def test_the_inner_model_and_a_single_block_can_be_called(machine, model):
     expected = tiny.tiny_model().model(tiny.prompt_ids()).last_hidden_state
     machine.assert_same(model.model(tiny.prompt_ids()).last_hidden_state, expected)
     rotary = model.model.rotary_emb(expected.cuda(), torch.arange(5).cuda()[None])
-    assert model.model.layers[-2](expected, position_embeddings=rotary).shape == expected.shape
+    assert model.model.layers[-2](expected, position_embeddings=rotary)[0].shape[-2:] == expected.shape[-2:]
 
 
 def test_pipeline(machine, model):

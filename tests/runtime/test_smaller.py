@@ -7,15 +7,18 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import spanwise
 import tiny
+from spanwise.versions import DTYPE_ARGUMENT
 
+pytestmark = pytest.mark.transformers4
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 STOCK = {"8bit": {"load_in_8bit": True}, "4bit": NF4}
 
 
-def stock(name, bits, device="cpu", **options):
+def stock(name, bits, device="cpu"):
     config = BitsAndBytesConfig(**STOCK[bits])
+    options = {DTYPE_ARGUMENT: "auto"}
     return AutoModelForCausalLM.from_pretrained(
-        name, quantization_config=config, device_map=device, use_kernels=False, **options
+        name, quantization_config=config, device_map=device, **tiny.OFFLINE, **options
     )
 
 
@@ -79,7 +82,7 @@ def test_offloaded_blocks_stay_unquantized(machine, llama_folder):
 
 
 def test_an_adapter(machine, llama_folder, tmp_path):
-    base = AutoModelForCausalLM.from_pretrained(llama_folder, use_kernels=False)
+    base = AutoModelForCausalLM.from_pretrained(llama_folder, **tiny.OFFLINE)
     tuned = get_peft_model(base, LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False)).eval()
     tuned.save_pretrained(tmp_path)
     assert not torch.allclose(logits(tuned), logits(tiny.tiny_model()), atol=0.1)

@@ -50,7 +50,7 @@ def model_class(source: Source, config: Any, options: Options) -> Any:
         return found
     mappings = [getattr(transformers, name)._model_mapping for name in _AUTO_CLASSES]
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
-    named = [getattr(transformers, name, None) for name in config.architectures or ()]
+    named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
     classes = classes or [found for found in named if hasattr(found, "generate") and found.config_class is type(config)]
     if not classes:
         raise refusal("model-unsupported", f"{source.name} is a {config.model_type} model, which doesn't write text.")

@@ -102,6 +102,7 @@ class Checkpoint:
         own = inspect.signature(self.model_class.__init__).parameters
         arguments = {name: value for name, value in self.model_arguments.items() if name in own}
         arguments |= {DTYPE_ARGUMENT: getattr(torch, dtype)} | ({"attn_implementation": attention} if attention else {})
+        default_dtype = torch.get_default_dtype()
         try:
             with torch.device("meta"), explained_mismatch(self.config.transformers_version):
                 model = self.model_class._from_config(copy.deepcopy(self.config), **arguments)
@@ -111,6 +112,8 @@ class Checkpoint:
             raise refusal("package-missing", f"{self.name} needs another package. {summary(error)}") from error
         except Exception as error:  # a constructor fails on a bad value in any way
             raise malformed(self.source, summary(error)) from error
+        finally:
+            torch.set_default_dtype(default_dtype)  # transformers 4 leaves it changed when a constructor fails
         model.tie_weights()
         return model.eval()
 

@@ -38,5 +38,6 @@ def own_namespaces(model: nn.Module) -> list[dict[str, Any]]:
 
 
 def reroute_kernels(model: nn.Module) -> None:
-    for namespace in own_namespaces(model):
+    library = sys.modules.get("transformers.modeling_flash_attention_utils")
+    for namespace in (*own_namespaces(model), getattr(library, "__dict__", {})):
         reroute(namespace)

@@ -161,7 +161,8 @@ def _form_of(result: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., An
     """A function that makes a result like this one from another call's arguments, if it is plain enough."""
     if result is None:
         return lambda args, kwargs: None
-    arguments: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    arguments: dict[int | str, Any] = dict(enumerate(args))
+    arguments.update(kwargs.items())
     for key, value in arguments.items():
         if result is value:
             return partial(_argument, key)

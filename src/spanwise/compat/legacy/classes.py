@@ -32,7 +32,7 @@ def source_mentions(cls: type, word: str) -> bool:
 def adapted_subclasses(base: Any, adapt: Callable[[Any], None]) -> Iterator[None]:
     """Call `adapt` once on each foreign subclass of `base`, whether it exists already or is defined in the block."""
 
-    def visit(cls: type) -> None:
+    def visit(cls: Any) -> None:
         if is_foreign(cls) and cls not in _adapted:
             _adapted.add(cls)
             adapt(cls)
@@ -46,7 +46,7 @@ def adapted_subclasses(base: Any, adapt: Callable[[Any], None]) -> Iterator[None
         visit(cls)
 
     visit(base)
-    with patched(base, __init_subclass__=classmethod(on_subclass)):  # type: ignore[arg-type]
+    with patched(base, __init_subclass__=classmethod(on_subclass)):
         yield
 
 

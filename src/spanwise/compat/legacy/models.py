@@ -44,7 +44,7 @@ def _construct(construct: Callable[..., None], model: Any, *args: Any, **kwargs:
 def _only_weights_on_meta() -> Iterator[None]:
     """Constructors compute schedules and tables, which need real numbers. Parameters still take no memory."""
 
-    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or type(weight) is not nn.Parameter:
             return None
         return nn.Parameter(weight.to("meta"), weight.requires_grad)
