@@ -22,7 +22,9 @@ Cause = Literal[
     "estimate",
     "fp16-overflow",
     "gpu-missing",
+    "gpu-faulty",
     "image",
+    "iommu",
     "model-missing",
     "model-unsupported",
     "non-finite",
@@ -53,10 +55,13 @@ class Finding:
     message: str
     fix: str = ""
     severity: Severity = "error"
+    evidence: tuple[str, ...] = ()  # lines of a log
+    confirm: str = ""  # how to make sure
 
     def __str__(self) -> str:
-        text = self.message + (f"\nfix: {self.fix}" if self.fix else "")
-        return f"{self.severity}[{self.cause}]: " + text.replace("\n", "\n  ")
+        lines = [self.message, *(f"> {line}" for line in self.evidence)]
+        lines += [f"{label}: {text}" for label, text in (("confirm", self.confirm), ("fix", self.fix)) if text]
+        return f"{self.severity}[{self.cause}]: " + "\n".join(lines).replace("\n", "\n  ")
 
 
 class SpanwiseError(Exception):

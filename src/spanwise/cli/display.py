@@ -19,7 +19,7 @@ def printable(text: str) -> str:
 def styled(finding: Finding) -> Text:
     text = Text(printable(str(finding)))
     text.stylize(_STYLES[finding.severity], 0, text.plain.index("]") + 1)
-    text.highlight_regex(r"(?m)^  fix:", "bold green")
+    text.highlight_regex(r"(?m)^  (confirm|fix):", "bold green")
     return text
 
 
