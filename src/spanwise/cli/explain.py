@@ -1,0 +1,39 @@
+"""`spanwise explain`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from spanwise.cli.command import Json, finish
+from spanwise.cli.display import styled, tell
+from spanwise.findings import refusal
+
+Log = Annotated[str, typer.Argument(metavar="[LOG]", help="A file, or - for standard input.", show_default=False)]
+
+
+def explain(*, log: Log = "-", json: Json = False) -> None:
+    """Say what is really wrong, from the log or traceback of any tool."""
+    from spanwise import logs
+
+    findings = logs.explain(_read(log))
+    if not findings:
+        tell("Nothing in this log is recognised. If you suspect the GPUs, `spanwise doctor` tests them.")
+    if json:
+        finish(findings, {})
+    for finding in findings:
+        Console().print(styled(finding), soft_wrap=True)
+    raise typer.Exit(1 if any(finding.severity == "error" for finding in findings) else 0)
+
+
+def _read(log: str) -> bytes:
+    if log == "-":
+        if sys.stdin.isatty():
+            tell("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
+        return sys.stdin.buffer.read()
+    try:
+        return Path(log).expanduser().read_bytes()
+    except OSError as error:
+        raise refusal("usage", f"can't read the log {log[:200]}: {error.strerror}.") from error

@@ -1,0 +1,31 @@
+"""Phrases, which find a message whatever its case, punctuation and line breaks.
+
+A phrase is a regular expression over lower-case words that begins with plain letters. In it a space stands for any
+run of punctuation and white space, and ` ... ` for up to twelve words. Nothing repeats without a bound except within
+one word or one such run, so a search takes linear time.
+"""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+_LETTERS = bytes(ord(chr(code).lower()) if code < 128 and chr(code).isalnum() else 32 for code in range(256))
+_TREE_DEPTH = 3
+
+
+def words(text: str) -> str:
+    """Lower-case letters, digits and spaces. A space goes in front, so a match starts at its first word's offset."""
+    return f" {text.encode('ascii', errors='replace').translate(_LETTERS).decode()} "
+
+
+def any_of(phrases: Iterable[str]) -> re.Pattern[str]:
+    tree = _tree(sorted(set(phrases)), _TREE_DEPTH)
+    return re.compile(" " + tree.replace(" ", " +").replace("... +", "(?:[a-z0-9]+ +){0,12}?"))
+
+
+def _tree(phrases: list[str], depth: int) -> str:
+    """Alternatives that share their first letters, so that one pass can look for hundreds of them."""
+    if depth == 0 or not all(re.match(r"[a-z0-9](?![?*+{])", phrase) for phrase in phrases):
+        return f"(?:{'|'.join(phrases)})"
+    groups = groupby(phrases, key=lambda phrase: phrase[0])
+    return f"(?:{'|'.join(first + _tree([each[1:] for each in group], depth - 1) for first, group in groups)})"

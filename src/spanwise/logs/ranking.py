@@ -1,0 +1,92 @@
+"""Matching the rules to a parsed log, and ranking what they find."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from spanwise.findings import Cause, Finding
+from spanwise.logs.advice import ADVICE
+from spanwise.logs.context import Fact, circumstances
+from spanwise.logs.parsing import Message
+from spanwise.logs.phrases import words
+from spanwise.logs.rule import GUESS, Rule
+from spanwise.logs.rules import RULES
+from spanwise.logs.stale import stale_integer
+
+_WIDTH = 200
+_CONTINUATION = 12  # lines after an exception that may still be its message
+
+
+@dataclass(frozen=True)
+class _Hit:
+    rule: Rule
+    index: int  # of the message
+    column: int
+    detail: str = ""
+
+
+def rank(messages: list[Message]) -> list[Finding]:
+    """A finding for each cause. One that is only a second reading of a message is a warning."""
+    messages = list(dict.fromkeys(messages))
+    facts = circumstances(messages)
+    hits = sorted(_hits(messages, facts), key=lambda hit: (-hit.rule.weight, hit.index))
+    best: dict[int, _Hit] = {}
+    for hit in hits:
+        best.setdefault(hit.index, hit)
+    findings: dict[Cause, Finding] = {}
+    for hit in sorted(hits, key=lambda hit: best[hit.index] is not hit):
+        if hit.rule.cause not in findings and (hit.rule.weight > GUESS or hit is hits[0]):
+            findings[hit.rule.cause] = _finding(hit, messages[hit.index], facts, first=best[hit.index] is hit)
+    return list(findings.values())
+
+
+def _hits(messages: list[Message], facts: dict[Fact, str]) -> Iterator[_Hit]:
+    text = words("\n".join(message.text for message in messages))
+    starts = [0, *accumulate(len(message.text) + 1 for message in messages)]
+    for rule in RULES:
+        if not rule.applies(facts):
+            continue
+        columns = {}
+        for match in rule.pattern.finditer(text):
+            index = bisect_right(starts, match.start()) - 1
+            columns[index] = match.start() - starts[index]
+        for index, column in columns.items():
+            detail = _stale(messages, index) if rule.stale else ""
+            if (detail or not rule.stale) and rule.fits(messages[index]):
+                yield _Hit(rule, index, column, detail)
+
+
+def _stale(messages: list[Message], index: int) -> str:
+    """Only an exception about tensors counts: request ids and clocks are long integers too."""
+    error = next((each for each in reversed(messages[max(index - _CONTINUATION, 0) : index + 1]) if each.raised), None)
+    if error is None:
+        return ""
+    text = " ".join(
+        each.text for each in messages[index : index + (_CONTINUATION if "Invoked" in messages[index].text else 1)]
+    )
+    place = " ".join([error.text, text, *(frame.path for frame in error.frames)]).lower()
+    about_tensors = any(
+        word in place for word in ("tensor", "torch", "cuda", "dimension", "shape", "size", "_fwd", "model")
+    )
+    return stale_integer(text) if about_tensors else ""
+
+
+def _finding(hit: _Hit, message: Message, facts: dict[Fact, str], first: bool) -> Finding:
+    lines = [_clip(facts[fact]) for fact in hit.rule.when if fact != "model" and facts[fact] != message.text]
+    lines += [_clip(str(frame)) for frame in message.frames[-1:]]
+    advice = ADVICE[hit.rule.cause]
+    return Finding(
+        hit.rule.cause,
+        f"{'' if first else 'less likely: '}{hit.rule.meaning} {hit.detail}".strip(),
+        advice.fix,
+        "error" if first else "warning",
+        evidence=tuple(dict.fromkeys([*lines, _clip(message.text, hit.column)])),
+        confirm=advice.confirm,
+    )
+
+
+def _clip(line: str, column: int = 0) -> str:
+    """A readable length of the line, which includes the column."""
+    start = 0 if column < _WIDTH * 2 // 3 or len(line) <= _WIDTH else column - _WIDTH // 3
+    return ("..." if start else "") + line[start : start + _WIDTH] + ("..." if len(line) > start + _WIDTH else "")
