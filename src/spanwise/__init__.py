@@ -7,10 +7,12 @@ from spanwise.findings import Finding, SpanwiseError
 
 if TYPE_CHECKING:
     from spanwise.api import load, place, plan, protect
+    from spanwise.entry.doctor import doctor
+    from spanwise.logs import explain
     from spanwise.planning.plan import Plan
     from spanwise.simulator.session import simulate
 
-__all__ = ["Finding", "Plan", "SpanwiseError", "load", "place", "plan", "protect", "simulate"]
+__all__ = ["Finding", "Plan", "SpanwiseError", "doctor", "explain", "load", "place", "plan", "protect", "simulate"]
 
 # Imported on first use, so that `spanwise --help` doesn't wait for torch.
 _HOMES = {
@@ -18,6 +20,8 @@ _HOMES = {
     "place": "spanwise.api",
     "plan": "spanwise.api",
     "protect": "spanwise.api",
+    "doctor": "spanwise.entry.doctor",
+    "explain": "spanwise.logs",
     "Plan": "spanwise.planning.plan",
     "simulate": "spanwise.simulator.session",
 }

@@ -32,6 +32,7 @@ def load(
     quantize: str | None = None,
     attention: str = "auto",
     max_tiles: int | None = None,
+    links: str = "host",
     offload: bool = False,
     device_map: Any = None,
     adapter: str | os.PathLike[str] | None = None,

@@ -24,7 +24,6 @@ Cause = Literal[
     "gpu-missing",
     "gpu-faulty",
     "image",
-    "iommu",
     "model-missing",
     "model-unsupported",
     "non-finite",

@@ -13,6 +13,7 @@ MemoryLimits = Mapping[int | str, int | str] | int | str | None
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 ATTENTIONS = ("auto", "flash", "sdpa", "eager")
+LINKS = ("host", "direct")
 QUANTIZATIONS = ("8bit", "4bit")
 _STRATEGIES = {"auto": "all", "balanced": "all", "balanced_low_0": "all", "sequential": None}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
@@ -30,6 +31,7 @@ class Options:
     quantize: str | None = None
     attention: str = "auto"
     max_tiles: int | None = None
+    links: str = "host"
     offload: bool = False
     device_map: Any = None
     adapter: str | PathLike[str] | None = None
@@ -70,6 +72,8 @@ class Options:
             raise unknown("quantization", self.quantize, QUANTIZATIONS)
         if self.attention not in ATTENTIONS:
             raise unknown("attention", self.attention, ATTENTIONS)
+        if self.links not in LINKS:
+            raise unknown("kind of link", self.links, LINKS)
         self.memory_limit(0)
 
     @property

@@ -83,3 +83,10 @@ def test_a_request_to_stop_reaches_the_program():
         run.stdout.readline()
         run.terminate()
         assert run.wait(30) == 128 + signal.SIGTERM
+
+
+def test_an_uncaught_exception_is_explained():
+    run = spanwise_command("run", "-c", "raise RuntimeError('FlashAttention only supports Ampere GPUs or newer.')")
+    assert run.returncode == 1
+    assert run.stderr.index("Traceback") < run.stderr.index("spanwise: error[attention-unsupported]")
+    assert "spanwise:" not in spanwise_command("run", "-c", "1 / 0").stderr

@@ -2,7 +2,7 @@
 
 import typer
 
-from spanwise.cli import chat, plan, run
+from spanwise.cli import chat, doctor, plan, run
 from spanwise.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -18,6 +18,7 @@ app.command("plan")(command(plan.plan))
 app.command("run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
     command(run.run)
 )
+app.command("doctor")(command(doctor.doctor))
 
 
 def main() -> None:

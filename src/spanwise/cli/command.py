@@ -68,5 +68,9 @@ def finish(findings: Sequence[Finding], report: dict[str, Any] | None = None) ->
         show(*findings)
     else:
         print(json.dumps(report | {"findings": [asdict(finding) for finding in findings]}, indent=2))
+    raise typer.Exit(exit_status(findings))
+
+
+def exit_status(findings: Sequence[Finding]) -> int:
     errors = {finding.cause for finding in findings if finding.severity == "error"}
-    raise typer.Exit(2 if "usage" in errors else 1 if errors else 0)
+    return 2 if "usage" in errors else 1 if errors else 0

@@ -39,6 +39,9 @@ def _options(
     context: Annotated[int | None, flag("Placement", "Tokens of prompt and answer together.", metavar="N")] = None,
     batch: Annotated[int, flag("Placement", "Sequences to leave room for. Default: 1.", metavar="N")] = 1,
     images: Annotated[int | None, flag("Placement", "Pictures in a prompt. Default: 1.", metavar="N")] = None,
+    links: Annotated[
+        str, flag("Placement", "host, or direct: test the links, and use those that pass.", metavar="ROUTE")
+    ] = "host",
     offload: Annotated[bool, flag("Placement", "Run the blocks that don't fit on the CPU.", "--offload")] = False,
     device_map: Annotated[str | None, flag("Placement", "Your own map, checked and made safe.", metavar="FILE")] = None,
     quantize: Annotated[str | None, flag("Model", "8bit or 4bit, through bitsandbytes.", metavar="BITS")] = None,
@@ -57,6 +60,7 @@ def _options(
         context=context,
         batch=batch,
         images=images,
+        links=links,
         offload=offload,
         device_map=read_device_map(device_map) if device_map else None,
         quantize=quantize or ("8bit" if load_8bit else None),

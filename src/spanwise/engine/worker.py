@@ -55,7 +55,7 @@ def _load(channel: Channel, job: Job) -> Writer:
         raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
     for finding in plan.findings:
         channel.send(finding)
-    model = loader.load()
+    model = loader.load(channel.send)
     if checkpoint.family:
         checkpoint.family.prepare(model)
     places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))

@@ -1,1 +1,1 @@
-"""Where Spanwise starts in processes other than the command line's."""
+"""Entry points other than the command line. Like it, they may know of the simulator."""

@@ -5,7 +5,11 @@ Both wait for the program's own imports, because it may set CUDA_VISIBLE_DEVICES
 
 import json
 import os
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from spanwise.scripts.on_import import after_import
 from spanwise.simulator.setup import Setup
@@ -19,8 +23,22 @@ _begun: list[bool] = []
 def watch() -> None:
     after_import("torch", _with_torch)
     if OVERRIDES in os.environ:
+        sys.excepthook = partial(_explain_after, sys.excepthook)
         for module in ("transformers", "accelerate"):
             after_import(module, _with_transformers)
+
+
+def _explain_after(report: Callable[..., Any], kind: type[BaseException], error: BaseException, trace: Any) -> None:
+    """The usual traceback, then its likely causes."""
+    import traceback
+
+    from spanwise.findings import SpanwiseError
+    from spanwise.logs import explain
+
+    report(kind, error, trace)
+    if isinstance(error, Exception) and not isinstance(error, SpanwiseError):  # which has explained itself
+        for finding in explain("".join(traceback.format_exception(error))):
+            print(f"\nspanwise: {finding}", file=sys.stderr)
 
 
 def _with_torch() -> None:

@@ -1,27 +1,17 @@
 """Which kernel of PyTorch's SDPA a card would use, and the memory that it takes."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 
 import torch
 
-Capability = tuple[int, int]
+from spanwise.machine.builds import Capability
+
 AMPERE: Capability = (8, 0)
 _EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"  # a TorchVersion compares by number
 
 # The `attention` option of the model that this thread is building or running.
 asked_kernel: ContextVar[str] = ContextVar("asked_kernel", default="auto")
-
-
-@contextmanager
-def asking_for(kernel: str) -> Iterator[None]:
-    token = asked_kernel.set(kernel)
-    try:
-        yield
-    finally:
-        asked_kernel.reset(token)
 
 
 def sdpa_is_fused(capability: Capability, dtype: torch.dtype, head_size: int, masked: bool, grouped: bool) -> bool:

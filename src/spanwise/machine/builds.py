@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from spanwise.machine.attention import Capability
+Capability = tuple[int, int]
 
 
 def has_kernels(capability: Capability, architectures: Iterable[str]) -> bool:

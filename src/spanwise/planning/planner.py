@@ -193,6 +193,9 @@ class Planner:
             fewest = f"the fewest that hold {context}" if layout.fits and not layout.cpu_weights else "all there are"
             reasons["gpus"] = fewest if options.gpus is None else "as asked"
             reasons["split"] = "whole blocks in order, with the fullest GPU as empty as it can be"
+        if len(site.gpus) > 1:
+            direct = "each is tested at loading, and used if it passes"
+            reasons["links"] = direct if options.links == "direct" else "through the host, which no bad link can affect"
         reasons |= precision
         if site.demand.quantization:
             kept = site.demand.weights.total - sum(

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from spanwise.machine.attention import asking_for
+from spanwise.machine.attention import asked_kernel
+from spanwise.patching import setting
 from spanwise.planning.blocks import named_tensors
 from spanwise.runtime.ferry import map_tensors, memory_of, tensors_in
 from spanwise.runtime.net import Net, is_device_mismatch
 from spanwise.runtime.rewind import Rewind, layer_index, rewind_point
-from spanwise.runtime.routes import move
+from spanwise.runtime.routes import move, proven_links
 from spanwise.torch_internals import innermost_mode, pop_mode, push_mode
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -33,6 +34,7 @@ class Conduct:
 
     attention: str = "auto"
     dtype: torch.dtype | None = None  # what 16-bit inputs become, if it isn't the dtype that the model was saved in
+    links: frozenset[tuple[int, int]] = frozenset()  # those that tensors may take directly
     compiles: bool = False  # the whole model is on one device, so torch.compile may look past the wrappers
 
 
@@ -198,7 +200,12 @@ def _netted(entry: Wrapper) -> Iterator[Net]:
     outer, net = _thread.net, Net(entry.module, entry.device)
     _thread.net = net
     try:
-        with _current(entry.device), asking_for(entry.conduct.attention), net:
+        with (
+            _current(entry.device),
+            setting(asked_kernel, entry.conduct.attention),
+            setting(proven_links, entry.conduct.links),
+            net,
+        ):
             yield net
     finally:
         _thread.net = outer

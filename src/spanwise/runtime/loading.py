@@ -1,7 +1,8 @@
 """Plans a checkpoint, and loads it as planned. transformers reads the files; Spanwise connects the devices."""
 
+import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,11 +15,12 @@ from spanwise.checkpoint.model import Checkpoint, read_checkpoint
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.compat.environment import own_code_support
 from spanwise.compat.legacy.classes import is_foreign
-from spanwise.findings import raise_errors, refusal, summary
-from spanwise.machine.attention import asking_for
+from spanwise.findings import Finding, raise_errors, refusal, summary
+from spanwise.machine.attention import asked_kernel
+from spanwise.machine.doctor.examination import RISK, probe_links
 from spanwise.machine.gpus import describe_gpus
 from spanwise.options import Options
-from spanwise.patching import SharedPatch, patched
+from spanwise.patching import SharedPatch, patched, setting
 from spanwise.planning.blocks import place_of
 from spanwise.planning.demand import Demand, undecided_experts
 from spanwise.planning.plan import Plan
@@ -30,18 +32,9 @@ from spanwise.runtime.placement import apply_map
 from spanwise.runtime.routes import safe_copies
 from spanwise.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
-_loading = ContextVar("loading", default=False)
-is_loading = _loading.get
-
-
-@contextmanager
-def loading() -> Iterator[None]:
-    """Marks this thread as inside a `from_pretrained`, whose own calls and moves are not a program's."""
-    token = _loading.set(True)
-    try:
-        yield
-    finally:
-        _loading.reset(token)
+_log = logging.getLogger("spanwise")
+# True inside a `from_pretrained`, whose own calls and moves are not a program's.
+loading = ContextVar("loading", default=False)
 
 
 @dataclass(frozen=True)
@@ -65,17 +58,17 @@ class Loader:
             )
             raise refusal("weights-missing", message, "copy them into that folder")
 
-    def load(self) -> Any:
+    def load(self, notify: Callable[[Finding], object] = _log.warning) -> Any:
         """Call `check` first. Returns what `from_pretrained` does."""
         checkpoint, plan = self.checkpoint, self.plan
         recast = checkpoint.options.dtype_name == "auto" and plan.dtype != checkpoint.dtype
-        conduct = Conduct(plan.attention, getattr(torch, plan.dtype) if recast else None)
+        conduct = Conduct(plan.attention, getattr(torch, plan.dtype) if recast else None, self._prove_links(notify))
         drop_casting_notice()
         support = _support(checkpoint.options, checkpoint.model_class)
         try:
             with (
                 support,
-                loading(),
+                setting(loading, True),
                 _building(checkpoint.options, plan.attention),
                 safe_copies.held(),
                 _without_dispatch.held(),
@@ -100,6 +93,16 @@ class Loader:
         if settings and rows and (settings.pad_token_id or 0) >= rows:
             settings.pad_token_id = None  # generate() would look it up for each row of a batch that has finished
         return loaded
+
+    def _prove_links(self, notify: Callable[[Finding], object]) -> frozenset[tuple[int, int]]:
+        if self.checkpoint.options.links != "direct" or len(self.plan.gpus) < 2:
+            return frozenset()
+        notify(Finding("peer-copy", RISK, severity="note"))
+        links = probe_links([share.index for share in self.plan.gpus])
+        if failed := [f"{link.source}->{link.target}: {link.detail}" for link in links if link.status != "ok"]:
+            message = "\n".join(["these links didn't pass, so their tensors go through the host:", *failed])
+            notify(Finding("peer-copy", message, "spanwise doctor says more", "warning"))
+        return frozenset((link.source, link.target) for link in links if link.status == "ok")
 
     def _arguments(self) -> dict[str, Any]:
         checkpoint, quantization = self.checkpoint, self.demand.quantization
@@ -142,7 +145,7 @@ def _support(options: Options, model_class: Any) -> AbstractContextManager[None]
 
 def _building(options: Options, attention: str) -> AbstractContextManager[None]:
     """A block that may run on the CPU must be built without its FlashAttention code."""
-    return asking_for("eager" if options.may_use_cpu else attention)
+    return setting(asked_kernel, "eager" if options.may_use_cpu else attention)
 
 
 def _takes_flash(model_class: Any) -> bool:

@@ -7,6 +7,7 @@ explicit copy in the process: those raise nothing when a link is broken, so no o
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,6 +17,9 @@ from spanwise.torch_internals import StandIn, parse_to
 
 Tensor = torch.Tensor
 _CONSTRUCTORS = ("tensor", "as_tensor", "asarray")
+
+# Ordered pairs of GPUs that passed the probe for the model that this thread is running.
+proven_links: ContextVar[frozenset[tuple[int, int]]] = ContextVar("proven_links", default=frozenset())
 
 
 def move(tensor: Tensor, device: torch.device) -> Tensor:
@@ -30,7 +34,8 @@ def _staged(value: Any, device: torch.device | None) -> Any:
     if device is None or not isinstance(value, Tensor) or not value.is_cuda or device.type != "cuda":
         return value
     target = torch.cuda.current_device() if device.index is None else device.index
-    return value if value.get_device() == target else value.cpu()
+    source = value.get_device()
+    return value if source == target or (source, target) in proven_links.get() else value.cpu()
 
 
 def _as_device(named: Any) -> torch.device | None:

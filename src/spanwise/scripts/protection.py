@@ -13,13 +13,13 @@ from transformers import PreTrainedModel
 
 from spanwise.compat.environment import own_code_support
 from spanwise.findings import Finding, SpanwiseError, raise_errors
-from spanwise.machine.attention import asking_for
+from spanwise.machine.attention import asked_kernel
 from spanwise.options import Options
-from spanwise.patching import patched
+from spanwise.patching import patched, setting
 from spanwise.planning.blocks import find_blocks, named_tensors
 from spanwise.planning.user_map import mend_map, parse_map
 from spanwise.runtime.calls import Conduct, Wrapper
-from spanwise.runtime.loading import Loader, is_loading, loading
+from spanwise.runtime.loading import Loader, loading
 from spanwise.runtime.placement import apply_map, settle_on_its_device
 from spanwise.runtime.routes import safe_copies
 from spanwise.versions import TRANSFORMERS_5
@@ -39,9 +39,9 @@ def protected(overrides: Mapping[str, Any]) -> Iterator[None]:
     @functools.wraps(from_pretrained)
     def load(cls: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         name = pretrained_model_name_or_path
-        if is_loading() or args or name is None or {"tp_plan", "distributed_config"} & kwargs.keys():
+        if loading.get() or args or name is None or {"tp_plan", "distributed_config"} & kwargs.keys():
             return from_pretrained(cls, name, *args, **kwargs)
-        with loading(), asking_for(conduct.attention):
+        with setting(loading, True), setting(asked_kernel, conduct.attention):
             if _wants_gpus(kwargs):
                 return _load_by_plan(cls, name, kwargs | dict(overrides))
             return from_pretrained(cls, name, **_without_hub_kernels(kwargs))
@@ -52,7 +52,7 @@ def protected(overrides: Mapping[str, Any]) -> Iterator[None]:
             moved = move(model, *args, **kwargs)
             on_gpu = {tensor.device for tensor in model.parameters()}
             placed = isinstance(vars(model).get("forward"), Wrapper)
-            if not (is_loading() or placed) and len(on_gpu) == 1 and on_gpu.pop().type == "cuda":
+            if not (loading.get() or placed) and len(on_gpu) == 1 and on_gpu.pop().type == "cuda":
                 settle_on_its_device(model, conduct)
             return moved
 
@@ -120,7 +120,7 @@ def _dispatch(
     stock: Callable[..., Any], conduct: Conduct, model: Any, device_map: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """Weights that aren't in memory are on disk, and only accelerate knows where."""
-    if is_loading() or any(tensor.is_meta for _, tensor in named_tensors(model)) or not torch.cuda.is_available():
+    if loading.get() or any(tensor.is_meta for _, tensor in named_tensors(model)) or not torch.cuda.is_available():
         return stock(model, device_map, *args, **kwargs)
     try:
         given, notes = parse_map(device_map)

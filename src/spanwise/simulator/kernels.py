@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spanwise.machine.attention import sdpa_scratch
 from spanwise.simulator import links, memory
@@ -14,6 +16,7 @@ from spanwise.simulator.memory import CPU
 from spanwise.simulator.rig import Rig
 
 Kernel = Callable[..., Any]
+_EVERY_CPU_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 
 # CUDA accepts index tensors, and a value to put, from the CPU in these.
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
@@ -182,7 +185,9 @@ class Kernels:
 
     def _attention(self, op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Charges the memory of the kernel that this card would use."""
-        result = self._compute(op, query, *args, **kwargs)
+        # A choice among CUDA's kernels may leave the CPU none.
+        with nullcontext() if torch.backends.cuda.math_sdp_enabled() else sdpa_kernel(_EVERY_CPU_KERNEL):
+            result = self._compute(op, query, *args, **kwargs)
         index = query.get_device()
         scratch = sdpa_scratch(self.rig.cards[index].capability, query, *args, **kwargs)
         self.rig.allocate(index, scratch)

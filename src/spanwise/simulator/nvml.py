@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from types import SimpleNamespace
 
 import pynvml
+import torch
 
 from spanwise.patching import patched
 from spanwise.simulator.rig import Rig
@@ -15,6 +16,8 @@ def uuid_of(index: int) -> str:
 
 def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
     uuids = [uuid_of(index) for index in range(len(rig.cards))]
+
+    major, minor = map(int, (torch.version.cuda or "12.0").split(".")[:2])  # a driver that suits this PyTorch
 
     def by_uuid(uuid: str) -> int:
         if uuid not in uuids:
@@ -28,6 +31,9 @@ def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
         pynvml,
         nvmlInit=lambda: None,
         nvmlShutdown=lambda: None,
+        nvmlSystemGetDriverVersion=lambda: "0.0",
+        nvmlSystemGetCudaDriverVersion=lambda: 1000 * major + 10 * minor,
+        nvmlDeviceGetPciInfo=lambda index: SimpleNamespace(busId=f"0000FFFE:{index:02X}:00.0"),  # on no real bus
         nvmlDeviceGetCount=lambda: len(rig.cards),
         nvmlDeviceGetHandleByIndex=rig.index,
         nvmlDeviceGetHandleByUUID=by_uuid,

@@ -1,0 +1,74 @@
+"""The doctor's report, for a terminal or as Markdown."""
+
+from rich import box
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from spanwise.cli.display import printable
+from spanwise.machine.doctor.report import GpuReport, Link, Report
+from spanwise.units import format_size
+
+Rows = list[list[str]]  # the first is the heading
+_STYLES = {"ok": "green", "corrupt": "bold red", "hang": "bold red", "FAILED": "bold red", "untested": "dim"}
+_ALL_WELL = "Nothing is wrong."
+_NO_GUARANTEE = " A link that passes can still fail later, under load."
+
+
+def for_terminal(report: Report) -> Group:
+    parts: list[Table | Text] = []
+    for heading, *rows in _tables(report):
+        table = Table(*heading, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for row in rows:
+            table.add_row(*(Text(printable(cell), _STYLES.get(cell.partition(",")[0], "")) for cell in row))
+        parts += [table, Text()]
+    return Group(*parts, *([] if report.findings else [Text(_all_well(report))]))
+
+
+def as_markdown(report: Report) -> str:
+    sections = []
+    for heading, *rows in _tables(report):
+        lines = (
+            " | ".join(cell.replace("|", "\\|") for cell in row) for row in (heading, ["---"] * len(heading), *rows)
+        )
+        sections.append("\n".join(f"| {line} |" for line in lines))
+    findings = "\n".join(map(str, report.findings)).replace("```", "'''")
+    sections.append(f"```text\n{findings}\n```" if findings else _all_well(report))
+    return "\n\n".join(["### spanwise doctor", *sections])
+
+
+def _all_well(report: Report) -> str:
+    return _ALL_WELL + _NO_GUARANTEE * bool(report.links)
+
+
+def _tables(report: Report) -> list[Rows]:
+    tables = [[["Software", "Version"], *map(list, report.software.items())]]
+    labels = [f"GPU {gpu.index}" for gpu in report.gpus]
+    if report.gpus:
+        columns = [_facts(gpu) for gpu in report.gpus]
+        topics = dict.fromkeys(topic for column in columns for topic in column)
+        rows = [[topic, *(column.get(topic, "untested") for column in columns)] for topic in topics]
+        tables.append([["Simulated GPUs" if report.simulated else "GPUs", *labels], *rows])
+    if report.links:
+        cells = {(link.source, link.target): _cell(link) for link in report.links}
+        indices = [gpu.index for gpu in report.gpus]
+        rows = [[f"from GPU {source}", *(cells.get((source, target), "-") for target in indices)] for source in indices]
+        tables.append([["Links", *(f"to {label}" for label in labels)], *rows])
+    return tables
+
+
+def _facts(gpu: GpuReport) -> dict[str, str]:
+    return {
+        "name": gpu.name,
+        "memory": format_size(gpu.total),
+        "free": format_size(gpu.free),
+        "capability": ".".join(map(str, gpu.capability)),
+        "IOMMU": gpu.iommu,
+        "ACS": gpu.acs,
+        "PyTorch's kernels": "ok" if gpu.has_kernels else "FAILED",
+        **{name: "FAILED" if name in gpu.failures else outcome for name, outcome in gpu.checks.items()},
+    }
+
+
+def _cell(link: Link) -> str:
+    return link.status + (f", {link.bandwidth / 1e9:.1f} GB/s" if link.bandwidth else "")
