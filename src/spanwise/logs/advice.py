@@ -28,7 +28,8 @@ ADVICE: dict[Cause, Advice] = {
     "wrong-current-device": Advice(
         "in the failing call, torch.cuda.current_device() differs from the tensors' device. "
         "If they are on the CPU, the layer was offloaded instead.",
-        "`spanwise run SCRIPT` sets the device for each block. Or wrap the call in `with torch.cuda.device(x.device):`.",
+        "`spanwise run SCRIPT` sets the device for each block. Or call the kernel "
+        "under `with torch.cuda.device(x.device):`.",
     ),
     "attention-unsupported": Advice(
         "`spanwise doctor` tries each kernel on each GPU. flash-attn 2 needs capability 8.0 and a 16-bit dtype.",

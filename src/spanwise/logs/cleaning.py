@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Iterator
 
 from spanwise.findings import refusal
 from spanwise.textfiles import decode
@@ -25,6 +26,7 @@ _PREFIX = re.compile(
     r"|(?:[\w.-]{1,40} {1,12})?\||(?:ERROR|WARNING|INFO|DEBUG|CRITICAL)\b:?|>(?= )"
     r")){1,10}"
 )
+_ZEROED = str.maketrans("123456789", "0" * 9)
 _BOX = str.maketrans(dict.fromkeys("│┃╭╮╰╯─┌┐└┘\u00a0\ufeff", " ") | {"“": '"', "”": '"', "\u2019": "'"})
 
 
@@ -33,7 +35,7 @@ def readable(log: str | bytes) -> str:
     text = _decode(log) if isinstance(log, bytes) else log
     if _is_wide(text[:_SAMPLE].encode(errors="replace")):
         text = text.replace("\0", "").lstrip("\ufffdÿþ")
-    text = text.strip("\0")  # a log that was truncated while open begins with a hole
+    text = text.strip("\0") or text  # a log that was truncated while open begins with a hole
     if not text or text.isspace():
         raise refusal("usage", "the log is empty.", "capture standard error too: COMMAND 2>&1 | spanwise explain")
     sample = text[:_SAMPLE]
@@ -59,14 +61,23 @@ def _decode(data: bytes) -> str:
 def clean_lines(text: str) -> list[str]:
     """The lines as the program wrote them, without prefixes, boxes or indentation."""
     text = _QUOTED_COLOUR.sub("", text)
-    if "&quot;" in text or "&lt;" in text:
-        text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
+    text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
     text = (
         _ESCAPED_BREAK.sub("\n", text).replace('\\"', '"').replace('File ""', 'File "').replace('"", line', '", line')
     )
     lines = []
-    for line in text.replace("│ │", "│\n│").splitlines():
+    for line in _without_margin(text.replace("│ │", "│\n│").splitlines()):
         prefix = _PREFIX.match(line)
         for piece in _START.split(" ".join(line[prefix.end() if prefix else 0 :].translate(_BOX).split())):
             lines += [piece[at : at + _LONGEST_LINE].strip() for at in range(0, len(piece), _LONGEST_LINE)]
     return lines
+
+
+def _without_margin(lines: list[str]) -> Iterator[str]:
+    """Removes a prefix of any format: what stands before "Traceback" and, but for its digits, on the next line too."""
+    margin = ""
+    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        width = line.find("Traceback (most", 0, 200)
+        if width > 0 and line[:width].translate(_ZEROED) == following[:width].translate(_ZEROED):
+            margin = line[:width].translate(_ZEROED)
+        yield line[len(margin) :] if line[: len(margin)].translate(_ZEROED) == margin else line

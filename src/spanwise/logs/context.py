@@ -16,6 +16,8 @@ Fact = Literal[
     "first-only",
     "unbuilt",
     "failure",
+    "slow",
+    "building-attention",
     "model",
     "labels",
 ]
@@ -24,7 +26,7 @@ _CARD = r"(?:gpus?|cards?|devices?|(?:rtx|gtx) ?\w{3,5}|[2-5]0[5-9]0(?: ?ti)?s?|
 _WORDS = r"(?:[\w.]{1,12}[ -]){0,3}?"
 _PARALLEL = r"(?:tp|tensor[ _-]parallel(?:ism)?)(?:[ _-]size)?['\"]?(?: of)?[ =:]{0,3}"
 _ONE = re.compile(
-    rf"\b(?:(?:one|single|either|each|1x?|(?:just|only) (?:the )?(?:first|second))[ -]{_WORDS}{_CARD}|1x ?{_CARD}"
+    rf"\b(?:(?:one|single|lone|either|each|1x?|(?:just|only) (?:the )?(?:first|second))[ -]{_WORDS}{_CARD}|1x ?{_CARD}"
     rf"|(?:on|with|using|to) (?:just |only )?(?:one|either|a single one)\b|one of (?:them|the)|{_PARALLEL}1\b"
     rf"|(?:{_CARD}|gpu ?\d|cuda:\d) (?:alone|only|by itself|on its own|individually|separately)|without splitting"
     r"|cuda_visible_devices=['\"]?\d\b(?!,\d)|(?:sm|split-mode) none|unsplit|not split)|单卡|单张|一张卡|单个 ?gpu"
@@ -33,18 +35,22 @@ _SEVERAL = (
     rf"\b(?:(?:two|three|four|six|eight|both|several|multi|multiple|dual|quad|pair of|second|more than one|across"
     rf"|between|[2-8])[ -]{_WORDS}{_CARD}|[2-8] ?[x*\u00d7] ?{_WORDS}{_CARD}|{_CARD} ?[x*\u00d7] ?[2-8]\b|multi-?gpu"
     rf"|{_PARALLEL}[2-8]|(?:nranks|world_size)[ =][2-8]|(?:cuda:?|gpu ?|rank ?)[1-7]\b|cuda_visible_devices=.?\d,\d"
-    r"|(?:gpu|tensor)[_-]split|split (?:\w{1,10} ){0,2}(?:over|across|between)|(?:on|with|across) (?:two|both)\b)|[多双两]张?卡"
+    r"|(?:gpu|tensor)[_-]split|split (?:\w{1,10} ){0,2}(?:over|across|between)|(?:on|with|across) (?:two|both)\b"
+    r"|the pair\b|tensor[ -]parallel\b(?![ _-]size|\W{1,3}1)|(?:sm|split-mode) (?:row|layer))|[多双两]张?卡"
 )
 _VERDICT = re.compile(
     r"(?P<neither>\b(?:(?:n[o']t|never|cannot) (?:\w{1,8} )?(?:fit|tr[yi]|test|check)|too (?:big|large)|oom\b"
     r"|out of memory)|(?<=n')t (?:\w{1,8} )?(?:fit|tr[yi]|test|check))"
     r"|(?P<good>(?:\bno|\bwithout|\bnever|n[o']t) (?:any |such |an? |see |get |the |this ){0,3}"
-    r"(?:problem|issue|error|trouble|happen|occur|fail|crash|hang|reproduc|nan)|\b(?:work(?:s|ed|ing)?|fine|ok(?:ay)?"
-    r"|correct(?:ly)?|normal(?:ly)?|perfect(?:ly)?|good|great|well|coherent|sensible|sane|succe\w{2,9}|flawless\w{0,2}"
-    r"|properly|as expected|go(?:es)? away|went away|disappears?|fix(?:es|ed)|solves|passes|clean(?:ly)?)\b|正常|没问题)"
+    r"(?:problem|issue|error|trouble|happen|occur|fail|crash|hang|reproduc|nan)"
+    r"|\b(?:work(?:s|ed|ing)?|fine|ok(?:ay)?"
+    r"|correct(?:ly)?|normal(?:ly)?|perfect(?:ly)?|good|happy|great|well|coherent|sensible|sane|succe\w{2,9}|flawless\w{0,2}"
+    r"|proper(?:ly)?"
+    r"|as expected|go(?:es)? away|went away|disappears?|fix(?:es|ed)|solves|passes|clean(?:ly)?)\b|正常|没问题)"
     r"|(?P<bad>(?:n[o']t|never) (?:\w{1,8} )?(?:work|help|fix|fine|ok|correct|go away)|no (?:difference|change)"
-    r"|\b(?:fail|crash|same (?!model|script|code|prompt|weights)|too\b|also\b(?! works| fine| runs)|even\b|still\b(?! works)"
-    r"|happens|occurs|persists|reproduc|error|gibberish|garbage|nonsense|nan\b|broken|breaks|hangs|identical)|报错|一样)"
+    r"|\b(?:fail|crash|same (?!model|script|code|prompt|weights)|too\b|also\b(?! works| fine| runs)"
+    r"|even\b|still\b(?! works)|happens|occurs|persists|reproduc|error"
+    r"|gibberish|garbage|nonsense|nan\b|broken|breaks|hangs|identical)|报错|一样)"
 )
 _CLAUSE = re.compile(r"[.!?](?: |$)|[;。]|\b(?:but|whereas|while|however|yet|although|though)\b")
 _PARTING = re.compile(r",|，| and | then ")  # noqa: RUF001
@@ -69,6 +75,8 @@ _FACTS: dict[Fact, re.Pattern[str]] = {
         r"(?:works|fine|ok)\b.{0,20}(?:cuda:|gpu ?)0|(?:cuda:|gpu ?)0.{0,12}\b(?:works|fine|ok)\b"
     ),
     "unbuilt": re.compile(r"xformers wasn't buil[dt] with cuda"),
+    "slow": re.compile(r"slow|faster|speed|throughput|latency|utili[sz]ation"),
+    "building-attention": re.compile(r"(?:collecting|install|wheel for) (?:flash[_-]attn|xformers)"),
     "failure": re.compile(r"error:|\bcrash"),
     "model": re.compile(
         r"transformers|modeling_|llama|vllm|sglang|qwen|gemma|mistral|mixtral|vicuna|glm|internvl|gpt|\bllm|\bphi|bert"
@@ -105,7 +113,9 @@ def _on_one_gpu(clause: str) -> list[Fact]:
         between = clause[min(verdict.end(), one.end()) : max(verdict.start(), one.start())]
         return len(between) + 40 * len(_PARTING.findall(between))
 
-    nearby = _VERDICT.finditer(clause, max(one.start() - 100, 0), one.end() + 100)
+    nearby = list(_VERDICT.finditer(clause, max(one.start() - 100, 0), one.end() + 100))
+    if any(verdict["neither"] and distance(verdict) < 40 for verdict in nearby):
+        return []  # it wasn't tried there, or doesn't fit
     verdict = min(nearby, key=distance, default=None)
     if verdict is None:
         return ["one-works"] if re.search(r"\b(?:runs|ran)\b", clause) else []

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 _DEPTH = 12  # innermost frames kept
+_WRAPPED = 2  # lines after an exception that share its frames, since terminals wrap messages
 _FRAMES = (
     re.compile(r'File "(?P<path>[^"]{1,400})", line \d+(?:, in (?P<function>[\w<>.]+))? ?(?P<code>.*)'),
     re.compile(r"(?:File )?(?P<path>\S{1,400}\.py)(?::\d+,?)? in (?P<function>[\w<>.]+)(?P<code>)"),  # Jupyter, rich
@@ -63,7 +64,8 @@ def parse(lines: list[str]) -> list[Message]:
         elif stack and previous_was_frame and not stack[-1].code and _is_code(line):
             stack[-1] = replace(stack[-1], code=line)
         else:
-            messages.append(Message(line, tuple(stack[-_DEPTH:])))
+            wrapped = next((each.frames for each in reversed(messages[-_WRAPPED:]) if each.raised), ())
+            messages.append(Message(line, tuple(stack[-_DEPTH:]) or wrapped))
         previous_was_frame = frame is not None
     return messages
 

@@ -1,8 +1,8 @@
 """Phrases, which find a message whatever its case, punctuation and line breaks.
 
-A phrase is a regular expression over lower-case words that begins with plain letters. In it a space stands for any
+A phrase is a regular expression over lower-case words that begins with plain letters. In it a space stands for a
 run of punctuation and white space, and ` ... ` for up to twelve words. Nothing repeats without a bound except within
-one word or one such run, so a search takes linear time.
+one word, so a search takes linear time.
 """
 
 import re
@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from itertools import groupby
 
 _LETTERS = bytes(ord(chr(code).lower()) if code < 128 and chr(code).isalnum() else 32 for code in range(256))
+_BREAK = " {1,16}"
 _TREE_DEPTH = 3
 
 
@@ -20,7 +21,7 @@ def words(text: str) -> str:
 
 def any_of(phrases: Iterable[str]) -> re.Pattern[str]:
     tree = _tree(sorted(set(phrases)), _TREE_DEPTH)
-    return re.compile(" " + tree.replace(" ", " +").replace("... +", "(?:[a-z0-9]+ +){0,12}?"))
+    return re.compile(" " + tree.replace(" ", _BREAK).replace(f"...{_BREAK}", rf"(?:\w{{1,40}}{_BREAK}){{0,12}}?"))
 
 
 def _tree(phrases: list[str], depth: int) -> str:

@@ -1,5 +1,6 @@
 """Matching the rules to a parsed log, and ranking what they find."""
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from spanwise.logs.rules import RULES
 from spanwise.logs.stale import stale_integer
 
 _WIDTH = 200
-_CONTINUATION = 12  # lines after an exception that may still be its message
+_CONTINUATION = 200  # lines after an exception that may still be its message, which can print whole tensors
+_ABOUT_TENSORS = re.compile(r"(?i)tensor|dimension|shape|size|index|length|allocate|function arguments")
+_ONE_SYMBOL = re.compile(r"!{12,}")  # token 0 in many vocabularies, which wins when every logit is NaN
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,8 @@ def rank(messages: list[Message]) -> list[Finding]:
 
 
 def _hits(messages: list[Message], facts: dict[Fact, str]) -> Iterator[_Hit]:
-    text = words("\n".join(message.text for message in messages))
+    text = "\n".join(message.text for message in messages)
+    text = words(_ONE_SYMBOL.sub(lambda run: " onesymbol".ljust(len(run[0])), text))
     starts = [0, *accumulate(len(message.text) + 1 for message in messages)]
     for rule in RULES:
         if not rule.applies(facts):
@@ -59,17 +63,10 @@ def _hits(messages: list[Message], facts: dict[Fact, str]) -> Iterator[_Hit]:
 
 def _stale(messages: list[Message], index: int) -> str:
     """Only an exception about tensors counts: request ids and clocks are long integers too."""
-    error = next((each for each in reversed(messages[max(index - _CONTINUATION, 0) : index + 1]) if each.raised), None)
-    if error is None:
-        return ""
-    text = " ".join(
-        each.text for each in messages[index : index + (_CONTINUATION if "Invoked" in messages[index].text else 1)]
-    )
-    place = " ".join([error.text, text, *(frame.path for frame in error.frames)]).lower()
-    about_tensors = any(
-        word in place for word in ("tensor", "torch", "cuda", "dimension", "shape", "size", "_fwd", "model")
-    )
-    return stale_integer(text) if about_tensors else ""
+    recent = messages[max(index - _CONTINUATION, 0) : index + 1]
+    error = next((message for message in reversed(recent) if message.raised), None)
+    own = error is messages[index] or (error and "incompatible function arguments" in error.text)
+    return stale_integer(messages[index].text) if own and error and _ABOUT_TENSORS.search(error.text) else ""
 
 
 def _finding(hit: _Hit, message: Message, facts: dict[Fact, str], first: bool) -> Finding:

@@ -5,7 +5,7 @@ from spanwise.logs.rule import CERTAIN, GUESS, LIKELY, POSSIBLE, STRONG, Rule
 # Symptoms that have several causes.
 _NAN = (
     "probability tensor contains; perplexity (?:is |of )?(?:nan|inf)\\b; ppl (?:is )?nan\\b;"
-    "logits ... nans?\\b;"
+    "logits (?:are |is |become |contains? )?(?:all )?nans?\\b;"
     "nans? (?:values )?(?:in (?:the )?)?(?:logits|outputs?|hidden|perplexity|probabilit);"
     "outputs? (?:is |are |contains? )(?:all )?nan\\b; hidden states ... nans?\\b; returns nan\\b;"
     "produces nan\\b; invalid multinomial distribution; out of range float values are not json;"
@@ -21,6 +21,7 @@ _GIBBERISH = (
     "wrong (?:outputs?|answers?|results?)\\b"
 )
 _EMPTY = (
+    "onesymbol;"  # what `ranking.py` calls a long run of exclamation marks
     "empty (?:output|response|answer|string|repl|completion); content null ... finish reason length;"
     "pad pad pad; comes? back (?:empty|blank); outputs? (?:is|are) (?:empty|blank); only pad\\b; black image;"
     "loss (?:is |becomes )?nan\\b"
@@ -29,6 +30,7 @@ _ZEROS = (
     "all zeros?\\b; tensors? of zeros; returns? zeros; arrives? as zeros; becomes? zeros?\\b;tensor 0 0 ... cuda [1-7]"
 )
 _HANG = (
+    "sits (?:at|there|on) ... for(?: )?ever; waits? for(?: )?ever; blocks? for(?: )?ever; no progress;"
     "hangs?\\b; hanging; hung\\b; stalls?\\b; stalled; stuck\\b; freezes; frozen at; deadlock(?:ed)?\\b;"
     "never (?:finishes|returns|completes); watchdog caught collective operation timeout;"
     "no available shared memory broadcast"
@@ -41,7 +43,7 @@ _CRASH = (
 )
 _DEVICES = (
     "expected all tensors to be on the same device; indices should be either on cpu or on the same device;"
-    "expected ... (?:on|at) (?:the )?same device; must be on (?:the )?same device;"
+    "tensors to be on (?:the )?same device; must be on (?:the )?same device;"
     "tensors are not at the same device; is on cuda \\d+ different from other tensors;"
     "tensor on device \\w+ ... is not on the expected device;"
     "input type torch (?:cuda )?\\w+ and weight type torch (?:cuda )?\\w+ should be the same"
@@ -55,7 +57,10 @@ _API = "has no attribute; unexpected keyword argument; cannot import name; requi
 
 _ATTENTION = r"flash[_-]?attn|xformers|flashinfer"
 _QUANTIZER = r"bitsandbytes|gptq|awq|marlin|torchao|quanto|hqq"
-_RESIDUAL = r"residual|shortcut|\b(\w{1,30}) = \1 \+ |(?:mlp|attn|attention|ffn)\w{0,12} \+ |\+ (?:self\.)?(?:mlp|attn|attention|drop_path|ffn)"
+_RESIDUAL = (
+    r"residual|shortcut|\b(\w{1,30}) = \1 \+ |forward: \w{1,30} = \w{1,30} \+ \w{1,30}$"
+    r"|(?:mlp|attn|attention|ffn)\w{0,12} \+ |\+ (?:self\.)?(?:mlp|attn|attention|drop_path|ffn)"
+)
 _POSITIONS = r"wpe|position|rotary|cos\[|rope"
 _ROUND = r"\((?:77|512|514|1024|2048|4096|8192|16384|32768)\)"
 
@@ -64,8 +69,7 @@ RULES = (
         "peer-copy",
         CERTAIN,
         "a size or an index is really old memory, so a copy between GPUs never arrived.",
-        "incompatible function arguments; invoked with; out of bounds; out of range; overflow; invalid for input;"
-        "sizes?\\b; shape\\b; negative dimension; seqlen; length\\b; tensor \\d{18}",
+        "; ".join(rf"{digit}\d{{17,19}}\b" for digit in range(1, 10)),
         stale=True,
         unless=("one-fails",),
     ),
@@ -129,6 +133,20 @@ RULES = (
         "nccl p2p disable 1 (?:it )?(?:fixes|fixed|works|helps|makes it work|solves); works with nccl p2p disable",
     ),
     Rule(
+        "peer-copy",
+        GUESS,
+        "a collective never finished, as on a broken link.",
+        "watchdog caught collective operation timeout",
+    ),
+    Rule(
+        "peer-copy",
+        GUESS,
+        "the answers are right on one GPU only, so data is probably lost between GPUs.",
+        r"outputs?\b; answers?\b; repl(?:y|ies); responses?\b; generations?\b; logits; results?\b; text\b",
+        when=("one-works", "several"),
+        unless=("failure", "slow"),
+    ),
+    Rule(
         "split-block",
         STRONG,
         "the device map cut a block in two, so its residual sum spans two GPUs.",
@@ -141,6 +159,14 @@ RULES = (
         STRONG,
         "the model doesn't say which of its blocks must stay whole.",
         "no split modules attribute; does not support device map",
+    ),
+    Rule(
+        "split-block",
+        STRONG,
+        "the second half of a block is on another GPU than its first.",
+        _DEVICES,
+        at=r"self\.(?:post_attention_layernorm|norm2|ln_2|layer_norm2)\(",
+        not_at="cpu",
     ),
     Rule(
         "cross-device",
@@ -171,6 +197,12 @@ RULES = (
         when=("first-only",),
     ),
     Rule(
+        "wrong-current-device",
+        LIKELY,
+        "a Triton kernel was launched in another GPU's context.",
+        "triton error cuda (?:context is destroyed|invalid device context|invalid resource handle)",
+    ),
+    Rule(
         "attention-unsupported",
         CERTAIN,
         "this attention kernel can't run on this GPU or with these inputs.",
@@ -188,6 +220,13 @@ RULES = (
         "requires device with capability; requires a gpu with compute capability;"
         "no operator found for memory efficient",
         unless=("unbuilt",),
+    ),
+    Rule(
+        "attention-unsupported",
+        POSSIBLE,
+        "the model insists on flash attention, which it can't use here.",
+        "flash attention is not (?:available|supported); flashattention is not (?:available|supported)",
+        at="error:",
     ),
     Rule(
         "attention-install",
@@ -213,12 +252,19 @@ RULES = (
         "could not find any flash attn implementation; flashattention is only supported on cuda 1",
     ),
     Rule(
+        "attention-install",
+        LIKELY,
+        "the attention package couldn't be built.",
+        "cuda home environment variable is not set; metadata generation failed; nvcc was not found",
+        when=("building-attention",),
+    ),
+    Rule(
         "dtype-unsupported",
         CERTAIN,
         "the GPU or the kernel doesn't support this dtype.",
         "bfloat16 is only supported on; bf16 requires target sm; bf16 bf16 requires target;"
         "feature ... bf16 ... requires target; current cuda device does not support bfloat16;"
-        "your setup doesn t support bf16; bf16 is only supported on;"
+        "your setup doesn t support bf16;"
         "not implemented for (?:bfloat16|half|float8); fp8e4nv (?:data type is )?not supported;"
         "unsupported scalartype bfloat16; bfloat16 is not supported on; bf16 mixed precision requires;"
         "does not support bfloat16 compilation",
@@ -383,10 +429,14 @@ RULES = (
         LIKELY,
         "the model's code was written for another version of transformers.",
         _API,
-        at=r"'\w{0,30}cache' |for(?:causallm|conditionalgeneration)' object has no attribute '_?(?:gen|ext|sup|val)"
-        r"|all_tied_weights_keys|from '?transformers|named 'transformers\.|'(?:generation|\w{1,30})config' object|tokenizer\w{0,4}' object"
-        r"|from '?(?:accelerate|peft|huggingface_hub)|module '(?:torch|transformers)[\w.]{0,40}' has no|attribute 'generate'"
-        r"|'(?:cache_position|position_embeddings|num_items_in_batch|padding_side|seq_len|load_in_[48]bit|num_logits_to_keep)'",
+        at=r"'\w{0,30}cache' "
+        r"|for(?:causallm|conditionalgeneration)' object has no attribute '_?(?:gen|ext|sup|val)"
+        r"|all_tied_weights_keys|from '?transformers|named 'transformers\."
+        r"|'(?:generation|\w{1,30})config' object|tokenizer\w{0,4}' object"
+        r"|from '?(?:accelerate|peft|huggingface_hub)"
+        r"|module '(?:torch|transformers)[\w.]{0,40}' has no|attribute 'generate'"
+        r"|'(?:cache_position|position_embeddings|num_items_in_batch"
+        r"|padding_side|seq_len|load_in_[48]bit|num_logits_to_keep)'",
         not_at="nonetype",
     ),
     Rule(
@@ -420,6 +470,13 @@ RULES = (
         LIKELY,
         "a compiled extension was built for another PyTorch.",
         "undefined symbol (?:zn\\w{1,3}(?:c10|at|torch)|nccl|nvjitlink)",
+    ),
+    Rule(
+        "version-mismatch",
+        POSSIBLE,
+        "the caller and the installed model code disagree about a method's arguments.",
+        "unexpected keyword argument; required positional argument; positional arguments but",
+        at=r"(?:rotaryembedding|attention|decoderlayer|forcausallm|cache|mixin|tokenizer)\w{0,8}\.\w{1,60}\(\)|/transformers/",
     ),
     Rule(
         "checkpoint-damaged",
@@ -481,7 +538,8 @@ RULES = (
         CERTAIN,
         "the model's heads or widths can't be shared evenly among this many GPUs.",
         ""
-        "divisible by (?:the )?(?:tensor (?:model )?parallel|tp\\b|world size|num shards|number of (?:gpus|shards|devices));"
+        "divisible by (?:the )?(?:tensor (?:model )?parallel|tp\\b|world size|num shards"
+        "|number of (?:gpus|shards|devices));"
         "not aligned with the quantized weight shape; size per partition \\d+ is not divisible;"
         "not divisible by weight quantization block",
         not_at="batch",

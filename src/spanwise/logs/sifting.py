@@ -1,6 +1,5 @@
 """Cutting a long log down to the passages worth parsing, in one pass."""
 
-import re
 from collections import defaultdict
 
 from spanwise.logs.phrases import any_of, words
@@ -10,7 +9,7 @@ _ENDS = 50_000  # characters always kept at each end, where people describe the 
 _BEFORE, _AFTER = 6000, 2000  # a traceback comes before its message
 _KEPT = 3  # of each phrase's passages, this many first ones and this many last ones
 _STRIDE = 1000  # a repeat within this distance belongs to the same passage
-_NUMBER = re.compile(r"\d+")
+_WORDING = 24  # letters that tell one phrase from another
 
 
 def sift(text: str) -> str:
@@ -27,15 +26,12 @@ def sift(text: str) -> str:
 
 
 def _mentions(text: str) -> list[int]:
-    phrases = {phrase for rule in RULES for phrase in rule.phrases}
-    by_wording: defaultdict[str, list[int]] = defaultdict(list)
-    for match in any_of(phrases).finditer(words(text)):
-        by_wording[match[0]].append(match.start())
-    # Wordings differ in their numbers and gaps without limit, so group them by how they begin.
-    by_start: defaultdict[str, list[int]] = defaultdict(list)
-    for wording, places in by_wording.items():
-        by_start[" ".join(_NUMBER.sub("", wording).split()[:2])] += places
-    return [at for places in by_start.values() for at in _outermost(sorted(places))]
+    """Where the rules' phrases begin. Gaps are slow to search, so they wait for the passages that are kept."""
+    openings = any_of(phrase.partition(" ... ")[0] for rule in RULES for phrase in rule.phrases)
+    places: defaultdict[bytes, list[int]] = defaultdict(list)
+    for match in openings.finditer(words(text)):
+        places[match[0].encode().translate(None, b" 0123456789")[:_WORDING]].append(match.start())
+    return [at for found in places.values() for at in _outermost(found)]
 
 
 def _outermost(places: list[int]) -> list[int]:
