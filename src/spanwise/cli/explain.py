@@ -1,5 +1,6 @@
 """`spanwise explain`."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -23,6 +24,8 @@ def explain(*, log: Log = "-", json: Json = False) -> None:
         tell("Nothing in this log is recognised. If you suspect the GPUs, `spanwise doctor` tests them.")
     if json:
         finish(findings, {})
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # evidence can hold what the terminal cannot show
     for finding in findings:
         Console().print(styled(finding), soft_wrap=True)
     raise typer.Exit(1 if any(finding.severity == "error" for finding in findings) else 0)
