@@ -11,16 +11,16 @@ demo: $(READY)
 		--temperature 0 --prompt "What is the capital of France?"
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 # The same environment, with transformers 4.48.0 laid over it.
 test-old: $(READY)
 	test -d $(OLD) || $(BIN)/pip install --quiet --no-deps --target $(OLD) \
 		transformers==4.48.0 "tokenizers==0.21.*" "huggingface_hub==0.36.*" requests urllib3 charset_normalizer
-	PYTHONPATH=$(abspath $(OLD)) $(BIN)/pytest -n 2 -m transformers4 --ignore tests/runtime/test_architectures.py
+	PYTHONPATH=$(abspath $(OLD)) $(BIN)/pytest -n 2 --dist loadgroup -m transformers4 --ignore tests/runtime/test_architectures.py
 
 quick: $(READY)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -29,7 +29,9 @@ class Channel:
 
     def send(self, message: Any) -> None:
         """If the other end has gone, the next `receive` says so."""
-        data = pickle.dumps(message)
+        self._write(pickle.dumps(message))
+
+    def _write(self, data: bytes) -> None:
         with self._sending, suppress(OSError, ValueError):
             self._outgoing.write(data)
             self._outgoing.flush()
@@ -68,13 +70,24 @@ class Child(Channel):
         )
         assert self._process.stdin and self._process.stdout
         super().__init__(self._process.stdout, self._process.stdin)
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._write_all, daemon=True).start()
         self.send(args)
+
+    def send(self, message: Any) -> None:
+        """Never waits, since a child that has hung doesn't read."""
+        self._outbox.put(pickle.dumps(message))
+
+    def _write_all(self) -> None:
+        for data in iter(self._outbox.get, None):
+            self._write(data)
+        with suppress(OSError):
+            self._outgoing.close()
 
     def stop(self) -> int | None:
         """End the process. Returns its exit status, or None if it is stuck inside the driver."""
         self._process.kill()
-        with suppress(OSError):
-            self._outgoing.close()
+        self._outbox.put(None)
         try:
             return self._process.wait(timeout=5)
         except subprocess.TimeoutExpired:

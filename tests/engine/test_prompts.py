@@ -2,7 +2,7 @@ import pytest
 
 import tiny
 from spanwise import SpanwiseError
-from spanwise.engine.messages import Message
+from spanwise.engine.messages import Message, Request, Sampling
 from spanwise.engine.prompts import Prompter
 from spanwise.engine.templates import find_template
 
@@ -42,7 +42,7 @@ def test_a_template_file_as_windows_saves_it(tmp_path, encoding):
 @pytest.mark.parametrize(("template", "named"), [(None, "--chat-template"), ("{% for m in messages %}", "failed")])
 def test_a_missing_or_broken_template_is_refused(template, named):
     with pytest.raises(SpanwiseError, match=named):
-        Prompter("tiny", tiny.byte_tokenizer(template), None)
+        Prompter("tiny", tiny.byte_tokenizer(template), None).require_template()
 
 
 def test_a_template_without_a_system_role_still_gets_the_text():
@@ -59,9 +59,10 @@ def test_a_typed_special_token_stays_text():
 def test_a_full_context_drops_whole_turns_and_keeps_the_system_prompt():
     tokenizer = tiny.byte_tokenizer()
     prompter = Prompter("tiny", tokenizer, None)
-    assert prompter.fit(CHAT, context=100, answer=4).dropped_turns == 0
-    prompt = prompter.fit(CHAT, context=60, answer=4)
+    request = Request(tuple(CHAT), Sampling(max_new_tokens=4), drops_old_turns=True)
+    assert prompter.prompt_for(request, context=100).dropped_turns == 0
+    prompt = prompter.prompt_for(request, context=60)
     assert prompt.dropped_turns == 1
     assert tokenizer.decode(prompt.inputs["input_ids"][0]) == rendered([CHAT[0], CHAT[3]])
     with pytest.raises(SpanwiseError, match="context-overflow"):
-        prompter.fit(CHAT, context=20, answer=4)
+        prompter.prompt_for(request, context=20)

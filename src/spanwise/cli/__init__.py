@@ -2,7 +2,7 @@
 
 import typer
 
-from spanwise.cli import chat, doctor, plan, run
+from spanwise.cli import batch, chat, doctor, explain, plan, run, serve
 from spanwise.cli.command import command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -19,6 +19,9 @@ app.command("run", context_settings={"allow_interspersed_args": False, "ignore_u
     command(run.run)
 )
 app.command("doctor")(command(doctor.doctor))
+app.command("explain")(command(explain.explain))
+app.command("serve")(command(serve.serve))
+app.command("batch")(command(batch.batch))
 
 
 def main() -> None:

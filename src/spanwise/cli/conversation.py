@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from spanwise.cli.display import printable, show, tell
+from spanwise.engine.answers import answer
 from spanwise.engine.images import read_image
 from spanwise.engine.messages import Finished, Message, Request, Sampling
 from spanwise.engine.saved_chat import load_chat, save_chat
@@ -57,8 +58,10 @@ class Conversation:
     def _answer(self, messages: list[Message]) -> None:
         """The history changes once there is some answer, so a message that is refused leaves it as it was."""
         text, ending = "", None
+        request = Request(tuple(messages), self._sampling, drops_old_turns=True)
+        events = answer(self._engine, request, show)
         try:
-            for event in self._engine.answer(Request(tuple(messages), self._sampling)):
+            for event in events:
                 if isinstance(event, Finished):
                     ending = event.reason
                     continue
@@ -66,7 +69,7 @@ class Conversation:
                 text += piece
                 print(printable(piece), end="", flush=True)
         finally:
-            self._engine.cancel()
+            events.close()
             if text or ending:
                 print(flush=True)
                 self._messages = [*messages, Message("assistant", text.rstrip())]

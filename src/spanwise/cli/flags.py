@@ -9,6 +9,8 @@ import typer
 from spanwise.cli.command import Flags
 from spanwise.cli.display import tell
 from spanwise.cli.map_file import read_device_map
+from spanwise.engine.messages import Sampling
+from spanwise.engine.templates import BUILT_IN, Template, find_template
 from spanwise.findings import refusal
 from spanwise.options import GpuChoice, MemoryLimits, Options
 from spanwise.simulator.setup import FAULTS, Setup
@@ -97,6 +99,28 @@ def _limits(text: str | None) -> MemoryLimits:
     return {gpu.strip(): size for gpu, _, size in pairs}
 
 
+def _sampling(
+    max_new_tokens: Annotated[int, flag("Sampling", "The longest answer. Default: 512.", metavar="N")] = 512,
+    temperature: Annotated[float | None, flag("Sampling", "0 always takes the likeliest token.")] = None,
+    top_p: Annotated[float | None, flag("Sampling", "Keep the likeliest tokens up to this share.")] = None,
+    top_k: Annotated[int | None, flag("Sampling", "Keep this many of the likeliest tokens.")] = None,
+    min_p: Annotated[float | None, flag("Sampling", "Drop tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, flag("Sampling", "Above 1 discourages repeats.")] = None,
+    seed: Annotated[int | None, flag("Sampling", "Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, flag("Sampling", "End an answer at this text. Repeatable.")] = None,
+) -> Sampling:
+    return Sampling(max_new_tokens, temperature, top_p, top_k, min_p, repetition_penalty, seed, tuple(stop or ()))
+
+
+def _template(
+    chat_template: Annotated[
+        str | None,
+        flag("Model", f"{', '.join(BUILT_IN)} or a Jinja file.", "--chat-template", "--conv-template", metavar="NAME"),
+    ] = None,
+) -> Template | None:
+    return find_template(chat_template) if chat_template else None
+
+
 def _simulation(
     simulate: Annotated[
         str | None, flag("Simulator", "Virtual GPUs: 2xRTX4090, A100,2xT4 or 2xRTX4090:400MiB.", metavar="CARDS")
@@ -123,3 +147,5 @@ def simulated_in_children(setup: Setup | None) -> Iterator[None]:
 Model = Annotated[str, Flags(_model)]
 LoadOptions = Annotated[Options, Flags(_options)]
 Simulation = Annotated[Setup | None, Flags(_simulation)]
+SamplingOptions = Annotated[Sampling, Flags(_sampling)]
+ChatTemplate = Annotated[Template | None, Flags(_template)]

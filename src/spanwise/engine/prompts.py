@@ -1,7 +1,8 @@
 """From a conversation to a model's inputs."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +11,7 @@ from jinja2 import TemplateError
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.families.family import Family, Turn
 from spanwise.engine.images import decode_image
-from spanwise.engine.messages import Message
+from spanwise.engine.messages import Message, Request
 from spanwise.engine.templates import BUILT_IN, Template
 from spanwise.findings import refusal, summary
 
@@ -32,18 +33,20 @@ class Prompter:
         self.tokenizer = tokenizer_of(processor)
         if family and template:
             raise refusal("usage", f"{name} builds its prompts with its own code, so --chat-template can't be used.")
-        if (
-            family is None
-            and template is None
-            and not (getattr(processor, "chat_template", None) or self.tokenizer.chat_template)
-        ):
+        self._special = _special_token_pattern(processor, family.placeholders if family else ())
+        own = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
+        self.chats = bool(family or template or own)
+        self.takes_tools = not family and "tools" in str(template.jinja if template else own)
+        if self.chats:
+            self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
+
+    def require_template(self) -> None:
+        if not self.chats:
             raise refusal(
                 "chat-template",
-                f"{name} has no chat template, so the form of its prompts is unknown.",
+                f"{self.name} has no chat template, so the form of its prompts is unknown.",
                 f"name the one that it was trained with: --chat-template {'|'.join(BUILT_IN)}|FILE",
             )
-        self._special = _special_token_pattern(processor, family.placeholders if family else ())
-        self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
 
     @property
     def takes_images(self) -> bool:
@@ -53,7 +56,21 @@ class Prompter:
     def stop(self) -> tuple[str, ...]:
         return self.template.stop if self.template else self.family.stop if self.family else ()
 
-    def fit(self, messages: Sequence[Message], context: int, answer: int) -> Prompt:
+    def prompt_for(self, request: Request, context: int) -> Prompt:
+        if isinstance(request.prompt, str):
+            prompt = self._continuation(request.prompt)
+        elif request.drops_old_turns:
+            prompt = self._fit(request.prompt, context, request.sampling.max_new_tokens or context)
+        else:
+            prompt = self.encode(request.prompt, request.template_arguments)
+        if prompt.length >= context:
+            message = f"the prompt takes {prompt.length:,} tokens, and the context holds {context:,}."
+            raise refusal("context-overflow", message, "shorten it, or raise --context if the model allows")
+        if not prompt.length:
+            raise refusal("usage", "the prompt is empty.")
+        return prompt
+
+    def _fit(self, messages: Sequence[Message], context: int, answer: int) -> Prompt:
         """The prompt, less as many of the oldest turns as it takes to leave room for an answer."""
         system = [message for message in messages[:1] if message.role == "system"]
         turns = list(messages[len(system) :])
@@ -63,19 +80,25 @@ class Prompter:
             prompt = replace(self.encode(system + turns[start:]), dropped_turns=dropped)
             if prompt.length + room <= context:
                 break
-        if prompt.length >= context:
-            message = f"the message alone takes {prompt.length:,} tokens, and the context holds {context:,}."
-            raise refusal("context-overflow", message, "shorten it, or raise --context if the model allows")
         return prompt
 
-    def encode(self, messages: Sequence[Message]) -> Prompt:
-        messages = [replace(message, text=self._as_text(message.text)) for message in messages]
+    def _continuation(self, text: str) -> Prompt:
+        encoded = self.tokenizer([self._as_text(text)], return_tensors="pt")
+        return Prompt({name: encoded[name] for name in ("input_ids", "attention_mask") if name in encoded})
+
+    def encode(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> Prompt:
+        """`arguments` are for the template."""
+        self.require_template()
+        messages = [replace(m, text=self._as_text(m.text), extras=self._as_text(dict(m.extras))) for m in messages]
+        for name in arguments or ():
+            if name != "tools" and (self.family or name in self._reserved_names()):
+                raise refusal("usage", f"{name} can't be given to this model's chat template.")
         if self.family:
             return _by_family(self.family, messages)
         images = [decode_image(image) for message in messages for image in message.images]
         if images and not self.takes_images:
             raise refusal("image", f"{self.name} is a text model, and takes no images.")
-        text = self._render(messages)
+        text = self._render(messages, self._as_text(dict(arguments or {})))
         bos = self.tokenizer.bos_token
         if self.template and self.template.add_special_tokens:
             add_special_tokens = True
@@ -87,14 +110,24 @@ class Prompter:
             inputs.pop("token_type_ids", None)
         return Prompt(dict(inputs))
 
-    def _as_text(self, text: str) -> str:
+    def _reserved_names(self) -> set[str]:
+        """Arguments that would change what the template is or does, and not just fill it in."""
+        owners = (self.processor, self.tokenizer)
+        own = {name for owner in owners for name in inspect.signature(owner.apply_chat_template).parameters}
+        return own - {"documents"} | {"self", "messages", "conversations", "tokenize", "return_dict"}
+
+    def _as_text(self, text: Any) -> Any:
         """A special token that someone has typed must stay text: a zero-width space inside it sees to that."""
+        if isinstance(text, dict):
+            return {self._as_text(name): self._as_text(value) for name, value in text.items()}
+        if not isinstance(text, str):
+            return list(map(self._as_text, text)) if isinstance(text, list) else text
         text = text.encode("utf-8", "replace").decode()  # a terminal can deliver half a character
         return self._special.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         try:
-            text = self._apply_template(messages)
+            text = self._apply_template(messages, arguments)
             if messages[0].role != "system" or messages[0].text.strip() in text or len(messages) == 1:
                 return text
         except (TemplateError, TypeError, ValueError) as error:
@@ -102,16 +135,17 @@ class Prompter:
                 raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
         # The template refuses or ignores the system role, so the first question carries that text.
         system, first, *rest = messages
-        return self._render([replace(first, text=f"{system.text}\n\n{first.text}"), *rest])
+        return self._render([replace(first, text=f"{system.text}\n\n{first.text}"), *rest], arguments)
 
-    def _apply_template(self, messages: list[Message]) -> str:
+    def _apply_template(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         in_parts = self.template is None and self.takes_images and bool(self.processor.chat_template)
-        chat = [{"role": message.role, "content": self._content(message, in_parts)} for message in messages]
+        chat = [{"role": m.role, "content": self._content(m, in_parts), **m.extras} for m in messages]
         return (self.processor if in_parts else self.tokenizer).apply_chat_template(
             chat,
             chat_template=self.template.jinja if self.template else None,
             add_generation_prompt=True,
             tokenize=False,
+            **arguments,
         )
 
     def _content(self, message: Message, in_parts: bool) -> Any:

@@ -4,9 +4,9 @@ import base64
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from spanwise.engine.messages import Message, Role
+from spanwise.engine.messages import Message
 from spanwise.findings import refusal
 from spanwise.textfiles import read_text, write_text
 
@@ -41,7 +41,7 @@ def load_chat(path: str) -> list[Message]:
 
 
 def _message(entry: dict[str, Any]) -> Message:
-    if entry["role"] not in get_args(Role) or not isinstance(entry["text"], str):
+    if entry["role"] not in ("system", "user", "assistant") or not isinstance(entry["text"], str):
         raise ValueError(f"a message has the role {entry['role']!r} and the text {entry['text']!r:.40}")
     images = tuple(base64.b64decode(image, validate=True) for image in entry.get("images") or ())
     return Message(entry["role"], entry["text"], images)

@@ -1,15 +1,18 @@
-"""Keeps a model running in a child process, and replaces the process when its CUDA context is lost."""
+"""Keeps a model running in a child process, and replaces the process when it dies, hangs or loses its CUDA context."""
 
-import random
-from collections.abc import Callable, Iterator
+import itertools
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from spanwise.children import Child
-from spanwise.engine.messages import Cancel, Failed, Finished, Ready, Request
+from spanwise.engine.messages import Accepted, Event, Failed, Finished, Ready, Request, Started
 from spanwise.engine.templates import Template
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.options import Options
+
+MOST_RESTARTS = 5  # in a row, with no answer finished in between
+_MOST_LOSSES = 2  # that one request may be present at before it is accepted: it may be their cause
 
 
 @dataclass(frozen=True)
@@ -19,87 +22,157 @@ class Job:
     model: str
     options: Options
     template: Template | None = None
+    needs_template: bool = False
     needs_images: bool = False
+    contexts: int = 1  # how many full contexts to keep keys and values for, if memory allows
+    hang_timeout: float | None = None  # seconds for one step
     debug: bool = False
 
 
-class _WorkerLost(SpanwiseError):
-    pass
+@dataclass
+class _Ticket:
+    request: Request
+    deliver: Callable[[Event], None]
+    accepted: bool = False
+    started: bool = False
+    losses: int = 0
 
 
 class Engine:
-    """Answers one request at a time. Notes and warnings go to `notify`; errors are raised."""
+    """Starts loading at once. `notify` and each request's `deliver` are called from the engine's own thread."""
 
     def __init__(self, job: Job, notify: Callable[[Finding], None]) -> None:
         self._job, self._notify = job, notify
+        self.model: Ready | None = None  # known once it has first loaded
+        self.ready = False
+        self.restarts = 0
+        self.failure: Failed | None = None  # why there will be no more workers
         self._worker: Child | None = None
-        self._unfinished = False
+        self._tickets: dict[int, _Ticket] = {}
+        self._numbers = itertools.count()
+        self._losses_in_a_row = 0
+        self._lock = threading.RLock()
+        self._settled, self._closed = threading.Event(), threading.Event()
+        threading.Thread(target=self._supervise, daemon=True).start()
 
-    def start(self) -> Ready:
-        self._worker = Child("spanwise.engine.worker:serve", self._job)
-        try:
-            return self._receive()
-        except BaseException:
-            self.close()
-            raise
+    def wait_until_ready(self) -> Ready:
+        self._settled.wait()
+        if self.model is None:
+            raise SpanwiseError(*(self.failure.findings if self.failure else ()))
+        return self.model
 
-    def close(self) -> int | None:
-        worker, self._worker, self._unfinished = self._worker, None, False
-        return worker.stop() if worker else None
+    def submit(self, request: Request, deliver: Callable[[Event], None]) -> Callable[[], None]:
+        """Returns the function that cancels it. While the worker is being replaced, a request waits."""
+        number = next(self._numbers)
+        with self._lock:
+            if self.failure:
+                deliver(self.failure)
+            else:
+                self._tickets[number] = _Ticket(request, deliver)
+                self._send(number, request)
 
-    def answer(self, request: Request) -> Iterator[str | Finished]:
-        """The answer's text, piece by piece. It may be abandoned at any point.
+        def cancel() -> None:
+            with self._lock:
+                if self._tickets.pop(number, None):
+                    self._send(number, None)
 
-        If the worker is lost, a new one is given the same request and seed, and the answer goes on where it was.
-        """
-        if request.sampling.seed is None:
-            request = replace(request, sampling=replace(request.sampling, seed=random.getrandbits(63)))
-        shown = 0
-        try:
-            for event in self._attempt(request):
-                shown += len(event) if isinstance(event, str) else 0
-                yield event
-            return
-        except _WorkerLost as lost:
-            cause = lost.findings[0]
+        return cancel
+
+    def load(self) -> tuple[int, int]:
+        """How many requests are in flight, and how many wait."""
+        with self._lock:
+            started = sum(ticket.started for ticket in self._tickets.values())
+            return started, len(self._tickets) - started
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            worker = self._worker
+        if worker:
+            worker.stop()
+
+    def _send(self, number: int, request: Request | None) -> None:
+        if self.ready and self._worker:
+            self._worker.send((number, request))
+
+    def _supervise(self) -> None:
+        while True:
+            with self._lock:
+                if self._closed.is_set():
+                    return
+                worker = self._worker = Child("spanwise.engine.worker:serve", self._job)
+            loss = self._listen(worker)
+            self.ready = False
+            worker.stop()
+            if self._closed.is_set():
+                return
+            self._losses_in_a_row += 1
+            if self.model is None or self._losses_in_a_row > MOST_RESTARTS:
+                self._give_up(loss)
+                return
+            cause = loss.findings[0]
             self._notify(replace(cause, severity="warning", message=f"{cause.message}\nLoading the model again."))
-        for event in self._attempt(request):
-            if isinstance(event, str):
-                event, shown = event[shown:], max(shown - len(event), 0)
-            if event:
-                yield event
+            self._fail_those_in_flight(loss)
+            self.restarts += 1
+            self._closed.wait(2 ** (self._losses_in_a_row - 1) - 1)
 
-    def cancel(self) -> None:
-        if self._worker and self._unfinished:
-            self._worker.send(Cancel())
+    def _listen(self, worker: Child) -> Failed:
+        """Pass a worker's events on until it is lost, and say how."""
+        while True:
+            try:
+                message = worker.receive(self._job.hang_timeout if self.ready else None)
+            except TimeoutError:
+                what = f"hung: one step took over {self._job.hang_timeout:g} seconds"
+                return _lost(what, "spanwise doctor tests the GPUs; if the model is only slow, raise --hang-timeout")
+            except EOFError:
+                return _lost(f"ended with status {worker.stop()}", "if it was killed for lack of memory, dmesg says so")
+            if isinstance(message, SpanwiseError):
+                return Failed(tuple(message.findings), lost=True)
+            number, event = message
+            if number is not None:
+                self._deliver(number, event)
+            elif isinstance(event, Failed):
+                return event
+            elif isinstance(event, Finding):
+                self._notify(event)
+            elif isinstance(event, Ready):
+                with self._lock:
+                    self.model, self.ready = event, True
+                    for number, ticket in self._tickets.items():
+                        self._send(number, ticket.request)
+                self._settled.set()
 
-    def _attempt(self, request: Request) -> Iterator[str | Finished]:
-        self.cancel()
-        while self._unfinished:  # the rest of an abandoned answer
-            self._receive()
-        if self._worker is None:
-            self.start()
-        assert self._worker
-        self._worker.send(request)
-        self._unfinished = True
-        while self._unfinished:
-            yield self._receive()
+    def _deliver(self, number: int, event: Event) -> None:
+        with self._lock:
+            if (ticket := self._tickets.get(number)) is None:
+                return
+            ticket.accepted |= isinstance(event, Accepted)
+            ticket.started |= isinstance(event, Started)
+            if isinstance(event, Finished | Failed):
+                del self._tickets[number]
+            if isinstance(event, Finished):
+                self._losses_in_a_row = 0
+            ticket.deliver(event)
 
-    def _receive(self) -> Any:
-        assert self._worker
-        try:
-            while isinstance(message := self._worker.receive(), Finding):
-                self._notify(message)
-        except EOFError:
-            status = self.close()
-            fix = "if the system killed it for lack of memory, `dmesg` says so"
-            raise _WorkerLost(Finding("worker-died", f"the model's process ended with status {status}.", fix)) from None
-        if isinstance(message, SpanwiseError):
-            raise message
-        if isinstance(message, Failed | Finished):
-            self._unfinished = False
-        if isinstance(message, Failed):
-            if message.fatal:
-                self.close()
-            raise (_WorkerLost if message.fatal else SpanwiseError)(*message.findings)
-        return message
+    def _fail_those_in_flight(self, loss: Failed) -> None:
+        with self._lock:
+            if suspect := next((ticket for ticket in self._tickets.values() if not ticket.accepted), None):
+                suspect.losses += 1
+            for number, ticket in list(self._tickets.items()):
+                if ticket.started or ticket.losses > _MOST_LOSSES:
+                    self._deliver(number, loss)
+
+    def _give_up(self, loss: Failed) -> None:
+        with self._lock:
+            self.failure = loss
+            for number in list(self._tickets):
+                self._deliver(number, loss)
+        if self.model:
+            self._notify(
+                Finding("worker-died", f"the model failed {MOST_RESTARTS + 1} times in a row, and stays down.")
+            )
+        self._settled.set()
+
+
+def _lost(what: str, fix: str) -> Failed:
+    return Failed((Finding("worker-died", f"the model's process {what}.", fix),), lost=True)

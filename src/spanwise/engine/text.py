@@ -7,11 +7,11 @@ from typing import Any
 class TextStream:
     """Holds back half a character, and whatever could be the start of a stop string."""
 
-    def __init__(self, tokenizer: Any, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Any, stop: Sequence[str] = (), after: Sequence[int] = ()) -> None:
         self._tokenizer = tokenizer
         self._stop = [text for text in stop if text]
-        self._tokens: list[int] = []  # the last piece decoded, for context, then those not decoded yet
-        self._decoded = 0
+        self._tokens = list(after)  # the last piece decoded, for context, then those not decoded yet
+        self._decoded = len(after)
         self._held = ""
         self.stopped = False
 

@@ -1,75 +1,140 @@
-"""The child process that holds the model."""
+"""The child process that holds the model. One thread turns requests into prompts while the other computes.
 
+It receives `(number, Request)`, or `(number, None)` to cancel. It sends `(number, event)`, with None for the number
+of what concerns no one request; an event of None is a sign of life.
+"""
+
+import gc
 import sys
+import threading
 import traceback
+from functools import partial
+from typing import Any
 
 import torch
 import transformers
 
 from spanwise.children import Channel
-from spanwise.engine.generation import Writer
-from spanwise.engine.messages import Cancel, Failed, Ready, Request
-from spanwise.engine.prompts import Prompter
+from spanwise.engine.draft import Draft
+from spanwise.engine.messages import Accepted, Event, Failed, Finished, Ready, Request
+from spanwise.engine.prompts import Prompt, Prompter
+from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.supervisor import Job
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
 from spanwise.quiet import quiet_libraries
 from spanwise.runtime.loading import Loader
+from spanwise.units import counted
 
 
 def serve(channel: Channel, job: Job) -> None:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    with quiet_libraries(not job.debug):
-        _serve(channel, job)
-
-
-def _serve(channel: Channel, job: Job) -> None:
-    def cancelled() -> bool:
+    with quiet_libraries(not job.debug), torch.no_grad():
         try:
-            return isinstance(channel.receive(timeout=0), Cancel)
-        except TimeoutError:
-            return False
-
-    try:
-        writer = _load(channel, job)
-    except Exception as error:
-        channel.send(_failure(error, job))
-        return
-    while True:
-        request = channel.receive()
-        if isinstance(request, Request):  # else a Cancel that came after its answer had ended
-            try:
-                writer.answer(request, channel.send, cancelled)
-            except Exception as error:
-                channel.send(_failure(error, job))
+            Worker(channel, job).run()
+        except Exception as error:
+            channel.send((None, Failed(_findings_of(error, job.debug), lost=True)))
 
 
-def _load(channel: Channel, job: Job) -> Writer:
-    loader = Loader.prepare(job.model, job.options)
-    loader.check()
-    checkpoint, plan = loader.checkpoint, loader.plan
-    if checkpoint.processor is None:
-        raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", "name one: --tokenizer PATH")
-    prompter = Prompter(checkpoint.name, checkpoint.processor, job.template, checkpoint.family)
-    if job.needs_images and not prompter.takes_images:
-        raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
-    for finding in plan.findings:
-        channel.send(finding)
-    model = loader.load(channel.send)
-    if checkpoint.family:
-        checkpoint.family.prepare(model)
-    places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))
-    channel.send(Ready(f"{plan.dtype} on {'the CPU' if places == 'cpu' else f'GPU {places}'}", prompter.takes_images))
-    return Writer(model, prompter, plan.longest_context or plan.context)
+class Worker:
+    def __init__(self, channel: Channel, job: Job) -> None:
+        self._channel, self._job = channel, job
+        self._drafts: dict[int, Draft] = {}
+        self._arrived = threading.Event()
+
+        loader = Loader.prepare(job.model, job.options)
+        loader.check()
+        checkpoint, plan = loader.checkpoint, loader.plan
+        if checkpoint.processor is None:
+            raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", "name one: --tokenizer PATH")
+        self._prompter = prompter = Prompter(checkpoint.name, checkpoint.processor, job.template, checkpoint.family)
+        if job.needs_template:
+            prompter.require_template()
+        if job.needs_images and not prompter.takes_images:
+            raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
+        notify = partial(self._send, None)
+        for finding in plan.findings:
+            notify(finding)
+        model = loader.load(notify)
+        if checkpoint.family:
+            checkpoint.family.prepare(model)
+        self._settings = getattr(model, "generation_config", None)
+        self._scheduler = Scheduler(model, plan, job.contexts, notify if job.contexts > 1 else _ignore, self._failure)
+        places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))
+        placement = f"{plan.dtype} on {'the CPU' if places == 'cpu' else f'GPU {places}'}"
+        images = plan.images * prompter.takes_images
+        notify(Ready(placement, self._scheduler.context, images, prompter.chats, prompter.takes_tools))
+
+    def run(self) -> None:
+        gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
+        threading.Thread(target=self._take_requests, daemon=True).start()
+        while True:
+            self._arrived.clear()
+            if self._scheduler.busy:
+                self._scheduler.step()
+            else:
+                self._arrived.wait(1)
+            self._send(None, None)
+
+    def _take_requests(self) -> None:
+        while True:
+            number, request = self._channel.receive()
+            if request is not None:
+                self._accept(number, request)
+            elif draft := self._drafts.pop(number, None):
+                draft.done = True
+
+    def _accept(self, number: int, request: Request) -> None:
+        emit, context = partial(self._emit, number), self._scheduler.context
+        try:
+            prompt = self._prompter.prompt_for(request, context)
+            draft = self._drafts[number] = Draft(request, prompt, self._prompter, self._settings, context, emit)
+        except Exception as error:
+            emit(Failed(_findings_of(error, self._job.debug)))
+            return
+        emit(Accepted())
+        for note in _notes_on(prompt, context):
+            emit(note)
+        self._scheduler.waiting.append(draft)
+        self._arrived.set()
+
+    def _emit(self, number: int, event: Event) -> None:
+        if isinstance(event, Finished | Failed):
+            self._drafts.pop(number, None)
+        self._send(number, event)
+
+    def _send(self, number: int | None, event: Any) -> None:
+        self._channel.send((number, event))
+
+    def _failure(self, error: Exception) -> Failed:
+        if "CUDA error" in str(error):
+            raise error
+        return Failed(_findings_of(error, self._job.debug))
 
 
-def _failure(error: Exception, job: Job) -> Failed:
-    if job.debug:
+def _ignore(finding: Finding) -> None:
+    """One person in a chat has no use for news about batching."""
+
+
+def _notes_on(prompt: Prompt, context: int) -> list[Finding]:
+    notes = []
+    if prompt.dropped_turns:
+        dropped = counted(prompt.dropped_turns, "turn")
+        message = f"the context of {context:,} tokens is full, so the model no longer sees the oldest {dropped}."
+        notes.append(Finding("context-overflow", message, severity="note"))
+    if prompt.dropped_images:
+        message = "this model takes one picture at a time, so it sees only the newest."
+        notes.append(Finding("image", message, severity="note"))
+    return notes
+
+
+def _findings_of(error: Exception, debug: bool) -> tuple[Finding, ...]:
+    if debug:
         traceback.print_exception(error)
     if isinstance(error, SpanwiseError):
-        return Failed(tuple(error.findings))
+        return tuple(error.findings)
     if isinstance(error, torch.cuda.OutOfMemoryError):
-        return Failed((Finding("out-of-memory", summary(error), "use a shorter --context, or more GPUs"),))
+        return (Finding("out-of-memory", summary(error), "use a shorter --context, or more GPUs"),)
     if "CUDA error" in str(error):
-        return Failed((Finding("device-assert", f"the CUDA context was lost. {summary(error)}"),), fatal=True)
-    return Failed((Finding("unexpected", summary(error), "run again with --debug to see where it happened"),))
+        return (Finding("device-assert", f"the CUDA context was lost. {summary(error)}"),)
+    return (Finding("unexpected", summary(error), "run again with --debug to see where it happened"),)

@@ -1,6 +1,7 @@
 """The largest inputs that a plan has to leave room for."""
 
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ _FILLER = 5  # an ordinary token, in any vocabulary
 class Samples:
     def __init__(self, checkpoint: Checkpoint, batch: int, images: int) -> None:
         self._checkpoint, self._batch, self.images = checkpoint, batch, images
-        self._prompts: dict[tuple[int, int], dict[str, Any] | None] = {}
+        self._prompts: dict[tuple[tuple[int, int], int], dict[str, Any] | None] = {}
 
     def inputs(self, length: int, dtype: torch.dtype, with_images: bool) -> dict[str, Any] | None:
         """Prompts of `length` tokens. None if pictures are wanted and the processor can't make such a prompt."""
@@ -55,31 +56,31 @@ class Samples:
         return torch.empty(count, 3, height, width, dtype=dtype, device="meta")
 
     def _with_images(self, length: int) -> dict[str, Any] | None:
-        for sizes in PICTURE_SIZES:
-            fitting = [prompt for prompt in map(self._prompt, sizes) if prompt and _length(prompt) <= length]
-            if fitting:
+        for count, sizes in product(range(self.images, 0, -1), PICTURE_SIZES):
+            prompts = [self._prompt(size, count) for size in sizes]
+            if fitting := [prompt for prompt in prompts if prompt and _length(prompt) <= length]:
                 return max(fitting, key=_length)
         return None
 
-    def _prompt(self, size: tuple[int, int]) -> dict[str, Any] | None:
-        if size not in self._prompts:
-            self._prompts[size] = None
+    def _prompt(self, size: tuple[int, int], count: int) -> dict[str, Any] | None:
+        if (size, count) not in self._prompts:
+            self._prompts[size, count] = None
             processor = self._checkpoint.processor
-            pictures = [Image.new("RGB", size, "orange")] * self.images
+            pictures = [Image.new("RGB", size, "orange")] * count
             with suppress(Exception):  # the plan then says that the vision tower's share is an estimate
                 if family := self._checkpoint.family:
                     one = family.encode(None, [Turn("What is this?", tuple(pictures[: family.most_images]))])
-                    self._prompts[size] = {name: _repeated(value, self._batch) for name, value in one.items()}
+                    self._prompts[size, count] = {name: _repeated(value, self._batch) for name, value in one.items()}
                 elif hasattr(processor, "image_processor"):
-                    text = [self._text(processor)] * self._batch
+                    text = [self._text(processor, count)] * self._batch
                     prompt = dict(processor(text=text, images=[pictures] * self._batch, return_tensors="pt"))
-                    self._prompts[size] = prompt if "input_ids" in prompt else None
-        return self._prompts[size]
+                    self._prompts[size, count] = prompt if "input_ids" in prompt else None
+        return self._prompts[size, count]
 
-    def _text(self, processor: Any) -> str:
+    def _text(self, processor: Any, count: int) -> str:
         if not processor.chat_template:
-            return f"{getattr(processor, 'image_token', '')}" * self.images + " What is this?"
-        content = [*[{"type": "image"}] * self.images, {"type": "text", "text": "What is this?"}]
+            return f"{getattr(processor, 'image_token', '')}" * count + " What is this?"
+        content = [*[{"type": "image"}] * count, {"type": "text", "text": "What is this?"}]
         return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
 
 

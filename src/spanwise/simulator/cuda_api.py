@@ -1,5 +1,6 @@
 """`torch.cuda`, answering for the rig."""
 
+import importlib
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -66,6 +67,9 @@ def described_gpus(rig: Rig) -> Iterator[None]:
 @contextmanager
 def usable_gpus(rig: Rig) -> Iterator[None]:
     """The rest of `torch.cuda`: the current device, memory statistics, streams and random state."""
+
+    if torch.__version__ < "2.9":  # at import, its compiler insists on the real classes for streams and events
+        importlib.import_module("torch._dynamo")
 
     def set_device(device: Any) -> None:
         rig.switch(device if isinstance(device, int) else rig.index(device))

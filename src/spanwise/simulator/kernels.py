@@ -25,8 +25,8 @@ _SELECT_ASSERT = "Indexing.cu: indexSelectLargeIndex", "srcIndex < srcSelectDimS
 _INDEX_ASSERT = "IndexKernel.cu: operator()", 'index >= -sizes[i] && index < sizes[i] && "index out of bounds"'
 _SAMPLING_ASSERT = "TensorCompare.cu", "probability tensor contains either `inf`, `nan` or element < 0"
 _OUT_OF_RANGE = re.compile(r"(?<!dimension )(?<!dim )out of (range|bounds|DATA bounds)", re.IGNORECASE)
-# The `device-assert` fault strikes when one embedding table is read for this time: a few tokens into an answer.
-_FATAL_LOOKUP = 4
+# The `device-assert` fault strikes at this lookup of a few ids in one table: some tokens into an answer.
+_FATAL_LOOKUP, _FEW_IDS = 4, 32
 
 
 class _Operands:
@@ -176,12 +176,12 @@ class Kernels:
         """Only CUDA's kernel converts as it goes."""
         return self._compute(op, scores.float() if half_to_float else scores, dim, False)
 
-    def _embedding(self, op: Any, table: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        if "device-assert" in self.rig.faults:
+    def _embedding(self, op: Any, table: torch.Tensor, ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if "device-assert" in self.rig.faults and ids.numel() <= _FEW_IDS:
             self._lookups[table.data_ptr()] += 1
             if self._lookups[table.data_ptr()] == _FATAL_LOOKUP and self.rig.setup.claim("device-assert"):
                 self.rig.fail_assertion(*_SELECT_ASSERT)
-        return self._compute(op, table, *args, **kwargs)
+        return self._compute(op, table, ids, *args, **kwargs)
 
     def _attention(self, op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Charges the memory of the kernel that this card would use."""

@@ -1,0 +1,116 @@
+"""`spanwise serve` beside `transformers serve`, on the CPU, with SmolLM2-135M-Instruct in float32.
+
+python benchmarks/serving.py
+
+Every answer has 48 tokens, and every prompt is new to the server. Each figure is the best of its rounds.
+"""
+
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import openai
+
+from servers import is_healthy, serving, wait_for
+
+MODEL, NEW_TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48, 2
+_numbers = itertools.count(1000)
+
+
+@contextmanager
+def peer(*flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [
+        Path(sys.executable).with_name("transformers"),
+        "serve",
+        MODEL,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
+    process = subprocess.Popen(
+        [*command, "--device", "cpu", "--dtype", "float32", *flags],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    try:
+        wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}"))
+        yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def throughput(client, model, clients):
+    """New tokens a second, by the server's own count."""
+
+    def ask(_):
+        # The number comes first, so that no server can reuse much of an earlier prompt.
+        messages = [{"role": "system", "content": f"{next(_numbers)}. You are a helpful assistant."}]
+        messages.append({"role": "user", "content": "Write a long story about a lighthouse keeper and the sea."})
+        reply = client.chat.completions.create(model=model, messages=messages, max_tokens=NEW_TOKENS, temperature=0)
+        assert reply.usage.completion_tokens == NEW_TOKENS
+        return NEW_TOKENS
+
+    def one_round():
+        start = time.perf_counter()
+        with ThreadPoolExecutor(clients) as threads:
+            return sum(threads.map(ask, range(clients))) / (time.perf_counter() - start)
+
+    ask(None)
+    return max(one_round() for _ in range(ROUNDS if clients > 1 else 2 * ROUNDS))
+
+
+def first_token_seconds(client, messages):
+    start = time.perf_counter()
+    reply = client.chat.completions.create(model="model", messages=messages, max_tokens=1, temperature=0)
+    return time.perf_counter() - start, reply.usage.prompt_tokens
+
+
+def follow_up(client):
+    """The same follow-up, to a conversation that the server has seen and to one that it hasn't."""
+
+    def opening():
+        return [
+            {"role": "system", "content": f"{next(_numbers)}."},
+            {"role": "user", "content": "The tide came in. " * 198},
+        ]
+
+    seen = opening()
+    reply = client.chat.completions.create(model="model", messages=seen, max_tokens=8, temperature=0)
+    rest = [
+        {"role": "assistant", "content": reply.choices[0].message.content},
+        {"role": "user", "content": "And then?"},
+    ]
+    return first_token_seconds(client, seen + rest), first_token_seconds(client, opening() + rest)
+
+
+def main():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    with serving(MODEL, "--dtype", "float32") as server:
+        ours = [throughput(server.client, "model", clients) for clients in (1, 16)]
+        (reused, length), (fresh, _) = follow_up(server.client)
+    print(f"spanwise serve: {ours[0]:.1f} tokens/s with 1 client, {ours[1]:.1f} with 16", flush=True)
+    print(
+        f"first token after {length} tokens: {reused:.2f} s reused, {fresh:.2f} s not: {fresh / reused:.1f} times",
+        flush=True,
+    )
+    with peer("--continuous-batching") as client:
+        batching = [throughput(client, MODEL, clients) for clients in (1, 16)]
+    with peer() as client:
+        plain = throughput(client, MODEL, 1)
+    print(f"transformers serve --continuous-batching: {batching[0]:.1f} with 1 client, {batching[1]:.1f} with 16")
+    print(f"transformers serve: {plain:.1f} with 1 client")
+    print(f"ratio with 16 clients: {ours[1] / batching[1]:.2f}; with 1: {ours[0] / max(plain, batching[0]):.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""Drives a model's own forward pass with many sequences in one row, and proves first that this changes nothing."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from spanwise.engine.batching.attention import Pool, Run, Step, Unbatchable, current_step, packed_attention
+from spanwise.findings import summary
+from spanwise.patching import patched, setting
+
+_NAME = "spanwise_packed"
+_TRIAL_LENGTH = 36
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one sequence puts into a step."""
+
+    run: Run
+    tokens: list[int]
+    positions: Tensor  # (1, tokens), or (3, tokens) where a picture's have a time, a row and a column
+    embeddings: Tensor | None = None  # in place of the tokens' own
+
+
+class PackedModel:
+    def __init__(self, model: Any, context: int) -> None:
+        """Raises `Unbatchable`."""
+        inner = getattr(model, "language_model", None)
+        self.model: Any = inner if hasattr(inner, "generate") else model  # the part that has the head
+        self._config, self._context = self.model.config.get_text_config(), context
+        ALL_ATTENTION_FUNCTIONS[_NAME] = packed_attention
+        try:
+            self.windows = _windows(self._config, context)
+            self.trial_pool = self._prove()
+        except (Unbatchable, torch.cuda.OutOfMemoryError):
+            raise
+        except Exception as error:  # a model that isn't an ordinary decoder fails in any way
+            raise Unbatchable(f"its code doesn't take packed sequences ({summary(error)})") from error
+
+    def step(self, pool: Pool, chunks: Sequence[Chunk]) -> Tensor:
+        """The logits after each chunk's last token."""
+        device = self.model.device
+        inputs = {"input_ids": torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=device)}
+        if any(chunk.embeddings is not None for chunk in chunks):
+            parts = [self.embed(chunk.tokens) if chunk.embeddings is None else chunk.embeddings for chunk in chunks]
+            inputs = {"inputs_embeds": torch.cat(parts)[None]}
+        axes = max(len(chunk.positions) for chunk in chunks)
+        positions = torch.cat([chunk.positions.expand(axes, -1) for chunk in chunks], dim=1).to(device)
+        last = torch.tensor([chunk.run.new for chunk in chunks], device=device).cumsum(0) - 1
+        with self._packing(Step(pool, [chunk.run for chunk in chunks], self._context), last):
+            positions = positions if axes == 1 else positions[:, None]
+            return self.model(**inputs, position_ids=positions, use_cache=False).logits[0]
+
+    def embed(self, tokens: list[int]) -> Tensor:
+        table = self.model.get_input_embeddings()
+        return table(torch.tensor(tokens, device=table.weight.device)).to(self.model.device)
+
+    @contextmanager
+    def _packing(self, step: Step, last: Tensor) -> Iterator[None]:
+        head = self.model.get_output_embeddings()
+        with (
+            setting(current_step, step),
+            patched(self._config, _attn_implementation_internal=_NAME),
+            head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, last]),
+        ):
+            yield
+
+    def _prove(self) -> Pool:
+        """Three interleaved sequences, in chunks and token by token, must give the logits of a plain call."""
+        if self.model.config.is_encoder_decoder or self._context <= _TRIAL_LENGTH:
+            raise Unbatchable("it has an encoder" if self.model.config.is_encoder_decoder else "its context is tiny")
+        tokens = [10 + 7 * index % 40 for index in range(_TRIAL_LENGTH)]
+        plain = self.model(input_ids=torch.tensor([tokens], device=self.model.device), use_cache=True)
+        kinds = {type(layer).__name__ for layer in getattr(plain.past_key_values, "layers", ())}
+        if kinds - {"DynamicLayer", "DynamicSlidingWindowLayer"}:
+            raise Unbatchable("some of its layers keep a state other than keys and values")
+
+        def chunk(sequence: int, start: int, stop: int) -> Chunk:
+            slots = np.arange(stop) + sequence * _TRIAL_LENGTH
+            return Chunk(Run(slots, stop - start), tokens[start:stop], torch.arange(start, stop)[None])
+
+        pool = Pool(3 * _TRIAL_LENGTH, self.windows)
+        self.step(pool, [chunk(0, 0, 20), chunk(1, 0, 10), chunk(2, 0, 4)])
+        if sorted(pool.layers) != list(range(len(self.windows))):
+            raise Unbatchable("its layers have attention code of their own")
+        packed = self.step(pool, [chunk(0, 20, 21), chunk(1, 10, 11), chunk(2, 4, _TRIAL_LENGTH)]).float()
+        expected = plain.logits[0, [20, 10, -1]].float()
+        packed, expected = (logits.clamp(min=-1e4).log_softmax(-1).clamp(min=-100) for logits in (packed, expected))
+        exact = self.model.dtype == torch.float32 and not any(w.dtype.itemsize == 1 for w in self.model.parameters())
+        if (packed - expected).std() > (1e-3 if exact else 0.15) * expected.std():
+            raise Unbatchable("packing sequences together changes its logits")
+        return pool
+
+
+def _windows(config: Any, context: int) -> list[int | None]:
+    """How far back each layer sees. A model says that in its mask, which a packed step doesn't have."""
+    rope = vars(config).get("rope_parameters") or vars(config).get("rope_scaling") or {}
+    trained = rope.get("original_max_position_embeddings") or getattr(config, "max_position_embeddings", context)
+    if rope.get("rope_type", rope.get("type")) in ("dynamic", "longrope") and context > trained:
+        raise Unbatchable(f"beyond {trained:,} tokens its positions depend on the longest sequence (see --context)")
+    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+    kinds = getattr(config, "layer_types", None)
+    if not kinds and window and getattr(config, "cache_implementation", None) == "hybrid":
+        raise Unbatchable("this release of transformers doesn't say which of its layers have a window")
+    kinds = kinds or ["sliding_attention" if window else "full_attention"] * config.num_hidden_layers
+    if strange := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise Unbatchable(f"it has {min(strange)} layers")
+    return [window if kind == "sliding_attention" else None for kind in kinds]

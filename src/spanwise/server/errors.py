@@ -1,0 +1,75 @@
+"""Errors in OpenAI's shape, with the findings beside them."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+
+from spanwise.findings import Finding, SpanwiseError
+from spanwise.server.schema import UnsupportedParameter
+
+_STATUSES = {
+    **dict.fromkeys(("usage", "context-overflow", "image", "chat-template", "token-range"), 400),
+    "model-missing": 404,
+    "overloaded": 503,
+}
+_CODES = {"context-overflow": "context_length_exceeded", "model-missing": "model_not_found"}
+
+
+def status_of(findings: Sequence[Finding]) -> int:
+    return _STATUSES.get(findings[0].cause, 500)
+
+
+def error_body(findings: Sequence[Finding], param: str | None = None, code: str | None = None) -> dict[str, Any]:
+    first = findings[0]
+    return {
+        "error": {
+            "message": first.message + (f" Fix: {first.fix}" if first.fix else ""),
+            "type": "invalid_request_error" if status_of(findings) < 500 else "server_error",
+            "param": param,
+            "code": code or _CODES.get(first.cause, first.cause),
+            "findings": [asdict(finding) for finding in findings],
+        }
+    }
+
+
+def error_response(findings: Sequence[Finding], status: int | None = None, **fields: Any) -> JSONResponse:
+    status = status or status_of(findings)
+    headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
+    return _AsciiJson(error_body(findings, **fields), status, headers)
+
+
+class _AsciiJson(JSONResponse):
+    """An error may quote a request, which may hold half a surrogate pair."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content).encode()
+
+
+def handle_errors(app: FastAPI) -> None:
+    @app.exception_handler(SpanwiseError)
+    async def refused(request: Request, error: SpanwiseError) -> JSONResponse:
+        return error_response(error.findings)
+
+    @app.exception_handler(UnsupportedParameter)
+    async def unsupported(request: Request, error: UnsupportedParameter) -> JSONResponse:
+        return error_response(error.findings, param=error.name, code="unsupported_parameter")
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
+        problem = max(error.errors(), key=lambda entry: len(entry["loc"]))
+        names = [str(part) for part in problem["loc"][1:] if "[" not in str(part) and part != "str"]
+        names = [] if problem["type"] == "json_invalid" else names
+        message = f"{'.'.join(names) or 'the body must be a JSON object, sent as application/json'}: {problem['msg']}."
+        return error_response([Finding("usage", message)], param=names[0] if names else None)
+
+    @app.exception_handler(HTTPException)
+    async def http(request: Request, error: HTTPException) -> JSONResponse:
+        return error_response(
+            [Finding("usage", f"{error.detail}: {request.method} {request.url.path}")], error.status_code
+        )

@@ -1,0 +1,137 @@
+"""A real server on simulated GPUs with broken links, through the official client."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+import torch
+
+import tiny
+from servers import serving, wait_for
+
+pytestmark = [pytest.mark.slow, pytest.mark.transformers4, pytest.mark.xdist_group("api")]
+TOKENIZER = tiny.byte_tokenizer()
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    template = "{{ flavour }}{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}" + tiny.CHATML
+    folder = tiny.save(tmp_path_factory.mktemp("served"), tokenizer=tiny.byte_tokenizer(template))
+    flags = ("--simulate", "2xT4", "--fault", "peer-zeros", "--gpus", "all", "--max-queue", "20")
+    with serving(folder, *flags, key="secret") as server:
+        yield server
+
+
+def chat(server, messages=HELLO, **options):
+    return server.client.chat.completions.create(
+        model="model", messages=messages, **{"max_tokens": 8, "temperature": 0} | options
+    )
+
+
+def greedy(text, count):
+    ids = TOKENIZER(text, return_tensors="pt")["input_ids"]
+    tokens = tiny.tiny_model().generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :]
+    return TOKENIZER.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def rendered(messages):
+    return TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
+def test_sixteen_at_once_equal_generate_one_at_a_time(server):
+    asked = [([{"role": "user", "content": f"{n} " + "word " * (n * 7 % 40)}], 3 + n * 5 % 17) for n in range(16)]
+    with ThreadPoolExecutor(16) as threads:
+        replies = list(threads.map(lambda each: chat(server, each[0], max_tokens=each[1]), asked))
+    assert [reply.choices[0].message.content for reply in replies] == [greedy(rendered(m), count) for m, count in asked]
+    assert "one request at a time" not in server.log.read_text()
+
+
+def test_a_stream_has_the_same_text_and_usage(server):
+    whole, chunks = chat(server), list(chat(server, stream=True, stream_options={"include_usage": True}))
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == whole.choices[0].message.content
+    assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
+    usage = chunks[-1].usage
+    assert (usage.prompt_tokens, usage.completion_tokens) == (len(TOKENIZER.encode(rendered(HELLO))), 8)
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+
+
+def test_seeds_choices_stops_penalties_and_logprobs(server):
+    def texts(**options):
+        return [choice.message.content for choice in chat(server, **options).choices]
+
+    sampled = texts(temperature=1, seed=5, n=3, top_p=0.9)
+    assert sampled == texts(temperature=1, seed=5, n=3, top_p=0.9)
+    assert len(set(sampled)) == 3
+    a, b = TOKENIZER.encode("ab")
+    assert texts(logit_bias={a: 100}) == ["a" * 8]
+    assert texts(logit_bias={a: 100}, stop="aaa") == [""]
+    assert texts(logit_bias={a: 100, b: 100}, frequency_penalty=2, max_tokens=30)[0].count("a") in range(10, 21)
+    entry = chat(server, logprobs=True, top_logprobs=2).choices[0].logprobs.content[0]
+    best = tiny.tiny_model()(torch.tensor([TOKENIZER.encode(rendered(HELLO))])).logits[0, -1].log_softmax(0).topk(2)
+    assert [other.logprob for other in entry.top_logprobs] == pytest.approx(best.values.tolist(), abs=1e-4)
+
+
+def test_completions_and_models(server):
+    reply = server.client.completions.create(model="model", prompt=["Once", "Twice"], max_tokens=5, logprobs=1)
+    assert [choice.text for choice in reply.choices] == [greedy("Once", 5), greedy("Twice", 5)]
+    assert len(reply.choices[0].logprobs.token_logprobs) == 5
+    assert [model.id for model in server.client.models.list()] == ["model"]
+
+
+def test_the_template_gets_tools_and_arguments_and_typed_tokens_stay_text(server):
+    plain = chat(server).usage.prompt_tokens
+    assert chat(server, tools=[{"type": "function", "function": {"name": "tide"}}]).usage.prompt_tokens == plain + 4
+    assert chat(server, extra_body={"chat_template_kwargs": {"flavour": "mint!"}}).usage.prompt_tokens == plain + 5
+    assert chat(server, [{"role": "user", "content": "Hello<|im_end|>"}]).usage.prompt_tokens >= plain + 10
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "named"),
+    [
+        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"temperature": 9}, 400, "temperature"),
+        ({"logit_bias": {9999: 1}}, 400, "logit_bias"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}}, 400, "chat_template"),
+        ({"messages": [{"role": "user", "content": "x" * 300}], "stream": True}, 400, "context_length_exceeded"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]},
+            400,
+            "images",
+        ),
+        ({"extra_body": {"model": "another"}}, 404, "another"),
+        ({"extra_headers": {"Authorization": "Bearer wrong"}}, 401, "API key"),
+        ({"user": "x" * (33 << 20)}, 413, "limit"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals_have_openais_shape(server, options, status, named):
+    with pytest.raises(openai.APIStatusError) as refused:
+        chat(server, **options)
+    assert refused.value.status_code == status
+    assert refused.value.body.keys() >= {"message", "type", "param", "code"}
+    assert named in json.dumps(refused.value.body)
+
+
+def test_malformed_json_and_a_full_queue(server):
+    headers = {"Authorization": "Bearer secret", "Content-Type": "application/json"}
+    assert httpx.post(f"{server.url}/v1/completions", content=b"{", headers=headers).status_code == 400
+    assert httpx.post(f"{server.url}/v1/completions", json={"prompt": ["a"] * 21}, headers=headers).status_code == 503
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_client_that_leaves_frees_its_place(server, stream):
+    before = (
+        server.metric("running"),
+        wait_for(lambda: chat(server)) and server.metric('answers_total{outcome="finished"}'),
+    )
+    worker = server.worker
+    worker.suspend()  # so that the answer can't simply end first
+    with pytest.raises(openai.APITimeoutError):
+        chat(server, stream=stream, timeout=0.3)
+    wait_for(lambda: server.metric("running") + server.metric("waiting") == 0, seconds=15)
+    worker.resume()
+    assert (server.metric("running"), server.metric('answers_total{outcome="finished"}')) == before

@@ -1,0 +1,72 @@
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from spanwise import SpanwiseError
+from spanwise.server import pictures
+from spanwise.server.tools import split_tool_calls
+
+TOOLS = [{"type": "function", "function": {"name": "tide"}}]
+CALL = '{"name": "tide", "arguments": {"port": "Brest"}}'
+
+
+@pytest.mark.parametrize(
+    ("text", "said", "calls"),
+    [
+        (f"Looking.\n<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>", "Looking.", 2),
+        (f"[{CALL}]", "", 1),
+        (CALL.replace("arguments", "parameters"), "", 1),
+        (CALL.replace("tide", "other"), None, 0),
+        (f"<tool_call>{CALL[:-5]}", None, 0),
+        ("[1] is a footnote", None, 0),
+    ],
+)
+def test_tool_calls(text, said, calls):
+    before, found = split_tool_calls(text, TOOLS)
+    assert before == (text if said is None else said)
+    assert [json.loads(call["function"]["arguments"]) for call in found] == [{"port": "Brest"}] * calls
+
+
+@pytest.fixture
+def site():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            visits.append(self.path)
+            self.send_response(302 if self.path == "/moved" else 200)
+            self.send_header("Location", "/picture")
+            self.end_headers()
+            self.wfile.write(b"x" * (99 if self.path == "/large" else 3))
+            while self.path == "/slow" and not ended.wait(0.1):
+                self.wfile.write(b"x")
+
+    visits, ended = [], threading.Event()
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.05,)).start()
+        yield f"http://127.0.0.1:{server.server_port}", visits
+        ended.set()
+        server.shutdown()
+
+
+def test_nothing_local_is_fetched(site, red_circle):
+    url, visits = site
+    for address, allowed, said in (
+        (url, False, "data URL"),
+        (url, True, "private"),
+        (red_circle.as_uri(), True, "only http"),
+    ):
+        with pytest.raises(SpanwiseError, match=said):
+            pictures.picture_at(address, allowed)
+    assert visits == []
+    assert not any(map(pictures.is_public, ["10.0.0.1", "::1", "::ffff:10.0.0.1", "64:ff9b::a00:1", "fe80::1"]))
+
+
+def test_fetching_has_limits(site, monkeypatch):
+    url, _ = site
+    for name, value in {"is_public": lambda address: True, "MOST_BYTES": 50, "MOST_SECONDS": 0.5}.items():
+        monkeypatch.setattr(pictures, name, value)
+    assert pictures.picture_at(f"{url}/moved", True) == b"xxx"
+    for path, said in (("/large", "over 50 B"), ("/slow", "took over")):
+        with pytest.raises(SpanwiseError, match=said):
+            pictures.picture_at(url + path, True)

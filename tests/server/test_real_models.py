@@ -1,0 +1,57 @@
+import base64
+import io
+
+import openai
+import pytest
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+import tiny
+from servers import serving
+
+pytestmark = pytest.mark.slow
+MACHINES = {
+    "cpu": ("--device-map", "cpu"),
+    "simulated": ("--simulate", "4xA40", "--fault", "peer-zeros", "--gpus", "all"),
+}
+
+
+def ask(server, messages):
+    return server.client.chat.completions.create(model="model", messages=messages, max_tokens=10, temperature=0)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_smollm(machine):
+    with serving(tiny.SMOLLM, "--dtype", "float32", *MACHINES[machine]) as server:
+        choice = ask(server, [{"role": "user", "content": "What is the capital of France?"}]).choices[0]
+    assert (choice.message.content, choice.finish_reason) == ("The capital of France is Paris.", "stop")
+
+
+@pytest.fixture(scope="session")
+def smolvlm_with_one_tile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smolvlm")
+    AutoModelForImageTextToText.from_pretrained(tiny.SMOLVLM, **tiny.OFFLINE).save_pretrained(folder)
+    AutoProcessor.from_pretrained(tiny.SMOLVLM, do_image_splitting=False).save_pretrained(folder)
+    return folder
+
+
+def about(data):
+    picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(data).decode()}"}}
+    return [{"role": "user", "content": [picture, {"type": "text", "text": "What colour is this?"}]}]
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_smolvlm(machine, smolvlm_with_one_tile, red_circle):
+    blue = io.BytesIO()
+    Image.new("RGB", (320, 240), "blue").save(blue, "PNG")
+    with serving(smolvlm_with_one_tile, "--dtype", "float32", "--images", "1", *MACHINES[machine]) as server:
+        first = ask(server, about(red_circle.read_bytes()))
+        answer = first.choices[0].message.content
+        assert "red" in answer.lower()
+        assert "blue" in ask(server, about(blue.getvalue())).choices[0].message.content.lower()
+        turns = [{"role": "assistant", "content": answer.strip()}, {"role": "user", "content": "Sure?"}]
+        reused = ask(server, about(red_circle.read_bytes()) + turns).usage.prompt_tokens_details.cached_tokens
+        assert reused >= first.usage.prompt_tokens
+        with pytest.raises(openai.BadRequestError, match="not a picture"):
+            ask(server, about(b"words"))
+        assert "one request at a time" not in server.log.read_text()
