@@ -2,7 +2,8 @@
 
 python benchmarks/serving.py
 
-Every answer has 48 tokens, and every prompt is new to the server. Each figure is the best of its rounds.
+Every answer has 48 tokens, and every question is new to the server. Prompts begin with the template's own system
+prompt, which a server may reuse; in the "unshared" runs each has another. Each figure is the best of its rounds.
 """
 
 import itertools
@@ -49,13 +50,15 @@ def peer(*flags):
         process.wait()
 
 
-def throughput(client, model, clients):
+def throughput(client, model, clients, shared=True):
     """New tokens a second, by the server's own count."""
 
     def ask(_):
-        # The number comes first, so that no server can reuse much of an earlier prompt.
-        messages = [{"role": "system", "content": f"{next(_numbers)}. You are a helpful assistant."}]
-        messages.append({"role": "user", "content": "Write a long story about a lighthouse keeper and the sea."})
+        number = next(_numbers)
+        messages = [] if shared else [{"role": "system", "content": f"{number}. You are a helpful assistant."}]
+        messages.append(
+            {"role": "user", "content": f"{number}. Write a long story about a lighthouse keeper and the sea."}
+        )
         reply = client.chat.completions.create(model=model, messages=messages, max_tokens=NEW_TOKENS, temperature=0)
         assert reply.usage.completion_tokens == NEW_TOKENS
         return NEW_TOKENS
@@ -66,7 +69,7 @@ def throughput(client, model, clients):
             return sum(threads.map(ask, range(clients))) / (time.perf_counter() - start)
 
     ask(None)
-    return max(one_round() for _ in range(ROUNDS if clients > 1 else 2 * ROUNDS))
+    return max(one_round() for _ in range(ROUNDS))
 
 
 def first_token_seconds(client, messages):
@@ -93,23 +96,25 @@ def follow_up(client):
     return first_token_seconds(client, seen + rest), first_token_seconds(client, opening() + rest)
 
 
+def throughputs(name, client, model):
+    one, many, unshared = (throughput(client, model, *load) for load in ((1,), (16,), (16, False)))
+    print(f"{name}: {one:.1f} tokens/s with 1 client, {many:.1f} with 16, {unshared:.1f} with 16 unshared", flush=True)
+    return one, many, unshared
+
+
 def main():
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     with serving(MODEL, "--dtype", "float32") as server:
-        ours = [throughput(server.client, "model", clients) for clients in (1, 16)]
+        ours = throughputs("spanwise serve", server.client, "model")
         (reused, length), (fresh, _) = follow_up(server.client)
-    print(f"spanwise serve: {ours[0]:.1f} tokens/s with 1 client, {ours[1]:.1f} with 16", flush=True)
-    print(
-        f"first token after {length} tokens: {reused:.2f} s reused, {fresh:.2f} s not: {fresh / reused:.1f} times",
-        flush=True,
-    )
+    print(f"first token after {length} tokens: {reused:.2f} s reused, {fresh:.2f} s not: {fresh / reused:.1f} times")
     with peer("--continuous-batching") as client:
-        batching = [throughput(client, MODEL, clients) for clients in (1, 16)]
+        theirs = throughputs("transformers serve --continuous-batching", client, MODEL)
     with peer() as client:
         plain = throughput(client, MODEL, 1)
-    print(f"transformers serve --continuous-batching: {batching[0]:.1f} with 1 client, {batching[1]:.1f} with 16")
     print(f"transformers serve: {plain:.1f} with 1 client")
-    print(f"ratio with 16 clients: {ours[1] / batching[1]:.2f}; with 1: {ours[0] / max(plain, batching[0]):.2f}")
+    ratios = ours[0] / max(plain, theirs[0]), ours[1] / theirs[1], ours[2] / theirs[2]
+    print("ratios: {:.2f} with 1 client, {:.2f} with 16, {:.2f} with 16 unshared".format(*ratios))
 
 
 if __name__ == "__main__":

@@ -35,6 +35,10 @@ class Scheduler:
             self._say_why_not(reason)
 
     @property
+    def batches(self) -> bool:
+        return self._batcher is not None
+
+    @property
     def busy(self) -> bool:
         return bool(self.waiting or (self._batcher and self._batcher.running))
 

@@ -128,19 +128,22 @@ class Engine:
                 return _lost(f"ended with status {worker.stop()}", "if it was killed for lack of memory, dmesg says so")
             if isinstance(message, SpanwiseError):
                 return Failed(tuple(message.findings), lost=True)
-            number, event = message
-            if number is not None:
-                self._deliver(number, event)
-            elif isinstance(event, Failed):
-                return event
-            elif isinstance(event, Finding):
-                self._notify(event)
-            elif isinstance(event, Ready):
-                with self._lock:
-                    self.model, self.ready = event, True
-                    for number, ticket in self._tickets.items():
-                        self._send(number, ticket.request)
-                self._settled.set()
+            for number, event in message:
+                if number is not None:
+                    self._deliver(number, event)
+                elif isinstance(event, Failed):
+                    return event
+                elif isinstance(event, Finding):
+                    self._notify(event)
+                elif isinstance(event, Ready):
+                    self._resume(event)
+
+    def _resume(self, model: Ready) -> None:
+        with self._lock:
+            self.model, self.ready = model, True
+            for number, ticket in self._tickets.items():
+                self._send(number, ticket.request)
+        self._settled.set()
 
     def _deliver(self, number: int, event: Event) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
 """The child process that holds the model. One thread turns requests into prompts while the other computes.
 
-It receives `(number, Request)`, or `(number, None)` to cancel. It sends `(number, event)`, with None for the number
-of what concerns no one request; an event of None is a sign of life.
+It receives `(number, Request)`, or `(number, None)` to cancel. It sends lists of `(number, event)`, with None for the
+number of what concerns no one request; an event of None is a sign of life.
 """
 
 import gc
@@ -16,7 +16,7 @@ import transformers
 
 from spanwise.children import Channel
 from spanwise.engine.draft import Draft
-from spanwise.engine.messages import Accepted, Event, Failed, Finished, Ready, Request
+from spanwise.engine.messages import Accepted, Event, Failed, Finished, Piece, Ready, Request
 from spanwise.engine.prompts import Prompt, Prompter
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.supervisor import Job
@@ -33,7 +33,7 @@ def serve(channel: Channel, job: Job) -> None:
         try:
             Worker(channel, job).run()
         except Exception as error:
-            channel.send((None, Failed(_findings_of(error, job.debug), lost=True)))
+            channel.send([(None, Failed(_findings_of(error, job.debug), lost=True))])
 
 
 class Worker:
@@ -41,6 +41,8 @@ class Worker:
         self._channel, self._job = channel, job
         self._drafts: dict[int, Draft] = {}
         self._arrived = threading.Event()
+        self._outbox: list[tuple[int | None, Any]] = []
+        self._sending = threading.Lock()
 
         loader = Loader.prepare(job.model, job.options)
         loader.check()
@@ -71,7 +73,8 @@ class Worker:
         while True:
             self._arrived.clear()
             if self._scheduler.busy:
-                self._scheduler.step()
+                with torch.inference_mode():
+                    self._scheduler.step()
             else:
                 self._arrived.wait(1)
             self._send(None, None)
@@ -104,7 +107,12 @@ class Worker:
         self._send(number, event)
 
     def _send(self, number: int | None, event: Any) -> None:
-        self._channel.send((number, event))
+        """A batch's pieces go out together at the end of its step, so that the parent wakes once."""
+        with self._sending:
+            self._outbox.append((number, event))
+            if not (isinstance(event, Piece) and self._scheduler.batches):
+                self._channel.send(self._outbox)
+                self._outbox = []
 
     def _failure(self, error: Exception) -> Failed:
         if "CUDA error" in str(error):

@@ -41,7 +41,9 @@ async def chat_completions(asked: ChatCompletion, request: fastapi.Request) -> f
         (asked.top_logprobs or 0) if asked.logprobs else None,
     )
     requests = [Request(tuple(messages), asked.sampling(n, longest, logprobs), arguments) for n in range(asked.n or 1)]
-    return await Reply(service.submit(requests), _ChatForm(tools), asked, asked.model or service.names[0]).send(request)
+    return await Reply(
+        service.submit(requests, bool(asked.stream)), _ChatForm(tools), asked, asked.model or service.names[0]
+    ).send(request)
 
 
 def check_length(characters: int, model: Ready) -> None:

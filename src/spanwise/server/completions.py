@@ -21,7 +21,9 @@ async def completions(asked: TextCompletion, request: fastapi.Request) -> fastap
     check_length(max(map(len, prompts)), service.model(asked.model))
     samplings = [asked.sampling(n, asked.max_tokens, asked.logprobs) for n in range(asked.n or 1)]
     service.require_room(len(prompts) * len(samplings))
-    flight = service.submit([Request(prompt, sampling) for prompt in prompts for sampling in samplings])
+    flight = service.submit(
+        [Request(prompt, sampling) for prompt in prompts for sampling in samplings], bool(asked.stream)
+    )
     return await Reply(flight, _TextForm(), asked, asked.model or service.names[0]).send(request)
 
 

@@ -38,17 +38,19 @@ class Service:
         if self.engine.load()[1] + answers > self.most_waiting:
             raise refusal("overloaded", f"the queue is full: it holds {self.most_waiting} answers.", "try again soon")
 
-    def submit(self, requests: Sequence[Request]) -> "Flight":
+    def submit(self, requests: Sequence[Request], streams: bool) -> "Flight":
         self.require_room(len(requests))
-        return Flight(self, requests)
+        return Flight(self, requests, streams)
 
 
 class Flight:
     """The choices of one HTTP request, from submission until they end or `close` cancels them."""
 
-    def __init__(self, service: Service, requests: Sequence[Request]) -> None:
+    def __init__(self, service: Service, requests: Sequence[Request], streams: bool) -> None:
         self._metrics, self._loop = service.metrics, asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
+        self._streams = streams
+        self._held: list[tuple[int, Event]] = []
         self._since: float | None = time.monotonic()  # until the first token
         self.choices = self.unfinished = len(requests)
         self._cancels = [service.engine.submit(each, partial(self._put, index)) for index, each in enumerate(requests)]
@@ -60,10 +62,7 @@ class Flight:
             index, event = await asyncio.wait_for(self._events.get(), timeout) if waiting else self._events.get_nowait()
         except asyncio.TimeoutError:
             return None
-        if isinstance(event, Piece) and self._since is not None:
-            self._metrics.first_token.observe(time.monotonic() - self._since)
-            self._since = None
-        elif isinstance(event, Finished):
+        if isinstance(event, Finished):
             self.unfinished -= 1
             self._metrics.count(event)
         elif isinstance(event, Failed):
@@ -78,4 +77,15 @@ class Flight:
         self.unfinished = 0
 
     def _put(self, index: int, event: Event) -> None:
-        self._loop.call_soon_threadsafe(self._events.put_nowait, (index, event))
+        """In the engine's thread. Text that nobody streams waits for a later event, and doesn't wake the loop."""
+        if isinstance(event, Piece) and self._since is not None:
+            self._metrics.first_token.observe(time.monotonic() - self._since)
+            self._since = None
+        self._held.append((index, event))
+        if self._streams or not isinstance(event, Piece):
+            self._loop.call_soon_threadsafe(self._queue, self._held)
+            self._held = []
+
+    def _queue(self, arrivals: list[tuple[int, Event]]) -> None:
+        for arrival in arrivals:
+            self._events.put_nowait(arrival)
