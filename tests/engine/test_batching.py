@@ -26,7 +26,7 @@ def reraise(error):
 
 
 @torch.no_grad()
-def assert_answers_as_generate(model, prompts, monkeypatch):
+def assert_answers_as_generate(model, prompts, monkeypatch, context=128, contexts=4):
     """Returns the notes, the drafts, and the most that ran at once."""
     monkeypatch.setattr(batcher, "SHARED_CHUNK", 7)
     monkeypatch.setattr(batcher, "LONE_CHUNK", 16)
@@ -35,12 +35,12 @@ def assert_answers_as_generate(model, prompts, monkeypatch):
     notes, drafts, most = [], [], 0
     with spanwise.simulate("2xA40", ["peer-zeros"]) as rig:
         shares = [SimpleNamespace(index=index, available=2**24, weights=0, activations=0) for index in (0, 1)]
-        plan = SimpleNamespace(gpus=shares, context=128, longest_context=None, batch=1)
-        scheduler = Scheduler(spanwise.place(model, "all"), plan, 4, notes.append, reraise)
+        plan = SimpleNamespace(gpus=shares, context=context, longest_context=None, batch=1)
+        scheduler = Scheduler(spanwise.place(model, "all"), plan, contexts, notes.append, reraise)
         for inputs in prompts:  # each joins a step after the one before
             message = Message("user", "", (b"picture",) if len(inputs) > 2 else ())
             drafts.append(
-                Draft(Request((message,), Sampling(5)), Prompt(inputs), PROMPTER, None, 128, lambda event: None)
+                Draft(Request((message,), Sampling(5)), Prompt(inputs), PROMPTER, None, context, lambda event: None)
             )
             scheduler.waiting.append(drafts[-1])
             scheduler.step()
@@ -71,6 +71,18 @@ def test_batched(family, settings, monkeypatch):
     model = tiny.tiny_model(family, num_hidden_layers=4, **settings)
     notes, drafts, most = assert_answers_as_generate(model, text(3, 5, 1, 50, 70), monkeypatch)
     assert (notes, most > 1, drafts[-1].reused >= 50) == ([], True, True)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2_5_vl"])
+def test_in_a_full_pool_the_newest_answer_is_set_aside_and_goes_on_later(family, monkeypatch):
+    model, inputs = shrunken.build(family)
+    late = {"attention_mask": torch.ones_like(inputs["input_ids"][:1])} | inputs if family != "llama" else text(9)[0]
+    first = {name: value.flip(1) for name, value in text(40)[0].items()}
+    make_room, set_aside = batcher.Batcher.make_room, []
+    monkeypatch.setattr(batcher, "ANSWER_ROOM", 1)
+    monkeypatch.setattr(batcher.Batcher, "make_room", lambda self: set_aside.append(make_room(self)) or set_aside[-1])
+    assert_answers_as_generate(model, [first, late, late], monkeypatch, 45 + late["input_ids"].shape[1], contexts=1)
+    assert any(draft.written for drafts in set_aside for draft in drafts)
 
 
 @pytest.mark.parametrize("family", ["mamba2", "lfm2", "bloom", "gpt_oss"])

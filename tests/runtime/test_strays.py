@@ -1,6 +1,7 @@
 """Whatever a model's own code sends across GPUs arrives, by the safe route."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -102,6 +103,13 @@ def test_habit(machine, habit, mode):
     model = MODELS[habit]()
     with mode():
         assert_same_when_placed(machine, model)
+
+
+def test_a_copy_that_outlives_its_model_is_guarded_too(machine):
+    model, hidden = MODELS["to"](), torch.rand(2, 8)
+    twin = copy.deepcopy(spanwise.place(copy.deepcopy(model), gpus="all"))
+    gc.collect()
+    machine.assert_same(twin(hidden), model(hidden))
 
 
 def test_a_parameter_tied_across_blocks(machine):

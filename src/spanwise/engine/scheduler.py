@@ -58,6 +58,7 @@ class Scheduler:
     def _step_batch(self, batcher: Batcher) -> None:
         for sequence in [each for each in batcher.running if each.draft.done]:
             batcher.remove(sequence, remember=True)
+        self.waiting.extendleft(batcher.make_room())
         self._admit(batcher)
         if not batcher.running:
             self._batcher = None if self._retiring else batcher
@@ -72,7 +73,12 @@ class Scheduler:
                     sequence.draft.fail(failure)
 
     def _admit(self, batcher: Batcher) -> None:
-        while self.waiting and not self._retiring and (sequence := batcher.reserve(self.waiting[0])):
+        """While batching is being given up, only answers that were set aside come back."""
+        while (
+            self.waiting
+            and (not self._retiring or self.waiting[0].written)
+            and (sequence := batcher.reserve(self.waiting[0]))
+        ):
             draft = self.waiting.popleft()
             draft.emit(Started())
             try:

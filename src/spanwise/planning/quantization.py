@@ -83,6 +83,9 @@ class Quantization:
             fix = "use newer GPUs" + (", or the original weights with --quantize 8bit or 4bit" if self.stored else "")
             yield Finding("quantization", message + outcome, fix, severity)
 
+    def runs_on(self, gpus: Sequence[Gpu]) -> bool:
+        return all(gpu.capability >= _format(self.method, self.bits).lowest for gpu in gpus)
+
     def is_expanded(self, gpus: Sequence[Gpu]) -> bool:
         return _format(self.method, self.bits).expands and (not gpus or any(self.check(gpus)))
 

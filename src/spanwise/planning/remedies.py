@@ -42,8 +42,7 @@ def remedies(site: Site, context: int, spare: Sequence[Gpu], quantized: Callable
             continue
         demand = quantized(name)
         assert demand.quantization
-        supported = not any("capability" in finding.message for finding in demand.quantization.check(site.gpus))
-        if supported and replace(site, demand=demand).lay_out(context).fits:
+        if demand.quantization.runs_on(site.gpus) and replace(site, demand=demand).lay_out(context).fits:
             yield f"--quantize {name}"
 
     if more := _more_gpus(site, context, spare):

@@ -15,7 +15,7 @@ from spanwise.planning.blocks import named_tensors
 from spanwise.runtime.ferry import map_tensors, memory_of, tensors_in
 from spanwise.runtime.net import Net, is_device_mismatch
 from spanwise.runtime.rewind import Rewind, layer_index, rewind_point
-from spanwise.runtime.routes import move, proven_links
+from spanwise.runtime.routes import move, proven_links, safe_copies
 from spanwise.torch_internals import innermost_mode, pop_mode, push_mode
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -197,13 +197,14 @@ def _current(device: torch.device) -> AbstractContextManager[Any]:
 
 @contextmanager
 def _netted(entry: Wrapper) -> Iterator[Net]:
-    outer, net = _thread.net, Net(entry.module, entry.device)
+    outer, net, conduct = _thread.net, Net(entry.module, entry.device), entry.conduct
     _thread.net = net
     try:
         with (
             _current(entry.device),
-            setting(asked_kernel, entry.conduct.attention),
-            setting(proven_links, entry.conduct.links),
+            setting(asked_kernel, conduct.attention),
+            setting(proven_links, conduct.links),
+            nullcontext() if conduct.compiles else safe_copies.held(),  # a copy of a model may outlive the model's hold
             net,
         ):
             yield net

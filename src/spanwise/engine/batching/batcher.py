@@ -21,12 +21,13 @@ from spanwise.planning.plan import Plan
 MOST_SEQUENCES = 64
 # Prompt tokens in one step: few while other answers wait on it, more when none does.
 SHARED_CHUNK, LONE_CHUNK = 256, 1024
+ANSWER_ROOM = 512  # tokens that an answer is given room for at a time
 
 
 @dataclass(eq=False)
 class Sequence:
     draft: Draft
-    slots: Slots  # for the prompt and the longest answer, so that a sequence never runs out partway
+    slots: Slots
     computed: int
     pictures: Pictures
     embeddings: Tensor | None = None  # of a prompt with pictures, on the CPU, until it has been read
@@ -56,12 +57,13 @@ class Batcher:
         images = [image for message in messages for image in message.images]
         digests = tuple(hashlib.sha256(image).digest() for image in images[draft.prompt.dropped_images :])
         memory = self._table.recall(draft.tokens, digests)
-        slots = self._table.take(memory.slots, draft.prompt.length + draft.room - 1)
+        slots = self._table.take(memory.slots, _wanted(draft))
         if slots is None:
             return None
-        draft.reused = len(memory.slots)
-        seen = memory.pictures.digests == digests and draft.reused >= memory.pictures.end
-        self.running.append(Sequence(draft, slots, draft.reused, memory.pictures if seen else Pictures(digests, -1)))
+        known = len(memory.slots)
+        draft.reused = draft.reused if draft.written else known
+        seen = memory.pictures.digests == digests and known >= memory.pictures.end
+        self.running.append(Sequence(draft, slots, known, memory.pictures if seen else Pictures(digests, -1)))
         return self.running[-1]
 
     def admit(self, sequence: Sequence) -> None:
@@ -73,9 +75,25 @@ class Batcher:
             embeddings, positions = embed_prompt(self._model, self._packed.model, model_inputs(self._model, draft))
             rows = len(self._packed.model.get_input_embeddings().weight)
             as_text = self._packed.embed([token if token < rows else 0 for token in draft.tokens])
-            end = int((embeddings != as_text).any(-1).nonzero().max()) + 1
-            sequence.pictures = Pictures(digests, end, int(positions.max()) + 1 - len(embeddings))
-            sequence.embeddings, sequence.positions = embeddings.cpu(), positions
+            length = len(embeddings)  # less than all, for an answer that was set aside
+            end = int((embeddings != as_text[:length]).any(-1).nonzero().max()) + 1
+            sequence.pictures = Pictures(digests, end, int(positions.max()) + 1 - length)
+            later = torch.arange(length, len(as_text)).expand(len(positions), -1) + sequence.pictures.shift
+            sequence.embeddings = torch.cat([embeddings, as_text[length:]]).cpu()
+            sequence.positions = torch.cat([positions, later], dim=1)
+
+    def make_room(self) -> list[Draft]:
+        """For every answer's next token. If the pool is full, the newest are set aside, and returned to wait."""
+        set_aside = []
+        for sequence in list(self.running):
+            while sequence in self.running and len(sequence.slots) < len(sequence.draft.tokens):
+                more = self._table.take(sequence.slots[:0], _wanted(sequence.draft) - len(sequence.slots))
+                if more is None:
+                    set_aside.append(self.running[-1].draft)
+                    self.remove(self.running[-1], remember=True)
+                else:
+                    sequence.slots = np.concatenate([sequence.slots, more])
+        return set_aside
 
     def step(self) -> None:
         writing = sorted((each for each in self.running if each.pending == 1), key=lambda each: -each.computed)
@@ -106,6 +124,11 @@ class Batcher:
             return Chunk(run, tokens, torch.arange(start, stop)[None] + sequence.pictures.shift)
         embeddings = sequence.embeddings[start:stop].to(self._packed.model.device)
         return Chunk(run, tokens, sequence.positions[:, start:stop], embeddings)
+
+
+def _wanted(draft: Draft) -> int:
+    """Slots for its tokens so far and some more. An answer's last token is never read, so it needs none."""
+    return len(draft.tokens) + min(draft.room - draft.written, ANSWER_ROOM) - 1
 
 
 def _pool_size(plan: Plan, trial: Pool, wanted: int) -> int:

@@ -31,7 +31,7 @@ class Chunk:
 class PackedModel:
     def __init__(self, model: Any, context: int) -> None:
         """Raises `Unbatchable`."""
-        inner = getattr(model, "language_model", None)
+        inner: Any = getattr(model, "language_model", None)
         self.model: Any = inner if hasattr(inner, "generate") else model  # the part that has the head
         self._config, self._context = self.model.config.get_text_config(), context
         ALL_ATTENTION_FUNCTIONS[_NAME] = packed_attention
