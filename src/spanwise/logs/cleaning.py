@@ -16,7 +16,7 @@ _ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n(?!n[\\/]|etworking|umpy|vidia)|<br ?/?
 # Where a line began before the log was flattened onto one.
 _START = re.compile(
     r"""(?<=[ \t])(?=File "|File [~/]|Cell In ?\[|Traceback \(most|During handling of|The above exception|-{1,4}> ?\d"""
-    r"|[\w.]{0,60}(?:Error|Exception): |[\w./]{1,120}\.cuh?:\d+: )"
+    r"|[\w.]{0,60}(?:Error|Exception): |AssertionError$|[\w./]{1,120}\.cuh?:\d+: )"
 )
 _PREFIX = re.compile(
     r"(?:[ \t]{0,4}(?:"

@@ -19,6 +19,9 @@ _WIDTH = 200
 _CONTINUATION = 200  # lines after an exception that may still be its message, which can print whole tensors
 _ABOUT_TENSORS = re.compile(r"(?i)tensor|dimension|shape|size|index|length|allocate|function arguments")
 _ONE_SYMBOL = re.compile(r"!{12,}")  # token 0 in many vocabularies, which wins when every logit is NaN
+_SAME_WORD = re.compile(
+    r"(?i)\b(?!nan|none|true|false|null|ok|sys|node|p[hix][bx]|inf|yes|no\b)([a-z]{2,12})(?: \1\b){4,40}"
+)
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ def rank(messages: list[Message]) -> list[Finding]:
 
 def _hits(messages: list[Message], facts: dict[Fact, str]) -> Iterator[_Hit]:
     text = "\n".join(message.text for message in messages)
+    text = _SAME_WORD.sub(lambda run: "sameword".ljust(len(run[0])), text)
     text = words(_ONE_SYMBOL.sub(lambda run: " onesymbol".ljust(len(run[0])), text))
     starts = [0, *accumulate(len(message.text) + 1 for message in messages)]
     for rule in RULES:
