@@ -11,6 +11,7 @@ from spanwise.units import parse_size
 GpuChoice = Sequence[int] | Literal["all"] | None
 MemoryLimits = Mapping[int | str, int | str] | int | str | None
 
+DEFAULT_CONTEXT = 4096
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 ATTENTIONS = ("auto", "flash", "sdpa", "eager")
 LINKS = ("host", "direct")

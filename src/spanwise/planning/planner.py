@@ -1,29 +1,26 @@
 """Makes every automatic choice, each with its reason, from descriptions of a model and a machine."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
-import psutil
-
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.checkpoint.tokens import check_tokens
-from spanwise.checkpoint.weights import check_weights, match_weights
-from spanwise.findings import Finding, SpanwiseError, by_severity
+from spanwise.checkpoint.weights import match_weights
+from spanwise.findings import Finding, by_severity
 from spanwise.machine.gpus import Gpu
+from spanwise.options import DEFAULT_CONTEXT
+from spanwise.planning.checks import check_checkpoint, check_layout
 from spanwise.planning.choice import candidates, check_kernels
-from spanwise.planning.demand import Demand, undecided_experts
+from spanwise.planning.demand import Demand
 from spanwise.planning.layout import Layout, Site
 from spanwise.planning.plan import Plan
 from spanwise.planning.precision import choose_attention, choose_dtype
 from spanwise.planning.quantization import Quantization
+from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import remedies, too_large
 from spanwise.planning.samples import Samples
 from spanwise.planning.user_map import mend_map, parse_map
-from spanwise.units import counted, format_size
-from spanwise.versions import installed
 
-DEFAULT_CONTEXT = 4096
 _NO_LIMIT = 131_072  # as far as the search goes for a model that states no limit
 
 
@@ -34,26 +31,27 @@ class Planner:
         self._context = options.context or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
         self._images = (1 if options.images is None else options.images) if checkpoint.takes_images else 0
         self._samples = Samples(checkpoint, options.batch, self._images)
-        self._findings: list[Finding] = []
-        self._reasons: dict[str, str] = {}
         self._skeleton = cache(
             lambda dtype: checkpoint.skeleton(dtype, "eager" if options.attention == "eager" else None)
         )
         self._demands: dict[tuple[str, str | None], Demand] = {}
         self._model = self._skeleton(self._dtype(()))
         self._matches = match_weights(checkpoint, self._model)
-        self._findings += self._check_checkpoint()
+        self._findings = list(check_checkpoint(checkpoint, self._model, self._matches))
 
     def plan(self) -> tuple[Plan, Demand]:
         site, layout = self._choose() if self._options.device_map is None else self._follow_map()
         longest = self._stretch(site, layout)
         if longest and longest > self._context and self._options.device_map is None and site.gpus:
             layout = site.measure(site.lay_out(longest).device_map, self._context)  # a split that holds for both
-        self._findings += self._check_layout(site, layout)
+        if site.gpus or self._options.device_map is None:
+            self._findings += check_kernels(self._machine, site.gpus, self._options)
+        self._findings += check_layout(self._checkpoint, site, layout)
         dtype = choose_dtype(self._checkpoint, site.gpus)
         attention = choose_attention(self._options.attention, dtype.value, site.gpus)
         self._findings += (*dtype.findings, *attention.findings)
-        self._explain(site, layout, longest, {"dtype": dtype.reason, "attention": attention.reason})
+        reasons = dict(placement_reasons(site, layout, self._context), dtype=dtype.reason, attention=attention.reason)
+        reasons.update(size_reasons(site, self._context, longest))
         quantization = site.demand.quantization
         plan = Plan(
             model=self._checkpoint.name,
@@ -68,7 +66,7 @@ class Planner:
             gpus=layout.shares,
             cpu_weights=layout.cpu_weights,
             longest_context=longest,
-            reasons=self._reasons,
+            reasons=reasons,
             findings=by_severity(self._findings),
         )
         return plan, site.demand
@@ -134,78 +132,3 @@ class Planner:
         if layout.cpu_weights or limit <= self._context:
             return self._context
         return site.longest_context(self._context, limit, layout.device_map if self._options.device_map else None)
-
-    def _check_checkpoint(self) -> Iterator[Finding]:
-        checkpoint, options = self._checkpoint, self._options
-        quantization = Quantization.of(checkpoint, None)
-        packed = bool(quantization and quantization.stored)
-        yield from check_weights(checkpoint, self._model, self._matches, packed)
-        try:
-            yield from check_tokens(checkpoint, self._model)
-        except SpanwiseError as error:
-            yield from error.findings
-        else:
-            tiling = getattr(checkpoint.processor, "image_processor", checkpoint.family)
-            if options.max_tiles and not {"max_patches", "most_tiles"} & set(dir(tiling)):
-                yield Finding("image", "--max-tiles is ignored: this model has no such setting.", severity="warning")
-        if quantization and options.quantize:
-            message = f"--quantize {options.quantize} is ignored: the model is in {quantization.title} already."
-            yield Finding("quantization", message, severity="warning")
-        if "gguf_file" in checkpoint.model_arguments:
-            message = "transformers expands a GGUF file to full size, and it is planned so."
-            yield Finding("quantization", message, "llama.cpp keeps it quantized", "warning")
-        if checkpoint.adapter:
-            yield from checkpoint.adapter_headers.findings
-            if not checkpoint.adapter_headers.files:
-                yield Finding("model-missing", f"there is no adapter_model.safetensors in {checkpoint.adapter.name}.")
-            if installed("peft") is None:
-                yield Finding("package-missing", "an adapter needs peft, not installed here.", "pip install peft")
-        if self._context > (limit := checkpoint.context_limit or self._context):
-            message = f"the context of {self._context:,} tokens is beyond the {limit:,} that the model was made for."
-            yield Finding("context-overflow", message, f"--context {limit}", "warning")
-
-    def _check_layout(self, site: Site, layout: Layout) -> Iterator[Finding]:
-        if site.gpus or self._options.device_map is None:
-            yield from check_kernels(self._machine, site.gpus, self._options)
-        if quantization := Quantization.of(self._checkpoint, self._options.quantize):
-            yield from quantization.check(site.gpus)
-            if quantization.stored and site.gpus and layout.cpu_weights:
-                message = f"blocks that are stored in {quantization.title} can't be offloaded to the CPU."
-                yield Finding("quantization", message, "use more GPUs, or the original weights")
-        for caveat in layout.caveats:
-            yield Finding("estimate", f"memory beyond the weights is an estimate: {caveat}.", severity="note")
-        host = psutil.virtual_memory().total
-        size = format_size(layout.cpu_weights)
-        beyond = f" That is more than this machine's {format_size(host)} of memory." * (layout.cpu_weights > host)
-        if layout.cpu_weights and site.gpus:
-            yield Finding(
-                "offload", f"{size} of the weights run on the CPU, much more slowly.{beyond}", severity="warning"
-            )
-        elif beyond:
-            fix = "use GPUs; to plan for some, add --simulate 2xRTX4090"
-            yield Finding("out-of-memory", f"the weights take {size}.{beyond}", fix)
-
-    def _explain(self, site: Site, layout: Layout, longest: int | None, precision: dict[str, str]) -> None:
-        options, reasons, context = self._options, self._reasons, counted(self._context, "token")
-        if options.device_map is not None:
-            reasons["gpus"] = "as the device map has them"
-        elif site.gpus:
-            fewest = f"the fewest that hold {context}" if layout.fits and not layout.cpu_weights else "all there are"
-            reasons["gpus"] = fewest if options.gpus is None else "as asked"
-            reasons["split"] = "whole blocks in order, with the fullest GPU as empty as it can be"
-        if len(site.gpus) > 1:
-            direct = "each is tested at loading, and used if it passes"
-            reasons["links"] = direct if options.links == "direct" else "through the host, which no bad link can affect"
-        reasons |= precision
-        if site.demand.quantization:
-            kept = site.demand.weights.total - sum(
-                site.demand.weights.by_name.get(f"{name}.weight", 0) for name in site.demand.quantized
-            )
-            rest = f"the language model's linear layers; the other {format_size(kept)} stay full-size"
-            reasons["quantization"] = "as saved" if site.demand.quantization.stored else rest
-        if undecided_experts(site.demand.model) and "experts_implementation" not in options.from_pretrained:
-            reasons["experts"] = "grouped_mm, since the other kernel copies an expert for each token"
-        chosen = "the default" if self._context == DEFAULT_CONTEXT else "the model's limit"
-        reasons["context"] = "as asked" if options.context else chosen
-        if longest and longest > self._context and site.gpus:
-            reasons["context"] += f"; up to {longest:,} fit on these GPUs"
