@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw
 
 import spanwise
 import tiny
+from spanwise.patching import SharedPatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -19,6 +20,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no real GPU")
+
+
+@pytest.fixture(autouse=True)
+def _own_patches():
+    """A model holds patches until it is collected, which may be in the middle of a later test."""
+    with SharedPatch.scope():
+        yield
 
 
 @dataclass

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_killed_and_rerun_it_has_every_row_once(llama_folder, tmp_path):
-    rows = [json.dumps({"id": f"q{n}", "prompt": f"Question {n}", "max_tokens": 4 + n % 9}) for n in range(300)]
+    rows = [json.dumps({"id": f"q{n}", "prompt": f"Question {n}", "max_tokens": 4 + n % 9}) for n in range(900)]
     rows[:4] = [
         "{broken",
         '{"prompt": "x", "image": "absent.png"}',
@@ -25,16 +25,16 @@ def test_killed_and_rerun_it_has_every_row_once(llama_folder, tmp_path):
         wait_for(lambda: output.exists() and output.read_bytes().count(b"\n") > 10)
         first.kill()
     before = output.read_bytes()
-    assert before.count(b"\n") < 299
+    assert before.count(b"\n") < 899
     output.write_bytes(before + b'{"version": 1, "li')
 
     assert tiny.spanwise_command(*arguments).returncode == 0
     assert output.read_bytes().startswith(before)
     records = sorted(map(json.loads, output.read_bytes().splitlines()), key=lambda record: record["line"])
-    assert [record["line"] for record in records] == [1, 2, *range(4, 301)]
-    assert ["error" in record for record in records] == [True, True] + [False] * 297
+    assert [record["line"] for record in records] == [1, 2, *range(4, 901)]
+    assert ["error" in record for record in records] == [True, True] + [False] * 897
     assert "absent.png" in records[1]["error"]["message"]
-    assert (records[-1]["id"], records[-1]["usage"]["completion_tokens"]) == ("q299", 6)
+    assert (records[-1]["id"], records[-1]["usage"]["completion_tokens"]) == ("q899", 12)
 
     finished = output.read_bytes()
     source.write_text("\n".join(reversed(rows)))

@@ -7,6 +7,7 @@ import ipaddress
 import socket
 import ssl
 import threading
+import time
 from contextlib import closing, suppress
 from urllib.parse import urljoin, urlsplit
 
@@ -63,6 +64,7 @@ def _get(url: str) -> bytes | str:
         raise _unfetched("its host has a private address")
     with socket.create_connection((addresses[0], port), MOST_SECONDS) as plain, plain.dup() as handle:
         deadline = threading.Timer(MOST_SECONDS, _hang_up, [handle])  # a timeout alone lets a server drip for ever
+        began = time.monotonic()
         deadline.start()
         try:
             with closing(http.client.HTTPConnection(parts.hostname, parts.port)) as connection:
@@ -73,7 +75,7 @@ def _get(url: str) -> bytes | str:
                 connection.request("GET", (parts.path or "/") + (f"?{parts.query}" if parts.query else ""))
                 response = connection.getresponse()
                 body = response.read(MOST_BYTES + 1) if response.status == 200 else b""
-            if deadline.finished.is_set():
+            if time.monotonic() - began >= MOST_SECONDS:
                 raise _unfetched(f"it took over {MOST_SECONDS:g} seconds")
         finally:
             deadline.cancel()
