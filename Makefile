@@ -13,11 +13,12 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup
 
-# The same environment, with transformers 4.48.0 laid over it.
+# The same environment, with transformers 4.48.0 laid over it. The newer huggingface_hub's pytest plugin must stay out.
 test-old: $(READY)
 	test -d $(OLD) || $(BIN)/pip install --quiet --no-deps --target $(OLD) \
 		transformers==4.48.0 "tokenizers==0.21.*" "huggingface_hub==0.36.*" requests urllib3 charset_normalizer
-	PYTHONPATH=$(abspath $(OLD)) $(BIN)/pytest -n 2 --dist loadgroup -m transformers4 --ignore tests/runtime/test_architectures.py
+	PYTHONPATH=$(abspath $(OLD)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+		$(BIN)/pytest -p xdist -n 2 --dist loadgroup -m transformers4 --ignore tests/runtime/test_architectures.py
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
