@@ -7,9 +7,10 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import spanwise
 import tiny
-from spanwise.versions import DTYPE_ARGUMENT
+from spanwise.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
 pytestmark = pytest.mark.transformers4
+on_the_cpu = pytest.mark.skipif(not TRANSFORMERS_5, reason="transformers 4.48 won't quantize without a GPU")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 STOCK = {"8bit": {"load_in_8bit": True}, "4bit": NF4}
 
@@ -40,6 +41,7 @@ def test_quantized_across_gpus(machine, llama_folder, bits):
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
+@on_the_cpu
 def test_quantized_on_the_cpu_then_saved_and_split(llama_folder, bits, tmp_path):
     model, tokenizer = spanwise.load(llama_folder, device_map="cpu", quantize=bits)
     expected = logits(stock(llama_folder, bits))
@@ -51,6 +53,7 @@ def test_quantized_on_the_cpu_then_saved_and_split(llama_folder, bits, tmp_path)
 
 
 @pytest.mark.slow
+@on_the_cpu
 def test_smollm_in_8_bits():
     expected = logits(stock(tiny.SMOLLM, "8bit"))
     with spanwise.simulate("3xRTX4090", ["peer-zeros"]):

@@ -20,6 +20,7 @@ _CACHING_MODULES = (
     "accelerate.utils.environment",
     "accelerate.utils.imports",
     "transformers.integrations.moe",
+    "transformers.utils",
     "transformers.utils.import_utils",
 )
 _running = threading.Lock()
