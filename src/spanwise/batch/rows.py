@@ -78,11 +78,10 @@ class Row:
             return Request(fields.prompt, sampling)
         messages = [Message("system", fields.system)] if fields.system else []
         for each in fields.messages or [ChatMessage(role="user", content=fields.prompt)]:
-            role = "system" if each.role == "developer" else each.role
             own_pictures = pictures(each.image_urls)
-            if role == "user":  # the row's own pictures go with its first question
+            if each.role == "user":  # the row's own pictures go with its first question
                 own_pictures, loose = loose + own_pictures, ()
-            messages.append(Message(role, each.text, own_pictures, each.extras))
+            messages.append(each.with_images(own_pictures))
         check_image_count(sum(len(message.images) for message in messages), model)
         return Request(tuple(messages), sampling)
 

@@ -14,10 +14,15 @@ _EFFICIENT_TAKES_GROUPS = torch.__version__ >= "2.14"  # a TorchVersion compares
 asked_kernel: ContextVar[str] = ContextVar("asked_kernel", default="auto")
 
 
+def flash_runs(capability: Capability, dtype: torch.dtype, head_size: int = 0) -> bool:
+    """FlashAttention's needs, whether it is flash_attn's kernel or SDPA's."""
+    return capability >= AMPERE and dtype in (torch.float16, torch.bfloat16) and head_size <= 256
+
+
 def sdpa_is_fused(capability: Capability, dtype: torch.dtype, head_size: int, masked: bool, grouped: bool) -> bool:
     """False when only the math kernel is left, whose memory grows with the square of the length."""
     half = dtype in (torch.float16, torch.bfloat16)
-    flash = capability >= AMPERE and half and head_size <= 256 and not masked
+    flash = flash_runs(capability, dtype, head_size) and not masked
     efficient = (
         (_EFFICIENT_TAKES_GROUPS or not grouped)
         and dtype != torch.float64

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.compat.kernels.routing import flash_runs, really_imports
+from spanwise.compat.kernels.routing import really_imports
 from spanwise.findings import Finding, listing
-from spanwise.machine.attention import AMPERE
+from spanwise.machine.attention import AMPERE, flash_runs
 from spanwise.machine.gpus import Gpu
 
 # Model types, by prefix, whose activations go beyond float16's range.

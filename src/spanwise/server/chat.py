@@ -6,7 +6,7 @@ from typing import Any
 import fastapi
 from fastapi.concurrency import run_in_threadpool
 
-from spanwise.engine.messages import Logprob, Message, Piece, Ready, Request
+from spanwise.engine.messages import Logprob, Piece, Ready, Request
 from spanwise.findings import refusal
 from spanwise.server.pictures import picture_at
 from spanwise.server.replies import Form, Json, Reply
@@ -33,8 +33,7 @@ async def chat_completions(asked: ChatCompletion, request: fastapi.Request) -> f
     messages = []
     for message in asked.messages:
         images = [await run_in_threadpool(picture_at, url, service.fetches_images) for url in message.image_urls]
-        role = "system" if message.role == "developer" else message.role
-        messages.append(Message(role, message.text, tuple(images), message.extras))
+        messages.append(message.with_images(images))
     arguments = (asked.chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
     longest, logprobs = (
         asked.max_completion_tokens or asked.max_tokens,

@@ -1,12 +1,13 @@
 """The requests of OpenAI's API, as far as Spanwise honours them. Anything else is refused by name."""
 
 import json
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from spanwise.engine.messages import Sampling
+from spanwise.engine.messages import Message, Sampling
 from spanwise.findings import refusal
 
 MOST_CHOICES = 16
@@ -56,8 +57,12 @@ class ChatMessage(BaseModel):
         parts = [part.image_url for part in self.content or () if isinstance(part, ImagePart)]
         return [part if isinstance(part, str) else part.url for part in parts]
 
-    @property
-    def extras(self) -> dict[str, Any]:
+    def with_images(self, images: Iterable[bytes]) -> Message:
+        """As the engine takes it."""
+        role = "system" if self.role == "developer" else self.role
+        return Message(role, self.text, tuple(images), self._extras())
+
+    def _extras(self) -> dict[str, Any]:
         """Templates take a call's arguments as an object, where the API has them as JSON text."""
         extras = self.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True)
         for call in extras.get("tool_calls", ()):

@@ -12,15 +12,11 @@ from typing import Any
 import torch
 
 from spanwise.compat.kernels import flash, padding, xformers
-from spanwise.machine.attention import AMPERE, asked_kernel
+from spanwise.machine.attention import AMPERE, asked_kernel, flash_runs
 from spanwise.patching import patched
 
 PACKAGES = ("flash_attn", "xformers")
 _real: dict[str, Callable[..., Any]] = {}
-
-
-def flash_runs(capability: tuple[int, int], dtype: torch.dtype, head_size: int = 0) -> bool:
-    return capability >= AMPERE and dtype in (torch.float16, torch.bfloat16) and head_size <= 256
 
 
 def _xformers_runs(capability: tuple[int, int], dtype: torch.dtype, head_size: int) -> bool:
