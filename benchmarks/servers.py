@@ -1,5 +1,6 @@
 """Starts `spanwise serve` on a free port of this machine, for benchmarks and tests."""
 
+import os
 import re
 import subprocess
 import sys
@@ -42,16 +43,38 @@ class Server:
     def worker(self):
         return psutil.Process(self.process.pid).children()[0]
 
+    def call(self, path, body=None, **headers):
+        """A GET, or with a body a POST."""
+        headers = {"Authorization": f"Bearer {self.key}"} | headers
+        return httpx.request(
+            "GET" if body is None else "POST", self.url + path, json=body, headers=headers, timeout=300
+        )
+
     def metric(self, name):
-        text = httpx.get(f"{self.url}/metrics", headers={"Authorization": f"Bearer {self.key}"}).text
-        return float(re.search(rf"(?m)^spanwise_{re.escape(name)} (\S+)", text)[1])
+        return float(re.search(rf"(?m)^spanwise_{re.escape(name)} (\S+)", self.call("/metrics").text)[1])
+
+    def entry(self, uid):
+        return next(each for each in self.call("/api/models").json()["models"] if each["uid"] == uid)
+
+    def settled(self, uid):
+        return wait_for(lambda: (entry := self.entry(uid))["status"] != "loading" and entry)
+
+    def launch(self, uid, **settings):
+        reply = self.call(f"/api/models/{uid}/launch", settings)
+        assert reply.status_code == 202, reply.text
+        return self.settled(uid)
+
+
+def serving(model, *flags, **options):
+    return running(model, "--name", "model", *flags, **options)
 
 
 @contextmanager
-def serving(model, *flags, key=None):
-    command = [sys.executable, "-m", "spanwise", "serve", model, "--port", "0", "--name", "model", *flags]
+def running(*arguments, key=None, env=None):
+    command = [sys.executable, "-m", "spanwise", "serve", "--port", "0", *arguments]
+    command += ["--api-key", key] if key else []
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen([*map(str, command), *(["--api-key", key] if key else [])], stderr=log)
+        process = subprocess.Popen([*map(str, command)], stderr=log, env=os.environ | (env or {}))
         server = Server(process, Path(log.name), key=key or "none")
 
         def started():

@@ -103,6 +103,12 @@ def unknown(kind: str, name: object, choices: Iterable[str]) -> SpanwiseError:
     return refusal("usage", f"there is no {kind} called {name!r}.{hint}", f"use one of: {', '.join(by_lower.values())}")
 
 
+def findings_of(error: Exception) -> list[Finding]:
+    if isinstance(error, SpanwiseError):
+        return error.findings
+    return [Finding("unexpected", summary(error), "run again with --debug to see where it happened")]
+
+
 def summary(error: BaseException) -> str:
     """Another library's exception as one line, to quote in a finding."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -37,7 +37,10 @@ def write_text(path: str | Path, text: str) -> None:
     draft = target.parent / f".{target.name}.{os.getpid()}.tmp"
     try:
         try:
-            draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the new name on an empty file
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)

@@ -4,7 +4,6 @@ import io
 import openai
 import pytest
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import tiny
 from servers import serving
@@ -25,14 +24,6 @@ def test_smollm(machine):
     with serving(tiny.SMOLLM, "--dtype", "float32", *MACHINES[machine]) as server:
         choice = ask(server, [{"role": "user", "content": "What is the capital of France?"}]).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("The capital of France is Paris.", "stop")
-
-
-@pytest.fixture(scope="session")
-def smolvlm_with_one_tile(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("smolvlm")
-    AutoModelForImageTextToText.from_pretrained(tiny.SMOLVLM, **tiny.OFFLINE).save_pretrained(folder)
-    AutoProcessor.from_pretrained(tiny.SMOLVLM, do_image_splitting=False).save_pretrained(folder)
-    return folder
 
 
 def about(data):

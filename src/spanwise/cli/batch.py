@@ -8,10 +8,10 @@ import typer
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from spanwise.cli.busy import HangTimeout, busy_job
 from spanwise.cli.command import Debug
 from spanwise.cli.display import show, tell
 from spanwise.cli.flags import ChatTemplate, LoadOptions, SamplingOptions, Simulation, simulated_in_children
-from spanwise.cli.serve import HangTimeout, busy_job
 from spanwise.engine.supervisor import Engine
 from spanwise.findings import Finding
 from spanwise.units import counted

@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn, get_args
 import typer
 
 from spanwise.cli.display import show
-from spanwise.findings import Finding, SpanwiseError, summary
+from spanwise.findings import Finding, findings_of
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
         except Exception as error:
             if values["debug"]:
                 raise
-            finish(_findings_of(error), {} if values.get("json") else None)
+            finish(findings_of(error), {} if values.get("json") else None)
 
     flags = {flag.name: flag for name in own for flag in (members[name].values() if name in groups else [own[name]])}
     flags["debug"] = inspect.Parameter("debug", inspect.Parameter.KEYWORD_ONLY, default=False, annotation=Debug)
@@ -54,12 +54,6 @@ def command(function: Callable[..., None]) -> Callable[..., None]:
     vars(run)["__signature__"] = inspect.Signature(parameters)
     run.__annotations__ = {flag.name: flag.annotation for flag in parameters}
     return run
-
-
-def _findings_of(error: Exception) -> list[Finding]:
-    if isinstance(error, SpanwiseError):
-        return error.findings
-    return [Finding("unexpected", summary(error), "run again with --debug to see where it happened")]
 
 
 def finish(findings: Sequence[Finding], report: dict[str, Any] | None = None) -> NoReturn:

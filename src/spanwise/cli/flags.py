@@ -1,5 +1,6 @@
 """The flags that several commands have."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
@@ -11,7 +12,7 @@ from spanwise.cli.display import tell
 from spanwise.cli.map_file import read_device_map
 from spanwise.engine.messages import Sampling
 from spanwise.engine.templates import BUILT_IN, Template, find_template
-from spanwise.findings import refusal
+from spanwise.findings import SpanwiseError, refusal
 from spanwise.options import GpuChoice, MemoryLimits, Options
 from spanwise.simulator.setup import FAULTS, Setup
 
@@ -20,13 +21,24 @@ def flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
     return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
-def _model(
+def _model_if_any(
     model: Annotated[str | None, typer.Argument(help="A Hub name or a local folder.", metavar="MODEL")] = None,
     model_path: Annotated[str | None, flag("From FastChat", "The same as MODEL.", metavar="MODEL")] = None,
-) -> str:
-    if (model is None) == (model_path is None):
-        raise refusal("usage", "name one model.", "give a Hub name or a folder, as MODEL or with --model-path")
-    return model or model_path or ""
+) -> str | None:
+    if model is not None and model_path is not None:
+        raise _not_one_model()
+    return model_path if model is None else model
+
+
+@functools.wraps(_model_if_any)
+def _model(**given: str | None) -> str:
+    if (model := _model_if_any(**given)) is None:
+        raise _not_one_model()
+    return model
+
+
+def _not_one_model() -> SpanwiseError:
+    return refusal("usage", "name one model.", "give a Hub name or a folder, as MODEL or with --model-path")
 
 
 def _options(
@@ -145,6 +157,7 @@ def simulated_in_children(setup: Setup | None) -> Iterator[None]:
 
 
 Model = Annotated[str, Flags(_model)]
+ModelIfAny = Annotated[str | None, Flags(_model_if_any)]
 LoadOptions = Annotated[Options, Flags(_options)]
 Simulation = Annotated[Setup | None, Flags(_simulation)]
 SamplingOptions = Annotated[Sampling, Flags(_sampling)]

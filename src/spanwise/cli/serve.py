@@ -1,30 +1,30 @@
 """`spanwise serve`."""
 
-from contextlib import closing
-from dataclasses import replace
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from spanwise.cli.busy import HangTimeout, busy_job
 from spanwise.cli.command import Debug
-from spanwise.cli.display import show, tell
-from spanwise.cli.flags import ChatTemplate, LoadOptions, Model, Simulation, flag, simulated_in_children
-from spanwise.engine.messages import Ready
-from spanwise.engine.supervisor import Engine, Job
-from spanwise.engine.templates import Template
+from spanwise.cli.display import tell
+from spanwise.cli.flags import ChatTemplate, LoadOptions, ModelIfAny, Simulation, flag, simulated_in_children
 from spanwise.findings import refusal
 from spanwise.options import Options
 
-HangTimeout = Annotated[
-    float, flag("Engine", "Replace a worker whose step takes longer. Default: 300.", metavar="SECONDS")
-]
-_CONTEXTS, _IMAGES = 16, 4
+_STATE = ".spanwise-state.json"
 
 
 def serve(
     *,
-    model: Model,
+    model: ModelIfAny,
+    models_dir: Annotated[
+        Path | None, flag("Server", "In place of MODEL: launch the models under DIR from the page.", metavar="DIR")
+    ] = None,
+    state: Annotated[
+        Path | None, flag("Server", f"Where the launches are kept. Default: DIR/{_STATE}.", metavar="FILE")
+    ] = None,
     host: Annotated[str, flag("Server", "Default: 127.0.0.1. Any other address needs a key.")] = "127.0.0.1",
     port: Annotated[int, flag("Server", "Default: 8000. 0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -39,30 +39,45 @@ def serve(
     simulation: Simulation,
     debug: Debug = False,
 ) -> None:
-    """Serve a model through OpenAI's API, with continuous batching."""
-    from spanwise.server.app import listen, run
-    from spanwise.server.service import Service
+    """Serve a model, or the models in a folder, through OpenAI's API and a web page."""
+    from spanwise.cli.serving import serve_many, serve_one
+    from spanwise.server.adviser import Adviser
+    from spanwise.server.app import listen
+    from spanwise.server.roster import Roster
+    from spanwise.server.site import Site
 
+    if (model is None) == (models_dir is None):
+        raise refusal("usage", "name one model, or a folder of them.", "give either MODEL or --models-dir DIR")
     if max_queue < 1:
         raise refusal("usage", f"--max-queue must be at least 1, not {max_queue}.")
-    job = busy_job(model, options, template, hang_timeout, debug)
-    names = [name] if name else [model, model.rstrip("/"), Path(model).name]
-    with (
-        listen(host, port, api_key or None) as listener,
-        simulated_in_children(simulation),
-        closing(Engine(job, show)) as engine,
-    ):
+    if models_dir:
+        _check_for_many(models_dir, name, options)
+    elif state:
+        raise refusal("usage", "--state keeps the launches of --models-dir, and one MODEL has none.")
+    job = busy_job(model or "", options, template, hang_timeout, debug)
+    label = str(simulation) if simulation else None
+    with ExitStack() as stack:
+        listener = stack.enter_context(listen(host, port, api_key or None))
+        stack.enter_context(simulated_in_children(simulation))
+        roster, adviser = stack.enter_context(closing(Roster())), stack.enter_context(closing(Adviser(debug)))
+        site = Site(listener, roster, adviser, api_key or None, label, fetch_images)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        tell(f"Listening on {address}/v1, with a page at {address}")
+        if models_dir:
+            serve_many(site, models_dir.expanduser(), (state or models_dir / _STATE).expanduser(), job, max_queue)
+        else:
+            serve_one(site, job, name or job.model, max_queue)
 
-        def announce(ready: Ready) -> None:
-            tell(f"{names[0]} is ready: {ready.placement}, with a context of {ready.context:,} tokens.")
 
-        tell(f"Listening on http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/v1")
-        run(Service(engine, names, max_queue, fetch_images), listener, api_key or None, announce)
-
-
-def busy_job(model: str, options: Options, template: Template | None, hang_timeout: float, debug: bool) -> Job:
-    """For an engine that has many requests at once."""
-    if not hang_timeout >= 2:
-        raise refusal("usage", f"--hang-timeout must be at least 2 seconds, not {hang_timeout:g}.")
-    options = replace(options, images=_IMAGES) if options.images is None else options
-    return Job(model, options, template, contexts=max(_CONTEXTS, options.batch), hang_timeout=hang_timeout, debug=debug)
+def _check_for_many(folder: Path, name: str | None, options: Options) -> None:
+    if not folder.expanduser().is_dir():
+        raise refusal("usage", f"--models-dir {folder} is not a folder.")
+    of_one_model = {
+        "--name": name,
+        "--device-map": options.device_map,
+        "--adapter": options.adapter,
+        "--tokenizer": options.tokenizer,
+        "--revision": options.hub,
+    }
+    if given := next((flag for flag, value in of_one_model.items() if value), None):
+        raise refusal("usage", f"{given} is for one MODEL, so it can't go with --models-dir.")

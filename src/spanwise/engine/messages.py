@@ -64,6 +64,14 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Progress:
+    """The model is on its way."""
+
+    step: Literal["starting", "planning", "loading", "checking"]
+    loaded: float = 0  # the share of the weights
+
+
+@dataclass(frozen=True)
 class Ready:
     """The model is loaded."""
 
@@ -72,6 +80,11 @@ class Ready:
     most_images: int  # that the plan has room for in one prompt; 0 for a text model
     chats: bool  # it has a template
     takes_tools: bool
+
+    @property
+    def abilities(self) -> list[str]:
+        able = {"chat": self.chats, "generate": True, "vision": self.most_images, "tools": self.takes_tools}
+        return [name for name, has in able.items() if has]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from spanwise.engine.messages import Message, Request
 from spanwise.engine.templates import BUILT_IN, Template
 from spanwise.findings import refusal, summary
 
+_ALWAYS_TAKEN = ("tools", "thinking", "enable_thinking")  # some clients send these to every model
+
 
 @dataclass(frozen=True)
 class Prompt:
@@ -91,7 +93,7 @@ class Prompter:
         self.require_template()
         messages = [replace(m, text=self._as_text(m.text), extras=self._as_text(dict(m.extras))) for m in messages]
         for name in arguments or ():
-            if name != "tools" and (self.family or name in self._reserved_names()):
+            if name not in _ALWAYS_TAKEN and (self.family or name in self._reserved_names()):
                 raise refusal("usage", f"{name} can't be given to this model's chat template.")
         if self.family:
             return _by_family(self.family, messages)

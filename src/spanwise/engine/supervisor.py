@@ -2,16 +2,18 @@
 
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from spanwise.children import Child
-from spanwise.engine.messages import Accepted, Event, Failed, Finished, Ready, Request, Started
+from spanwise.engine.messages import Accepted, Event, Failed, Finished, Progress, Ready, Request, Started
 from spanwise.engine.templates import Template
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.options import Options
 
 MOST_RESTARTS = 5  # in a row, with no answer finished in between
+_MOST_NOTES = 20
 _MOST_LOSSES = 2  # that one request may be present at before it is accepted: it may be their cause
 
 
@@ -42,9 +44,11 @@ class Engine:
     """Starts loading at once. `notify` and each request's `deliver` are called from the engine's own thread."""
 
     def __init__(self, job: Job, notify: Callable[[Finding], None]) -> None:
-        self._job, self._notify = job, notify
+        self._job, self._tell = job, notify
         self.model: Ready | None = None  # known once it has first loaded
         self.ready = False
+        self.progress = Progress("starting")
+        self.notes: deque[Finding] = deque(maxlen=_MOST_NOTES)  # the latest that `notify` was given
         self.restarts = 0
         self.failure: Failed | None = None  # why there will be no more workers
         self._worker: Child | None = None
@@ -53,13 +57,18 @@ class Engine:
         self._losses_in_a_row = 0
         self._lock = threading.RLock()
         self._settled, self._closed = threading.Event(), threading.Event()
-        threading.Thread(target=self._supervise, daemon=True).start()
+        self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+        self._supervisor.start()
 
     def wait_until_ready(self) -> Ready:
         self._settled.wait()
         if self.model is None:
             raise SpanwiseError(*(self.failure.findings if self.failure else ()))
         return self.model
+
+    def wait_until_ended(self) -> None:
+        """By `close`, or by a failure that it stays down after."""
+        self._supervisor.join()
 
     def submit(self, request: Request, deliver: Callable[[Event], None]) -> Callable[[], None]:
         """Returns the function that cancels it. While the worker is being replaced, a request waits."""
@@ -84,12 +93,19 @@ class Engine:
             started = sum(ticket.started for ticket in self._tickets.values())
             return started, len(self._tickets) - started
 
-    def close(self) -> None:
+    def close(self, farewell: Failed | None = None) -> None:
+        """`farewell` is for the requests that are still open, and any that come later."""
         with self._lock:
             self._closed.set()
             worker = self._worker
+            if farewell:
+                self._end_with(farewell)
         if worker:
             worker.stop()
+
+    def _notify(self, finding: Finding) -> None:
+        self.notes.append(finding)
+        self._tell(finding)
 
     def _send(self, number: int, request: Request | None) -> None:
         if self.ready and self._worker:
@@ -102,7 +118,7 @@ class Engine:
                     return
                 worker = self._worker = Child("spanwise.engine.worker:serve", self._job)
             loss = self._listen(worker)
-            self.ready = False
+            self.ready, self.progress = False, Progress("starting")
             worker.stop()
             if self._closed.is_set():
                 return
@@ -135,6 +151,8 @@ class Engine:
                     return event
                 elif isinstance(event, Finding):
                     self._notify(event)
+                elif isinstance(event, Progress):
+                    self.progress = event
                 elif isinstance(event, Ready):
                     self._resume(event)
 
@@ -166,14 +184,17 @@ class Engine:
                     self._deliver(number, loss)
 
     def _give_up(self, loss: Failed) -> None:
-        with self._lock:
-            self.failure = loss
-            for number in list(self._tickets):
-                self._deliver(number, loss)
         if self.model:
             self._notify(
                 Finding("worker-died", f"the model failed {MOST_RESTARTS + 1} times in a row, and stays down.")
             )
+        self._end_with(loss)
+
+    def _end_with(self, failure: Failed) -> None:
+        with self._lock:
+            self.failure = failure
+            for number in list(self._tickets):
+                self._deliver(number, failure)
         self._settled.set()
 
 

@@ -16,11 +16,12 @@ import transformers
 
 from spanwise.children import Channel
 from spanwise.engine.draft import Draft
-from spanwise.engine.messages import Accepted, Event, Failed, Finished, Piece, Ready, Request
+from spanwise.engine.messages import Accepted, Event, Failed, Finished, Piece, Progress, Ready, Request
+from spanwise.engine.progress import reporting_progress
 from spanwise.engine.prompts import Prompt, Prompter
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.supervisor import Job
-from spanwise.findings import Finding, SpanwiseError, refusal, summary
+from spanwise.findings import Finding, SpanwiseError, findings_of, refusal, summary
 from spanwise.quiet import quiet_libraries
 from spanwise.runtime.loading import Loader
 from spanwise.units import counted
@@ -44,6 +45,8 @@ class Worker:
         self._outbox: list[tuple[int | None, Any]] = []
         self._sending = threading.Lock()
 
+        notify = partial(self._send, None)
+        notify(Progress("planning"))
         loader = Loader.prepare(job.model, job.options)
         loader.check()
         checkpoint, plan = loader.checkpoint, loader.plan
@@ -54,10 +57,12 @@ class Worker:
             prompter.require_template()
         if job.needs_images and not prompter.takes_images:
             raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
-        notify = partial(self._send, None)
         for finding in plan.findings:
             notify(finding)
-        model = loader.load(notify)
+        notify(Progress("loading"))
+        with reporting_progress(notify):
+            model = loader.load(notify)
+        notify(Progress("checking", 1))
         if checkpoint.family:
             checkpoint.family.prepare(model)
         self._settings = getattr(model, "generation_config", None)
@@ -139,10 +144,8 @@ def _notes_on(prompt: Prompt, context: int) -> list[Finding]:
 def _findings_of(error: Exception, debug: bool) -> tuple[Finding, ...]:
     if debug:
         traceback.print_exception(error)
-    if isinstance(error, SpanwiseError):
-        return tuple(error.findings)
     if isinstance(error, torch.cuda.OutOfMemoryError):
         return (Finding("out-of-memory", summary(error), "use a shorter --context, or more GPUs"),)
-    if "CUDA error" in str(error):
+    if "CUDA error" in str(error) and not isinstance(error, SpanwiseError):
         return (Finding("device-assert", f"the CUDA context was lost. {summary(error)}"),)
-    return (Finding("unexpected", summary(error), "run again with --debug to see where it happened"),)
+    return tuple(findings_of(error))

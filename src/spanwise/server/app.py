@@ -4,17 +4,15 @@ import ipaddress
 import signal
 import socket
 import threading
-from collections.abc import Callable
 
 import uvicorn
 from fastapi import FastAPI
 
-from spanwise.engine.messages import Ready
-from spanwise.findings import SpanwiseError, refusal
-from spanwise.server import chat, completions, status
+from spanwise.findings import refusal
+from spanwise.server import cards, chat, completions, diagnosis, launches, monitoring, pages
 from spanwise.server.errors import handle_errors
 from spanwise.server.gate import Gate
-from spanwise.server.service import Service
+from spanwise.server.site import Site
 
 DRAIN_SECONDS = 120
 
@@ -33,28 +31,21 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def run(service: Service, listener: socket.socket, api_key: str | None, on_ready: Callable[[Ready], None]) -> None:
-    """On SIGTERM or Ctrl-C it takes no more connections, and finishes the requests that it has."""
+def run(site: Site) -> None:
+    """On SIGTERM, Ctrl-C or `site.closing` it takes no more connections, and finishes the requests that it has."""
     app = FastAPI(openapi_url=None)
-    app.state.service = service
-    for routes in (chat, completions, status):
+    app.state.site = site
+    for routes in (chat, completions, cards, monitoring, launches, diagnosis, pages):
         app.include_router(routes.router)
     handle_errors(app)
-    config = uvicorn.Config(Gate(app, api_key), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
+    config = uvicorn.Config(Gate(app, site.api_key), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
     server = uvicorn.Server(config)
 
-    def stop(*_: object) -> None:
+    def exit_when_told() -> None:
+        site.closing.wait()
         server.should_exit = True
 
-    def watch_loading() -> None:
-        try:
-            on_ready(service.engine.wait_until_ready())
-        except SpanwiseError:
-            stop()
-
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has drained
-        signal.signal(number, stop)
-    threading.Thread(target=watch_loading, daemon=True).start()
-    server.run([listener])
-    if service.engine.failure:
-        raise SpanwiseError(*service.engine.failure.findings)
+        signal.signal(number, lambda *_: site.closing.set())
+    threading.Thread(target=exit_when_told, daemon=True).start()
+    server.run([site.listener])

@@ -11,7 +11,7 @@ from spanwise.findings import refusal
 from spanwise.server.pictures import picture_at
 from spanwise.server.replies import Form, Json, Reply
 from spanwise.server.schema import ChatCompletion, UnsupportedParameter
-from spanwise.server.service import Service
+from spanwise.server.site import ThisSite
 from spanwise.server.tools import split_tool_calls
 
 router = fastapi.APIRouter()
@@ -19,9 +19,9 @@ _MOST_CHARACTERS_A_TOKEN = 64  # a prompt that is longer than this allows is ref
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(asked: ChatCompletion, request: fastapi.Request) -> fastapi.Response:
-    service: Service = request.app.state.service
-    model = service.model(asked.model)
+async def chat_completions(asked: ChatCompletion, request: fastapi.Request, site: ThisSite) -> fastapi.Response:
+    service = site.roster.find(asked.model)
+    model = service.model()
     tools = asked.tools if asked.tools and asked.tool_choice != "none" else []
     if tools and not model.takes_tools:
         raise UnsupportedParameter("tools", "can't be honoured: this model's chat template has no tools")
@@ -32,16 +32,16 @@ async def chat_completions(asked: ChatCompletion, request: fastapi.Request) -> f
 
     messages = []
     for message in asked.messages:
-        images = [await run_in_threadpool(picture_at, url, service.fetches_images) for url in message.image_urls]
+        images = [await run_in_threadpool(picture_at, url, site.fetches_images) for url in message.image_urls]
         messages.append(message.with_images(images))
-    arguments = (asked.chat_template_kwargs or {}) | ({"tools": tools} if tools else {})
+    arguments = asked.template_arguments | ({"tools": tools} if tools else {})
     longest, logprobs = (
         asked.max_completion_tokens or asked.max_tokens,
         (asked.top_logprobs or 0) if asked.logprobs else None,
     )
     requests = [Request(tuple(messages), asked.sampling(n, longest, logprobs), arguments) for n in range(asked.n or 1)]
     return await Reply(
-        service.submit(requests, bool(asked.stream)), _ChatForm(tools), asked, asked.model or service.names[0]
+        service.submit(requests, bool(asked.stream)), _ChatForm(tools), asked, asked.model or service.name
     ).send(request)
 
 

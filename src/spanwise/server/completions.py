@@ -9,22 +9,22 @@ from spanwise.engine.messages import Piece, Request
 from spanwise.server.chat import check_length
 from spanwise.server.replies import Form, Json, Reply
 from spanwise.server.schema import TextCompletion
-from spanwise.server.service import Service
+from spanwise.server.site import ThisSite
 
 router = fastapi.APIRouter()
 
 
 @router.post("/v1/completions")
-async def completions(asked: TextCompletion, request: fastapi.Request) -> fastapi.Response:
-    service: Service = request.app.state.service
+async def completions(asked: TextCompletion, request: fastapi.Request, site: ThisSite) -> fastapi.Response:
+    service = site.roster.find(asked.model)
     prompts = [asked.prompt] if isinstance(asked.prompt, str) else asked.prompt
-    check_length(max(map(len, prompts)), service.model(asked.model))
+    check_length(max(map(len, prompts)), service.model())
     samplings = [asked.sampling(n, asked.max_tokens, asked.logprobs) for n in range(asked.n or 1)]
     service.require_room(len(prompts) * len(samplings))
     flight = service.submit(
         [Request(prompt, sampling) for prompt in prompts for sampling in samplings], bool(asked.stream)
     )
-    return await Reply(flight, _TextForm(), asked, asked.model or service.names[0]).send(request)
+    return await Reply(flight, _TextForm(), asked, asked.model or service.name).send(request)
 
 
 class _TextForm(Form):

@@ -27,25 +27,27 @@ def status_of(findings: Sequence[Finding]) -> int:
 
 def error_body(findings: Sequence[Finding], param: str | None = None, code: str | None = None) -> dict[str, Any]:
     first = findings[0]
+    message = first.message + (f" Fix: {first.fix}" if first.fix else "")
     return {
+        "detail": message,  # where Xinference's client looks
         "error": {
-            "message": first.message + (f" Fix: {first.fix}" if first.fix else ""),
+            "message": message,
             "type": "invalid_request_error" if status_of(findings) < 500 else "server_error",
             "param": param,
             "code": code or _CODES.get(first.cause, first.cause),
             "findings": [asdict(finding) for finding in findings],
-        }
+        },
     }
 
 
 def error_response(findings: Sequence[Finding], status: int | None = None, **fields: Any) -> JSONResponse:
     status = status or status_of(findings)
     headers = {503: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(status)
-    return _AsciiJson(error_body(findings, **fields), status, headers)
+    return AsciiJson(error_body(findings, **fields), status, headers)
 
 
-class _AsciiJson(JSONResponse):
-    """An error may quote a request, which may hold half a surrogate pair."""
+class AsciiJson(JSONResponse):
+    """For a reply that may quote a request or a file's name, either of which may hold half a surrogate pair."""
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()
@@ -65,7 +67,9 @@ def handle_errors(app: FastAPI) -> None:
         problem = max(error.errors(), key=lambda entry: len(entry["loc"]))
         names = [str(part) for part in problem["loc"][1:] if "[" not in str(part) and part != "str"]
         names = [] if problem["type"] == "json_invalid" else names
-        message = f"{'.'.join(names) or 'the body must be a JSON object, sent as application/json'}: {problem['msg']}."
+        own = problem["type"] == "value_error"
+        subject = ".".join(names) or ("the body" if own else "the body must be a JSON object, sent as application/json")
+        message = f"{subject}: {problem['msg'].removeprefix('Value error, ')}."
         return error_response([Finding("usage", message)], param=names[0] if names else None)
 
     @app.exception_handler(HTTPException)

@@ -1,4 +1,4 @@
-"""What every request passes first: the API key, and the limit on its size."""
+"""What every request passes first: where it comes from, the API key, and the limit on its size."""
 
 import hmac
 
@@ -8,10 +8,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spanwise.findings import Finding
 from spanwise.server.errors import error_response
+from spanwise.server.origins import foreign_origin
+from spanwise.server.pages import FILES
 from spanwise.units import MiB, format_size
 
 MOST_BODY = 32 * MiB
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", "/v1/cluster/auth", *FILES)
 _TOO_LARGE = f"The body is over the limit of {format_size(MOST_BODY)}"
 
 
@@ -33,7 +35,9 @@ class Gate:
             return message
 
         app: ASGIApp = self._app
-        if not self._allows(scope["path"], headers.get("authorization", "")):
+        if scope["path"].startswith("/api/") and (foreign := foreign_origin(headers, self._api_key is not None)):
+            app = error_response([foreign], 403, code="foreign_origin")
+        elif not self._allows(scope["path"], headers.get("authorization", "")):
             finding = Finding("usage", "the API key is missing or wrong.", "send it as Authorization: Bearer KEY")
             app = error_response([finding], 401, code="invalid_api_key")
         elif int(headers.get("content-length", 0)) > MOST_BODY:

@@ -1,6 +1,9 @@
 """What /metrics reports."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
+from prometheus_client.registry import Collector
 
 from spanwise.engine.messages import Finished
 from spanwise.engine.supervisor import Engine
@@ -32,3 +35,18 @@ class Metrics:
             ("new", answer.new_tokens),
         ):
             self._tokens.labels(kind).inc(count)
+
+
+class ByModel(Collector):
+    """Several models' metrics together, with a `model` label."""
+
+    def __init__(self, registries: Mapping[str, CollectorRegistry]) -> None:
+        self._registries = registries
+
+    def collect(self) -> Iterable[Metric]:
+        merged: dict[str, Metric] = {}
+        for model, registry in self._registries.items():
+            for metric in registry.collect():
+                family = merged.setdefault(metric.name, Metric(metric.name, metric.documentation, metric.type))
+                family.samples += [each._replace(labels=each.labels | {"model": model}) for each in metric.samples]
+        return merged.values()

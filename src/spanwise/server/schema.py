@@ -45,6 +45,7 @@ class ChatMessage(BaseModel):
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: FunctionCall | None = None  # the older spelling of one call, which Dify sends back
 
     @property
     def text(self) -> str:
@@ -65,6 +66,8 @@ class ChatMessage(BaseModel):
     def _extras(self) -> dict[str, Any]:
         """Templates take a call's arguments as an object, where the API has them as JSON text."""
         extras = self.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True)
+        if self.function_call and not self.tool_calls:
+            extras["tool_calls"] = [ToolCall(id=self.function_call.name, function=self.function_call).model_dump()]
         for call in extras.get("tool_calls", ()):
             with suppress(ValueError, TypeError):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
@@ -134,6 +137,10 @@ class UnsupportedParameter(Exception):
         self.name, self.findings = name, refusal("usage", f"the parameter {name} {why}.").findings
 
 
+class Thinking(BaseModel):
+    type: Literal["enabled", "disabled"]
+
+
 class ChatCompletion(Completion):
     messages: list[ChatMessage] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
@@ -142,6 +149,15 @@ class ChatCompletion(Completion):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    enable_thinking: bool | None = None  # this and the next are how Dify's providers spell that argument
+    thinking: bool | Thinking | None = None
+
+    @property
+    def template_arguments(self) -> dict[str, Any]:
+        thinking = self.thinking.type == "enabled" if isinstance(self.thinking, Thinking) else self.thinking
+        thinking = thinking if self.enable_thinking is None else self.enable_thinking
+        switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        return switches | (self.chat_template_kwargs or {})
 
 
 class TextCompletion(Completion):

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
 from spanwise.engine.messages import Event, Failed, Finished, Piece, Ready, Request
 from spanwise.engine.supervisor import Engine
@@ -12,24 +13,30 @@ from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.server.metrics import Metrics
 
 
-@dataclass
+@dataclass(eq=False)
 class Service:
     engine: Engine
     names: Sequence[str]  # the first is the one that it lists
     most_waiting: int
-    fetches_images: bool = False
     metrics: Metrics = field(init=False)
     created: int = field(default_factory=lambda: int(time.time()))
 
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.engine)
 
-    def model(self, name: str | None) -> Ready:
-        if name and name not in self.names:
-            raise refusal("model-missing", f"there is no model {name!r} here.", f"ask for {self.names[0]!r}")
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def status(self) -> Literal["loading", "ready", "restarting", "failed"]:
+        engine = self.engine
+        return "failed" if engine.failure else "ready" if engine.ready else "restarting" if engine.model else "loading"
+
+    def model(self) -> Ready:
         if self.engine.failure:
-            down = Finding("overloaded", "the model has failed too often, and stays down.")
-            raise SpanwiseError(down, *self.engine.failure.findings)
+            what = "has failed too often, and stays down" if self.engine.model else "failed to load"
+            raise SpanwiseError(Finding("overloaded", f"the model {what}."), *self.engine.failure.findings)
         if self.engine.model is None:
             raise refusal("overloaded", "the model is still loading.")
         return self.engine.model

@@ -1,0 +1,37 @@
+"""The adviser's child. It answers in plain data, and makes no CUDA context."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+from spanwise.children import Channel
+from spanwise.findings import SpanwiseError, findings_of
+from spanwise.machine.gpus import describe_gpus
+from spanwise.options import Options
+from spanwise.planning.choice import reserve
+from spanwise.quiet import quiet_libraries
+from spanwise.runtime.loading import Loader
+
+
+def serve(channel: Channel, debug: bool) -> None:
+    with quiet_libraries(not debug):
+        while True:
+            question, *args = channel.receive()
+            try:
+                channel.send(_gpus() if question == "gpus" else _plan(*args))
+            except Exception as error:
+                channel.send(SpanwiseError(*findings_of(error)))
+
+
+def _gpus() -> list[dict[str, Any]]:
+    return [asdict(gpu) | {"reserve": reserve(gpu)} for gpu in describe_gpus()]
+
+
+def _plan(model: str, options: Options) -> dict[str, Any]:
+    """Whatever would stop a launch is an error here, though `spanwise plan` is content with a config alone."""
+    loader = Loader.prepare(model, options)
+    try:
+        loader.check()
+    except SpanwiseError as error:
+        others = [each for each in loader.plan.findings if each.cause not in {found.cause for found in error.findings}]
+        return replace(loader.plan, findings=(*error.findings, *others)).as_dict()
+    return loader.plan.as_dict()

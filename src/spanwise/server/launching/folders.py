@@ -1,0 +1,96 @@
+"""The models under a folder. A request can only choose among these: no path is ever built from what it says."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from spanwise.findings import Finding, listing
+from spanwise.server.names import uid_of
+from spanwise.textfiles import decode
+
+MOST_DEPTH = 5
+_WEIGHTS = re.compile(r".*\.(safetensors|gguf)|(pytorch|adapter)_model.*\.bin")
+
+
+@dataclass(frozen=True)
+class Folder:
+    name: str  # its path under the root, or the Hub name of a folder from the Hub's cache
+    path: Path
+    size: int = 0  # of its weight files
+    model_type: str | None = None
+    vision: bool = False
+    findings: tuple[Finding, ...] = ()  # why it can't be launched
+
+
+def find_models(root: Path) -> dict[str, Folder]:
+    """By uid."""
+    root, found = root.resolve(), {}
+    for folder in _search(root, root):
+        uid = uid_of(folder.name)
+        while uid in found:
+            uid += "-"
+        found[uid] = folder
+    return found
+
+
+def _search(root: Path, path: Path) -> Iterator[Folder]:
+    parts = path.relative_to(root).parts
+    name = "/".join(parts) or root.name
+    if not _is_within(root, path):
+        yield Folder(name, path, findings=(_leads_outside(name),))
+        return
+    try:
+        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+        if cached := _snapshot(path):
+            yield _describe(root, path.name.removeprefix("models--").replace("--", "/"), cached)
+            return
+        folder = _describe(root, name, path)
+    except OSError as error:
+        yield Folder(name, path, findings=(Finding("model-missing", f"can't read {name}: {error.strerror}."),))
+        return
+    is_model = bool(folder.model_type) or any(_WEIGHTS.fullmatch(entry.name) for entry in entries)
+    if is_model:
+        yield folder
+    if len(parts) < MOST_DEPTH and not (is_model and parts):
+        for entry in entries:
+            if entry.is_dir() and not _is_within(entry.resolve(), path):  # a link to an ancestor would never end
+                yield from _search(root, entry)
+
+
+def _snapshot(path: Path) -> Path | None:
+    """The current files of a `models--org--name` folder of the Hub's cache."""
+    snapshots = {each.name: each for each in path.glob("snapshots/*") if path.name.startswith("models--")}
+    main = path / "refs" / "main"
+    current = snapshots.get(decode(main.read_bytes()).strip()) if snapshots and main.is_file() else None
+    return current or max(snapshots.values(), key=lambda each: each.stat().st_mtime, default=None)
+
+
+def _describe(root: Path, name: str, path: Path) -> Folder:
+    files = [entry for entry in path.iterdir() if entry.is_file()]
+    strays = sorted(file.name for file in files if not _is_within(root, file))
+    config: Any = None
+    if "config.json" not in strays:
+        with suppress(OSError, ValueError):  # planning says what is wrong with it
+            config = json.loads(decode((path / "config.json").read_bytes()))
+    config = config if isinstance(config, dict) else {}
+    findings = [_leads_outside(f"{listing(strays)} in {name}")] if strays else []
+    if (path / "adapter_config.json").exists():  # transformers would follow it to a base model, wherever that is
+        fix = "serve it alone, with spanwise serve FOLDER, or merge it into its base model"
+        findings.append(Finding("model-unsupported", f"{name} is an adapter, whose base model is elsewhere.", fix))
+    size = sum(file.stat().st_size for file in files if _WEIGHTS.fullmatch(file.name))
+    model_type = config.get("model_type") or ("unknown" if "architectures" in config else None)
+    return Folder(name, path, size, model_type and str(model_type), "vision_config" in config, tuple(findings))
+
+
+def _is_within(root: Path, path: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(root)
+
+
+def _leads_outside(what: str) -> Finding:
+    fix = "copy the files (cp -L) or bind-mount them there, or give a --models-dir that holds the target too"
+    return Finding("model-missing", f"{what}: a link that leads out of the models folder isn't followed.", fix)

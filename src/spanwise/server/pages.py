@@ -1,0 +1,30 @@
+"""The page at /, and its files. They hold no data, so they need no key."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException
+from fastapi.responses import FileResponse
+
+_FOLDER = Path(__file__).with_name("page")
+_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_HEADERS = {
+    # Even if a model's words were ever taken for markup, they could neither run nor reach another host.
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+FILES = {"/": _FOLDER / "index.html"} | {f"/page/{file.name}": file for file in _FOLDER.iterdir()}
+
+router = APIRouter()
+
+
+@router.get("/")
+async def index() -> FileResponse:
+    return await part("index.html")
+
+
+@router.get("/page/{name}")
+async def part(name: str) -> FileResponse:
+    if (file := FILES.get(f"/page/{name}")) is None:
+        raise HTTPException(404)
+    return FileResponse(file, media_type=_TYPES.get(file.suffix), headers=_HEADERS)

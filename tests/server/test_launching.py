@@ -1,0 +1,96 @@
+"""`serve --models-dir` over HTTP: sharing the GPUs, coming back after a restart, and the guards."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import psutil
+import pytest
+
+import tiny
+from servers import running, wait_for
+
+pytestmark = pytest.mark.slow
+FLAGS = ("--simulate", "2xT4:8MiB", "--fault", "peer-zeros")
+
+
+def answer(server, model, **options):
+    bias = {tiny.byte_tokenizer().encode("a")[0]: 100}
+    return server.client.completions.create(model=model, prompt="Hi", logit_bias=bias, **{"max_tokens": 3} | options)
+
+
+def worker_started_by(server, action):
+    before = set(psutil.Process(server.process.pid).children())
+    action()
+    return wait_for(lambda: set(psutil.Process(server.process.pid).children()) - before).pop()
+
+
+def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
+    for name in ("acme/one", "two", "three"):
+        shutil.copytree(llama_folder, tmp_path / name)
+    with running("--models-dir", tmp_path, *FLAGS) as server, ThreadPoolExecutor() as threads:
+        assert server.call("/v1/cluster/auth").json() == {"auth": False}
+        large = {"gpus": [0], "batch": 5}
+        alone = server.call("/api/models/two/plan", large).json()
+        assert alone["fits"]
+        rivals = {
+            uid: threads.submit(server.call, f"/api/models/{uid}/launch", large) for uid in ("acme--one", "three")
+        }
+        outcomes = {each.result().status_code: uid for uid, each in rivals.items()}
+        assert outcomes.keys() == {202, 422}
+        first, loser = outcomes[202], outcomes[422]
+        assert server.entry(loser)["findings"][0]["cause"] == "out-of-memory"
+        share, beside = alone["gpus"][0], server.call("/api/models/two/plan", large).json()["gpus"][0]
+        taken = share["weights"] + share["cache"] + share["activations"] + share["reserve"]
+        assert beside["available"] == share["available"] - taken
+
+        worker_started_by(server, lambda: server.call("/api/models/two/launch", {})).kill()
+        assert server.settled("two")["findings"][0]["cause"] == "worker-died"
+        wait_for(lambda: server.call("/api/machine").json()["gpus"][1]["claims"] == {})
+        assert server.settled(first)["status"] == "ready"
+        assert answer(server, first).choices[0].text == "aaa"
+
+        assert server.launch("two", context=100)["placement"] == "float32 on GPU 1"
+        assert server.call("/api/models/two/launch", {}).status_code == 400
+        assert [model.id for model in server.client.models.list()] == [first, "two"]
+        assert server.call("/v1/completions", {"prompt": "Hi"}).status_code == 400  # which of the two?
+        assert server.metric('ready{model="two"}') == 1
+
+    (tmp_path / "two").rename(tmp_path / ".away")
+    with running("--models-dir", tmp_path, *FLAGS) as server:
+        assert (server.entry("two")["status"], server.entry(loser)["status"]) == ("failed", "stopped")
+        assert server.settled(first)["settings"] == large
+        stream = answer(server, first.removeprefix("acme--"), max_tokens=250, stream=True)
+        next(stream)
+        assert server.call(f"/api/models/{first}/stop", {}).json()["status"] == "stopped"
+        with pytest.raises(openai.APIError, match="was stopped"):
+            list(stream)
+        assert server.call("/api/machine").json()["gpus"][0]["claims"] == {}
+    kept = json.loads((tmp_path / ".spanwise-state.json").read_text())
+    assert kept == {"version": 1, "launches": [{"uid": "two", "settings": {"context": 100}}]}
+
+
+@pytest.mark.parametrize("key", [None, "secret"])
+def test_the_guards(tmp_path, llama_folder, key):
+    shutil.copytree(llama_folder, tmp_path / "models" / "inside")
+    shutil.copytree(llama_folder, tmp_path / "outside")
+    (tmp_path / "models" / "link").symlink_to(tmp_path / "outside")
+    with running("--models-dir", tmp_path / "models", key=key) as server:
+        for uid in ("link", "..%2Foutside", "%2E%2E", str(tmp_path / "outside").replace("/", "%2F"), "gpt2"):
+            for action in ("plan", "launch"):
+                assert server.call(f"/api/models/{uid}/{action}", {}).status_code == 404
+        for name, value in {"trust_remote_code": True, "tokenizer": "/", "chat_template": "../outside/x.jinja"}.items():
+            refused = server.call("/api/models/inside/launch", {name: value})
+            assert (refused.status_code, name in refused.json()["detail"]) == (400, True)
+
+        for headers in ({"Origin": "http://other.test"}, {"Origin": "null"}, {"Sec-Fetch-Site": "same-site"}):
+            assert server.call("/api/models/inside/launch", {}, **headers).status_code == 403
+        assert server.call("/api/models", Origin=server.url).status_code == 200
+        assert server.call("/api/models", Host="other.test").status_code == (200 if key else 403)
+        for path in ("models/inside/launch", "models/inside/stop", "doctor", "explain") if key else ():
+            assert httpx.post(f"{server.url}/api/{path}").status_code == 401
+        assert httpx.get(f"{server.url}/api/models").status_code == (401 if key else 200)
+        assert httpx.get(f"{server.url}/page/..%2Fgate.py").status_code in (401, 404)
+        assert server.entry("inside")["status"] == "stopped"
