@@ -1,0 +1,142 @@
+"""The page in headless Chromium. Set SCREENSHOTS to a folder to keep pictures of it."""
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+import tiny
+from servers import wait_for
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("offline"),
+    pytest.mark.skipif(CHROMIUM is None, reason="Chromium isn't installed"),
+]
+MARKUP = "<img src=x onerror=alert(1)>"
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture
+def page(offline_server):
+    for entry in offline_server.call("/api/models").json()["models"]:
+        offline_server.call(f"/api/models/{entry['uid']}/stop", {})
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+        page, surprises = browser.new_page(viewport={"width": 1180, "height": 820}), []
+        page.set_default_timeout(120_000)
+        page.on("pageerror", surprises.append)
+        page.on("dialog", surprises.append)
+        page.on("request", lambda each: each.url.startswith((offline_server.url, "data:")) or surprises.append(each))
+        page.goto(offline_server.url)
+        for key in ("wrong", offline_server.key):
+            page.get_by_label("API key").fill(key)
+            page.get_by_role("button", name="Open").click()
+            expect(page.get_by_text("That key is wrong")).to_be_visible(visible=key == "wrong")
+        yield page
+        browser.close()
+    assert surprises == []
+
+
+def look(page, name):
+    """Nothing may stick out at a phone's width."""
+    wide = page.viewport_size
+    for scheme, label, size in (("dark", "phone", {"width": 360, "height": 740}), ("light", "wide", wide)):
+        page.emulate_media(color_scheme=scheme)
+        page.set_viewport_size(size)
+        assert page.evaluate("() => document.documentElement.scrollWidth") <= size["width"]
+        if folder := os.environ.get("SCREENSHOTS"):
+            page.screenshot(path=Path(folder, f"{name}-{label}.png"), full_page=True)
+
+
+def choose(page, name):
+    page.get_by_role("navigation").get_by_role("link", name="Models").click()
+    page.locator("button.model", has_text=name).click()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def test_the_whole_job(page, offline_server, red_circle):
+    expect(page.locator("#simulated")).to_contain_text("simulated: 4xRTX4090")
+    page.get_by_role("link", name="Machine").click()
+    expect(page.locator(".gpu")).to_have_count(4)
+    button(page, "Run the doctor").click()
+    expect(page.locator("#links .corrupt")).to_have_count(12)
+    expect(page.locator("#doctor-findings")).to_contain_text("peer-copy")
+
+    choose(page, "SmolVLM")
+    page.get_by_label("GPU 0").check()
+    expect(page.locator(".verdict")).to_contain_text("Doesn't fit")
+    expect(page.locator("#plan .finding.error")).to_contain_text("out-of-memory")
+    expect(button(page, "Launch")).to_be_disabled()
+    look(page, "too-large")
+    for index in (1, 2, 3):
+        page.get_by_label(f"GPU {index}").check()
+    page.get_by_label("Context", exact=True).fill("2048")
+    expect(page.locator(".verdict")).to_have_text(re.compile("Fits.*2,048 tokens"))
+    expect(page.locator("#plan .bar")).to_have_count(4)
+    look(page, "fits")
+    button(page, "Launch").click()
+    expect(page.locator("#model-status progress")).to_be_visible()
+    expect(page.locator("#model-status")).to_contain_text("Running in float32 on GPU 0, 1, 2, 3")
+    look(page, "running")
+
+    page.locator("#to-chat").click()
+    page.locator("#picture").set_input_files(red_circle)
+    expect(page.locator(".attachment")).to_contain_text("circle.png")
+    page.get_by_label("Message").fill("What colour is this?")
+    button(page, "Send").click()
+    expect(page.locator(".turn.assistant")).to_contain_text("red", ignore_case=True)
+    expect(button(page, "Send")).to_be_visible()
+    look(page, "chat")
+
+    page.get_by_label("Message").fill("Describe it in great detail, then tell a long story about it.")
+    page.keyboard.press("Enter")
+    expect(page.locator(".turn.assistant").nth(1)).not_to_be_empty()
+    button(page, "Stop").click()
+    cancelled = 'answers_total{model="SmolVLM-256M-Instruct",outcome="cancelled"}'
+    wait_for(lambda: "cancelled" in offline_server.call("/metrics").text and offline_server.metric(cancelled) == 1)
+
+    page.get_by_role("link", name="Machine").click()
+    expect(page.locator(".gpu", has_text="SmolVLM")).to_have_count(4)
+    look(page, "machine")
+    choose(page, "SmolVLM")
+    button(page, "Stop").click()
+    expect(button(page, "Launch")).to_be_enabled()
+
+
+def test_a_failed_launch_shows_its_finding_and_words_stay_words(page, offline_server):
+    offline_server.launch("tiny-llama")
+    shutil.copytree(offline_server.models / "tiny-llama", offline_server.models / MARKUP)
+    choose(page, MARKUP)
+    expect(button(page, "Launch")).to_be_enabled()
+    weights = offline_server.models / MARKUP / "model.safetensors"
+    weights.write_bytes(bytes(weights.stat().st_size))  # after the page has seen a sound plan
+    button(page, "Launch").click()
+    expect(page.locator("#model-status")).to_contain_text(re.compile("launch failed.*checkpoint-damaged"))
+    look(page, "failed")
+
+    def say_markup(route):  # this model's words are noise, so it is made to write <, b and > alone
+        bias = dict.fromkeys(tiny.byte_tokenizer().encode("<b>"), 100)
+        route.continue_(post_data=json.dumps(route.request.post_data_json | {"logit_bias": bias, "temperature": 2}))
+
+    page.route("**/v1/chat/completions", say_markup)
+    page.get_by_role("navigation").get_by_role("link", name="Chat").click()
+    page.get_by_label("Message").fill(MARKUP)
+    button(page, "Send").click()
+    expect(page.locator(".turn.assistant")).to_contain_text("<b")
+    expect(page.locator(".turn.user")).to_have_text(MARKUP)
+
+    page.get_by_role("link", name="Explain").click()
+    page.get_by_label("Log").fill(f"RuntimeError: FlashAttention only supports Ampere GPUs or newer. {MARKUP}")
+    button(page, "Explain").click()
+    expect(page.locator("#explanation")).to_contain_text(re.compile("attention-unsupported.*onerror", re.DOTALL))
+    look(page, "explain")
+    assert page.locator("main img, .turn *").count() == 0
