@@ -26,21 +26,17 @@ def test_models_are_found_as_people_copy_them(tmp_path):
     put(tmp_path, "hub/models--acme--llm/snapshots/old/config.json")
     put(tmp_path, "hub/models--acme--llm/refs/main", "new\n")
     put(tmp_path, "half-copied/model.safetensors", "12345")
+    put(tmp_path, "half-copied/whole/config.json")
     put(tmp_path, os.fsdecode(b"caf\xe9/config.json"))
     put(tmp_path, "notes/config.json", '{"theme": "dark"}')
     put(tmp_path, ".trash/old/config.json")
     (tmp_path / "notes" / "loop").symlink_to(tmp_path)
     found = find_models(tmp_path)
-    assert list(found) == [
-        "OpenGVLab--InternVL -2",
-        "OpenGVLab--InternVL -2-",
-        "caf-",
-        "half-copied",
-        "acme--llm",
-        "plain",
-    ]
+    twins = sorted(uid for uid in found if uid.startswith("OpenGVLab--InternVL -2-"))
+    assert found.keys() == {*twins, "caf-", "half-copied", "half-copied--whole", "acme--llm", "plain"}
+    assert sorted(found[uid].vision for uid in twins) == [False, True]
     assert (found["acme--llm"].name, found["acme--llm"].path.name) == ("acme/llm", "new")
-    assert (found["OpenGVLab--InternVL -2"].vision, found["half-copied"].size) == (True, 5)
+    assert found["half-copied"].size == 5
     assert not any(folder.findings for folder in found.values())
     assert "plain" in find_models(tmp_path / "plain")
 

@@ -13,7 +13,7 @@ import tiny
 from servers import running, wait_for
 
 pytestmark = pytest.mark.slow
-FLAGS = ("--simulate", "2xT4:8MiB", "--fault", "peer-zeros")
+FLAGS = ("--simulate", "3xT4:8MiB", "--gpus", "0,1", "--fault", "peer-zeros")
 
 
 def answer(server, model, **options):
@@ -35,6 +35,7 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
         large = {"gpus": [0], "batch": 5}
         alone = server.call("/api/models/two/plan", large).json()
         assert alone["fits"]
+        assert "no GPU 2" in server.call("/api/models/two/plan", {"gpus": [2]}).json()["detail"]
         rivals = {
             uid: threads.submit(server.call, f"/api/models/{uid}/launch", large) for uid in ("acme--one", "three")
         }
@@ -45,6 +46,9 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
         share, beside = alone["gpus"][0], server.call("/api/models/two/plan", large).json()["gpus"][0]
         taken = share["weights"] + share["cache"] + share["activations"] + share["reserve"]
         assert beside["available"] == share["available"] - taken
+
+        (tmp_path / loser.replace("--", "/") / "tokenizer.json").unlink()
+        assert "tokenizer" in server.call(f"/api/models/{loser}/plan", {}).json()["findings"][0]["message"]
 
         worker_started_by(server, lambda: server.call("/api/models/two/launch", {})).kill()
         assert server.settled("two")["findings"][0]["cause"] == "worker-died"

@@ -118,7 +118,12 @@ def test_a_failed_launch_shows_its_finding_and_words_stay_words(page, offline_se
     choose(page, MARKUP)
     expect(button(page, "Launch")).to_be_enabled()
     weights = offline_server.models / MARKUP / "model.safetensors"
-    weights.write_bytes(bytes(weights.stat().st_size))  # after the page has seen a sound plan
+
+    def damage_first(route):  # after the page has seen a sound plan
+        weights.write_bytes(bytes(weights.stat().st_size))
+        route.continue_()
+
+    page.route("**/launch", damage_first)
     button(page, "Launch").click()
     expect(page.locator("#model-status")).to_contain_text(re.compile("launch failed.*checkpoint-damaged"))
     look(page, "failed")

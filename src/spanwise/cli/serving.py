@@ -49,7 +49,7 @@ def _start(max_queue: int, job: Job, names: Sequence[str], on_failure: Callable[
         except SpanwiseError as error:
             if on_failure:
                 on_failure()
-            else:
+            elif error.findings[0].cause != "overloaded":  # which means that it was stopped
                 tell(f"{service.name} didn't load:")
                 show(*error.findings)
         else:

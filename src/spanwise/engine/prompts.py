@@ -8,6 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.families.family import Family, Turn
 from spanwise.engine.images import decode_image
@@ -41,6 +42,13 @@ class Prompter:
         self.takes_tools = not family and "tools" in str(template.jinja if template else own)
         if self.chats:
             self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, template: Template | None) -> "Prompter":
+        if checkpoint.processor is None:
+            fix = "copy the tokenizer's files into the model's folder, or name one: --tokenizer PATH"
+            raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", fix)
+        return cls(checkpoint.name, checkpoint.processor, template, checkpoint.family)
 
     def require_template(self) -> None:
         if not self.chats:

@@ -50,9 +50,7 @@ class Worker:
         loader = Loader.prepare(job.model, job.options)
         loader.check()
         checkpoint, plan = loader.checkpoint, loader.plan
-        if checkpoint.processor is None:
-            raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", "name one: --tokenizer PATH")
-        self._prompter = prompter = Prompter(checkpoint.name, checkpoint.processor, job.template, checkpoint.family)
+        self._prompter = prompter = Prompter.of(checkpoint, job.template)
         if job.needs_template:
             prompter.require_template()
         if job.needs_images and not prompter.takes_images:

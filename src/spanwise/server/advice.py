@@ -4,7 +4,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from spanwise.children import Channel
-from spanwise.findings import SpanwiseError, findings_of
+from spanwise.engine.prompts import Prompter
+from spanwise.engine.templates import Template
+from spanwise.findings import Finding, SpanwiseError, by_severity, findings_of
 from spanwise.machine.gpus import describe_gpus
 from spanwise.options import Options
 from spanwise.planning.choice import reserve
@@ -26,12 +28,16 @@ def _gpus() -> list[dict[str, Any]]:
     return [asdict(gpu) | {"reserve": reserve(gpu)} for gpu in describe_gpus()]
 
 
-def _plan(model: str, options: Options) -> dict[str, Any]:
+def _plan(model: str, options: Options, template: Template | None) -> dict[str, Any]:
     """Whatever would stop a launch is an error here, though `spanwise plan` is content with a config alone."""
     loader = Loader.prepare(model, options)
+    found: list[Finding] = []
     try:
         loader.check()
+        if not Prompter.of(loader.checkpoint, template).chats:
+            message = "this model has no chat template, so it can continue a text but not chat."
+            found.append(Finding("chat-template", message, "set the one that it was trained with", "warning"))
     except SpanwiseError as error:
-        others = [each for each in loader.plan.findings if each.cause not in {found.cause for found in error.findings}]
-        return replace(loader.plan, findings=(*error.findings, *others)).as_dict()
-    return loader.plan.as_dict()
+        found += error.findings
+    others = [each for each in loader.plan.findings if each.cause not in {new.cause for new in found}]
+    return replace(loader.plan, findings=by_severity([*found, *others])).as_dict()

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 from spanwise.children import Child
+from spanwise.engine.templates import Template
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.options import Options
 
@@ -19,8 +20,8 @@ class Adviser:
     def gpus(self) -> list[dict[str, Any]]:
         return self._ask("gpus")
 
-    def plan(self, model: str, options: Options) -> dict[str, Any]:
-        return self._ask("plan", model, options)
+    def plan(self, model: str, options: Options, template: Template | None) -> dict[str, Any]:
+        return self._ask("plan", model, options, template)
 
     def close(self) -> None:
         child, self._child = self._child, None

@@ -37,7 +37,8 @@ def doctor(asked: Annotated[Examination, Body(default_factory=Examination)], sit
     if not _examining.acquire(blocking=False):
         raise refusal("overloaded", "the doctor is at work already.", "its report will be in GET /api/machine")
     try:
-        report = examine(not asked.skip_links, lambda risk: None)  # the page and the manual give that warning
+        allowed = [gpu["index"] for gpu in site.launcher.gpus()] if site.launcher else None
+        report = examine(not asked.skip_links, lambda risk: None, allowed)  # the page and the manual tell the risk
     finally:
         _examining.release()
     site.report = report = report.as_simulated() if site.simulated else report

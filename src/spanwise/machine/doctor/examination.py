@@ -1,6 +1,6 @@
 """The order of the checks."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import permutations
@@ -14,8 +14,8 @@ PACKAGES = ("flash_attn", "xformers", "bitsandbytes")
 RISK = "Testing the links between the GPUs. On a bad link this can hang a GPU, at worst until a reboot."
 
 
-def examine(test_links: bool, announce: Callable[[str], None]) -> Report:
-    """`announce` is told of the risk before any link is used."""
+def examine(test_links: bool, announce: Callable[[str], None], only: Container[int] | None = None) -> Report:
+    """`announce` is told of the risk before any link is used. `only` leaves the other GPUs alone."""
     with closing(Examiner()) as examiner:
         report = examiner.run("software:survey")
         if isinstance(report, Broke):
@@ -29,7 +29,7 @@ def examine(test_links: bool, announce: Callable[[str], None]) -> Report:
                 findings.append(import_finding(package, version.reason))
             elif version:
                 importable.append(package)
-        gpus = [_check(examiner, gpu, importable) for gpu in report.gpus]
+        gpus = [_check(examiner, gpu, importable) for gpu in report.gpus if only is None or gpu.index in only]
 
         usable = {gpu.index for gpu in gpus if gpu.checks.get("host copies") == "ok"}
         pairs = list(permutations((gpu.index for gpu in gpus), 2))

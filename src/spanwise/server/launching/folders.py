@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,18 +26,21 @@ class Folder:
     size: int = 0  # of its weight files
     model_type: str | None = None
     vision: bool = False
+    changed: float = 0  # when any of its files last did
     findings: tuple[Finding, ...] = ()  # why it can't be launched
 
 
 def find_models(root: Path) -> dict[str, Folder]:
-    """By uid."""
-    root, found = root.resolve(), {}
-    for folder in _search(root, root):
-        uid = uid_of(folder.name)
-        while uid in found:
-            uid += "-"
-        found[uid] = folder
-    return found
+    """By uid. Folders that would share one each get a suffix, so that no uid passes from one model to another."""
+    root = root.resolve()
+    folders = list(_search(root, root))
+    uses = Counter(uid_of(folder.name) for folder in folders)
+
+    def uid(folder: Folder) -> str:
+        plain, digest = uid_of(folder.name), zlib.crc32(os.fsencode(folder.path.relative_to(root)))
+        return plain if uses[plain] == 1 else f"{plain}-{digest:08x}"
+
+    return {uid(folder): folder for folder in folders}
 
 
 def _search(root: Path, path: Path) -> Iterator[Folder]:
@@ -53,10 +58,9 @@ def _search(root: Path, path: Path) -> Iterator[Folder]:
     except OSError as error:
         yield Folder(name, path, findings=(Finding("model-missing", f"can't read {name}: {error.strerror}."),))
         return
-    is_model = bool(folder.model_type) or any(_WEIGHTS.fullmatch(entry.name) for entry in entries)
-    if is_model:
+    if folder.model_type or any(_WEIGHTS.fullmatch(entry.name) for entry in entries):
         yield folder
-    if len(parts) < MOST_DEPTH and not (is_model and parts):
+    if len(parts) < MOST_DEPTH and not (folder.model_type and parts):
         for entry in entries:
             if entry.is_dir() and not _is_within(entry.resolve(), path):  # a link to an ancestor would never end
                 yield from _search(root, entry)
@@ -84,7 +88,9 @@ def _describe(root: Path, name: str, path: Path) -> Folder:
         findings.append(Finding("model-unsupported", f"{name} is an adapter, whose base model is elsewhere.", fix))
     size = sum(file.stat().st_size for file in files if _WEIGHTS.fullmatch(file.name))
     model_type = config.get("model_type") or ("unknown" if "architectures" in config else None)
-    return Folder(name, path, size, model_type and str(model_type), "vision_config" in config, tuple(findings))
+    changed = max(entry.stat().st_ctime for entry in (path, *files))
+    vision = "vision_config" in config
+    return Folder(name, path, size, model_type and str(model_type), vision, changed, tuple(findings))
 
 
 def _is_within(root: Path, path: Path) -> bool:

@@ -63,7 +63,7 @@ class Launcher:
             if uid in self.launches and not self.launches[uid].failed:
                 raise refusal("usage", f"{uid} has been launched already.", "stop it first")
             self._save(self.launches | {uid: Launch(settings, proven=True)})  # if it can't be kept, nothing starts
-            launch = self._launched(uid, Launch(settings))
+            launch = self._launched(uid, Launch(settings, proven=uid in self.launches and self.launches[uid].proven))
             self._save(self.launches)
         raise_errors(launch.refused)
 
@@ -77,8 +77,8 @@ class Launcher:
         with self._changing:
             if uid not in self.launches:
                 raise refusal("model-missing", f"no model {uid!r} has been launched.")
-            self._save({other: launch for other, launch in self.launches.items() if other != uid})
             self._forget(uid)
+            self._save(self.launches)
 
     def _folder(self, uid: str) -> Folder:
         if (folder := self.folders().get(uid)) is None:
@@ -88,10 +88,10 @@ class Launcher:
     def _planned(self, folder: Folder, settings: Settings) -> tuple[Job, dict[str, Any]]:
         raise_errors(folder.findings)
         operator = self._defaults.options
-        options = settings.over(replace(operator, gpus=operator.gpus and "all"))  # the budget has only those GPUs
+        options = settings.over(replace(operator, gpus="all" if operator.gpus == "all" else None))  # a list only bounds
         template = BUILT_IN[settings.chat_template] if settings.chat_template else self._defaults.template
         options = self._budget.confine(options, self._adviser.gpus())
-        plan = self._adviser.plan(str(folder.path), options) | {"model": folder.name}
+        plan = self._adviser.plan(str(folder.path), options, template) | {"model": folder.name}
         return replace(self._defaults, model=str(folder.path), options=pinned(options, plan), template=template), plan
 
     def _launched(self, uid: str, launch: Launch) -> Launch:

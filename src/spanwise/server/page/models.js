@@ -71,6 +71,7 @@ function drawModel(model) {
   draw(byId("plan"), { plan, news, editable }, () => [
     plan && [editable && verdict(plan), memory(plan)],
     findings(news),
+    news.some(({ cause }) => cause === "out-of-memory") && make("p.muted", {}, "These flags are the settings above."),
     plan ? reasons(plan) : editable && !news.length && make("p.muted", {}, "Planning…"),
   ]);
 }

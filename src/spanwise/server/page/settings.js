@@ -3,8 +3,8 @@
 import { byId, draw, make } from "./dom.js";
 
 export const form = byId("settings");
-const NUMBERS = ["context", "batch", "images"];
-const CHOICES = ["quantize", "dtype", "chat_template"];
+const FIELDS = ["context", "batch", "images", "quantize", "dtype", "chat_template", "offload"];
+const LITERALS = { none: null, true: true, false: false };
 const boxes = () => [...form.querySelectorAll("[name=gpus]")];
 
 export function offerGpus(gpus) {
@@ -22,17 +22,14 @@ export function readSettings() {
   const settings = {};
   const gpus = boxes().filter((box) => box.checked);
   if (gpus.length) settings.gpus = gpus.map((box) => Number(box.value));
-  for (const name of [...NUMBERS, ...CHOICES]) {
-    const { value } = form.elements[name];
-    if (value) settings[name] = NUMBERS.includes(name) ? Number(value) : value === "none" ? null : value;
+  for (const name of FIELDS) {
+    const { value, type } = form.elements[name];
+    if (value) settings[name] = type === "number" ? Number(value) : value in LITERALS ? LITERALS[value] : value;
   }
-  if (form.elements.offload.checked) settings.offload = true;
   return settings;
 }
 
 export function writeSettings(settings) {
   for (const box of boxes()) box.checked = settings.gpus === "all" || Boolean(settings.gpus?.includes(Number(box.value)));
-  for (const name of [...NUMBERS, ...CHOICES]) form.elements[name].value = settings[name] ?? "";
-  if (settings.quantize === null) form.elements.quantize.value = "none";
-  form.elements.offload.checked = Boolean(settings.offload);
+  for (const name of FIELDS) form.elements[name].value = name in settings ? (settings[name] ?? "none") : "";
 }
