@@ -37,6 +37,7 @@ Cause = Literal[
     "remote-code",
     "simulator",
     "split-block",
+    "stages",
     "token-range",
     "tp-indivisible",
     "unexpected",

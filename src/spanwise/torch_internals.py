@@ -8,10 +8,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _ALLOCATOR_BLOCK = 512
+READS_NO_VALUES = frozenset(
+    {"size", "dim", "numel", "__len__", "get_device", "is_floating_point", "__hash__"}
+)  # methods
 
 pop_mode = torch._C._pop_torch_function_stack
 push_mode = torch._C._push_on_torch_function_stack
 without_dispatch_modes = torch._C._DisableTorchDispatch
+without_subclasses = torch._C.DisableTorchFunctionSubclass
 parse_to: Any = torch._C._nn._parse_to
 
 

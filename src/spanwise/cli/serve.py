@@ -1,6 +1,7 @@
 """`spanwise serve`."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +11,11 @@ from spanwise.cli.busy import HangTimeout, busy_job
 from spanwise.cli.command import Debug
 from spanwise.cli.display import tell
 from spanwise.cli.flags import ChatTemplate, LoadOptions, ModelIfAny, Simulation, flag, simulated_in_children
+from spanwise.engine.ranks import Rank
 from spanwise.findings import refusal
 from spanwise.options import Options
 
+_MOST_STAGES = 64
 _STATE = ".spanwise-state.json"
 
 
@@ -33,6 +36,9 @@ def serve(
     name: Annotated[str | None, flag("Server", "What clients call the model. Default: MODEL.")] = None,
     max_queue: Annotated[int, flag("Server", "Answers that may wait. Default: 256.", metavar="N")] = 256,
     fetch_images: Annotated[bool, flag("Server", "Fetch pictures from public URLs.", "--fetch-images")] = False,
+    stages: Annotated[
+        int | None, flag("Engine", "Run the model as a pipeline of N processes, which work at once.", metavar="N")
+    ] = None,
     hang_timeout: HangTimeout = 300,
     template: ChatTemplate,
     options: LoadOptions,
@@ -40,7 +46,7 @@ def serve(
     debug: Debug = False,
 ) -> None:
     """Serve a model, or the models in a folder, through OpenAI's API and a web page."""
-    from spanwise.cli.serving import serve_many, serve_one
+    from spanwise.cli.serving import follow, serve_many, serve_one
     from spanwise.server.adviser import Adviser
     from spanwise.server.app import listen
     from spanwise.server.roster import Roster
@@ -55,6 +61,11 @@ def serve(
     elif state:
         raise refusal("usage", "--state keeps the launches of --models-dir, and one MODEL has none.")
     job = busy_job(model or "", options, template, hang_timeout, debug)
+    rank = Rank.from_torchrun()
+    _check_for_stages(stages, rank, models_dir, options)
+    if rank and rank.number:
+        with simulated_in_children(simulation):
+            follow(replace(job, rank=rank))
     label = str(simulation) if simulation else None
     with ExitStack() as stack:
         listener = stack.enter_context(listen(host, port, api_key or None))
@@ -66,7 +77,7 @@ def serve(
         if models_dir:
             serve_many(site, models_dir.expanduser(), (state or models_dir / _STATE).expanduser(), job, max_queue)
         else:
-            serve_one(site, job, name or job.model, max_queue)
+            serve_one(site, replace(job, rank=rank), name or job.model, max_queue, 1 if rank else stages or 1)
 
 
 def _check_for_many(folder: Path, name: str | None, options: Options) -> None:
@@ -81,3 +92,18 @@ def _check_for_many(folder: Path, name: str | None, options: Options) -> None:
     }
     if given := next((flag for flag, value in of_one_model.items() if value), None):
         raise refusal("usage", f"{given} is for one MODEL, so it can't go with --models-dir.")
+
+
+def _check_for_stages(stages: int | None, rank: Rank | None, folder: Path | None, options: Options) -> None:
+    if stages is not None and not 1 <= stages <= _MOST_STAGES:
+        raise refusal("usage", f"--stages must be from 1 to {_MOST_STAGES}, not {stages}.")
+    if rank and stages not in (None, rank.count):
+        message = f"torchrun has started {rank.count} ranks, which are the stages, but --stages is {stages}."
+        raise refusal("usage", message, "leave --stages out")
+    clashes = {
+        "--models-dir": folder,
+        "--offload": options.offload,
+        "a --device-map other than cpu": options.device_map not in (None, "cpu"),
+    }
+    if (rank or (stages or 1) > 1) and (given := next((flag for flag, value in clashes.items() if value), None)):
+        raise refusal("usage", f"a pipeline can't be run with {given}.")

@@ -1,14 +1,18 @@
-"""The two ways in which `spanwise serve` runs: one model, or a folder of them."""
+"""The ways in which `spanwise serve` runs: one model, a later stage of one, or a folder of them."""
 
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NoReturn
 
 from spanwise.cli.display import show, tell
+from spanwise.engine.ranks import Rank
 from spanwise.engine.supervisor import Engine, Job
-from spanwise.findings import SpanwiseError
+from spanwise.findings import Finding, SpanwiseError
 from spanwise.server.app import run
 from spanwise.server.launching.launcher import Launcher
 from spanwise.server.launching.state import StateFile
@@ -17,13 +21,43 @@ from spanwise.server.service import Service
 from spanwise.server.site import Site
 
 
-def serve_one(site: Site, job: Job, name: str, max_queue: int) -> None:
-
-    service = _start(max_queue, job, aliases_of(name), on_failure=site.closing.set)
-    site.roster.add(service)
-    run(site)
+def serve_one(site: Site, job: Job, name: str, max_queue: int, stages: int) -> None:
+    """Starts all the `stages` here, if there are several."""
+    with ExitStack() as stack:
+        others: list[Job] = []
+        if stages > 1:
+            store = str(Path(stack.enter_context(TemporaryDirectory(prefix="spanwise-")), "store"))
+            job, *others = (replace(job, rank=Rank(number, stages, number, stages, store)) for number in range(stages))
+        service = _start(max_queue, job, aliases_of(name), on_failure=site.closing.set)
+        site.roster.add(service)
+        for other in others:
+            follower = stack.enter_context(closing(Engine(other, partial(_show_own, other))))
+            threading.Thread(target=_fail_together, args=(follower, service.engine), daemon=True).start()
+        stack.callback(service.engine.close)  # first, or it would report the others' ends
+        run(site)
     if service.engine.failure:
         raise SpanwiseError(*service.engine.failure.findings)
+
+
+def follow(job: Job) -> NoReturn:
+    """As a later rank under torchrun, until a signal ends it."""
+    assert job.rank
+    with closing(Engine(job, show)) as engine:
+        tell(f"Rank {job.rank.number} is ready: {engine.wait_until_ready().placement}.")
+        engine.wait_until_ended()
+    raise SpanwiseError(*engine.failure.findings if engine.failure else ())
+
+
+def _show_own(job: Job, finding: Finding) -> None:
+    """Rank 0 speaks for all the stages, but can't know how another's process ended."""
+    if job.rank and finding.message.startswith(f"the process of rank {job.rank.number} "):
+        show(finding)
+
+
+def _fail_together(follower: Engine, leader: Engine) -> None:
+    follower.wait_until_ended()
+    if follower.failure:
+        leader.close(follower.failure)
 
 
 def serve_many(site: Site, folder: Path, state: Path, defaults: Job, max_queue: int) -> None:

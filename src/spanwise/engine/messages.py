@@ -67,7 +67,7 @@ class Request:
 class Progress:
     """The model is on its way."""
 
-    step: Literal["starting", "planning", "loading", "checking"]
+    step: Literal["starting", "meeting", "planning", "loading", "checking"]
     loaded: float = 0  # the share of the weights
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from spanwise.engine import serial
 from spanwise.engine.batching.attention import Unbatchable
 from spanwise.engine.batching.batcher import Batcher
+from spanwise.engine.batching.lanes import Lanes
 from spanwise.engine.draft import Draft
 from spanwise.engine.messages import Failed, Started
 from spanwise.findings import Finding
@@ -21,6 +22,7 @@ class Scheduler:
         contexts: int,
         notify: Callable[[Finding], None],
         as_failure: Callable[[Exception], Failed],
+        lanes: Lanes | None = None,
     ) -> None:
         """`as_failure` may raise instead, for an error that the process can't outlive."""
         self._model, self._notify, self._as_failure = model, notify, as_failure
@@ -29,7 +31,7 @@ class Scheduler:
         self._batcher: Batcher | None = None
         self._retiring = False
         try:
-            self._batcher = Batcher(model, plan, self.context, contexts)
+            self._batcher = Batcher(model, plan, self.context, contexts, lanes or Lanes())
             self.context = self._batcher.context
         except Unbatchable as reason:
             self._say_why_not(reason)
@@ -40,7 +42,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or (self._batcher and self._batcher.running))
+        return bool(self.waiting or (self._batcher and self._batcher.busy))
 
     def step(self) -> None:
         while self.waiting and self.waiting[0].done:  # cancelled
@@ -60,7 +62,7 @@ class Scheduler:
             batcher.remove(sequence, remember=True)
         self.waiting.extendleft(batcher.make_room())
         self._admit(batcher)
-        if not batcher.running:
+        if not batcher.busy:
             self._batcher = None if self._retiring else batcher
             return
         try:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from spanwise.children import Child
 from spanwise.engine.messages import Accepted, Event, Failed, Finished, Progress, Ready, Request, Started
+from spanwise.engine.ranks import SILENCE, Rank
 from spanwise.engine.templates import Template
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.options import Options
@@ -29,6 +30,8 @@ class Job:
     contexts: int = 1  # how many full contexts to keep keys and values for, if memory allows
     hang_timeout: float | None = None  # seconds for one step
     debug: bool = False
+    rank: Rank | None = None  # for one stage of a pipeline
+    again: bool = False  # an earlier worker has loaded it
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Engine:
         self.notes: deque[Finding] = deque(maxlen=_MOST_NOTES)  # the latest that `notify` was given
         self.restarts = 0
         self.failure: Failed | None = None  # why there will be no more workers
+        self._outage: Failed | None = None  # for new requests, while a pipeline is down
         self._worker: Child | None = None
         self._tickets: dict[int, _Ticket] = {}
         self._numbers = itertools.count()
@@ -71,11 +75,14 @@ class Engine:
         self._supervisor.join()
 
     def submit(self, request: Request, deliver: Callable[[Event], None]) -> Callable[[], None]:
-        """Returns the function that cancels it. While the worker is being replaced, a request waits."""
+        """Returns the function that cancels it. While the worker is being replaced, a request waits.
+
+        Not so in a pipeline, whose other ranks may never come back.
+        """
         number = next(self._numbers)
         with self._lock:
-            if self.failure:
-                deliver(self.failure)
+            if failure := self.failure or self._outage:
+                deliver(failure)
             else:
                 self._tickets[number] = _Ticket(request, deliver)
                 self._send(number, request)
@@ -98,7 +105,7 @@ class Engine:
         with self._lock:
             self._closed.set()
             worker = self._worker
-            if farewell:
+            if farewell and not self.failure:
                 self._end_with(farewell)
         if worker:
             worker.stop()
@@ -116,32 +123,41 @@ class Engine:
             with self._lock:
                 if self._closed.is_set():
                     return
-                worker = self._worker = Child("spanwise.engine.worker:serve", self._job)
+                worker = self._worker = Child(
+                    "spanwise.engine.worker:serve", replace(self._job, again=bool(self.model))
+                )
             loss = self._listen(worker)
             self.ready, self.progress = False, Progress("starting")
             worker.stop()
             if self._closed.is_set():
                 return
             self._losses_in_a_row += 1
-            if self.model is None or self._losses_in_a_row > MOST_RESTARTS:
+            # A pipeline doesn't give up, since the cause is often elsewhere: a machine that is off, say.
+            if self.model is None or not loss.lost or (self._losses_in_a_row > MOST_RESTARTS and not self._job.rank):
                 self._give_up(loss)
                 return
             cause = loss.findings[0]
             self._notify(replace(cause, severity="warning", message=f"{cause.message}\nLoading the model again."))
             self._fail_those_in_flight(loss)
             self.restarts += 1
-            self._closed.wait(2 ** (self._losses_in_a_row - 1) - 1)
+            self._closed.wait(2 ** (min(self._losses_in_a_row, MOST_RESTARTS) - 1) - 1)
 
     def _listen(self, worker: Child) -> Failed:
         """Pass a worker's events on until it is lost, and say how."""
+        rank, patience = self._job.rank, self._job.hang_timeout
+        if rank and rank.number == 0 and patience:
+            patience += SILENCE  # a rank that hangs holds this one up too, and is the one to be named
+        whose = f"the process of rank {rank.number}" if rank else "the model's process"
         while True:
             try:
-                message = worker.receive(self._job.hang_timeout if self.ready else None)
+                message = worker.receive(patience if self.ready else None)
             except TimeoutError:
-                what = f"hung: one step took over {self._job.hang_timeout:g} seconds"
+                what = f"{whose} hung: one step took over {self._job.hang_timeout:g} seconds"
                 return _lost(what, "spanwise doctor tests the GPUs; if the model is only slow, raise --hang-timeout")
             except EOFError:
-                return _lost(f"ended with status {worker.stop()}", "if it was killed for lack of memory, dmesg says so")
+                return _lost(
+                    f"{whose} ended with status {worker.stop()}", "if it was killed for lack of memory, dmesg says so"
+                )
             if isinstance(message, SpanwiseError):
                 return Failed(tuple(message.findings), lost=True)
             for number, event in message:
@@ -158,7 +174,7 @@ class Engine:
 
     def _resume(self, model: Ready) -> None:
         with self._lock:
-            self.model, self.ready = model, True
+            self.model, self.ready, self._outage = model, True, None
             for number, ticket in self._tickets.items():
                 self._send(number, ticket.request)
         self._settled.set()
@@ -177,14 +193,17 @@ class Engine:
 
     def _fail_those_in_flight(self, loss: Failed) -> None:
         with self._lock:
+            if self._job.rank:
+                down = Finding("overloaded", f"the pipeline is down: {loss.findings[0].message}", "try again later")
+                self._outage = Failed((down, *loss.findings), lost=True)
             if suspect := next((ticket for ticket in self._tickets.values() if not ticket.accepted), None):
                 suspect.losses += 1
             for number, ticket in list(self._tickets.items()):
-                if ticket.started or ticket.losses > _MOST_LOSSES:
+                if ticket.started or self._outage or ticket.losses > _MOST_LOSSES:
                     self._deliver(number, loss)
 
     def _give_up(self, loss: Failed) -> None:
-        if self.model:
+        if self.model and loss.lost:
             self._notify(
                 Finding("worker-died", f"the model failed {MOST_RESTARTS + 1} times in a row, and stays down.")
             )
@@ -199,4 +218,4 @@ class Engine:
 
 
 def _lost(what: str, fix: str) -> Failed:
-    return Failed((Finding("worker-died", f"the model's process {what}.", fix),), lost=True)
+    return Failed((Finding("worker-died", f"{what}.", fix),), lost=True)

@@ -7,7 +7,6 @@ number of what concerns no one request; an event of None is a sign of life.
 import gc
 import sys
 import threading
-import traceback
 from functools import partial
 from typing import Any
 
@@ -16,25 +15,33 @@ import transformers
 
 from spanwise.children import Channel
 from spanwise.engine.draft import Draft
+from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.engine.messages import Accepted, Event, Failed, Finished, Piece, Progress, Ready, Request
+from spanwise.engine.pipeline.follower import Follower
+from spanwise.engine.pipeline.leader import Leader
+from spanwise.engine.pipeline.meeting import Abandoned
+from spanwise.engine.pipeline.proof import prove_cache
 from spanwise.engine.progress import reporting_progress
 from spanwise.engine.prompts import Prompt, Prompter
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.supervisor import Job
-from spanwise.findings import Finding, SpanwiseError, findings_of, refusal, summary
+from spanwise.findings import Finding, refusal
 from spanwise.quiet import quiet_libraries
 from spanwise.runtime.loading import Loader
 from spanwise.units import counted
 
 
 def serve(channel: Channel, job: Job) -> None:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or (job.rank and job.rank.number):
         transformers.logging.disable_progress_bar()
     with quiet_libraries(not job.debug), torch.no_grad():
         try:
-            Worker(channel, job).run()
+            if job.rank and job.rank.number:
+                Follower(job, lambda event: channel.send([(None, event)])).run()
+            else:
+                Worker(channel, job).run()
         except Exception as error:
-            channel.send([(None, Failed(_findings_of(error, job.debug), lost=True))])
+            channel.send([(None, failure_of(error, job.debug, lost=not isinstance(error, Abandoned)))])
 
 
 class Worker:
@@ -46,8 +53,9 @@ class Worker:
         self._sending = threading.Lock()
 
         notify = partial(self._send, None)
+        leader = Leader(job, notify) if job.rank else None
         notify(Progress("planning"))
-        loader = Loader.prepare(job.model, job.options)
+        loader = leader.plan() if leader else Loader.prepare(job.model, job.options)
         loader.check()
         checkpoint, plan = loader.checkpoint, loader.plan
         self._prompter = prompter = Prompter.of(checkpoint, job.template)
@@ -64,11 +72,15 @@ class Worker:
         if checkpoint.family:
             checkpoint.family.prepare(model)
         self._settings = getattr(model, "generation_config", None)
-        self._scheduler = Scheduler(model, plan, job.contexts, notify if job.contexts > 1 else _ignore, self._failure)
+        lanes = leader.connect(loader, model) if leader else None
+        news = notify if job.contexts > 1 else _ignore
+        self._scheduler = Scheduler(model, plan, job.contexts, news, self._failure, lanes)
+        if lanes and (prompter.takes_images or not self._scheduler.batches):  # a picture may end the batching
+            prove_cache(model, checkpoint.name, self._scheduler.context)
         places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))
-        placement = f"{plan.dtype} on {'the CPU' if places == 'cpu' else f'GPU {places}'}"
+        where = f"in {lanes.depth} stages" if lanes else "on the CPU" if places == "cpu" else f"on GPU {places}"
         images = plan.images * prompter.takes_images
-        notify(Ready(placement, self._scheduler.context, images, prompter.chats, prompter.takes_tools))
+        notify(Ready(f"{plan.dtype} {where}", self._scheduler.context, images, prompter.chats, prompter.takes_tools))
 
     def run(self) -> None:
         gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
@@ -96,7 +108,7 @@ class Worker:
             prompt = self._prompter.prompt_for(request, context)
             draft = self._drafts[number] = Draft(request, prompt, self._prompter, self._settings, context, emit)
         except Exception as error:
-            emit(Failed(_findings_of(error, self._job.debug)))
+            emit(failure_of(error, self._job.debug))
             return
         emit(Accepted())
         for note in _notes_on(prompt, context):
@@ -118,9 +130,9 @@ class Worker:
                 self._outbox = []
 
     def _failure(self, error: Exception) -> Failed:
-        if "CUDA error" in str(error):
+        if is_fatal(error):
             raise error
-        return Failed(_findings_of(error, self._job.debug))
+        return failure_of(error, self._job.debug)
 
 
 def _ignore(finding: Finding) -> None:
@@ -137,13 +149,3 @@ def _notes_on(prompt: Prompt, context: int) -> list[Finding]:
         message = "this model takes one picture at a time, so it sees only the newest."
         notes.append(Finding("image", message, severity="note"))
     return notes
-
-
-def _findings_of(error: Exception, debug: bool) -> tuple[Finding, ...]:
-    if debug:
-        traceback.print_exception(error)
-    if isinstance(error, torch.cuda.OutOfMemoryError):
-        return (Finding("out-of-memory", summary(error), "use a shorter --context, or more GPUs"),)
-    if "CUDA error" in str(error) and not isinstance(error, SpanwiseError):
-        return (Finding("device-assert", f"the CUDA context was lost. {summary(error)}"),)
-    return tuple(findings_of(error))

@@ -17,6 +17,7 @@ class Gpu:
     total: int
     free: int
     has_kernels: bool = True  # in the installed PyTorch
+    stage: int = 0  # the rank that has it, in the plan for a pipeline
 
 
 def describe_gpus() -> tuple[Gpu, ...]:

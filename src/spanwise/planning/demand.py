@@ -12,6 +12,7 @@ from spanwise.checkpoint.weights import Match
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.quantization import Quantization, is_linear, widths
 from spanwise.planning.samples import Samples
+from spanwise.planning.seams import Seams
 from spanwise.planning.weights import Weights, tensor_sizes
 from spanwise.planning.workload import Workload
 from spanwise.torch_internals import allocation_size
@@ -46,7 +47,13 @@ class Demand:
             per_row, per_call = scratch.get(layer, (0, 0))
             scratch[layer] = per_row + 3 * itemsize * widths(layer)[1], per_call
         self.weights = Weights.of(sizes, self.blocks)
+        self.seams: Seams | None = None  # for a pipeline
         self.workload = Workload(checkpoint, model, self.blocks, scratch, samples)
+
+    @property
+    def stack_names(self) -> list[str]:
+        """Of the blocks among which a pipeline's cuts are."""
+        return [self.blocks[index].name for index in self.seams.stack] if self.seams else []
 
 
 def undecided_experts(model: nn.Module) -> list[Any]:

@@ -32,8 +32,8 @@ class TooManyOps(Exception):
 
 
 @contextmanager
-def ghostly(ledger: Ledger, capability: Capability) -> Iterator[None]:
-    with torch.no_grad(), _Shapes(ledger), _Disguise(ledger, capability), _without_triton():
+def ghostly(ledger: Ledger, capability: Capability, most_ops: int = MOST_OPS) -> Iterator[None]:
+    with torch.no_grad(), _Shapes(ledger, most_ops), _Disguise(ledger, capability), _without_triton():
         yield
 
 
@@ -102,18 +102,17 @@ def _ghost_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Shapes(TorchDispatchMode):
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, most_ops: int) -> None:
         super().__init__()
-        self._ledger = ledger
-        self._ops = 0
+        self._ledger, self._ops_left = ledger, most_ops
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first op imports the compiler
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._ops += 1
-        if self._ops > MOST_OPS:
+        self._ops_left -= 1
+        if self._ops_left < 0:
             raise TooManyOps
         args, kwargs = deep_map((args, kwargs or {}), _ghost_of)
         if "device" in kwargs:

@@ -1,5 +1,6 @@
 """Lays a model's blocks out over given GPUs, at a given context."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -108,24 +109,28 @@ class Site:
 
     def _split(self, context: int, count: int) -> Layout:
         """The first `count` blocks on the GPUs, and the others on the CPU."""
-        demand, weights = self.demand, self.demand.weights
-        glue = weights.glue
+        demand, weights, seams = self.demand, self.demand.weights, self.demand.seams
+        glue, order, cuts = weights.glue, list(range(count)), set()
+        if seams:  # the stack that is cut comes last, so that the others are in the first stage
+            order = [*(block for block in order if block not in seams.stack), *seams.stack]
+            cuts = {count - len(seams.stack) + cut for cut in seams.cuts}
 
         @cache
-        def needs(gpu: int, start: int) -> list[int]:
+        def needs(gpu: int, start: int) -> list[float]:
+            if gpu and self.gpus[gpu].stage != self.gpus[gpu - 1].stage and start not in cuts:
+                return [math.inf] * (count + 1 - start)
             tally = Tally(demand.workload.footprint(context, self.gpus[gpu].capability), home=gpu == 0)
-            held, totals = glue if gpu == 0 else 0, []
-            for block in range(start, count + 1):
+            held = glue if gpu == 0 else 0
+            totals: list[float] = [held + tally.cache + self._peak(tally)]
+            for block in order[start:]:
+                held += weights.blocks[block]
+                tally.add(block)
                 totals.append(held + tally.cache + self._peak(tally))
-                if block < count:
-                    held += weights.blocks[block]
-                    tally.add(block)
             return totals
 
         room = [available(gpu, self.options) for gpu in self.gpus]
         runs = partition(count, room, lambda gpu, start, stop: needs(gpu, start)[stop - start])
         places: DeviceMap = {block.name: "cpu" for block in demand.blocks}
-        places |= {
-            demand.blocks[block].name: gpu.index for gpu, run in zip(self.gpus, runs, strict=True) for block in run
-        }
+        for gpu, run in zip(self.gpus, runs, strict=True):
+            places |= {demand.blocks[order[position]].name: gpu.index for position in run}
         return self.measure(complete_map(demand.model, places, self.gpus[0].index), context)

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 
-# need(gpu, start, stop): the bytes that a GPU needs to hold blocks[start:stop].
-Need = Callable[[int, int, int], int]
+# need(gpu, start, stop): the bytes that a GPU needs to hold blocks[start:stop]; infinite if it mustn't.
+Need = Callable[[int, int, int], float]
 
 
 def partition(blocks: int, capacities: Sequence[int], need: Need) -> list[range]:

@@ -19,6 +19,7 @@ from spanwise.planning.quantization import Quantization
 from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import remedies, too_large
 from spanwise.planning.samples import Samples
+from spanwise.planning.stages import seams_for
 from spanwise.planning.user_map import mend_map, parse_map
 
 _NO_LIMIT = 131_072  # as far as the search goes for a model that states no limit
@@ -71,10 +72,14 @@ class Planner:
         )
         return plan, site.demand
 
+    def demand(self) -> Demand:
+        """On all the GPUs, for a rank that has been given its plan."""
+        return self._site(self._machine, self._options.quantize, cutting=False).demand
+
     def _dtype(self, gpus: Sequence[Gpu]) -> str:
         return choose_dtype(self._checkpoint, gpus).value
 
-    def _site(self, gpus: Sequence[Gpu], quantize: str | None) -> Site:
+    def _site(self, gpus: Sequence[Gpu], quantize: str | None, cutting: bool = True) -> Site:
         quantization = Quantization.of(self._checkpoint, quantize)
         if quantization and quantization.is_expanded(gpus):
             quantization = None
@@ -82,7 +87,10 @@ class Planner:
         if key not in self._demands:
             model = self._skeleton(key[0])
             self._demands[key] = Demand(self._checkpoint, model, quantization, self._matches, self._samples)
-        return Site(self._demands[key], gpus, self._options)
+        demand = self._demands[key]
+        if cutting and demand.seams is None and (stages := gpus[-1].stage + 1 if gpus else 1) > 1:
+            demand.seams = seams_for(self._checkpoint, demand, stages, self._context)
+        return Site(demand, gpus, self._options)
 
     def _on_cpu(self) -> tuple[Site, Layout]:
         site = self._site((), self._options.quantize)

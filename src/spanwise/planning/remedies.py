@@ -48,7 +48,7 @@ def remedies(site: Site, context: int, spare: Sequence[Gpu], quantized: Callable
     if more := _more_gpus(site, context, spare):
         yield more
 
-    if not site.options.offload and (layout := site.lay_out(context, offload=True)).fits:
+    if not (site.options.offload or site.demand.seams) and (layout := site.lay_out(context, offload=True)).fits:
         yield f"--offload, which runs {format_size(layout.cpu_weights)} of the weights on the CPU, much more slowly"
 
 

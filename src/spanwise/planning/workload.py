@@ -16,10 +16,12 @@ from spanwise.planning.blocks import Block
 from spanwise.planning.footprint import Footprint, Use
 from spanwise.planning.ghosts import TooManyOps, deep_map
 from spanwise.planning.samples import MOST_TILES, Samples
+from spanwise.planning.seams import Seams, find_seams
 from spanwise.planning.trace import Scratch, Tracer
 from spanwise.quiet import quiet_libraries
 from spanwise.torch_internals import allocation_size
 
+_FEW = 8
 _SHORT = 128  # a model that loops over tokens is traced at this length and half of it
 _SAMPLING_COPIES = 12  # of the last logits, in float32: top-p sorts them, with 64-bit indices
 _SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
@@ -54,6 +56,20 @@ class Workload:
             self._known[key] = replace(found, glue=glue, blocks=blocks)
         return self._known[key]
 
+    def seams(self, context: int) -> Seams:
+        """With a picture if one can be traced, since that takes paths of its own."""
+
+        def find(length: int, with_images: bool) -> Seams:
+            inputs = self._samples.inputs(length, self._dtype, with_images)
+            model = self._model if with_images else self._language_model()
+            return find_seams(self._model, self._blocks, lambda: _write(model, inputs, tokens=2))
+
+        with quiet_libraries():
+            if self._samples.images:
+                with suppress(Exception):
+                    return find(context - 2, with_images=True)
+            return find(_FEW, with_images=False)
+
     def _measure(self, context: int, capability: Capability) -> Footprint:
         if self._samples.images:
             with suppress(Exception):
@@ -72,7 +88,7 @@ class Workload:
                 raise LookupError("the processor made no prompt with pictures")
             model = self._model if with_images else self._language_model()
             try:
-                return self._trace(lambda: _first_token(model, inputs), capability)
+                return self._trace(lambda: _write(model, inputs), capability)
             except TooManyOps:
                 if length <= _SHORT:
                     raise
@@ -135,12 +151,14 @@ def _encode(method: Callable[..., Any], pixels: torch.Tensor) -> None:
     method(pixels.clone())
 
 
-def _first_token(model: Any, inputs: dict[str, Any]) -> Any:
+def _write(model: Any, inputs: Any, tokens: int = 1) -> Any:
     """The prompt is where `generate()` peaks. A prompt of the whole context also gives the cache at its largest."""
     ghosts = deep_map(inputs, torch.clone)
     if not hasattr(model, "generate"):  # an encoder or a classifier, in someone's script
         return getattr(model(**ghosts), "past_key_values", None)
-    settings = {"max_new_tokens": 1, "min_new_tokens": 0, "do_sample": False, "num_beams": 1}
+    settings: dict[str, Any] = {"max_new_tokens": tokens, "min_new_tokens": 0, "do_sample": False, "num_beams": 1}
+    if tokens > 1:
+        settings["eos_token_id"] = None
     if "decoder_input_ids" in inputs:
         settings["decoder_start_token_id"] = int(inputs["decoder_input_ids"][0, 0])
     output = model.generate(**ghosts, **settings, return_dict_in_generate=True)

@@ -78,7 +78,7 @@ class Entry(Wrapper):
             finally:
                 net.ferry.forget()
         caller = next((tensor.device for tensor in tensors_in((args, kwargs))), self.device)
-        with _netted(self) as net:
+        with netted(self) as net:
             moved = net.ferry.carry_all((args, kwargs), self.device)
             moved_args, moved_kwargs = map_tensors(moved, self._cast) if self.conduct.dtype else moved
             result = self._checked(net, self.__wrapped__(*moved_args, **moved_kwargs))
@@ -110,7 +110,7 @@ class BlockCall(Wrapper):
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         net = _thread.net
         if net is None:
-            with _netted(self):
+            with netted(self):
                 return self.call(args, kwargs)
         if innermost_mode() is not net:
             return self._on_device(net, args, kwargs, lifted=False)
@@ -196,7 +196,8 @@ def _current(device: torch.device) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def _netted(entry: Wrapper) -> Iterator[Net]:
+def netted(entry: Wrapper) -> Iterator[Net]:
+    """What is in force throughout one outermost call."""
     outer, net, conduct = _thread.net, Net(entry.module, entry.device), entry.conduct
     _thread.net = net
     try:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from spanwise.compat.legacy.classes import is_foreign
 from spanwise.findings import Finding, raise_errors, refusal, summary
 from spanwise.machine.attention import asked_kernel
 from spanwise.machine.doctor.examination import RISK, probe_links
-from spanwise.machine.gpus import describe_gpus
+from spanwise.machine.gpus import Gpu, describe_gpus
 from spanwise.options import Options
 from spanwise.patching import SharedPatch, patched, setting
 from spanwise.planning.blocks import place_of
@@ -26,6 +26,7 @@ from spanwise.planning.demand import Demand, undecided_experts
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
 from spanwise.planning.quantization import is_linear
+from spanwise.planning.stages import ELSEWHERE
 from spanwise.quiet import drop_casting_notice
 from spanwise.runtime.calls import Conduct
 from spanwise.runtime.placement import apply_map
@@ -45,9 +46,24 @@ class Loader:
 
     @classmethod
     def prepare(cls, name_or_path: str | os.PathLike[str], options: Options, model_class: Any = None) -> "Loader":
-        with _support(options, model_class), _building(options, options.attention.replace("flash", "auto")):
-            checkpoint = read_checkpoint(name_or_path, options, model_class)
-            return cls(checkpoint, *Planner(checkpoint, describe_gpus()).plan())
+        with _reading(options, model_class):
+            return cls.planned(read_checkpoint(name_or_path, options, model_class), describe_gpus())
+
+    @staticmethod
+    def read(name_or_path: str, options: Options) -> Checkpoint:
+        with _reading(options, None):
+            return read_checkpoint(name_or_path, options)
+
+    @classmethod
+    def planned(cls, checkpoint: Checkpoint, machine: Sequence[Gpu]) -> "Loader":
+        with _reading(checkpoint.options, None):
+            return cls(checkpoint, *Planner(checkpoint, machine).plan())
+
+    @classmethod
+    def assigned(cls, checkpoint: Checkpoint, machine: Sequence[Gpu], plan: Plan) -> "Loader":
+        """For a part of a plan that another process has made."""
+        with _reading(checkpoint.options, None):
+            return cls(checkpoint, plan, Planner(checkpoint, machine).demand())
 
     def check(self) -> None:
         """Raise whatever stands in the way of loading."""
@@ -128,14 +144,21 @@ class Loader:
         """Quantizes exactly the layers that the plan counted as quantized."""
         device_map, quantized = self.plan.device_map, self.demand.quantized
         offloads = bool(self.plan.gpus and self.plan.cpu_weights)
+        unquantized = [ELSEWHERE, "cpu"] if offloads else [ELSEWHERE]
         skipped = [
             name
             for name, module in self.demand.model.named_modules()
-            if is_linear(module) and (name not in quantized or (offloads and place_of(name, device_map) == "cpu"))
+            if is_linear(module) and (name not in quantized or place_of(name, device_map) in unquantized)
         ]
         own = {name: value for name, value in settings.items() if name.startswith(("load_in", "llm_int8", "bnb_4bit"))}
         ours = {"llm_int8_skip_modules": skipped, "llm_int8_enable_fp32_cpu_offload": offloads}
         return BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": self.plan.dtype} | own | ours)
+
+
+@contextmanager
+def _reading(options: Options, model_class: Any) -> Iterator[None]:
+    with _support(options, model_class), _building(options, options.attention.replace("flash", "auto")):
+        yield
 
 
 def _support(options: Options, model_class: Any) -> AbstractContextManager[None]:

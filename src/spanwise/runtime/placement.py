@@ -38,6 +38,8 @@ def apply_map(
     wrappers: list[Wrapper] = []
     for block in blocks:
         device = device_of(_place(block.name, device_map))
+        if device.type == "meta":  # another process has it
+            continue
         send_to = home if block.ends_stack and device != home else None
         wrappers += [BlockCall(module, device, send_to) for module in _callables(block.module)]
     above_blocks = {block.name[:dot] for block in blocks for dot, letter in enumerate(block.name) if letter == "."}

@@ -1,6 +1,6 @@
 """The adviser's child. It answers in plain data, and makes no CUDA context."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from spanwise.children import Channel
@@ -12,6 +12,8 @@ from spanwise.options import Options
 from spanwise.planning.choice import reserve
 from spanwise.quiet import quiet_libraries
 from spanwise.runtime.loading import Loader
+
+_SHOWN = ("index", "name", "capability", "total", "free", "has_kernels")
 
 
 def serve(channel: Channel, debug: bool) -> None:
@@ -25,7 +27,7 @@ def serve(channel: Channel, debug: bool) -> None:
 
 
 def _gpus() -> list[dict[str, Any]]:
-    return [asdict(gpu) | {"reserve": reserve(gpu)} for gpu in describe_gpus()]
+    return [{name: getattr(gpu, name) for name in _SHOWN} | {"reserve": reserve(gpu)} for gpu in describe_gpus()]
 
 
 def _plan(model: str, options: Options, template: Template | None) -> dict[str, Any]:

@@ -36,6 +36,16 @@ class Run:
     slots: Slots
     new: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Slots lie in a few stretches, and every step of a pipeline sends them to each stage."""
+        starts = np.flatnonzero(np.diff(self.slots, prepend=-2) != 1)
+        return _run_of, (self.slots[starts].tolist(), np.diff(starts, append=len(self.slots)).tolist(), self.new)
+
+
+def _run_of(firsts: list[int], lengths: list[int], new: int) -> Run:
+    stretches = [np.arange(first, first + length) for first, length in zip(firsts, lengths, strict=True)]
+    return Run(np.concatenate(stretches), new)
+
 
 @dataclass(frozen=True)
 class _Group:
@@ -52,6 +62,9 @@ class Step:
     def __init__(self, pool: Pool, runs: Sequence[Run], most_keys: int) -> None:
         self.pool, self._runs, self._most_keys = pool, runs, most_keys
         self._layouts: dict[tuple[torch.device, int | None, bool], tuple[Tensor, list[_Group]]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Step, (self.pool, self._runs, self._most_keys)
 
     def layout(self, device: torch.device, window: int | None, alone: bool) -> tuple[Tensor, list[_Group]]:
         """Where the new tokens go, and what each group reads. Worked out once for all the layers of a device."""

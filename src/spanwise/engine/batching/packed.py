@@ -1,7 +1,7 @@
 """Drives a model's own forward pass with many sequences in one row, and proves first that this changes nothing."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +11,13 @@ from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from spanwise.engine.batching.attention import Pool, Run, Step, Unbatchable, current_step, packed_attention
+from spanwise.engine.batching.lanes import Lanes
 from spanwise.findings import summary
 from spanwise.patching import patched, setting
 
 _NAME = "spanwise_packed"
 _TRIAL_LENGTH = 36
+TRIAL_TOKENS = [10 + 7 * index % 40 for index in range(_TRIAL_LENGTH)]
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,20 @@ class Chunk:
 
 
 class PackedModel:
-    def __init__(self, model: Any, context: int) -> None:
+    def __init__(self, model: Any, context: int, lanes: Lanes) -> None:
         """Raises `Unbatchable`."""
-        inner: Any = getattr(model, "language_model", None)
-        self.model: Any = inner if hasattr(inner, "generate") else model  # the part that has the head
-        self._config, self._context = self.model.config.get_text_config(), context
-        ALL_ATTENTION_FUNCTIONS[_NAME] = packed_attention
+        self.model, self._lanes = language_model_of(model), lanes
+        self._context = context
         try:
-            self.windows = _windows(self._config, context)
+            self.windows = _windows(self.model.config.get_text_config(), context)
             self.trial_pool = self._prove()
         except (Unbatchable, torch.cuda.OutOfMemoryError):
             raise
         except Exception as error:  # a model that isn't an ordinary decoder fails in any way
             raise Unbatchable(f"its code doesn't take packed sequences ({summary(error)})") from error
 
-    def step(self, pool: Pool, chunks: Sequence[Chunk]) -> Tensor:
-        """The logits after each chunk's last token."""
+    def start(self, pool: Pool, chunks: Sequence[Chunk]) -> Callable[[], Tensor]:
+        """Returns the function that finishes the step, and gives the logits after each chunk's last token."""
         device = self.model.device
         inputs = {"input_ids": torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=device)}
         if any(chunk.embeddings is not None for chunk in chunks):
@@ -53,20 +53,23 @@ class PackedModel:
         axes = max(len(chunk.positions) for chunk in chunks)
         positions = torch.cat([chunk.positions.expand(axes, -1) for chunk in chunks], dim=1).to(device)
         last = torch.tensor([chunk.run.new for chunk in chunks], device=device).cumsum(0) - 1
-        with self._packing(Step(pool, [chunk.run for chunk in chunks], self._context), last):
-            positions = positions if axes == 1 else positions[:, None]
-            return self.model(**inputs, position_ids=positions, use_cache=False).logits[0]
+        positions = positions if axes == 1 else positions[:, None]
+
+        def forward() -> Tensor:
+            with setting(current_step, Step(pool, [chunk.run for chunk in chunks], self._context)):
+                return self.model(**inputs, position_ids=positions, use_cache=False).logits[0]
+
+        return self._lanes.start(forward, lambda: self._packing(last))
 
     def embed(self, tokens: list[int]) -> Tensor:
         table = self.model.get_input_embeddings()
         return table(torch.tensor(tokens, device=table.weight.device)).to(self.model.device)
 
     @contextmanager
-    def _packing(self, step: Step, last: Tensor) -> Iterator[None]:
+    def _packing(self, last: Tensor) -> Iterator[None]:
         head = self.model.get_output_embeddings()
         with (
-            setting(current_step, step),
-            patched(self._config, _attn_implementation_internal=_NAME),
+            attending_packed(self.model),
             head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, last]),
         ):
             yield
@@ -75,7 +78,7 @@ class PackedModel:
         """Three interleaved sequences, in chunks and token by token, must give the logits of a plain call."""
         if self.model.config.is_encoder_decoder or self._context <= _TRIAL_LENGTH:
             raise Unbatchable("it has an encoder" if self.model.config.is_encoder_decoder else "its context is tiny")
-        tokens = [10 + 7 * index % 40 for index in range(_TRIAL_LENGTH)]
+        tokens = TRIAL_TOKENS
         plain = self.model(input_ids=torch.tensor([tokens], device=self.model.device), use_cache=True)
         kinds = {type(layer).__name__ for layer in getattr(plain.past_key_values, "layers", ())}
         if kinds - {"DynamicLayer", "DynamicSlidingWindowLayer"}:
@@ -86,16 +89,36 @@ class PackedModel:
             return Chunk(Run(slots, stop - start), tokens[start:stop], torch.arange(start, stop)[None])
 
         pool = Pool(3 * _TRIAL_LENGTH, self.windows)
-        self.step(pool, [chunk(0, 0, 20), chunk(1, 0, 10), chunk(2, 0, 4)])
-        if sorted(pool.layers) != list(range(len(self.windows))):
+        self.start(pool, [chunk(0, 0, 20), chunk(1, 0, 10), chunk(2, 0, 4)])()
+        elsewhere = [layer for layers in self._lanes.ask_others(_layers_in, pool) for layer in layers]
+        if sorted([*pool.layers, *elsewhere]) != list(range(len(self.windows))):
             raise Unbatchable("its layers have attention code of their own")
-        packed = self.step(pool, [chunk(0, 20, 21), chunk(1, 10, 11), chunk(2, 4, _TRIAL_LENGTH)]).float()
-        expected = plain.logits[0, [20, 10, -1]].float()
-        packed, expected = (logits.clamp(min=-1e4).log_softmax(-1).clamp(min=-100) for logits in (packed, expected))
-        exact = self.model.dtype == torch.float32 and not any(w.dtype.itemsize == 1 for w in self.model.parameters())
-        if (packed - expected).std() > (1e-3 if exact else 0.15) * expected.std():
+        packed = self.start(pool, [chunk(0, 20, 21), chunk(1, 10, 11), chunk(2, 4, _TRIAL_LENGTH)])()
+        if not logits_agree(self.model, packed, plain.logits[0, [20, 10, -1]]):
             raise Unbatchable("packing sequences together changes its logits")
         return pool
+
+
+def attending_packed(model: Any) -> AbstractContextManager[None]:
+    ALL_ATTENTION_FUNCTIONS[_NAME] = packed_attention
+    return patched(language_model_of(model).config.get_text_config(), _attn_implementation_internal=_NAME)
+
+
+def language_model_of(model: Any) -> Any:
+    """The part that has the head."""
+    inner = getattr(model, "language_model", None)
+    return inner if hasattr(inner, "generate") else model
+
+
+def logits_agree(model: Any, actual: Tensor, expected: Tensor) -> bool:
+    """As closely as the model's precision lets two ways of computing them."""
+    actual, expected = (each.float().clamp(min=-1e4).log_softmax(-1).clamp(min=-100) for each in (actual, expected))
+    exact = model.dtype == torch.float32 and not any(weight.dtype.itemsize == 1 for weight in model.parameters())
+    return bool((actual - expected).std() <= (1e-3 if exact else 0.15) * expected.std())
+
+
+def _layers_in(plan: object, pool: Pool) -> list[int]:
+    return list(pool.layers)
 
 
 def _windows(config: Any, context: int) -> list[int | None]:

@@ -10,6 +10,7 @@ import { refresh, store, subscribe, update } from "./store.js";
 const TYPING_MS = 250;
 const STEPS = {
   starting: "Starting a worker…",
+  meeting: "Waiting for the other stages…",
   planning: "Reading the model's files…",
   loading: "Loading the weights…",
   checking: "Trying the model out…",

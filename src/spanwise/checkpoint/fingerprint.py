@@ -1,0 +1,33 @@
+"""Tells whether two machines have the same checkpoint, without reading all its weights."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from spanwise.checkpoint.model import Checkpoint
+
+SAMPLES, SAMPLE_SIZE = 4096, 4096  # so a file of up to 16 MiB is read whole
+_NOT_THE_MODEL = ("_name_or_path", "transformers_version", "base_model_name_or_path")
+
+
+def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
+    """Each setting of its config, and a digest of each weight file. Downloads the weights of a model on the Hub."""
+    parts = [(checkpoint.source, "config.json", checkpoint.headers.files)]
+    if checkpoint.adapter:
+        parts.append((checkpoint.adapter, "adapter_config.json", checkpoint.adapter_headers.files))
+    facts = {}
+    for source, config, files in parts:
+        for name, value in (source.json(config) or {}).items():
+            if name not in _NOT_THE_MODEL:
+                facts[f"{name} in {config}"] = json.dumps(value, sort_keys=True)
+        facts |= {name: _digest(path) for name in files if (path := source.file(name))}
+    return facts
+
+
+def _digest(path: Path) -> str:
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for start in range(0, size, max(size // SAMPLES, SAMPLE_SIZE)):
+            file.seek(start)
+            digest.update(file.read(SAMPLE_SIZE))
+    return f"{size:,} bytes with digest {digest.hexdigest()[:12]}"

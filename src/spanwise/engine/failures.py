@@ -1,0 +1,23 @@
+"""What an exception in a worker means."""
+
+import traceback
+
+import torch
+
+from spanwise.engine.messages import Failed
+from spanwise.findings import Finding, SpanwiseError, findings_of, summary
+
+
+def is_fatal(error: Exception) -> bool:
+    """The CUDA context is dead, and only a new process has another."""
+    return "CUDA error" in str(error) and not isinstance(error, SpanwiseError)
+
+
+def failure_of(error: Exception, debug: bool, lost: bool = False) -> Failed:
+    if debug:
+        traceback.print_exception(error)
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return Failed((Finding("out-of-memory", summary(error), "use a shorter --context, or more GPUs"),), lost)
+    if is_fatal(error):
+        return Failed((Finding("device-assert", f"the CUDA context was lost. {summary(error)}"),), lost)
+    return Failed(tuple(findings_of(error)), lost)

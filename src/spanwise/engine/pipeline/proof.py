@@ -1,0 +1,60 @@
+"""Shows that `generate()`'s cache works across the stages, before any answer depends on it."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from spanwise.engine.batching.packed import TRIAL_TOKENS, language_model_of, logits_agree
+from spanwise.engine.failures import is_fatal
+from spanwise.findings import SpanwiseError, summary
+from spanwise.planning.stages import uncuttable
+
+_STEPS = 3
+
+
+def prove_cache(model: Any, name: str, context: int) -> None:
+    """A few tokens, each from the cache of those before it, must have the logits that reading them afresh gives."""
+    inner = language_model_of(model)
+    tokens = torch.tensor([TRIAL_TOKENS[: max(context, _STEPS + 1)]])
+    try:
+        cached = _logits(inner, tokens, _STEPS)
+        afresh = _logits(inner, tokens, 1)
+    except Exception as error:  # a model that isn't an ordinary decoder fails in any way
+        if is_fatal(error) or (isinstance(error, SpanwiseError) and error.findings[0].cause != "split-block"):
+            raise
+        raise uncuttable(
+            name, error.findings[0].message if isinstance(error, SpanwiseError) else summary(error)
+        ) from error
+    if not logits_agree(inner, cached, afresh):
+        raise uncuttable(name, "with its cache spread over them, its logits change")
+
+
+def _logits(model: Any, tokens: Tensor, steps: int) -> Tensor:
+    """Those that choose the last token, with `steps` of the tokens written and the others given."""
+    seen: list[Tensor] = []
+
+    def dictate(input_ids: Tensor, scores: Tensor) -> Tensor:
+        seen.append(scores.clone())
+        forced = torch.full_like(scores, -math.inf)
+        forced[0, int(tokens[0, len(seen) - 1 - steps])] = 0
+        return forced
+
+    prompt = tokens[:, :-steps]
+    settings = {
+        "do_sample": False,
+        "num_beams": 1,
+        "repetition_penalty": 1.0,
+        "min_new_tokens": 0,
+        "eos_token_id": None,
+    }
+    model.generate(
+        input_ids=prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=steps,
+        logits_processor=LogitsProcessorList([dictate]),
+        **settings,
+    )
+    return seen[-1]
