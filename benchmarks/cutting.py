@@ -127,9 +127,7 @@ def outcome(name, group, folder):
     try:
         try:
             piped = Piped(folder)
-        except SpanwiseError as error:
-            if "at most 2" not in str(error):
-                raise
+        except SpanwiseError:
             piped = Piped(folder, 2)
     except SpanwiseError as error:
         return "refused", error.findings[0].message.replace(folder, name)

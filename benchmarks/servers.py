@@ -23,6 +23,15 @@ def wait_for(condition, seconds=120):
     return found
 
 
+def end(process):
+    """With its children, since torchrun's outlive it."""
+    with suppress(psutil.NoSuchProcess):
+        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children()]:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+    process.wait()
+
+
 def is_healthy(url):
     with suppress(httpx.TransportError):
         return httpx.get(f"{url}/health").status_code == 200
@@ -70,8 +79,8 @@ def serving(model, *flags, **options):
 
 
 @contextmanager
-def running(*arguments, key=None, env=None):
-    command = [sys.executable, "-m", "spanwise", "serve", "--port", "0", *arguments]
+def running(*arguments, key=None, env=None, launcher=(sys.executable,)):
+    command = [*launcher, "-m", "spanwise", "serve", "--port", "0", *arguments]
     command += ["--api-key", key] if key else []
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen([*map(str, command)], stderr=log, env=os.environ | (env or {}))
@@ -86,5 +95,4 @@ def running(*arguments, key=None, env=None):
             server.url = wait_for(started)
             yield server
         finally:
-            process.kill()
-            process.wait()
+            end(process)

@@ -50,15 +50,17 @@ def peer(*flags):
         process.wait()
 
 
+def question(number):
+    return {"role": "user", "content": f"{number}. Write a long story about a lighthouse keeper and the sea."}
+
+
 def throughput(client, model, clients, shared=True):
     """New tokens a second, by the server's own count."""
 
     def ask(_):
         number = next(_numbers)
         messages = [] if shared else [{"role": "system", "content": f"{number}. You are a helpful assistant."}]
-        messages.append(
-            {"role": "user", "content": f"{number}. Write a long story about a lighthouse keeper and the sea."}
-        )
+        messages.append(question(number))
         reply = client.chat.completions.create(model=model, messages=messages, max_tokens=NEW_TOKENS, temperature=0)
         assert reply.usage.completion_tokens == NEW_TOKENS
         return NEW_TOKENS

@@ -5,7 +5,8 @@ dict that they write to, another layer's cache) are tied, and stay in one proces
 home.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -50,8 +51,7 @@ def find_seams(model: nn.Module, blocks: Sequence[Block], run: Callable[[], Any]
     cuts, ties = set(range(1, len(members))), []
     for pair in sorted(watch.ties, key=lambda pair: [-1 if party is None else party for party in pair]):
         inside = sorted(party for party in pair if party is not None and party in members)
-        # Glue that looks at a result waits for it, and the blocks after that start afresh.
-        alone = len(inside) < 2 or any(inside[0] <= block < inside[1] for block in watch.looked_at)
+        alone = len(inside) < 2 or any(inside[0] <= block < inside[1] for block in watch.afresh_after)
         spanned = set(range(0 if alone else inside[0] - first + 1, inside[-1] - first + 1)) if inside else set()
         if cuts & spanned:
             other = "the code around it" if alone else blocks[inside[0]].name
@@ -67,7 +67,8 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         self.ledger = Ledger()
         self.ties: set[tuple[Party, Party]] = set()
-        self.looked_at: set[int] = set()  # blocks whose result the glue has used
+        # When the glue uses a block's result, the blocks after that get new copies of any plain list or dict.
+        self.afresh_after: set[int] = set()
         self.latest: int | None = None
         indices = {block.name: index for index, block in enumerate(blocks)}
         self._owners: dict[Any, Any] = {}
@@ -76,6 +77,7 @@ class _Watch(TorchFunctionMode):
         self._given: set[Any] = set()  # to the block that is running
         self._returned: set[Any] = set()
         self._lent: list[tuple[torch.Tensor, int]] = []  # the latest block's inputs, with their versions
+        self._containers: list[tuple[Any, list[torch.Tensor]]] = []  # its mutable ones, with what it left in them
 
     def call(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.ledger.block is not None:
@@ -91,12 +93,15 @@ class _Watch(TorchFunctionMode):
         returned = {tensor.untyped_storage() for tensor in deep_list(result)}
         self._returned |= returned
         self._lent = [entry for entry in self._lent if entry[0].untyped_storage() not in returned]
+        mutable = [value for value in (*args, *kwargs.values()) if isinstance(value, list | MutableMapping)]
+        self._containers = [(container, list(_tensors(container))) for container in mutable]
         self._check_lent()
         return result
 
     def _check_lent(self) -> None:
         """A block in another process works on copies, which are taken at some time after its call."""
-        if any(tensor._version != version for tensor, version in self._lent):
+        refilled = any([*map(id, _tensors(container))] != [*map(id, held)] for container, held in self._containers)
+        if refilled or any(tensor._version != version for tensor, version in self._lent):
             self.ties.add((None, self.latest))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -112,7 +117,8 @@ class _Watch(TorchFunctionMode):
         maker = self._owners[storage] if entry is None else entry.block
         returned = storage in self._returned
         if user is None and returned and self.latest is not None:
-            self.looked_at.add(self.latest)
+            if not all(isinstance(container, UserDict) for container, _ in self._containers):
+                self.afresh_after.add(self.latest)
         elif maker != user and not (user is not None and storage in self._given and (maker is None or returned)):
             self.ties.add((maker, user))
 

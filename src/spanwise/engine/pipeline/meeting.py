@@ -95,9 +95,19 @@ def _attend(
             break
         absent = [other for other in range(rank.count) if not room.check([f"member {other}"])]
         if not absent and not over:
-            return room, [Member.from_json(room.get(f"member {other}")) for other in range(rank.count)]
+            return room, _read_members(room, rank)
         wait_for("rank 0" if over or 0 in absent else listing(f"rank {other}" for other in absent))
     return None
+
+
+def _read_members(room: dist.Store, rank: Rank) -> list[Member]:
+    """Rank 0 stays until the others have read them too: if it finds a difference, it ends, and the store with it."""
+    members = [Member.from_json(room.get(f"member {other}")) for other in range(rank.count)]
+    readers, deadline = room.add("readers", 1), time.monotonic() + SILENCE
+    while rank.number == 0 and readers < rank.count and time.monotonic() < deadline:
+        time.sleep(_POLL)
+        readers = room.add("readers", 0)
+    return members
 
 
 def _interface(store: dist.Store, rank: Rank) -> str | None:

@@ -42,7 +42,7 @@ class Ring(Lanes):
         self._promises: weakref.WeakValueDictionary[int, Promise] = weakref.WeakValueDictionary()
         self._released: deque[int] = deque()  # the garbage collector adds to it, from any thread
         self._calls: list[tuple[Call, set[int]]] = []  # that haven't set out, each with the results that it uses
-        self._example: Any = None  # the result of the latest block at home, which the others' are like
+        self._example: Any = None  # the latest call at home: the shape of its hidden state, and the form of its result
 
     def adopt(self, model: Any, stack: Sequence[str], device_map: DeviceMap) -> None:
         """`stack` names the blocks among which the cuts are."""
@@ -51,7 +51,7 @@ class Ring(Lanes):
         for layer, name in enumerate(stack):
             block = model.get_submodule(name)
             if layer < at_home:
-                block.register_forward_hook(lambda module, args, result: setattr(self, "_example", result))
+                block.register_forward_hook(self._note_example, with_kwargs=True)
             else:
                 _Elsewhere(block, self, name, layer, is_last=layer == len(stack) - 1)
 
@@ -100,7 +100,8 @@ class Ring(Lanes):
         for value in (*args, *kwargs.values()):
             if isinstance(value, Cache):
                 self._twins.note_use(value, layer)
-        form = swap(self._example, Tensor, Form.of)
+        (before, form), now = self._example, _hidden_shape(args, kwargs)
+        form = swap(form, Form, lambda each: Form(now, each.dtype) if each.shape == before else each)
         result, (args, kwargs) = swap(form, Form, promise), swap((args, kwargs), Promise, refer)
         self._calls.append((Call(block, args, kwargs, current_step.get(None), form, [p.number for p in made]), used))
         if not is_last:
@@ -108,6 +109,9 @@ class Ring(Lanes):
         self._example = None
         self._fetch(made[0], _give_way.get())
         return swap(result, Promise, lambda each: each if each.value is None else each.value)
+
+    def _note_example(self, block: nn.Module, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        self._example = _hidden_shape(args, kwargs), swap(result, Tensor, Form.of)
 
     def _fetch(self, promise: Promise, meanwhile: Callable[[], None] = lambda: None) -> None:
         trip = self._set_out({promise.number})
@@ -129,6 +133,10 @@ class Ring(Lanes):
         self._away.append(arrival := Future[Trip]())
         self._send(Trip(orders, [self._released.popleft() for _ in range(len(self._released))]))
         return arrival
+
+
+def _hidden_shape(args: Any, kwargs: dict[str, Any]) -> tuple[int, ...]:
+    return next((tuple(value.shape) for value in (*args, *kwargs.values()) if isinstance(value, Tensor)), ())
 
 
 class _Elsewhere(Wrapper):

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -29,7 +30,7 @@ class Twins:
     def twin_of(self, value: Any) -> tuple[int, bytes] | None:
         if isinstance(value, nn.Module):
             raise refusal("split-block", f"its blocks are given a module, {type(value).__name__}")
-        if not isinstance(value, Pool | Cache):
+        if not isinstance(value, Pool | Cache | UserDict):
             return None
         twin = self._twin(value)
         return twin.number, twin.blank
@@ -38,13 +39,15 @@ class Twins:
         """The glue sizes its masks by the cache. So a layer that fills elsewhere is shown by one of its kind here."""
         twin, layers = self._twin(cache), getattr(cache, "layers", [])
         if layer == self._at_home and not twin.has_lengths:
-            raise refusal("split-block", "the first stage would need a layer of each kind")
+            raise refusal(
+                "split-block", "the first stage would need a layer of each kind, which fewer stages may allow"
+            )
         if layer < len(layers):
             kin = [each for each in layers[: self._at_home] if _kind(each) == _kind(layers[layer])]
             layers[layer] = kin[0] if kin else layers[layer]
             twin.has_lengths &= bool(kin)
 
-    def _twin(self, value: Pool | Cache) -> _Twin:
+    def _twin(self, value: Any) -> _Twin:
         if id(value) not in self._known:
             self._known[id(value)] = _Twin(next(self._numbers), pack(self._blank(value)))
             weakref.finalize(value, self._forget, id(value))
@@ -53,7 +56,9 @@ class Twins:
     def _forget(self, key: int) -> None:
         self._release(self._known.pop(key).number)
 
-    def _blank(self, value: Any) -> Pool | Cache:
+    def _blank(self, value: Any) -> Any:
+        if isinstance(value, UserDict):  # in which blocks leave keys and values for later ones
+            return value
         if isinstance(value, Pool):
             return Pool(value.size, value.windows)
         if type(value) is not DynamicCache:
