@@ -33,7 +33,7 @@ from spanwise.options import Options
 from spanwise.planning.stages import CPU, as_one_machine, part_of
 from spanwise.runtime.loading import Loader
 
-STEPS, CONTEXT = 4, 128
+STEPS, CONTEXT = 4, 1024
 _NO_WORDS = transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"?": 0}, "?")))
 
 
@@ -111,10 +111,12 @@ def reference(model, prompts, steps=STEPS):
 def saved(name, folder, group=None, **settings):
     """Prompts for a tiny copy that is saved in `folder`, and their logits in one process."""
     model, inputs = build(name, group, **settings)
+    model.generation_config = transformers.GenerationConfig()  # with no token that ends an answer or is ruled out
     model.save_pretrained(folder)
     model = Loader.prepare(folder, Options.of(context=CONTEXT, device_map="cpu")).load()
     prompts = text(5, 50, 9)
     if group != "text" and name in GROUPS["vision"]:
+        assert inputs["input_ids"].shape[1] + STEPS < CONTEXT, "its picture takes too many tokens"
         prompts.append({"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs)
     return prompts, reference(model, prompts)
 

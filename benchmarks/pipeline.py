@@ -40,7 +40,7 @@ def pin(process, core):
 def served(stages):
     """The server's own process and the clients go wherever there is room."""
     with serving(MODEL, "--dtype", "float32", "--stages", stages) as server:
-        for worker, core in zip(psutil.Process(server.process.pid).children(), CORES, strict=False):
+        for worker, core in zip(server.workers, CORES, strict=False):
             pin(worker, core)
         return throughput(server.client, "model", CLIENTS)
 
@@ -114,8 +114,7 @@ def memory():
         for stages in (1, 2):
             with serving(folder, "--stages", stages) as server:
                 server.client.chat.completions.create(model="model", messages=[question(0)], max_tokens=8, n=4)
-                workers = psutil.Process(server.process.pid).children()
-                peaks[stages] = [peak(Path(f"/proc/{each.pid}/status").read_text()) - bare for each in workers]
+                peaks[stages] = [peak(Path(f"/proc/{each.pid}/status").read_text()) - bare for each in server.workers]
     print(f"one process: {peaks[1][0]:.0f} MiB")
     for rank, size in enumerate(peaks[2]):
         print(f"rank {rank}: {size:.0f} MiB, {size / peaks[1][0]:.0%}")

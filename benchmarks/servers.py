@@ -49,8 +49,13 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=300)
 
     @property
+    def workers(self):
+        """By rank, which is the order in which they start."""
+        return sorted(psutil.Process(self.process.pid).children(), key=lambda each: (each.create_time(), each.pid))
+
+    @property
     def worker(self):
-        return psutil.Process(self.process.pid).children()[0]
+        return self.workers[0]
 
     def call(self, path, body=None, **headers):
         """A GET, or with a body a POST."""

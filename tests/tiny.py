@@ -1,5 +1,6 @@
 """Small random models and the helpers that tests share."""
 
+import base64
 import subprocess
 import sys
 
@@ -62,6 +63,13 @@ def save(folder, model=None, tokenizer=None, **options):
     (model or tiny_model()).save_pretrained(folder, **options)
     (tokenizer or byte_tokenizer()).save_pretrained(folder)
     return folder
+
+
+def picture_part(data, **details):
+    return {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(data).decode()}", **details},
+    }
 
 
 def spanwise_command(*arguments, stdin="", **options):

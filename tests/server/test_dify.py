@@ -1,6 +1,5 @@
 """The requests that Dify's two providers make, and the real client of Xinference."""
 
-import base64
 import io
 import json
 
@@ -8,6 +7,8 @@ import httpx
 import pytest
 from PIL import Image
 from xinference_client import RESTfulClient
+
+import tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("offline")]
 UID = "SmolVLM-256M-Instruct"
@@ -23,8 +24,7 @@ def server(offline_server):
 def picture(colour, detail):
     data = io.BytesIO()
     Image.new("RGB", (64, 64), colour).save(data, "PNG")
-    url = f"data:image/png;base64,{base64.b64encode(data.getvalue()).decode()}"
-    return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+    return tiny.picture_part(data.getvalue(), detail=detail)
 
 
 def test_the_xinference_client_chats(server):

@@ -1,4 +1,3 @@
-import base64
 import io
 
 import openai
@@ -27,8 +26,7 @@ def test_smollm(machine):
 
 
 def about(data):
-    picture = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{base64.b64encode(data).decode()}"}}
-    return [{"role": "user", "content": [picture, {"type": "text", "text": "What colour is this?"}]}]
+    return [{"role": "user", "content": [tiny.picture_part(data), {"type": "text", "text": "What colour is this?"}]}]
 
 
 @pytest.mark.parametrize("machine", MACHINES)

@@ -55,7 +55,7 @@ class Engine:
         self.restarts = 0
         self.failure: Failed | None = None  # why there will be no more workers
         self._outage: Failed | None = None  # for new requests, while a pipeline is down
-        self._worker: Child | None = None
+        self._worker = self._start_worker()
         self._tickets: dict[int, _Ticket] = {}
         self._numbers = itertools.count()
         self._losses_in_a_row = 0
@@ -107,25 +107,22 @@ class Engine:
             worker = self._worker
             if farewell and not self.failure:
                 self._end_with(farewell)
-        if worker:
-            worker.stop()
+        worker.stop()
 
     def _notify(self, finding: Finding) -> None:
         self.notes.append(finding)
         self._tell(finding)
 
     def _send(self, number: int, request: Request | None) -> None:
-        if self.ready and self._worker:
+        if self.ready:
             self._worker.send((number, request))
+
+    def _start_worker(self) -> Child:
+        return Child("spanwise.engine.worker:serve", replace(self._job, again=self.model is not None))
 
     def _supervise(self) -> None:
         while True:
-            with self._lock:
-                if self._closed.is_set():
-                    return
-                worker = self._worker = Child(
-                    "spanwise.engine.worker:serve", replace(self._job, again=bool(self.model))
-                )
+            worker = self._worker
             loss = self._listen(worker)
             self.ready, self.progress = False, Progress("starting")
             worker.stop()
@@ -141,6 +138,10 @@ class Engine:
             self._fail_those_in_flight(loss)
             self.restarts += 1
             self._closed.wait(2 ** (min(self._losses_in_a_row, MOST_RESTARTS) - 1) - 1)
+            with self._lock:
+                if self._closed.is_set():
+                    return
+                self._worker = self._start_worker()
 
     def _listen(self, worker: Child) -> Failed:
         """Pass a worker's events on until it is lost, and say how."""

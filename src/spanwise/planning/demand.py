@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import Match
 from spanwise.planning.blocks import find_blocks
+from spanwise.planning.footprint import Tally
 from spanwise.planning.quantization import Quantization, is_linear, widths
 from spanwise.planning.samples import Samples
 from spanwise.planning.seams import Seams
@@ -49,6 +51,15 @@ class Demand:
         self.weights = Weights.of(sizes, self.blocks)
         self.seams: Seams | None = None  # for a pipeline
         self.workload = Workload(checkpoint, model, self.blocks, scratch, samples)
+
+    def peak(self, tally: Tally) -> int:
+        """What a GPU needs beside its weights and its cache."""
+        return max(tally.activations, self.while_loading - tally.cache)
+
+    @cached_property
+    def head_size(self) -> int:
+        heads = (module.get_output_embeddings() for module in self.model.modules() if hasattr(module, "generate"))
+        return next((sum(weight.nbytes for weight in head.parameters()) for head in heads if head is not None), 0)
 
     @property
     def stack_names(self) -> list[str]:

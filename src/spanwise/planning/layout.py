@@ -1,17 +1,15 @@
 """Lays a model's blocks out over given GPUs, at a given context."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
 
 from spanwise.machine.gpus import Gpu
 from spanwise.options import Options
 from spanwise.planning.blocks import DeviceMap, Place, complete_map, place_of
 from spanwise.planning.choice import available, reserve
 from spanwise.planning.demand import Demand
+from spanwise.planning.division import Division
 from spanwise.planning.footprint import Tally
-from spanwise.planning.partition import partition
 from spanwise.planning.plan import Share
 
 _CONTEXT_STEP = 64
@@ -79,7 +77,7 @@ class Site:
             tally = Tally(footprint, has_glue, own)
             names = tuple(demand.blocks[index].name for index in own)
             room = available(gpu, self.options), reserve(gpu)
-            shares.append(Share(gpu.index, gpu.name, own_weights, tally.cache, self._peak(tally), *room, names))
+            shares.append(Share(gpu.index, gpu.name, own_weights, tally.cache, demand.peak(tally), *room, names))
         on_cpu = sum(size for name, size in demand.full_weights.by_name.items() if place_of(name, device_map) == "cpu")
         return Layout(dict(device_map), tuple(shares), on_cpu, tuple(sorted(caveats)))
 
@@ -104,33 +102,12 @@ class Site:
                 guess = (fitting + failing) // 2 // _CONTEXT_STEP * _CONTEXT_STEP
         return fitting
 
-    def _peak(self, tally: Tally) -> int:
-        return max(tally.activations, self.demand.while_loading - tally.cache)
-
     def _split(self, context: int, count: int) -> Layout:
         """The first `count` blocks on the GPUs, and the others on the CPU."""
-        demand, weights, seams = self.demand, self.demand.weights, self.demand.seams
-        glue, order, cuts = weights.glue, list(range(count)), set()
-        if seams:  # the stack that is cut comes last, so that the others are in the first stage
-            order = [*(block for block in order if block not in seams.stack), *seams.stack]
-            cuts = {count - len(seams.stack) + cut for cut in seams.cuts}
-
-        @cache
-        def needs(gpu: int, start: int) -> list[float]:
-            if gpu and self.gpus[gpu].stage != self.gpus[gpu - 1].stage and start not in cuts:
-                return [math.inf] * (count + 1 - start)
-            tally = Tally(demand.workload.footprint(context, self.gpus[gpu].capability), home=gpu == 0)
-            held = glue if gpu == 0 else 0
-            totals: list[float] = [held + tally.cache + self._peak(tally)]
-            for block in order[start:]:
-                held += weights.blocks[block]
-                tally.add(block)
-                totals.append(held + tally.cache + self._peak(tally))
-            return totals
-
-        room = [available(gpu, self.options) for gpu in self.gpus]
-        runs = partition(count, room, lambda gpu, start, stop: needs(gpu, start)[stop - start])
+        demand, room = self.demand, [available(gpu, self.options) for gpu in self.gpus]
+        shares = Division(demand, self.gpus, room, context, count).shares()
         places: DeviceMap = {block.name: "cpu" for block in demand.blocks}
-        for gpu, run in zip(self.gpus, runs, strict=True):
-            places |= {demand.blocks[order[position]].name: gpu.index for position in run}
+        places |= {
+            demand.blocks[block].name: gpu.index for gpu, own in zip(self.gpus, shares, strict=True) for block in own
+        }
         return self.measure(complete_map(demand.model, places, self.gpus[0].index), context)

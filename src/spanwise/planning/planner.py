@@ -43,7 +43,7 @@ class Planner:
     def plan(self) -> tuple[Plan, Demand]:
         site, layout = self._choose() if self._options.device_map is None else self._follow_map()
         longest = self._stretch(site, layout)
-        if longest and longest > self._context and self._options.device_map is None and site.gpus:
+        if longest and longest > self._context and not self._keeps_split(site) and site.gpus:
             layout = site.measure(site.lay_out(longest).device_map, self._context)  # a split that holds for both
         if site.gpus or self._options.device_map is None:
             self._findings += check_kernels(self._machine, site.gpus, self._options)
@@ -139,4 +139,8 @@ class Planner:
             return limit
         if layout.cpu_weights or limit <= self._context:
             return self._context
-        return site.longest_context(self._context, limit, layout.device_map if self._options.device_map else None)
+        return site.longest_context(self._context, limit, layout.device_map if self._keeps_split(site) else None)
+
+    def _keeps_split(self, site: Site) -> bool:
+        """The user's, or a pipeline's, isn't changed for the sake of a longer context."""
+        return self._options.device_map is not None or site.demand.seams is not None

@@ -32,16 +32,17 @@ class Seams:
     stack: tuple[int, ...]  # the blocks that write each token. All the others stay at home
     cuts: frozenset[int]  # how many of those may come before a cut
     ties: tuple[str, ...]  # why the other cuts are ruled out
+    all_kinds: int = 1  # how many blocks it takes to have one of each kind of cache layer
 
 
 def find_seams(model: nn.Module, blocks: Sequence[Block], run: Callable[[], Any]) -> Seams:
-    """`run` has the model write two tokens."""
+    """`run` has the model write two tokens, and returns its cache."""
     watch = _Watch(model, blocks)
     with ExitStack() as stack:
         for index, block in enumerate(blocks):
             stack.enter_context(patched(block.module, forward=partial(watch.call, index, block.module.forward)))
         with ghostly(watch.ledger, AMPERE, _MOST_OPS), watch:
-            run()
+            kinds = [kind_of_layer(layer) for layer in getattr(run(), "layers", ())]
     if watch.latest is None:
         return Seams((), frozenset(), ("it has no stack of blocks",))
     ends = [index for index, block in enumerate(blocks) if block.ends_stack]
@@ -57,7 +58,14 @@ def find_seams(model: nn.Module, blocks: Sequence[Block], run: Callable[[], Any]
             other = "the code around it" if alone else blocks[inside[0]].name
             ties.append(f"{blocks[inside[-1]].name} shares state with {other}")
             cuts -= spanned
-    return Seams(tuple(members), frozenset(cuts), tuple(ties))
+    return Seams(
+        tuple(members), frozenset(cuts), tuple(ties), max(map(kinds.index, filter(None, kinds)), default=0) + 1
+    )
+
+
+def kind_of_layer(layer: Any) -> tuple[Any, ...]:
+    """Between steps, a cache's layers of one kind have the same length. Empty for a layer that keeps nothing."""
+    return () if type(layer).__name__ == "DummyLayer" else (type(layer), getattr(layer, "sliding_window", None))
 
 
 class _Watch(TorchFunctionMode):

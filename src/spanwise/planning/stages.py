@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.findings import SpanwiseError, listing, refusal, summary
@@ -37,8 +36,7 @@ def seams_for(checkpoint: Checkpoint, demand: Demand, stages: int, context: int)
         message = f"{checkpoint.name} can't be cut into {stages} stages: {why}."
         raise refusal("split-block", message, f"use at most {len(seams.cuts) + 1}")
     # `generate()` asks the cache at home how long each kind of layer is.
-    kinds: Any = getattr(checkpoint.text_config, "layer_types", None) or [None]
-    later = frozenset(cut for cut in seams.cuts if cut > max(map(list(kinds).index, kinds)))
+    later = frozenset(cut for cut in seams.cuts if cut >= seams.all_kinds)
     return replace(seams, cuts=later) if len(later) >= stages - 1 else seams
 
 

@@ -13,6 +13,7 @@ from transformers import Cache, DynamicCache
 from spanwise.engine.batching.attention import Pool
 from spanwise.engine.pipeline.trip import pack
 from spanwise.findings import refusal
+from spanwise.planning.seams import kind_of_layer
 
 
 @dataclass
@@ -42,8 +43,8 @@ class Twins:
             raise refusal(
                 "split-block", "the first stage would need a layer of each kind, which fewer stages may allow"
             )
-        if layer < len(layers):
-            kin = [each for each in layers[: self._at_home] if _kind(each) == _kind(layers[layer])]
+        if layer < len(layers) and kind_of_layer(layers[layer]):
+            kin = [each for each in layers[: self._at_home] if kind_of_layer(each) == kind_of_layer(layers[layer])]
             layers[layer] = kin[0] if kin else layers[layer]
             twin.has_lengths &= bool(kin)
 
@@ -69,7 +70,3 @@ class Twins:
         # A block that reads a layer of home's fails on the None, where an empty layer would mislead it.
         blank.layers = [None if index < self._at_home else layer for index, layer in enumerate(value.layers)]
         return blank
-
-
-def _kind(layer: Any) -> tuple[Any, ...]:
-    return type(layer), getattr(layer, "sliding_window", None)

@@ -1,0 +1,89 @@
+"""Real ranks, in processes of their own, on gloo."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import torch
+from PIL import Image
+
+import spanwise
+import tiny
+from servers import is_healthy, serving, wait_for
+
+pytestmark = pytest.mark.slow
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node")
+QUESTIONS = ["What is the capital of France?", "Count to ten.", "The tide came in. " * 60 + "What came in?"]
+
+
+def in_stages(model, stages, *flags):
+    """Two are started by torchrun, and three by Spanwise."""
+    if stages == 2:
+        return serving(model, *flags, launcher=(*TORCHRUN, "2"))
+    return serving(model, *flags, "--stages", stages)
+
+
+@torch.no_grad()
+def greedy(model, processor, content, **images):
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True, tokenize=False
+    )
+    inputs = processor(text=[text], **images, return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    return processor.decode(tokens, skip_special_tokens=True).strip()
+
+
+def answers(server, contents):
+    def ask(content):
+        messages = [{"role": "user", "content": content}]
+        reply = server.client.chat.completions.create(model="model", messages=messages, max_tokens=8, temperature=0)
+        return reply.choices[0].message.content.strip()
+
+    with ThreadPoolExecutor() as threads:
+        return list(threads.map(ask, contents))
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_smollm(stages):
+    model, tokenizer = spanwise.load(tiny.SMOLLM, dtype="float32", device_map="cpu")
+    with in_stages(tiny.SMOLLM, stages, "--dtype", "float32", "--device-map", "cpu") as server:
+        assert answers(server, QUESTIONS) == [greedy(model, tokenizer, question) for question in QUESTIONS]
+        assert f"in {stages} stages" in server.log.read_text()
+        assert "one request at a time" not in server.log.read_text()
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_smolvlm(stages, smolvlm_with_one_tile, red_circle):
+    model, processor = spanwise.load(smolvlm_with_one_tile, dtype="float32", device_map="cpu")
+    question = {"type": "text", "text": "Describe this."}
+    expected = greedy(model, processor, [{"type": "image"}, question], images=[[Image.open(red_circle)]])
+    with in_stages(
+        smolvlm_with_one_tile, stages, "--dtype", "float32", "--device-map", "cpu", "--images", "1"
+    ) as server:
+        assert answers(server, [[tiny.picture_part(red_circle.read_bytes()), question]]) == [expected]
+
+
+def test_a_rank_that_is_killed_is_named_and_comes_back(llama_folder):
+    def ask(count, **options):
+        bias = {tiny.byte_tokenizer().encode("a")[0]: 100}
+        return server.client.completions.create(
+            model="model", prompt="Hi", max_tokens=count, logit_bias=bias, **options
+        )
+
+    with serving(llama_folder, "--stages", "2", "--simulate", "3xT4", "--fault", "peer-zeros") as server:
+        assert "2: rank 1, GPU 2" in server.log.read_text()
+        stream = ask(250, stream=True)
+        next(stream)
+        server.workers[1].kill()
+        with pytest.raises(openai.APIError, match="rank 1"):
+            list(stream)
+        with pytest.raises(openai.InternalServerError, match="the pipeline is down"):
+            ask(3)
+        wait_for(lambda: is_healthy(server.url))
+        assert ask(3).choices[0].text == "aaa"
+
+
+def test_a_refusal_ends_every_rank(llama_folder):
+    run = tiny.spanwise_command("serve", llama_folder, "--port", "0", "--stages", "2", "--simulate", "2xT4:256KiB")
+    assert (run.returncode, run.stderr.count("error[out-of-memory]"), "--offload" in run.stderr) == (1, 1, False)
