@@ -98,6 +98,15 @@ def test_unequal_gpus_with_broken_links(tmp_path, option):
         assert rig.peer_copies == 0
 
 
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+def test_quantized_on_the_cpu_and_as_stored(tmp_path, bits):
+    folder = tiny.save(tmp_path / "plain", tiny.tiny_model(hidden_size=64, num_hidden_layers=4))
+    model, prompts = spanwise.load(folder, quantize=bits, device_map="cpu")[0], text(9)
+    expected = reference(model, prompts)
+    assert_same(Piped(folder, 2, quantize=bits), prompts, expected, tolerance=1e-3)
+    assert_same(Piped(tiny.save(tmp_path / "stored", model), 2), prompts, expected, tolerance=1e-3)
+
+
 def test_a_failure_names_the_block_on_another_rank(llama_folder):
     piped = Piped(llama_folder)
     piped.others[-1].model.layers[7].mlp.up_proj.weight.data.fill_(torch.nan)

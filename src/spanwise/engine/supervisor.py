@@ -174,6 +174,8 @@ class Engine:
                     self._resume(event)
 
     def _resume(self, model: Ready) -> None:
+        if self._outage:
+            self._notify(Finding("stages", "the pipeline is whole again.", severity="note"))
         with self._lock:
             self.model, self.ready, self._outage = model, True, None
             for number, ticket in self._tickets.items():
@@ -194,7 +196,7 @@ class Engine:
 
     def _fail_those_in_flight(self, loss: Failed) -> None:
         with self._lock:
-            if self._job.rank:
+            if self._job.rank and self._job.rank.number == 0:
                 down = Finding("overloaded", f"the pipeline is down: {loss.findings[0].message}", "try again later")
                 self._outage = Failed((down, *loss.findings), lost=True)
             if suspect := next((ticket for ticket in self._tickets.values() if not ticket.accepted), None):

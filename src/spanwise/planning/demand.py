@@ -30,6 +30,7 @@ class Demand:
         samples: Samples,
     ) -> None:
         self.model, self.quantization = model, quantization
+        self.packed = matches if quantization and quantization.stored else ()  # the tensors of a quantized checkpoint
         self.blocks = find_blocks(model)
         self.quantized = quantization.targets(model, self.blocks) if quantization else {}
         itemsize = model.dtype.itemsize

@@ -31,8 +31,10 @@ from spanwise.quiet import drop_casting_notice
 from spanwise.runtime.calls import Conduct
 from spanwise.runtime.placement import apply_map
 from spanwise.runtime.routes import safe_copies
+from spanwise.runtime.skipping import skipping_others
 from spanwise.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
+_CPU = torch.device("cpu")
 _log = logging.getLogger("spanwise")
 # True inside a `from_pretrained`, whose own calls and moves are not a program's.
 loading = ContextVar("loading", default=False)
@@ -88,6 +90,7 @@ class Loader:
                 _building(checkpoint.options, plan.attention),
                 safe_copies.held(),
                 _without_dispatch.held(),
+                skipping_others(self.demand.packed, plan.device_map),
             ):
                 loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **self._arguments())
                 model = loaded[0] if isinstance(loaded, tuple) else loaded  # with output_loading_info
@@ -130,6 +133,8 @@ class Loader:
             DTYPE_ARGUMENT: getattr(torch, self.plan.dtype),
             "device_map": dict(self.plan.device_map),
         }
+        if ELSEWHERE in self.plan.device_map.values():  # bitsandbytes would take "cpu" beside another place for offload
+            arguments["device_map"] |= {name: _CPU for name, place in self.plan.device_map.items() if place == "cpu"}
         arguments.pop("code_revision", None)
         wanted = {"flash": "flash_attention_2", "eager": "eager"}.get(self.plan.attention)
         if wanted == "eager" or (

@@ -8,8 +8,7 @@ from torch import Tensor
 from transformers import LogitsProcessorList
 
 from spanwise.engine.batching.packed import TRIAL_TOKENS, language_model_of, logits_agree
-from spanwise.engine.failures import is_fatal
-from spanwise.findings import SpanwiseError, summary
+from spanwise.engine.failures import failure_of
 from spanwise.planning.stages import uncuttable
 
 _STEPS = 3
@@ -23,11 +22,10 @@ def prove_cache(model: Any, name: str, context: int) -> None:
         cached = _logits(inner, tokens, _STEPS)
         afresh = _logits(inner, tokens, 1)
     except Exception as error:  # a model that isn't an ordinary decoder fails in any way
-        if is_fatal(error) or (isinstance(error, SpanwiseError) and error.findings[0].cause != "split-block"):
+        found = failure_of(error, debug=False).findings[0]
+        if found.cause not in ("split-block", "unexpected"):
             raise
-        raise uncuttable(
-            name, error.findings[0].message if isinstance(error, SpanwiseError) else summary(error)
-        ) from error
+        raise uncuttable(name, found.message) from error
     if not logits_agree(inner, cached, afresh):
         raise uncuttable(name, "with its cache spread over them, its logits change")
 

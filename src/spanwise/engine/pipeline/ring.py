@@ -46,6 +46,9 @@ class Ring(Lanes):
 
     def adopt(self, model: Any, stack: Sequence[str], device_map: DeviceMap) -> None:
         """`stack` names the blocks among which the cuts are."""
+        for module in model.modules():
+            if getattr(module, "generation_config", None):
+                module.generation_config.cache_implementation = None  # only a cache that grows can have twins
         at_home = sum(place_of(name, device_map) != ELSEWHERE for name in stack)
         self._device, self._twins = model.forward.device, Twins(at_home, self._numbers, self._released.append)
         for layer, name in enumerate(stack):
