@@ -49,6 +49,12 @@ def machine(request):
         assert rig.peer_copies == 0
 
 
+@pytest.fixture
+def same_4bit_kernel(monkeypatch):
+    """On a CPU with AVX512-BF16, bitsandbytes repacks its weights for a kernel that rounds otherwise."""
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: False, raising=False)
+
+
 @pytest.fixture(scope="session")
 def llama_folder(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("llama"))

@@ -9,7 +9,7 @@ import spanwise
 import tiny
 from spanwise.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
-pytestmark = pytest.mark.transformers4
+pytestmark = [pytest.mark.transformers4, pytest.mark.usefixtures("same_4bit_kernel")]
 on_the_cpu = pytest.mark.skipif(not TRANSFORMERS_5, reason="transformers 4.48 won't quantize without a GPU")
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 STOCK = {"8bit": {"load_in_8bit": True}, "4bit": NF4}
