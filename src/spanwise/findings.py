@@ -34,6 +34,7 @@ Cause = Literal[
     "package-missing",
     "peer-copy",
     "quantization",
+    "rank-lost",
     "remote-code",
     "simulator",
     "split-block",

@@ -99,12 +99,28 @@ def test_unequal_gpus_with_broken_links(tmp_path, option):
 
 
 @pytest.mark.parametrize("bits", ["8bit", "4bit"])
-def test_quantized_on_the_cpu_and_as_stored(tmp_path, bits):
+def test_quantized_on_the_cpu_and_as_stored(tmp_path, bits, same_4bit_kernel):
     folder = tiny.save(tmp_path / "plain", tiny.tiny_model(hidden_size=64, num_hidden_layers=4))
     model, prompts = spanwise.load(folder, quantize=bits, device_map="cpu")[0], text(9)
     expected = reference(model, prompts)
     assert_same(Piped(folder, 2, quantize=bits), prompts, expected, tolerance=1e-3)
     assert_same(Piped(tiny.save(tmp_path / "stored", model), 2), prompts, expected, tolerance=1e-3)
+
+
+def test_a_hook_on_a_block_runs_once(llama_folder):
+    piped, whole = Piped(llama_folder), tiny.tiny_model()
+    for model in (whole, piped.model, *piped.others):  # as a model's own constructor would
+        for layer in model.model.layers:
+            layer.register_forward_hook(lambda module, args, result: result / 2)
+    assert_same(piped, text(5, 9), reference(whole, text(5, 9)))
+
+
+def test_code_that_changes_a_block_as_it_runs_gets_no_answer(llama_folder):
+    piped = Piped(llama_folder)
+    for layer in piped.model.model.layers:
+        layer.self_attn.scaling = 0.1
+    with pytest.raises(SpanwiseError, match=r"changes the settings of model\.layers\.7"):
+        piped.logits(text(5))
 
 
 def test_a_failure_names_the_block_on_another_rank(llama_folder):
@@ -201,6 +217,7 @@ def test_ranks_that_disagree_are_told_how(tmp_path, llama_folder):
             member(tiny.save(tmp_path / "eps", tiny.tiny_model(rms_norm_eps=0.5))),
             "rms_norm_eps in config.json: 1e-06 against 0.5",
         ),
+        (member(llama_folder, trust_remote_code=True), "--trust-remote-code: False against True"),
         (member(llama_folder, dtype="float16"), "--dtype: auto against float16"),
         (replace(first, software=first.software | {"transformers": "4.0"}), r"transformers: \S+ against 4.0"),
         (
@@ -210,3 +227,9 @@ def test_ranks_that_disagree_are_told_how(tmp_path, llama_folder):
     ):
         with pytest.raises(SpanwiseError, match=said):
             check_agreement([first, other])
+
+    folders = [habits.save(tmp_path / name) for name in ("code", "changed")]
+    with (folders[1] / "modeling_habits.py").open("a") as source:
+        source.write("SCALE = 2\n")
+    with pytest.raises(SpanwiseError, match=r"modeling_habits\.py: "):
+        check_agreement([member(folder, trust_remote_code=True) for folder in folders])

@@ -31,7 +31,7 @@ def serve_one(site: Site, job: Job, name: str, max_queue: int, stages: int) -> N
         service = _start(max_queue, job, aliases_of(name), on_failure=site.closing.set)
         site.roster.add(service)
         for other in others:
-            follower = stack.enter_context(closing(Engine(other, partial(_show_own, other))))
+            follower = stack.enter_context(closing(Engine(other, _show_own)))
             threading.Thread(target=_fail_together, args=(follower, service.engine), daemon=True).start()
         stack.callback(service.engine.close)  # first, or it would report the others' ends
         run(site)
@@ -48,9 +48,9 @@ def follow(job: Job) -> NoReturn:
     raise SpanwiseError(*engine.failure.findings if engine.failure else ())
 
 
-def _show_own(job: Job, finding: Finding) -> None:
-    """Rank 0 speaks for all the stages, but can't know how another's process ended."""
-    if job.rank and finding.message.startswith(f"the process of rank {job.rank.number} "):
+def _show_own(finding: Finding) -> None:
+    """Rank 0 speaks for all the stages, but can't say how another's process ended, or that rank 0 is awaited."""
+    if finding.message.startswith("the process of rank") or finding.message.endswith("waiting for rank 0."):
         show(finding)
 
 

@@ -129,8 +129,7 @@ class Engine:
             if self._closed.is_set():
                 return
             self._losses_in_a_row += 1
-            # A pipeline doesn't give up, since the cause is often elsewhere: a machine that is off, say.
-            if self.model is None or not loss.lost or (self._losses_in_a_row > MOST_RESTARTS and not self._job.rank):
+            if not self._tries_again(loss):
                 self._give_up(loss)
                 return
             cause = loss.findings[0]
@@ -142,6 +141,12 @@ class Engine:
                 if self._closed.is_set():
                     return
                 self._worker = self._start_worker()
+
+    def _tries_again(self, loss: Failed) -> bool:
+        """A pipeline doesn't give up, since the cause is often elsewhere: a machine that is off, say."""
+        if self.model is None:
+            return loss.findings[0].cause == "rank-lost"
+        return loss.lost and (self._losses_in_a_row <= MOST_RESTARTS or self._job.rank is not None)
 
     def _listen(self, worker: Child) -> Failed:
         """Pass a worker's events on until it is lost, and say how."""
@@ -174,6 +179,8 @@ class Engine:
                     self._resume(event)
 
     def _resume(self, model: Ready) -> None:
+        if self._job.rank and self._job.rank.number:  # it finishes no answers, and rank 0 sets the pace
+            self._losses_in_a_row = 0
         if self._outage:
             self._notify(Finding("stages", "the pipeline is whole again.", severity="note"))
         with self._lock:

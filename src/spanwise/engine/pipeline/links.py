@@ -54,7 +54,7 @@ class Links:
             while True:
                 loop(peer)
         except RuntimeError:
-            self._lose(Finding("worker-died", f"{self._peers[peer]} has gone.", "its own log says why"))
+            self._lose(Finding("rank-lost", f"{self._peers[peer]} has gone.", "its own log says why"))
 
     def _watch(self) -> None:
         def silent_for(seconds: float) -> list[str]:
@@ -63,4 +63,4 @@ class Links:
         while not silent_for(SILENCE):
             time.sleep(_BEAT / 4)
         message = f"nothing has come from {listing(silent_for(SILENCE / 2))} for {SILENCE:g} seconds."
-        self._lose(Finding("worker-died", message, "check that machine, and the network"))
+        self._lose(Finding("rank-lost", message, "check that machine, and the network"))

@@ -35,7 +35,7 @@ def meet(rank: Rank, member: Member, again: bool, notify: Callable[[Finding], No
         nonlocal told
         if not told and time.monotonic() - since > SILENCE:
             told = True
-            notify(Finding("worker-died", f"rank {rank.number} is waiting for {whom}.", severity="note"))
+            notify(Finding("stages", f"rank {rank.number} is waiting for {whom}.", severity="note"))
         time.sleep(_POLL)
 
     while True:

@@ -45,6 +45,7 @@ class Member:
         # Builds of one release may differ: an old card needs another CUDA than a new one.
         software = {name: version.public if (version := installed(name)) else "none" for name in packages}
         flags = {"--dtype": options.dtype_name, "--quantize": str(options.quantize), "--attention": options.attention}
+        flags["--trust-remote-code"] = str(options.trust_remote_code)
         return cls(gpus=_own_gpus(rank, options), software=software, flags=flags, files=fingerprint(checkpoint))
 
     def to_json(self) -> str:

@@ -22,7 +22,7 @@ from spanwise.engine.batching.lanes import Around, Lanes, Result
 from spanwise.engine.pipeline.promise import Promise
 from spanwise.engine.pipeline.trip import Call, Form, Orders, Ref, Trip, pack, swap, unpack
 from spanwise.engine.pipeline.twins import Twins
-from spanwise.findings import SpanwiseError
+from spanwise.findings import SpanwiseError, refusal
 from spanwise.patching import setting
 from spanwise.planning.blocks import DeviceMap, place_of
 from spanwise.planning.stages import ELSEWHERE
@@ -146,6 +146,16 @@ class _Elsewhere(Wrapper):
     def __init__(self, module: nn.Module, ring: Ring, name: str, layer: int, is_last: bool) -> None:
         super().__init__(module, "forward", torch.device("meta"))
         self._ring, self._name, self._layer, self._is_last = ring, name, layer, is_last
+        self._settings = _settings_of(module)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A change to this copy of the block wouldn't reach the real one. A packed step has time to check only one."""
+        if (self._is_last or current_step.get(None) is None) and _settings_of(self.module) != self._settings:
+            raise refusal("split-block", f"its code changes the settings of {self._name} as it runs")
         return self._ring.call(self._name, self._layer, args, kwargs, self._is_last)
+
+
+def _settings_of(block: nn.Module) -> list[Any]:
+    values = (value for module in block.modules() for value in vars(module).values())
+    flat = (item for value in values for item in (value if type(value) in (list, tuple) else (value,)))
+    return [value for value in flat if value is None or isinstance(value, int | float | str)]

@@ -53,7 +53,7 @@ class Stage:
             if call.step:
                 stack.enter_context(setting(current_step, call.step))
                 stack.enter_context(attending_packed(self._model))
-            result = self._blocks[call.block](*args, **kwargs)
+            result = self._blocks[call.block].forward(*args, **kwargs)  # its hooks have run at home
         if swap(result, Tensor, Form.of) != call.form:
             raise refusal("split-block", f"the result of {call.block} isn't like those of the blocks before it")
         return dict(zip(call.results, deep_list(result), strict=True))
