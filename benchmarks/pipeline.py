@@ -37,12 +37,15 @@ def pin(process, core):
         os.sched_setaffinity(thread.id, {core})
 
 
-def served(stages):
-    """The server's own process and the clients go wherever there is room."""
-    with serving(MODEL, "--dtype", "float32", "--stages", stages) as server:
-        for worker, core in zip(server.workers, CORES, strict=False):
-            pin(worker, core)
-        return throughput(server.client, "model", CLIENTS)
+def served(turns=3):
+    """One stage and two, by turns, since a shared machine's speed drifts. Only the workers are pinned."""
+    with serving(MODEL, "--dtype", "float32") as one, serving(MODEL, "--dtype", "float32", "--stages", 2) as two:
+        for server in (one, two):
+            for worker, core in zip(server.workers, CORES, strict=False):
+                pin(worker, core)
+        rates = [[throughput(server.client, "model", CLIENTS) for server in (one, two)] for _ in range(turns)]
+    print("by turn:", ", ".join(f"{first:.1f} and {second:.1f}" for first, second in rates))
+    return np.median(rates, axis=0)
 
 
 @torch.inference_mode()
@@ -86,7 +89,7 @@ def as_peer():
 
 
 def speed():
-    one, two = served(1), served(2)
+    one, two = served()
     print(f"one stage: {one:.1f} tokens/s; two stages: {two:.1f}; ratio {two / one:.2f}", flush=True)
     full, half, quarter = step_seconds(CLIENTS, CLIENTS // 2, CLIENTS // 4)
     print(f"a step of 64, 32 and 16 answers: {1000 * full:.0f}, {1000 * half:.0f} and {1000 * quarter:.0f} ms")
