@@ -32,15 +32,16 @@ CLIENTS = 64
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
-def pin(process, core):
+def pin(process, *cores):
     for thread in process.threads():
-        os.sched_setaffinity(thread.id, {core})
+        os.sched_setaffinity(thread.id, cores)
 
 
 def served(turns=3):
-    """One stage and two, by turns, since a shared machine's speed drifts. Only the workers are pinned."""
+    """One stage and two, by turns, since a shared machine's speed drifts. Only the clients aren't pinned."""
     with serving(MODEL, "--dtype", "float32") as one, serving(MODEL, "--dtype", "float32", "--stages", 2) as two:
         for server in (one, two):
+            pin(psutil.Process(server.process.pid), *CORES[: len(server.workers)])
             for worker, core in zip(server.workers, CORES, strict=False):
                 pin(worker, core)
         rates = [[throughput(server.client, "model", CLIENTS) for server in (one, two)] for _ in range(turns)]
