@@ -17,7 +17,7 @@ import transformers
 from transformers.integrations import accelerate as stock_planner
 
 import spanwise
-from shrunken import GROUPS, build
+from shrunken import GROUPS, build, reason
 from spanwise.planning.blocks import complete_map, find_blocks
 from spanwise.runtime.ferry import map_tensors
 from spanwise.runtime.placement import apply_map
@@ -128,10 +128,6 @@ def check_stock(model, inputs, expected):
         placed = split_by_stock(model)
         greedy = [(call, logits) for call, logits in expected[1:] if call is not beam_search]
         assert_same(placed, inputs, greedy, placed.device, tolerance=1e-4)
-
-
-def reason(error):
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
 
 
 def sweep(group, names, checks):

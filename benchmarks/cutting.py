@@ -17,8 +17,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
-from architectures import reason
-from shrunken import GROUPS, build
+from shrunken import GROUPS, build, reason
 from spanwise import SpanwiseError
 from spanwise.engine.draft import Draft
 from spanwise.engine.failures import failure_of

@@ -55,6 +55,10 @@ def build(model_type, group=None, **settings):
     return model, inputs
 
 
+def reason(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:160]}"
+
+
 def tiny_config(model_type, **settings):
     family = {}
     for names, values in FAMILIES.items():

@@ -6,7 +6,7 @@ from functools import cache
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
-from spanwise.findings import Finding, by_severity
+from spanwise.findings import Finding, by_severity, raise_errors
 from spanwise.machine.gpus import Gpu
 from spanwise.options import DEFAULT_CONTEXT
 from spanwise.planning.checks import check_checkpoint, check_layout
@@ -89,6 +89,7 @@ class Planner:
             self._demands[key] = Demand(self._checkpoint, model, quantization, self._matches, self._samples)
         demand = self._demands[key]
         if cutting and demand.seams is None and (stages := gpus[-1].stage + 1 if gpus else 1) > 1:
+            raise_errors(self._findings)  # damaged files would be taken for a model that can't be traced
             demand.seams = seams_for(self._checkpoint, demand, stages, self._context)
         return Site(demand, gpus, self._options)
 
