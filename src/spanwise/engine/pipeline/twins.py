@@ -29,12 +29,12 @@ class Twins:
         self._known: dict[int, _Twin] = {}
 
     def twin_of(self, value: Any) -> tuple[int, bytes] | None:
+        if isinstance(value, Pool | Cache | UserDict):
+            twin = self._twin(value)
+            return twin.number, twin.blank
         if isinstance(value, nn.Module):
             raise refusal("split-block", f"its blocks are given a module, {type(value).__name__}")
-        if not isinstance(value, Pool | Cache | UserDict):
-            return None
-        twin = self._twin(value)
-        return twin.number, twin.blank
+        return None
 
     def note_use(self, cache: Cache, layer: int) -> None:
         """The glue sizes its masks by the cache. So a layer that fills elsewhere is shown by one of its kind here."""
