@@ -61,7 +61,6 @@ def _fail_together(follower: Engine, leader: Engine) -> None:
 
 
 def serve_many(site: Site, folder: Path, state: Path, defaults: Job, max_queue: int) -> None:
-
     with closing(StateFile(state)) as kept:
         site.launcher = Launcher(folder, kept, defaults, site.roster, site.adviser, partial(_start, max_queue))
         site.launcher.restore()
@@ -74,7 +73,6 @@ def serve_many(site: Site, folder: Path, state: Path, defaults: Job, max_queue: 
 
 def _start(max_queue: int, job: Job, names: Sequence[str], on_failure: Callable[[], None] | None = None) -> Service:
     """Says on the terminal how the loading ended."""
-
     service = Service(Engine(job, show), names, max_queue)
 
     def announce() -> None:
