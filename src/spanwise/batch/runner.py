@@ -44,7 +44,7 @@ def outcomes(
             attempt.text.append(event.text)
         elif isinstance(event, Finished):
             usage = {"prompt_tokens": event.prompt_tokens, "completion_tokens": event.new_tokens}
-            reason = "stop" if event.reason == "stop" else "length"
+            reason = event.finish_reason
             yield attempt.row, {"answer": "".join(attempt.text), "finish_reason": reason, "usage": usage}
         elif isinstance(event, Failed):
             if engine.failure:  # no row's fault: leave the rest for a rerun

@@ -8,6 +8,7 @@ from typing import Any
 
 from spanwise.checkpoint.headers import Stored
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.dotted import parents_of
 from spanwise.findings import Finding, Severity, listing
 from spanwise.units import counted
 from spanwise.versions import TRANSFORMERS_5
@@ -100,7 +101,7 @@ def _left_random(model: Any, present: set[str], packed: bool) -> list[str]:
     names_of = defaultdict(list)  # a tied weight is there if any of its names is
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names_of[parameter].append(name)
-    modules = {name[:dot] for name in present for dot, letter in enumerate(name) if letter == "."} if packed else set()
+    modules = parents_of(present) if packed else set()
     missing = [
         names[0]
         for names in names_of.values()

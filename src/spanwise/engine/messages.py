@@ -117,6 +117,11 @@ class Finished:
     new_tokens: int
     reused_tokens: int = 0
 
+    @property
+    def finish_reason(self) -> Literal["stop", "length"]:
+        """As OpenAI's API has it, where a full context is a kind of length."""
+        return "stop" if self.reason == "stop" else "length"
+
 
 @dataclass(frozen=True)
 class Failed:

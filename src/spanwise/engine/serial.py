@@ -10,7 +10,7 @@ from spanwise.engine.draft import Draft
 from spanwise.runtime.ferry import map_tensors
 
 # The draft does all the choosing and the stopping, as it does in a batch.
-_PLAIN = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
+PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
 
 
 def model_inputs(model: Any, draft: Draft) -> dict[str, Any]:
@@ -19,17 +19,20 @@ def model_inputs(model: Any, draft: Draft) -> dict[str, Any]:
     )
 
 
+def forcing(token: int, scores: torch.Tensor) -> torch.Tensor:
+    """Scores like these, from which `generate()` can choose only `token`."""
+    forced = torch.full_like(scores, -math.inf)
+    forced[0, token] = 0
+    return forced
+
+
 def write(model: Any, draft: Draft) -> None:
     def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        if draft.done:
-            return scores
-        forced = torch.full_like(scores, -math.inf)
-        forced[0, draft.advance(scores[0])] = 0
-        return forced
+        return scores if draft.done else forcing(draft.advance(scores[0]), scores)
 
     def is_done(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         return input_ids.new_full((1,), draft.done, dtype=torch.bool)
 
     hooks = {"logits_processor": LogitsProcessorList([choose]), "stopping_criteria": StoppingCriteriaList([is_done])}
-    model.generate(**model_inputs(model, draft), **_PLAIN, **hooks, max_new_tokens=draft.room)
+    model.generate(**model_inputs(model, draft), **PLAIN_DECODING, **hooks, max_new_tokens=draft.room)
     assert draft.done, "generate() stopped before the answer had ended"

@@ -53,3 +53,8 @@ def sdpa_scratch(
     scores = heads * query.shape[-2] * key.shape[-2]
     inputs = query.numel() + heads * key.shape[-2] * (key.shape[-1] + value.shape[-1])
     return additive_mask + 9 * scores + 4 * inputs
+
+
+def kernels_module(package: str) -> str:
+    """What to import to learn whether a package works: xformers itself imports even when its kernels don't."""
+    return "xformers.ops" if package == "xformers" else package

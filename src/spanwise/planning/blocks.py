@@ -12,6 +12,8 @@ from itertools import chain
 import torch
 from torch import nn
 
+from spanwise.dotted import parents_of
+
 Place = int | str  # a GPU's index, or "cpu": the values of a transformers device map
 DeviceMap = dict[str, Place]
 
@@ -72,7 +74,7 @@ def complete_map(model: nn.Module, places: Mapping[str, Place], home: Place) -> 
     """A device map that covers the model once: the blocks where `places` has them, the rest at home, home first."""
     if set(places.values()) <= {home}:
         return {"": home}
-    parents = {name[:dot] for name in places for dot, letter in enumerate(name) if letter == "."}
+    parents = parents_of(places)
 
     def entries(path: str, module: nn.Module) -> Iterator[tuple[str, Place]]:
         for name, _ in named_tensors(module, recurse=False):

@@ -33,7 +33,7 @@ class Ferry:
         if isinstance(value, torch.Tensor):
             return value if value.device == device or value.is_meta else self._copy_of(value, device)
         if isinstance(value, tuple):
-            return _rebuilt(value, [self.carry(item, device) for item in value])
+            return rebuilt(value, [self.carry(item, device) for item in value])
         return value
 
     def carry_all(self, value: Any, device: torch.device) -> Any:
@@ -107,7 +107,7 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     if isinstance(value, torch.Tensor):
         return change(value)
     if isinstance(value, tuple | list):
-        return _rebuilt(value, [map_tensors(item, change) for item in value])
+        return rebuilt(value, [map_tensors(item, change) for item in value])
     if isinstance(value, MutableMapping):
         items = {name: map_tensors(item, change) for name, item in value.items() if name not in CACHE_NAMES}
         if changed := {name: item for name, item in items.items() if item is not value[name]}:
@@ -117,7 +117,8 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     return value
 
 
-def _rebuilt(sequence: Any, items: list[Any]) -> Any:
+def rebuilt(sequence: Any, items: list[Any]) -> Any:
+    """A sequence of the same type with these items, or the same one if none has changed."""
     if all(map(operator.is_, items, sequence)):
         return sequence
     return type(sequence)(*items) if hasattr(sequence, "_fields") else type(sequence)(items)

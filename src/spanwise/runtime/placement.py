@@ -13,6 +13,7 @@ from torch import nn
 
 from spanwise.compat.environment import own_code_support, own_namespaces, reroute_kernels
 from spanwise.compat.kernels.routing import PACKAGES
+from spanwise.dotted import parents_of
 from spanwise.planning.blocks import Place, find_blocks, join, named_tensors, place_of
 from spanwise.runtime.calls import BlockCall, Conduct, Entry, Wrapper
 from spanwise.runtime.routes import move, safe_copies
@@ -42,7 +43,7 @@ def apply_map(
             continue
         send_to = home if block.ends_stack and device != home else None
         wrappers += [BlockCall(module, device, send_to) for module in _callables(block.module)]
-    above_blocks = {block.name[:dot] for block in blocks for dot, letter in enumerate(block.name) if letter == "."}
+    above_blocks = parents_of(block.name for block in blocks)
     for module in {model, *map(model.get_submodule, above_blocks)}:
         wrappers += [Entry(module, name, home) for name in _entry_names(module)]
 

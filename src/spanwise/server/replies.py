@@ -63,7 +63,10 @@ class Reply:
                 if await request.is_disconnected():
                     self._flight.close()
                     return Response(status_code=499)
-        choices = [{"index": i, **self._form.whole(pieces, self._reason(i))} for i, pieces in enumerate(self._pieces)]
+        choices = [
+            {"index": i, **self._form.whole(pieces, self._endings[i].finish_reason)}
+            for i, pieces in enumerate(self._pieces)
+        ]
         return JSONResponse({**self._head, "object": self._form.whole_name, "choices": choices, "usage": self._usage()})
 
     async def _start_stream(self) -> Response:
@@ -92,7 +95,7 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _due(self, index: int) -> Iterator[str]:
-        reason = self._reason(index) if index in self._endings else None
+        reason = self._endings[index].finish_reason if index in self._endings else None
         if reason or not self._form.holds_back:
             pieces, self._pieces[index] = self._pieces[index], []
             yield self._line([{"index": index, **self._form.chunk(index, pieces, reason)}])
@@ -110,9 +113,6 @@ class Reply:
 
     def _line(self, choices: list[Json], **rest: Any) -> str:
         return f"data: {json.dumps({**self._head, 'object': self._form.chunk_name, 'choices': choices, **rest})}\n\n"
-
-    def _reason(self, index: int) -> str:
-        return "stop" if self._endings[index].reason == "stop" else "length"
 
     def _usage(self) -> Json:
         prompts = [ending for index, ending in self._endings.items() if index % (self._asked.n or 1) == 0]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from spanwise.compat.kernels import flash, padding, xformers
-from spanwise.machine.attention import AMPERE, asked_kernel, flash_runs
+from spanwise.machine.attention import AMPERE, asked_kernel, flash_runs, kernels_module
 from spanwise.patching import patched
 
 PACKAGES = ("flash_attn", "xformers")
@@ -65,9 +65,7 @@ class _StandInModule(ModuleType):
 
 def really_imports(package: str) -> bool:
     try:
-        return not isinstance(
-            importlib.import_module({"xformers": "xformers.ops"}.get(package, package)), _StandInModule
-        )
+        return not isinstance(importlib.import_module(kernels_module(package)), _StandInModule)
     except Exception:  # a wheel built for another PyTorch fails in many ways
         return False
 

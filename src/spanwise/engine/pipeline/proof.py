@@ -1,6 +1,5 @@
 """Shows that `generate()`'s cache works across the stages, before any answer depends on it."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers import LogitsProcessorList
 
 from spanwise.engine.batching.packed import TRIAL_TOKENS, language_model_of, logits_agree
 from spanwise.engine.failures import failure_of
+from spanwise.engine.serial import PLAIN_DECODING, forcing
 from spanwise.planning.stages import uncuttable
 
 _STEPS = 3
@@ -36,23 +36,15 @@ def _logits(model: Any, tokens: Tensor, steps: int) -> Tensor:
 
     def dictate(input_ids: Tensor, scores: Tensor) -> Tensor:
         seen.append(scores.clone())
-        forced = torch.full_like(scores, -math.inf)
-        forced[0, int(tokens[0, len(seen) - 1 - steps])] = 0
-        return forced
+        return forcing(int(tokens[0, len(seen) - 1 - steps]), scores)
 
     prompt = tokens[:, :-steps]
-    settings = {
-        "do_sample": False,
-        "num_beams": 1,
-        "repetition_penalty": 1.0,
-        "min_new_tokens": 0,
-        "eos_token_id": None,
-    }
     model.generate(
         input_ids=prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=steps,
         logits_processor=LogitsProcessorList([dictate]),
-        **settings,
+        eos_token_id=None,
+        **PLAIN_DECODING,
     )
     return seen[-1]

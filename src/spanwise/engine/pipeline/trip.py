@@ -12,6 +12,7 @@ from torch import Tensor
 
 from spanwise.engine.batching.attention import Step
 from spanwise.findings import Finding
+from spanwise.runtime.ferry import rebuilt
 
 
 @dataclass(frozen=True)
@@ -63,20 +64,16 @@ def swap(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """Changes each `kind` in tuples, lists and dicts. One that has none stays the same object: blocks may share it."""
     if isinstance(value, kind):
         return change(value)
-    if not (isinstance(value, tuple) or type(value) in (list, dict)):
-        return value
-    before = list(value.values() if isinstance(value, dict) else value)
-    after = [swap(item, kind, change) for item in before]
-    if all(new is old for new, old in zip(after, before, strict=True)):
-        return value
-    if isinstance(value, dict):
-        return dict(zip(value, after, strict=True))
-    return type(value)(*after) if hasattr(value, "_fields") else type(value)(after)
+    if isinstance(value, tuple) or type(value) is list:
+        return rebuilt(value, [swap(item, kind, change) for item in value])
+    if type(value) is dict:
+        swapped = {name: swap(item, kind, change) for name, item in value.items()}
+        return value if all(swapped[name] is item for name, item in value.items()) else swapped
+    return value
 
 
 def pack(value: Any, twin_of: Callable[[Any], Any] = lambda _: None) -> bytes:
     """Tensors arrive bit for bit, in host memory. Where `twin_of` gives something, that goes in an object's place."""
-
     packer = _Packer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
     packer.twin_of = twin_of
     packer.dump(value)

@@ -10,6 +10,7 @@ import pynvml
 import torch
 
 from spanwise.findings import Finding
+from spanwise.machine.attention import kernels_module
 from spanwise.machine.doctor.examiner import Expect, anonymous
 from spanwise.machine.doctor.pci import acs_state, iommu_mode
 from spanwise.machine.doctor.report import GpuReport, Report
@@ -52,7 +53,7 @@ def import_package(expect: Expect, package: str) -> str | None:
     """Its version, or None if it isn't installed. Raises if it fails to import."""
     if importlib.util.find_spec(package) is None:
         return None
-    importlib.import_module({"xformers": "xformers.ops"}.get(package, package))
+    importlib.import_module(kernels_module(package))
     return str(installed(package) or "installed")
 
 
