@@ -10,6 +10,7 @@ from torch import nn
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import Match
+from spanwise.options import Options
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.footprint import Tally
 from spanwise.planning.quantization import Quantization, is_linear, widths
@@ -66,6 +67,11 @@ class Demand:
     def stack_names(self) -> list[str]:
         """Of the blocks among which a pipeline's cuts are."""
         return [self.blocks[index].name for index in self.seams.stack] if self.seams else []
+
+
+def pins_experts(model: nn.Module, options: Options) -> bool:
+    """Whether the experts' kernel is chosen for the user."""
+    return bool(undecided_experts(model)) and "experts_implementation" not in options.from_pretrained
 
 
 def undecided_experts(model: nn.Module) -> list[Any]:

@@ -74,12 +74,12 @@ class Planner:
 
     def demand(self) -> Demand:
         """On all the GPUs, for a rank that has been given its plan."""
-        return self._site(self._machine, self._options.quantize, cutting=False).demand
+        return self._demand(self._machine, self._options.quantize)
 
     def _dtype(self, gpus: Sequence[Gpu]) -> str:
         return choose_dtype(self._checkpoint, gpus).value
 
-    def _site(self, gpus: Sequence[Gpu], quantize: str | None, cutting: bool = True) -> Site:
+    def _demand(self, gpus: Sequence[Gpu], quantize: str | None) -> Demand:
         quantization = Quantization.of(self._checkpoint, quantize)
         if quantization and quantization.is_expanded(gpus):
             quantization = None
@@ -87,8 +87,11 @@ class Planner:
         if key not in self._demands:
             model = self._skeleton(key[0])
             self._demands[key] = Demand(self._checkpoint, model, quantization, self._matches, self._samples)
-        demand = self._demands[key]
-        if cutting and demand.seams is None and (stages := gpus[-1].stage + 1 if gpus else 1) > 1:
+        return self._demands[key]
+
+    def _site(self, gpus: Sequence[Gpu], quantize: str | None) -> Site:
+        demand, stages = self._demand(gpus, quantize), gpus[-1].stage + 1 if gpus else 1
+        if stages > 1 and demand.seams is None:
             raise_errors(self._findings)  # damaged files would be taken for a model that can't be traced
             demand.seams = seams_for(self._checkpoint, demand, stages, self._context)
         return Site(demand, gpus, self._options)
@@ -118,7 +121,7 @@ class Planner:
 
     def _follow_map(self) -> tuple[Site, Layout]:
         given, notes = parse_map(self._options.device_map)
-        device_map, mends = mend_map(given, self._model, self._site((), None).demand.blocks)
+        device_map, mends = mend_map(given, self._model, self._demand((), None).blocks)
         self._findings += notes + mends
         indices = [place for place in dict.fromkeys(device_map.values()) if isinstance(place, int)]
         if not indices:

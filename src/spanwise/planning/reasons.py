@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from spanwise.options import DEFAULT_CONTEXT
-from spanwise.planning.demand import undecided_experts
+from spanwise.planning.demand import pins_experts
 from spanwise.planning.layout import Layout, Site
 from spanwise.units import counted, format_size
 
@@ -30,7 +30,7 @@ def size_reasons(site: Site, context: int, longest: int | None) -> Iterator[tupl
             f"the language model's linear layers; the other {format_size(demand.weights.total - shrunk)} stay full-size"
         )
         yield "quantization", "as saved" if demand.quantization.stored else which
-    if undecided_experts(demand.model) and "experts_implementation" not in options.from_pretrained:
+    if pins_experts(demand.model, options):
         yield "experts", "grouped_mm, since the other kernel copies an expert for each token"
     why = "as asked" if options.context else "the default" if context == DEFAULT_CONTEXT else "the model's limit"
     stretches = longest and longest > context and site.gpus

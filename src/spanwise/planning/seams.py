@@ -25,6 +25,7 @@ from spanwise.torch_internals import READS_NO_VALUES
 
 Party = int | None  # a block's index, or None for the glue
 _MOST_OPS = 400_000
+_NO_USE = READS_NO_VALUES | {"__get__", "untyped_storage"}
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ class _Watch(TorchFunctionMode):
             self.ties.add((None, self.latest))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in READS_NO_VALUES | {"__get__", "untyped_storage"}:
+        if getattr(func, "__name__", "") not in _NO_USE:
             for tensor in deep_list((args, kwargs)):
                 self._note_use(tensor)
         return func(*args, **kwargs or {})

@@ -22,7 +22,7 @@ from spanwise.machine.gpus import Gpu, describe_gpus
 from spanwise.options import Options
 from spanwise.patching import SharedPatch, patched, setting
 from spanwise.planning.blocks import place_of
-from spanwise.planning.demand import Demand, undecided_experts
+from spanwise.planning.demand import Demand, pins_experts, undecided_experts
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
 from spanwise.planning.quantization import is_linear
@@ -105,7 +105,7 @@ class Loader:
             raise refusal(
                 "checkpoint-damaged", f"can't read the weights of {checkpoint.name}. {summary(error)}"
             ) from error
-        if "experts" in self.plan.reasons:
+        if pins_experts(self.demand.model, checkpoint.options):
             for layer in undecided_experts(model):
                 layer.config._experts_implementation_internal = "grouped_mm"
         settings, rows = getattr(model, "generation_config", None), embedding_rows(model)

@@ -32,8 +32,9 @@ class Leader:
     def plan(self) -> Loader:
         """Sends each rank its part, or the refusal. Returns the loader of rank 0's."""
         holdings = [member.gpus for member in self._members]
+        machine = as_one_machine(holdings)
         try:
-            whole = Loader.planned(self._checkpoint, as_one_machine(holdings))
+            whole = Loader.planned(self._checkpoint, machine)
             lines = [f"the model runs in {len(holdings)} stages.", *describe(whole.plan, holdings)]
             self._notify(Finding("stages", "\n".join(lines), severity="note"))
             whole.check()
@@ -43,7 +44,7 @@ class Leader:
             time.sleep(_FAREWELL)
             raise
         for number in self._others:
-            self._links.send(number, Assignment(part_of(whole.plan, holdings, number), as_one_machine(holdings)))
+            self._links.send(number, Assignment(part_of(whole.plan, holdings, number), machine))
         return Loader(self._checkpoint, part_of(whole.plan, holdings, 0), whole.demand)
 
     def connect(self, loader: Loader, model: Any) -> Ring:

@@ -50,7 +50,8 @@ def needs_of(plan: Json) -> dict[int, int]:
 
 def claim_of(plan: Json) -> dict[int, int]:
     """With a reserve of its own, since each process has its own CUDA context."""
-    return {share["index"]: needs_of(plan)[share["index"]] + share["reserve"] for share in plan["gpus"]}
+    needs = needs_of(plan)
+    return {share["index"]: needs[share["index"]] + share["reserve"] for share in plan["gpus"]}
 
 
 def pinned(options: Options, plan: Json) -> Options:

@@ -68,7 +68,9 @@ def _search(root: Path, path: Path) -> Iterator[Folder]:
 
 def _snapshot(path: Path) -> Path | None:
     """The current files of a `models--org--name` folder of the Hub's cache."""
-    snapshots = {each.name: each for each in path.glob("snapshots/*") if path.name.startswith("models--")}
+    if not path.name.startswith("models--"):
+        return None
+    snapshots = {each.name: each for each in path.glob("snapshots/*")}
     main = path / "refs" / "main"
     current = snapshots.get(decode(main.read_bytes()).strip()) if snapshots and main.is_file() else None
     return current or max(snapshots.values(), key=lambda each: each.stat().st_mtime, default=None)

@@ -54,23 +54,27 @@ class Launcher:
 
     def plan(self, uid: str, settings: Settings) -> dict[str, Any]:
         """As `spanwise plan --json` has it, against the memory that the running models leave."""
-        return self._planned(self._folder(uid), settings)[1]
+        return self._planned(_one_of(self.folders(), uid), settings)[1]
 
     def launch(self, uid: str, settings: Settings) -> None:
         """Returns once the worker has started. Raises, and leaves the failure on record, if the plan has an error."""
         with self._changing:
-            self._folder(uid)
+            folders = self.folders()
+            _one_of(folders, uid)  # an unknown uid leaves no record
             if uid in self.launches and not self.launches[uid].failed:
                 raise refusal("usage", f"{uid} has been launched already.", "stop it first")
             self._save(self.launches | {uid: Launch(settings, proven=True)})  # if it can't be kept, nothing starts
-            launch = self._launched(uid, Launch(settings, proven=uid in self.launches and self.launches[uid].proven))
+            proven = uid in self.launches and self.launches[uid].proven
+            launch = self._launched(uid, Launch(settings, proven=proven), folders)
             self._save(self.launches)
         raise_errors(launch.refused)
 
     def restore(self) -> None:
         with self._changing:
-            for uid, settings in self._state.read().items():
-                self._launched(uid, Launch(settings, proven=True))
+            kept = self._state.read()
+            folders = self.folders() if kept else {}
+            for uid, settings in kept.items():
+                self._launched(uid, Launch(settings, proven=True), folders)
 
     def stop(self, uid: str) -> None:
         """Answers in flight get an error. For a launch that has failed, this forgets it."""
@@ -79,11 +83,6 @@ class Launcher:
                 raise refusal("model-missing", f"no model {uid!r} has been launched.")
             self._forget(uid)
             self._save(self.launches)
-
-    def _folder(self, uid: str) -> Folder:
-        if (folder := self.folders().get(uid)) is None:
-            raise refusal("model-missing", f"there is no model {uid!r} in the models folder.")
-        return folder
 
     def _planned(self, folder: Folder, settings: Settings) -> tuple[Job, dict[str, Any]]:
         raise_errors(folder.findings)
@@ -94,10 +93,10 @@ class Launcher:
         plan = self._adviser.plan(str(folder.path), options, template) | {"model": folder.name}
         return replace(self._defaults, model=str(folder.path), options=pinned(options, plan), template=template), plan
 
-    def _launched(self, uid: str, launch: Launch) -> Launch:
+    def _launched(self, uid: str, launch: Launch, folders: dict[str, Folder]) -> Launch:
         self._forget(uid)
         try:
-            folder = self._folder(uid)
+            folder = _one_of(folders, uid)
             job, launch.plan = self._planned(folder, launch.settings)
             raise_errors(Finding(**finding) for finding in launch.plan["findings"])
         except SpanwiseError as error:
@@ -129,3 +128,9 @@ class Launcher:
         """Those that failed come last, so that after a restart they can't take the memory of those that run."""
         kept = [(uid, launch) for uid, launch in launches.items() if launch.proven or not launch.failed]
         self._state.write({uid: launch.settings for uid, launch in sorted(kept, key=lambda entry: entry[1].failed)})
+
+
+def _one_of(folders: dict[str, Folder], uid: str) -> Folder:
+    if uid not in folders:
+        raise refusal("model-missing", f"there is no model {uid!r} in the models folder.")
+    return folders[uid]
