@@ -18,7 +18,7 @@ test-old: $(READY)
 	test -d $(OLD) || $(BIN)/pip install --quiet --no-deps --target $(OLD) \
 		transformers==4.48.0 "tokenizers==0.21.*" "huggingface_hub==0.36.*" requests urllib3 charset_normalizer
 	PYTHONPATH=$(abspath $(OLD)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -p xdist -n 2 --dist loadgroup -m transformers4 --ignore tests/runtime/test_architectures.py
+		$(BIN)/pytest -p xdist -p pytest_timeout -n 2 --dist loadgroup -m transformers4 --ignore tests/runtime/test_architectures.py
 
 quick: $(READY)
 	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
@@ -27,6 +27,8 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/deptry src
 
 install: $(READY)
 

@@ -1,6 +1,6 @@
 """How long explaining a long log takes, at two sizes, beside reading it and searching for one pattern.
 
-python benchmarks/explain.py
+python -m benchmarks.explain
 """
 
 import re
@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from spanwise.logs import explain
+from spanwise.diagnostics.logs import explain
 
 MEGABYTES = (10, 50)
 FAULT = " RuntimeError: CUDA error: no kernel image is available for execution on the device "

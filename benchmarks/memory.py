@@ -1,48 +1,15 @@
 """The plan's memory beside the simulator's peak, on each GPU, for `generate()` at the full context.
 
-    python benchmarks/memory.py [ARCHITECTURE ...] [--context 512] [--batch 1]
+    python -m benchmarks.memory [ARCHITECTURE ...] [--context 512] [--batch 1]
 
 The models are tiny, so the cache and the activations outweigh the weights: the hard case for a plan.
 """
 
 import argparse
-import gc
 import tempfile
 
-import torch
-
-import shrunken
-import spanwise
-from spanwise.quiet import quiet_libraries
-
-ARCHITECTURES = [
-    *("llama", "gpt2", "opt", "bloom", "falcon", "gpt_neox", "phi3", "qwen3"),
-    *("gemma2", "gemma3_text", "mistral"),  # sliding windows
-    *("mixtral", "qwen3_moe", "gpt_oss", "deepseek_v3"),  # experts, and a latent cache
-    *("mamba2", "lfm2", "qwen3_next"),  # state-space and hybrid layers
-]
-NEW_TOKENS = 3
-
-
-def compare(folder, context, batch=1, hardware="3xA40", prompt=None, **options):
-    """For each GPU, the plan's bytes (which leave out its reserve) and the simulator's peak."""
-    gc.collect()
-    with spanwise.simulate(hardware) as rig:
-        options |= {"gpus": "all", "context": context, "batch": batch}
-        plan = spanwise.plan(folder, **options)
-        model, processor = spanwise.load(folder, **options)
-        ids = torch.randint(3, 50, (batch, context - NEW_TOKENS), generator=torch.Generator().manual_seed(0))
-        inputs = prompt(processor) if prompt else {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if batch > 1:
-            inputs["attention_mask"][0, :5] = 0
-        model.generate(**inputs, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False)
-        return plan, [(share.needed, rig.peak_memory[share.index]) for share in plan.gpus]
-
-
-def save_tiny(architecture, folder, context):
-    limits = dict.fromkeys(("max_position_embeddings", "n_positions", "max_seq_len"), context)
-    shrunken.build(architecture, "text", **limits)[0].save_pretrained(folder)
-    return folder
+from spanwise.patches import quiet_libraries
+from support.peaks import ARCHITECTURES, compare, save_tiny
 
 
 def main():
@@ -53,8 +20,10 @@ def main():
     options = parser.parse_args()
     print("plan / peak on each of three simulated GPUs")
     for architecture in options.architectures:
-        with tempfile.TemporaryDirectory() as folder, quiet_libraries():
-            plan, sizes = compare(save_tiny(architecture, folder, options.context), options.context, options.batch)
+        with tempfile.TemporaryDirectory() as folder, quiet_libraries.held():
+            plan, sizes = compare(
+                save_tiny(architecture, folder, options.requested_context), options.requested_context, options.batch
+            )
         estimate = any(finding.cause == "estimate" for finding in plan.findings)
         print(f"{architecture:<14}", *(f"{planned / peak:.3f}" for planned, peak in sizes), "(estimate)" * estimate)
 

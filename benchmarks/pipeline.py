@@ -1,6 +1,6 @@
 """Two stages on a core each, beside one stage on one core and transformers' own pipeline on the same two.
 
-    python benchmarks/pipeline.py [speed|memory]
+    python -m benchmarks.pipeline [speed|memory]
 
 Speed: SmolLM2-135M-Instruct in float32, 64 clients, with the requests of serving.py. transformers is given all 64 as
 one batch, with no HTTP. Memory: a random Llama of 3.4 GB, each worker's peak above that of the bare libraries.
@@ -22,11 +22,11 @@ import torch
 import transformers
 
 import spanwise
-from servers import serving
-from serving import MODEL, NEW_TOKENS, ROUNDS, question, throughput
-from spanwise.engine.batching.attention import Pool, Run
-from spanwise.engine.batching.lanes import Lanes
-from spanwise.engine.batching.packed import Chunk, PackedModel
+from benchmarks.serving import MODEL, NEW_TOKENS, ROUNDS, question, throughput
+from spanwise.engine.batching.attention import KVCache, QuerySpan
+from spanwise.engine.batching.executor import Executor
+from spanwise.engine.batching.model_runner import Chunk, ModelRunner
+from support.servers import serving
 
 CLIENTS = 64
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -52,19 +52,19 @@ def served(turns=3):
 @torch.inference_mode()
 def step_seconds(*batches, length=70):
     """Of one token for each of so many answers, halfway through, on one core."""
-    packed = PackedModel(spanwise.load(MODEL, dtype="float32")[0], 4096, Lanes())
-    pool = Pool(max(batches) * length, packed.windows)
+    packed = ModelRunner(spanwise.load(MODEL, dtype="float32")[0], 4096, Executor())
+    kv_cache = KVCache(max(batches) * length, packed.windows)
     chunks = [
-        Chunk(Run(np.arange(length) + n * length, length), [100] * length, torch.arange(length)[None])
+        Chunk(QuerySpan(np.arange(length) + n * length, length), [100] * length, torch.arange(length)[None])
         for n in range(max(batches))
     ]
     for chunk in chunks:
-        packed.start(pool, [chunk])()
-    chunks = [Chunk(Run(chunk.run.slots, 1), [100], chunk.positions[:, -1:]) for chunk in chunks]
+        packed.start(kv_cache, [chunk])()
+    chunks = [Chunk(QuerySpan(chunk.run.slots, 1), [100], chunk.positions[:, -1:]) for chunk in chunks]
 
     def once(batch):
         start = time.perf_counter()
-        packed.start(pool, chunks[:batch])()
+        packed.start(kv_cache, chunks[:batch])()
         return time.perf_counter() - start
 
     return np.median([[once(batch) for batch in batches] for _ in range(9)], axis=0)
@@ -78,8 +78,8 @@ def as_peer():
     settings = {"dtype": torch.float32, "distributed_config": DistributedConfig(pp_size=2)}
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, **settings)
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    chats = [[question(1000 + number)] for number in range(CLIENTS)]
-    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    has_template = [[question(1000 + number)] for number in range(CLIENTS)]
+    inputs = tokenizer.apply_chat_template(has_template, add_generation_prompt=True, padding=True, return_tensors="pt")
     seconds = []
     for count in (2, *[NEW_TOKENS] * ROUNDS):
         start = time.perf_counter()
@@ -96,7 +96,7 @@ def speed():
     print(f"a step of 64, 32 and 16 answers: {1000 * full:.0f}, {1000 * half:.0f} and {1000 * quarter:.0f} ms")
     print(f"ceiling: {full / half:.2f} with 64 clients, {half / quarter:.2f} with 32", flush=True)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    peer = float(subprocess.run([*torchrun, __file__, "as_peer"], stdout=subprocess.PIPE, check=True).stdout)
+    peer = float(subprocess.run([*torchrun, "-m", __spec__.name, "as_peer"], stdout=subprocess.PIPE, check=True).stdout)
     print(f"transformers' pipeline: {peer:.1f} tokens/s; ratio {two / peer:.2f}")
 
 

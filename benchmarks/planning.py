@@ -1,6 +1,6 @@
 """How long `spanwise plan` takes, and its peak memory, beside importing the libraries alone.
 
-python benchmarks/planning.py MODEL --simulate 4xA40 --context 8192
+python -m benchmarks.planning MODEL --simulate 4xA40 --context 8192
 """
 
 import os

@@ -1,6 +1,6 @@
 """`spanwise serve` beside `transformers serve`, on the CPU, with SmolLM2-135M-Instruct in float32.
 
-python benchmarks/serving.py
+python -m benchmarks.serving
 
 Every answer has 48 tokens, and every question is new to the server. Prompts begin with the template's own system
 prompt, which a server may reuse; in the "unshared" runs each has another. Each figure is the best of its rounds.
@@ -18,7 +18,7 @@ from pathlib import Path
 
 import openai
 
-from servers import is_healthy, serving, wait_for
+from support.servers import is_healthy, serving, wait_for
 
 MODEL, NEW_TOKENS, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 48, 2
 _numbers = itertools.count(1000)

@@ -1,6 +1,6 @@
 """A thousand requests, a tenth of them malformed or abandoned: does memory stay flat, and does anything get stuck?
 
-python benchmarks/soak.py MODEL
+python -m benchmarks.soak MODEL
 """
 
 import random
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import psutil
 
-from servers import serving, wait_for
+from support.servers import serving, wait_for
 
 
 def main(model):

@@ -1,6 +1,6 @@
 """What a split costs for each token of greedy decoding, beside accelerate's hooks with the same device map.
 
-    python benchmarks/transfers.py [--gpus 4] [--real]
+    python -m benchmarks.transfers [--gpus 4] [--real]
 
 The model is narrow and deep, so that the time is all the host's. Time added is measured against the same model on
 one GPU with no hooks: the three take turns, and each is given its fastest decoding step.
@@ -16,7 +16,7 @@ from accelerate import dispatch_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import spanwise
-from spanwise.patching import SharedPatch
+from spanwise.patches.base import SharedPatch
 
 TOKENS, ROUNDS = 12, 6
 

@@ -1,6 +1,6 @@
 """A pipeline across two network namespaces, each with its own torchrun, and what becomes of it when things break.
 
-    python benchmarks/two_hosts.py [MODEL]
+    python -m benchmarks.two_hosts [MODEL]
 
 Needs root and iproute2. It makes its own namespaces, joined by nothing but a veth pair, and removes them.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 import openai
 from huggingface_hub import snapshot_download
 
-from servers import Server, end, is_healthy, serving, wait_for
+from support.servers import Server, end, is_healthy, serving, wait_for
 
 HOSTS = {f"spanwise-{os.environ.get('HOSTS_ID', os.getpid())}-{number}": f"10.77.0.{number + 1}" for number in (0, 1)}
 FIRST, SECOND = HOSTS
@@ -101,7 +101,7 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
             ip("-n", host, "address", "add", f"{address}/24", "dev", "wire")
             for device in ("lo", "wire"):
                 ip("-n", host, "link", "set", device, "up")
-        command = ["ip", "netns", "exec", FIRST, sys.executable, __file__, folder]
+        command = ["ip", "netns", "exec", FIRST, sys.executable, "-m", __spec__.name, folder]
         return subprocess.run(command, env=os.environ | {"HOSTS_ID": str(os.getpid())}, check=False).returncode
 
 

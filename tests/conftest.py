@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 import spanwise
 import tiny
-from spanwise.patching import SharedPatch
+from spanwise.patches.base import SharedPatch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")

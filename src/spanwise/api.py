@@ -1,51 +1,53 @@
-"""The functions that `import spanwise` offers."""
+"""The functions that `import spanwise` offers. Each imports torch only if it needs it."""
 
+import inspect
 import logging
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from torch import nn
-
-from spanwise.machine.gpus import describe_gpus
-from spanwise.options import GpuChoice, MemoryLimits, Options
-from spanwise.planning.by_weight import split_by_weight
+from spanwise.config import LOAD_OPTIONS, GpuChoice, LoadOptions, MemoryLimits
+from spanwise.diagnostics.doctor.diagnose import diagnose
+from spanwise.diagnostics.doctor.report import Report
 from spanwise.planning.plan import Plan
-from spanwise.runtime.loading import Loader
-from spanwise.runtime.placement import apply_map
-from spanwise.scripts.protection import protected
+from spanwise.simulator.config import SimulatorConfig
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Module = TypeVar("Module", bound="nn.Module")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _log = logging.getLogger("spanwise")
 _protection = ExitStack()
-Module = TypeVar("Module", bound=nn.Module)
 
 
+def _with_load_options(function: Function) -> Function:
+    """List the declared load options in a function's signature, for `help` and for completion."""
+    signature = inspect.signature(function)
+    *named, rest = signature.parameters.values()
+    declared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=option.annotation)
+        for name, option in LOAD_OPTIONS.items()
+        if name not in signature.parameters
+    ]
+    vars(function)["__signature__"] = signature.replace(parameters=[*named, *declared, rest])
+    return function
+
+
+@_with_load_options
 def load(
-    name_or_path: str | os.PathLike[str],
-    gpus: GpuChoice = None,
-    max_memory: MemoryLimits = None,
-    *,
-    context: int | None = None,
-    batch: int = 1,
-    images: int | None = None,
-    dtype: Any = "auto",
-    quantize: str | None = None,
-    attention: str = "auto",
-    max_tiles: int | None = None,
-    links: str = "host",
-    offload: bool = False,
-    device_map: Any = None,
-    adapter: str | os.PathLike[str] | None = None,
-    tokenizer: str | os.PathLike[str] | None = None,
-    trust_remote_code: bool = False,
-    **from_pretrained_options: Any,
+    name_or_path: str | os.PathLike[str], gpus: GpuChoice = None, max_memory: MemoryLimits = None, **options: Any
 ) -> tuple[Any, Any]:
     """Load a model across GPUs. Returns an ordinary transformers model, and its tokenizer or processor.
 
-    Raises `SpanwiseError`, before any weights are read, if the plan has an error. docs/library.md has the options.
+    Raises `SpanwiseError`, before any weights are read, if the plan has an error. docs/library.md has the options;
+    those that aren't Spanwise's go to `from_pretrained`.
     """
-    own = {name: value for name, value in locals().items() if name not in ("name_or_path", "from_pretrained_options")}
-    loader = Loader.prepare(name_or_path, Options.of(**own, **from_pretrained_options))
+    from spanwise.runtime.loader import Loader
+
+    loader = Loader.prepare(name_or_path, LoadOptions.of(gpus=gpus, max_memory=max_memory, **options))
     loader.check()
     for finding in loader.plan.findings:
         _log.log(logging.INFO if finding.cause == "estimate" else logging.WARNING, "%s", finding)
@@ -59,12 +61,18 @@ def plan(
 
     A model that doesn't fit, or has damaged weights, still gets a plan: see its `fits` and `findings`.
     """
-    return Loader.prepare(name_or_path, Options.of(gpus=gpus, max_memory=max_memory, **options)).plan
+    from spanwise.runtime.loader import Loader
+
+    return Loader.prepare(name_or_path, LoadOptions.of(gpus=gpus, max_memory=max_memory, **options)).plan
 
 
 def place(module: Module, gpus: GpuChoice = None, max_memory: MemoryLimits = None) -> Module:
     """Spread a module that is already in memory across GPUs, by the size of its weights, and return it."""
-    device_map = split_by_weight(module, describe_gpus(), Options(gpus, max_memory))
+    from spanwise.hardware.gpus import describe_gpus
+    from spanwise.planning.by_weight import split_by_weight
+    from spanwise.runtime.placement import apply_map
+
+    device_map = split_by_weight(module, describe_gpus(), LoadOptions(gpus, max_memory))
     if device_map == {"": "cpu"}:
         _log.warning("No GPU found: the module runs on the CPU.")
     apply_map(module, device_map)
@@ -77,6 +85,17 @@ def protect(**options: Any) -> ExitStack:
     `options` are `load`'s, and win over those of the calls that it takes over. Calling it again replaces them.
     It lasts until the result is closed, which a `with` block does.
     """
+    from spanwise.autopatch.protection import protected
+
     _protection.close()
     _protection.enter_context(protected(options))
     return _protection
+
+
+def doctor(skip_links: bool = False) -> Report:
+    """Check each GPU, and whether copies between them arrive. The report has the fields of `spanwise doctor --json`.
+
+    On a bad link a copy can hang a GPU, at worst until a reboot. `skip_links` leaves those tests out.
+    """
+    report = diagnose(not skip_links, _log.warning)
+    return report.as_simulated() if SimulatorConfig.inherited() else report

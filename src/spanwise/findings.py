@@ -1,4 +1,4 @@
-"""The one vocabulary of trouble: every check, refusal and diagnosis is a `Finding`."""
+"""`Finding`: the one form in which every check, refusal and diagnosis is reported."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -79,6 +79,7 @@ class SpanwiseError(Exception):
 
 
 def refusal(cause: Cause, message: str, fix: str = "") -> SpanwiseError:
+    """An exception with one error finding."""
     return SpanwiseError(Finding(cause, message, fix))
 
 
@@ -88,17 +89,18 @@ def raise_errors(findings: Iterable[Finding]) -> None:
 
 
 def by_severity(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Errors first, then warnings, then notes, without duplicates."""
     return tuple(sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity)))
 
 
 def listing(names: Iterable[str], most: int = 3) -> str:
-    """Such as "a, b, c and 12 more"."""
+    """Join names for a message, such as "a, b, c and 12 more"."""
     names = list(names)
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def unknown(kind: str, name: object, choices: Iterable[str]) -> SpanwiseError:
-    """The refusal of a name that isn't one of the choices."""
+    """The error for a name that isn't one of the choices, with the closest choice as a hint."""
     by_lower = {choice.lower(): choice for choice in choices}
     close = get_close_matches(str(name).lower(), by_lower, n=1)
     hint = f" Did you mean {by_lower[close[0]]}?" if close else ""

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import tiny
-from servers import wait_for
+from support.servers import wait_for
 
 pytestmark = pytest.mark.slow
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import tiny
-from spanwise.simulator.setup import FAULTS
+from spanwise.simulator.config import FAULTS
 from tiny import spanwise_command
 
 pytestmark = pytest.mark.slow
@@ -69,10 +69,15 @@ def test_a_whole_chat_from_a_local_folder_with_no_network(llama_folder, tmp_path
         assert note in run.stderr
 
 
+def heed_ctrl_c():
+    """A shell's background jobs ignore SIGINT, and their children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_ctrl_c_stops_an_answer_and_keeps_the_chat(tmp_path):
     command = [sys.executable, "-m", "spanwise", "chat", tiny.SMOLLM, "--temperature", "0", "--dtype", "float32"]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, cwd=tmp_path, text=True, **pipes) as chat:
+    with subprocess.Popen(command, cwd=tmp_path, text=True, preexec_fn=heed_ctrl_c, **pipes) as chat:
         print("Write a very long story about a dragon.", file=chat.stdin, flush=True)
         opening = chat.stdout.read(10)
         chat.send_signal(signal.SIGINT)

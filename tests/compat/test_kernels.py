@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import spanwise
-from spanwise.compat.kernels import attention, flash, padding, xformers
-from spanwise.compat.kernels.routing import routed_kernels
-from spanwise.patching import patched
+from spanwise.compat.stand_ins import flash, padding, xformers
+from spanwise.kernels import attention
+from spanwise.patches.attention_packages import routed_kernels
+from spanwise.utils.scoped import patched
 
 
 def reference(q, k, v, causal=False, window_size=(-1, -1), softcap=0, softmax_scale=None, alibi_slopes=None, bias=None):

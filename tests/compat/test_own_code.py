@@ -5,7 +5,7 @@ from PIL import Image
 import spanwise
 import tiny
 from compat import habits
-from spanwise.versions import TRANSFORMERS_5
+from spanwise.utils.versions import TRANSFORMERS_5
 
 pytestmark = pytest.mark.transformers4
 QUESTION = tiny.byte_tokenizer().encode("Q: What? A:")

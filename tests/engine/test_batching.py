@@ -8,17 +8,18 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import shrunken
 import spanwise
 import tiny
+from spanwise.config import SamplingParams
 from spanwise.engine.batching import batcher
-from spanwise.engine.batching.slots import Memory, Pictures, SlotTable
-from spanwise.engine.draft import Draft
-from spanwise.engine.messages import Message, Request, Sampling
-from spanwise.engine.prompts import Prompt, Prompter
+from spanwise.engine.batching.slots import ImageSpan, PrefixEntry, SlotManager
+from spanwise.engine.input_processor import InputProcessor, Prompt
+from spanwise.engine.request import Message, Request
 from spanwise.engine.scheduler import Scheduler
+from spanwise.engine.sequence import Sequence
+from support import shrunken
 
-PROMPTER = Prompter("tiny", tiny.byte_tokenizer(eos_token=None), None)
+INPUT_PROCESSOR = InputProcessor("tiny", tiny.byte_tokenizer(eos_token=None), None)
 
 
 def reraise(error):
@@ -26,30 +27,37 @@ def reraise(error):
 
 
 @torch.no_grad()
-def assert_answers_as_generate(model, prompts, monkeypatch, context=128, contexts=4):
-    """Returns the notes, the drafts, and the most that ran at once."""
-    monkeypatch.setattr(batcher, "SHARED_CHUNK", 7)
-    monkeypatch.setattr(batcher, "LONE_CHUNK", 16)
+def assert_answers_as_generate(model, prompts, monkeypatch, served_context=128, kv_cache_contexts=4):
+    """Returns the notes, the sequences, and the most that ran at once."""
+    monkeypatch.setattr(batcher, "PREFILL_CHUNK", 7)
+    monkeypatch.setattr(batcher, "IDLE_PREFILL_CHUNK", 16)
     model.generation_config.eos_token_id = None
     expected = [model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, -5:].tolist() for inputs in prompts]
-    notes, drafts, most = [], [], 0
+    notes, sequences, most = [], [], 0
     with spanwise.simulate("2xA40", ["peer-zeros"]) as rig:
         shares = [SimpleNamespace(index=index, available=2**24, weights=0, activations=0) for index in (0, 1)]
-        plan = SimpleNamespace(gpus=shares, context=context, longest_context=None, batch=1)
-        scheduler = Scheduler(spanwise.place(model, "all"), plan, contexts, notes.append, reraise)
+        plan = SimpleNamespace(gpus=shares, context=served_context, longest_context=None, batch=1)
+        scheduler = Scheduler(spanwise.place(model, "all"), plan, kv_cache_contexts, notes.append, reraise)
         for inputs in prompts:  # each joins a step after the one before
             message = Message("user", "", (b"picture",) if len(inputs) > 2 else ())
-            drafts.append(
-                Draft(Request((message,), Sampling(5)), Prompt(inputs), PROMPTER, None, context, lambda event: None)
+            sequences.append(
+                Sequence(
+                    Request((message,), SamplingParams(5)),
+                    Prompt(inputs),
+                    INPUT_PROCESSOR,
+                    None,
+                    served_context,
+                    lambda event: None,
+                )
             )
-            scheduler.waiting.append(drafts[-1])
+            scheduler.waiting.append(sequences[-1])
             scheduler.step()
-            most = max(most, sum(0 < draft.written < 5 for draft in drafts))
-            while len(drafts) >= len(prompts) - 1 and scheduler.busy:  # the last comes when the others have ended
+            most = max(most, sum(0 < sequence.num_generated < 5 for sequence in sequences))
+            while len(sequences) >= len(prompts) - 1 and scheduler.busy:  # the last comes when the others have ended
                 scheduler.step()
         assert rig.peer_copies == 0
-    assert [draft.tokens[-5:] for draft in drafts] == expected
-    return notes, drafts, most
+    assert [sequence.tokens[-5:] for sequence in sequences] == expected
+    return notes, sequences, most
 
 
 def text(*lengths):
@@ -69,20 +77,26 @@ def text(*lengths):
 )
 def test_batched(family, settings, monkeypatch):
     model = tiny.tiny_model(family, num_hidden_layers=4, **settings)
-    notes, drafts, most = assert_answers_as_generate(model, text(3, 5, 1, 50, 70), monkeypatch)
-    assert (notes, most > 1, drafts[-1].reused >= 50) == ([], True, True)
+    notes, sequences, most = assert_answers_as_generate(model, text(3, 5, 1, 50, 70), monkeypatch)
+    assert (notes, most > 1, sequences[-1].cached_tokens >= 50) == ([], True, True)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2_5_vl"])
-def test_in_a_full_pool_the_newest_answer_is_set_aside_and_goes_on_later(family, monkeypatch):
+def test_in_a_full_kv_cache_the_newest_answer_is_preempted_and_goes_on_later(family, monkeypatch):
     model, inputs = shrunken.build(family)
     late = {"attention_mask": torch.ones_like(inputs["input_ids"][:1])} | inputs if family != "llama" else text(9)[0]
     first = {name: value.flip(1) for name, value in text(40)[0].items()}
-    make_room, set_aside = batcher.Batcher.make_room, []
-    monkeypatch.setattr(batcher, "ANSWER_ROOM", 1)
-    monkeypatch.setattr(batcher.Batcher, "make_room", lambda self: set_aside.append(make_room(self)) or set_aside[-1])
-    assert_answers_as_generate(model, [first, late, late], monkeypatch, 45 + late["input_ids"].shape[1], contexts=1)
-    assert any(draft.written for drafts in set_aside for draft in drafts)
+    reserve_decode_slots, preempted = batcher.Batcher.reserve_decode_slots, []
+    monkeypatch.setattr(batcher, "DECODE_RESERVE", 1)
+    monkeypatch.setattr(
+        batcher.Batcher,
+        "reserve_decode_slots",
+        lambda self: preempted.append(reserve_decode_slots(self)) or preempted[-1],
+    )
+    assert_answers_as_generate(
+        model, [first, late, late], monkeypatch, 45 + late["input_ids"].shape[1], kv_cache_contexts=1
+    )
+    assert any(sequence.num_generated for sequences in preempted for sequence in sequences)
 
 
 @pytest.mark.parametrize("family", ["mamba2", "lfm2", "bloom", "gpt_oss"])
@@ -97,24 +111,24 @@ def test_one_at_a_time_with_a_note(family, monkeypatch):
 def test_with_pictures(family, batches, monkeypatch):
     model, inputs = shrunken.build(family)
     inputs = {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
-    notes, drafts, _ = assert_answers_as_generate(model, [*text(4), inputs, *text(9), inputs], monkeypatch)
-    assert (not notes, drafts[-1].reused > 4) == (batches, batches)
+    notes, sequences, _ = assert_answers_as_generate(model, [*text(4), inputs, *text(9), inputs], monkeypatch)
+    assert (not notes, sequences[-1].cached_tokens > 4) == (batches, batches)
 
 
 @given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=8), st.booleans()), max_size=30))
 def test_a_slot_is_never_given_away_while_in_use(requests):
-    table, contents, running = SlotTable(16), {}, []
+    table, contents, running = SlotManager(16), {}, []
     for tokens, others_end in requests:
         while others_end and running:
-            table.remember(memory := running.pop())
-            table.release(memory.slots)
-        shared = table.recall(tokens, ()).slots
-        slots = table.take(shared, len(tokens))
+            table.cache_prefix(prefix := running.pop())
+            table.release(prefix.slots)
+        shared = table.match_prefix(tokens, ()).slots
+        slots = table.allocate(shared, len(tokens))
         assert slots is not None or running
         if slots is not None:
             contents |= {slots[index]: tokens[: index + 1] for index in range(len(shared), len(tokens))}
-            running.append(Memory(np.array(tokens), slots, Pictures()))
-        for memory in running:
-            assert [contents[slot] for slot in memory.slots] == [
-                list(memory.tokens[: n + 1]) for n in range(len(memory.slots))
+            running.append(PrefixEntry(np.array(tokens), slots, ImageSpan()))
+        for prefix in running:
+            assert [contents[slot] for slot in prefix.slots] == [
+                list(prefix.tokens[: n + 1]) for n in range(len(prefix.slots))
             ]

@@ -5,7 +5,7 @@ from PIL import Image
 
 from spanwise import SpanwiseError
 from spanwise.engine.images import decode_image, read_image
-from spanwise.engine.messages import Message
+from spanwise.engine.request import Message
 from spanwise.engine.saved_chat import load_chat, save_chat
 
 VERSION_1 = """{"format": "spanwise-chat", "version": 1, "messages": [

@@ -12,7 +12,7 @@ def names(model):
     return [block.name for block in find_blocks(model)]
 
 
-def test_blocks_come_from_the_tree_and_glue_stays_glue():
+def test_blocks_come_from_the_tree_and_nothing_else_is_one():
     model = nn.Module()
     model.tower = nn.Sequential(layer(), layer())
     model.projector = nn.Sequential(nn.Linear(2, 2), nn.GELU(), nn.Linear(2, 2))
@@ -26,7 +26,7 @@ def test_blocks_come_from_the_tree_and_glue_stays_glue():
 def test_a_map_covers_every_tensor_exactly_once():
     model = tiny.tiny_model()
     model.model.bare = nn.Parameter(model.lm_head.weight[0])
-    device_map = complete_map(model, {name: 1 + index // 4 for index, name in enumerate(names(model))}, home=2)
+    device_map = complete_map(model, {name: 1 + index // 4 for index, name in enumerate(names(model))}, main_device=2)
     for name, _ in named_tensors(model):
         assert sum(f"{name}.".startswith(f"{key}.") for key in device_map) == 1
     assert next(iter(device_map.values())) == device_map["model.bare"] == device_map["lm_head"] == 2

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import spanwise
 from spanwise.cli import app
-from spanwise.units import GiB
+from spanwise.utils.units import GiB
 
 LLAMA_13B = {
     "model_type": "llama",

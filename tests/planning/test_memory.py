@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-import memory
 import spanwise
 import tiny
+from support import peaks
 
 
 def assert_close_above(plan, sizes):
@@ -16,15 +16,15 @@ def assert_close_above(plan, sizes):
         assert peak <= planned <= 1.15 * peak
 
 
-@pytest.mark.parametrize("architecture", memory.ARCHITECTURES)
+@pytest.mark.parametrize("architecture", peaks.ARCHITECTURES)
 def test_at_full_context(architecture, tmp_path):
-    assert_close_above(*memory.compare(memory.save_tiny(architecture, tmp_path, 512), 512))
+    assert_close_above(*peaks.compare(peaks.save_tiny(architecture, tmp_path, 512), 512))
 
 
 @pytest.mark.transformers4
 @pytest.mark.parametrize("options", [{"batch": 4}, {"hardware": "A40,T4", "dtype": "bfloat16"}], ids=str)
 def test_with_padding_or_a_card_that_has_only_the_math_kernel(options, llama_folder):
-    assert_close_above(*memory.compare(llama_folder, 256, **options))
+    assert_close_above(*peaks.compare(llama_folder, 256, **options))
 
 
 @pytest.mark.slow
@@ -39,7 +39,7 @@ def test_with_a_picture(tmp_path):
     def prompt(processor):
         return processor(text=["<image>Hi"], images=[[Image.new("RGB", (900, 900), "red")]], return_tensors="pt")
 
-    assert_close_above(*memory.compare(tmp_path, 1200, hardware="2xA40", prompt=prompt))
+    assert_close_above(*peaks.compare(tmp_path, 1200, hardware="2xA40", prompt=prompt))
 
 
 def test_code_that_cannot_be_traced_gets_an_estimate(llama_folder, monkeypatch):

@@ -9,10 +9,10 @@ SIZES = st.integers(0, 40)
 
 
 @given(st.lists(st.tuples(SIZES, SIZES), max_size=8), st.lists(st.integers(1, 120), min_size=1, max_size=4), SIZES)
-def test_no_split_leaves_the_fullest_gpu_emptier(blocks, capacities, glue):
+def test_no_split_leaves_the_fullest_gpu_emptier(blocks, capacities, non_block):
     def need(gpu, start, stop):
         run = blocks[start:stop]
-        return glue * (gpu == 0) + sum(weights for weights, _ in run) + max((peak for _, peak in run), default=0)
+        return non_block * (gpu == 0) + sum(weights for weights, _ in run) + max((peak for _, peak in run), default=0)
 
     def fullest(bounds):
         return max(need(gpu, *pair) / capacities[gpu] for gpu, pair in enumerate(itertools.pairwise(bounds)))

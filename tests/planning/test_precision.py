@@ -6,7 +6,7 @@ from transformers import modeling_flash_attention_utils
 
 import spanwise
 import tiny
-from spanwise.machine.builds import has_kernels
+from spanwise.hardware.builds import has_kernels
 
 pytestmark = pytest.mark.transformers4
 

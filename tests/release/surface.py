@@ -1,6 +1,6 @@
 """Describes what programs can rely on, as flat facts. A later release may add facts, and must keep every one.
 
-To record a release, run this file with that release's source first on PYTHONPATH, and give it the folder to write to.
+To record a release, run `PYTHONPATH=tests python -m release.surface FOLDER` at its commit.
 """
 
 import dataclasses
@@ -15,8 +15,8 @@ from typer.testing import CliRunner
 
 import spanwise
 import tiny
-from servers import running
 from spanwise.cli import app
+from support.servers import running
 
 LOG = "RuntimeError: FlashAttention only supports Ampere GPUs or newer."
 LAUNCH = {

@@ -11,10 +11,10 @@ from typer.testing import CliRunner
 import spanwise
 import tiny
 from release.pickled import Stack
-from servers import running
 from spanwise.cli import app
 from spanwise.engine.images import decode_image
 from spanwise.engine.saved_chat import load_chat
+from support.servers import running
 
 pytestmark = pytest.mark.transformers4
 

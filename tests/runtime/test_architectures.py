@@ -1,12 +1,15 @@
 """A sample of the sweep in benchmarks/architectures.py."""
 
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 from transformers import AutoModelForSeq2SeqLM
 
-import architectures
 import spanwise
-from shrunken import build
+from support import splitting
+from support.shrunken import build
 
 TEXT = [
     "llama",
@@ -43,28 +46,29 @@ SAMPLE = [
 @pytest.mark.parametrize("name", ["biogpt", "cpmant", "idefics3"])
 def test_the_stock_map_fails_on_healthy_links(name):
     model, inputs = build(name)
-    expected = architectures.reference(model, inputs)
+    expected = splitting.reference(model, inputs)
     with pytest.raises(RuntimeError, match="same device"):
-        architectures.check_stock(model, inputs, expected)
+        splitting.check_stock(model, inputs, expected)
 
 
 @pytest.mark.parametrize(("name", "group"), SAMPLE)
 def test_a_split_model_gives_the_cpus_logits(machine, name, group):
     model, inputs = build(name, group)
-    expected = architectures.reference(model, inputs)
-    assert architectures.generate in dict(expected)
+    expected = splitting.reference(model, inputs)
+    assert splitting.generate in dict(expected)
     gpus = len(machine.devices)
-    for make_map in (architectures.even_map, architectures.uneven_map):
-        placed = architectures.split(model, make_map(model, gpus))
+    for make_map in (splitting.even_map, splitting.uneven_map):
+        placed = splitting.split(model, make_map(model, gpus))
         assert len({weight.device for weight in placed.parameters()}) >= min(gpus, 4)
-        architectures.assert_same(placed, inputs, expected, "cuda:0", machine.tolerance)
+        splitting.assert_same(placed, inputs, expected, "cuda:0", machine.tolerance)
 
 
 def test_the_command_fails_when_a_transfer_is_wrong(monkeypatch, capsys):
+    main = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "architectures.py")["main"]
     monkeypatch.setattr("sys.argv", ["architectures.py", "llama", "--no-stock"])
-    assert architectures.main() == 0
-    monkeypatch.setattr("spanwise.runtime.routes._staged", lambda value, device: value)
-    assert architectures.main() == 1
+    assert main() == 0
+    monkeypatch.setattr("spanwise.hardware.transfers.staged_for", lambda value, device: value)
+    assert main() == 1
     assert "llama: Spanwise FAILS" in capsys.readouterr().out
 
 

@@ -89,7 +89,7 @@ def test_several_threads_at_once(model):
         assert list(threads.map(lambda prompt: model.generate(prompt, **tiny.GREEDY).tolist(), prompts)) == expected
 
 
-def test_tied_weights_stay_tied_and_home_is_the_first_gpu_named(tmp_path):
+def test_tied_weights_stay_tied_and_the_main_device_is_the_first_gpu_named(tmp_path):
     expected = tiny.tiny_model(tie_word_embeddings=True)
     with spanwise.simulate("3xT4:4MiB", ["peer-zeros"]) as rig:
         model, _ = spanwise.load(tiny.save(tmp_path, expected), gpus=[2, 1])

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import spanwise
 import tiny
-from spanwise.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
+from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
 pytestmark = [pytest.mark.transformers4, pytest.mark.usefixtures("same_4bit_kernel")]
 on_the_cpu = pytest.mark.skipif(not TRANSFORMERS_5, reason="transformers 4.48 won't quantize without a GPU")

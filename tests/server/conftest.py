@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import tiny
-from servers import running
+from support.servers import running
 
 
 @pytest.fixture(scope="session")

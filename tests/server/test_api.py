@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tiny
-from servers import serving, wait_for
+from support.servers import serving, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.transformers4, pytest.mark.xdist_group("api")]
 TOKENIZER = tiny.byte_tokenizer()

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tiny
-from servers import running, wait_for
+from support.servers import running, wait_for
 
 pytestmark = pytest.mark.slow
 FLAGS = ("--simulate", "3xT4:8MiB", "--gpus", "0,1", "--fault", "peer-zeros")
@@ -96,5 +96,5 @@ def test_the_guards(tmp_path, llama_folder, key):
         for path in ("models/inside/launch", "models/inside/stop", "doctor", "explain") if key else ():
             assert httpx.post(f"{server.url}/api/{path}").status_code == 401
         assert httpx.get(f"{server.url}/api/models").status_code == (401 if key else 200)
-        assert httpx.get(f"{server.url}/page/..%2Fgate.py").status_code in (401, 404)
+        assert httpx.get(f"{server.url}/page/..%2Fauth.py").status_code in (401, 404)
         assert server.entry("inside")["status"] == "stopped"

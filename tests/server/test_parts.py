@@ -5,8 +5,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from spanwise import SpanwiseError
+from spanwise.protocol.tool_calls import split_tool_calls
 from spanwise.server import pictures
-from spanwise.server.tools import split_tool_calls
 
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 CALL = '{"name": "tide", "arguments": {"port": "Brest"}}'
@@ -64,7 +64,7 @@ def test_nothing_local_is_fetched(site, red_circle):
 
 def test_fetching_has_limits(site, monkeypatch):
     url, _ = site
-    for name, value in {"is_public": lambda address: True, "MOST_BYTES": 50, "MOST_SECONDS": 0.5}.items():
+    for name, value in {"is_public": lambda address: True, "MAX_BYTES": 50, "MAX_SECONDS": 0.5}.items():
         monkeypatch.setattr(pictures, name, value)
     assert pictures.picture_at(f"{url}/moved", True) == b"xxx"
     for path, said in (("/large", "over 50 B"), ("/slow", "took over")):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import spanwise
 import tiny
-from servers import is_healthy, serving, wait_for
+from support.servers import is_healthy, serving, wait_for
 
 pytestmark = pytest.mark.slow
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node")

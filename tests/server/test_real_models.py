@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import tiny
-from servers import serving
+from support.servers import serving
 
 pytestmark = pytest.mark.slow
 MACHINES = {

@@ -8,7 +8,7 @@ import pytest
 
 import spanwise
 import tiny
-from servers import serving, wait_for
+from support.servers import serving, wait_for
 
 pytestmark = pytest.mark.slow
 LETTER = tiny.byte_tokenizer().encode("a")[0]

@@ -10,7 +10,7 @@ from torch import nn
 
 import spanwise
 import tiny
-from spanwise.units import GiB, MiB
+from spanwise.utils.units import GiB, MiB
 
 
 def test_cards_are_described_by_torch_and_nvml_alike():

@@ -8,15 +8,17 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from spanwise.config import SAMPLING_OPTIONS, SamplingParams
+from spanwise.engine.events import ModelInfo
 from spanwise.engine.images import read_image
-from spanwise.engine.messages import Message, Ready, Request, Sampling
+from spanwise.engine.request import Message, Request
 from spanwise.findings import refusal
-from spanwise.server.chat import check_image_count
-from spanwise.server.pictures import from_data_url
-from spanwise.server.schema import ChatMessage
-from spanwise.textfiles import read_text
+from spanwise.protocol.data_urls import from_data_url
+from spanwise.protocol.limits import check_image_count
+from spanwise.protocol.messages import ChatMessage
+from spanwise.utils.textfiles import read_text
 
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop")
+_SAMPLING = [name for name, option in SAMPLING_OPTIONS.items() if option.group]  # those that have a flag
 
 
 class _Fields(BaseModel):
@@ -45,7 +47,7 @@ class Row:
         except (ValueError, AttributeError, RecursionError):
             return None
 
-    def request(self, folder: Path, defaults: Sampling, model: Ready) -> Request:
+    def request(self, folder: Path, defaults: SamplingParams, model: ModelInfo) -> Request:
         """Pictures' paths are relative to `folder`, or failing that to the working directory."""
         try:
             given = json.loads(self.text)
@@ -74,19 +76,19 @@ class Row:
             )
 
         loose = pictures(([fields.image] if fields.image else []) + (fields.images or []))
-        if fields.prompt is not None and not (model.chats or loose or fields.system):
+        if fields.prompt is not None and not (model.has_template or loose or fields.system):
             return Request(fields.prompt, sampling)
         messages = [Message("system", fields.system)] if fields.system else []
         for each in fields.messages or [ChatMessage(role="user", content=fields.prompt)]:
             own_pictures = pictures(each.image_urls)
             if each.role == "user":  # the row's own pictures go with its first question
                 own_pictures, loose = loose + own_pictures, ()
-            messages.append(each.with_images(own_pictures))
+            messages.append(each.to_message(own_pictures))
         check_image_count(sum(len(message.images) for message in messages), model)
         return Request(tuple(messages), sampling)
 
 
-_AS_SAMPLING = TypeAdapter(Sampling)
+_AS_SAMPLING = TypeAdapter(SamplingParams)
 
 
 def read_rows(path: str) -> list[Row]:

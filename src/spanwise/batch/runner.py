@@ -1,4 +1,4 @@
-"""Keeps the engine full of rows."""
+"""Submits rows to the engine, enough at a time to keep its batch full."""
 
 import queue
 from collections import deque
@@ -8,12 +8,13 @@ from functools import partial
 from typing import Any
 
 from spanwise.batch.rows import Row
-from spanwise.engine.messages import Event, Failed, Finished, Piece, Request
-from spanwise.engine.supervisor import Engine
+from spanwise.engine.client import EngineClient
+from spanwise.engine.events import Event, Failed, Finished, TokenDelta
+from spanwise.engine.request import Request
 from spanwise.findings import Finding, SpanwiseError
 
-_AT_ONCE = 96  # more than a batch holds, so that a place never waits for a row
-_MOST_TRIES = 3
+_AT_ONCE = 96  # more than a batch holds, so that the next row is always waiting
+_MAX_TRIES = 3
 
 
 @dataclass(eq=False)
@@ -24,7 +25,7 @@ class _Attempt:
 
 
 def outcomes(
-    engine: Engine, rows: Sequence[Row], request_of: Callable[[Row], Request]
+    engine: EngineClient, rows: Sequence[Row], request_of: Callable[[Row], Request]
 ) -> Iterator[tuple[Row, dict[str, Any]]]:
     """Each row with its answer or its error, as they end. A row that is lost with the worker is tried again."""
     events: queue.SimpleQueue[tuple[_Attempt, Event]] = queue.SimpleQueue()
@@ -40,7 +41,7 @@ def outcomes(
             continue
         attempt, event = events.get()
         running -= isinstance(event, Finished | Failed)
-        if isinstance(event, Piece):
+        if isinstance(event, TokenDelta):
             attempt.text.append(event.text)
         elif isinstance(event, Finished):
             usage = {"prompt_tokens": event.prompt_tokens, "completion_tokens": event.new_tokens}
@@ -49,7 +50,7 @@ def outcomes(
         elif isinstance(event, Failed):
             if engine.failure:  # no row's fault: leave the rest for a rerun
                 raise SpanwiseError(*engine.failure.findings)
-            if event.lost and attempt.number < _MOST_TRIES:
+            if event.lost and attempt.number < _MAX_TRIES:
                 pending.append(_Attempt(attempt.row, attempt.number + 1))
             else:
                 yield attempt.row, _error(event.findings[0])

@@ -1,4 +1,4 @@
-"""A model's config, and the class that it calls for."""
+"""Reads a model's config, and finds the model class that it calls for."""
 
 from typing import Any
 
@@ -9,15 +9,15 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from spanwise.checkpoint.imports import missing_packages
 from spanwise.checkpoint.source import Source
 from spanwise.compat.legacy.mismatch import explained_mismatch
+from spanwise.config import LoadOptions
 from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, summary
-from spanwise.options import Options
 
 # In the order of preference, for a model that several of them would take.
 _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModelForCausalLM")
 _COUNTS = {"num_hidden_layers": 10_000, "hidden_size": 2**20, "num_attention_heads": 2**16, "vocab_size": 2**28}
 
 
-def read_config(source: Source, options: Options, given_class: Any) -> tuple[Any, dict[str, Any]]:
+def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple[Any, dict[str, Any]]:
     """The config with the user's overrides, and those of the `from_pretrained` options that weren't overrides."""
     rest = dict(options.from_pretrained)
     given = rest.pop("config", None)
@@ -40,7 +40,7 @@ def read_config(source: Source, options: Options, given_class: Any) -> tuple[Any
     return config, rest | quantization
 
 
-def model_class(source: Source, config: Any, options: Options) -> Any:
+def model_class(source: Source, config: Any, options: LoadOptions) -> Any:
     own = getattr(config, "auto_map", None) or {}
     if options.trust_remote_code and (kinds := [name for name in (*_AUTO_CLASSES, "AutoModel") if name in own]):
         hub = {name: value for name, value in source.hub.items() if name != "subfolder"}
@@ -62,7 +62,7 @@ def malformed(source: Source, problem: str) -> SpanwiseError:
     return refusal("checkpoint-damaged", message, "mend it, or copy it again from where the weights came from")
 
 
-def _check_fields(source: Source, options: Options) -> None:
+def _check_fields(source: Source, options: LoadOptions) -> None:
     fields = source.json("config.json")
     if fields is None and source.folder is None:
         raise refusal("model-missing", source.not_found, source.NOT_FOUND_FIX)

@@ -6,17 +6,17 @@ import json
 from pathlib import Path
 
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.compat.legacy.classes import is_foreign
-from spanwise.textfiles import decode
+from spanwise.compat.own_code import is_own_code
+from spanwise.utils.textfiles import decode
 
 SAMPLES, SAMPLE_SIZE = 4096, 4096  # so a file of up to 16 MiB is read whole
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "base_model_name_or_path")
 
 
 def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
-    """Each setting of its config, and a digest of each file of weights or code.
+    """Each setting of a checkpoint's config, and a digest of each file of weights or code.
 
-    Downloads the weights of a model on the Hub.
+    This downloads the weights of a model on the Hub.
     """
     parts = [(checkpoint.source, "config.json", checkpoint.headers.files)]
     if checkpoint.adapter:
@@ -27,7 +27,7 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
             if name not in _NOT_THE_MODEL:
                 facts[f"{name} in {config}"] = json.dumps(value, sort_keys=True)
         facts |= {name: _digest(path) for name in files if (path := source.file(name))}
-    if is_foreign(checkpoint.model_class):
+    if is_own_code(checkpoint.model_class):
         code = {name: checkpoint.source.file(name) for name in checkpoint.source.filenames if name.endswith(".py")}
         main = Path(inspect.getfile(checkpoint.model_class))  # which may come from another repository
         for name, path in ({main.name: main} | code).items():

@@ -12,16 +12,16 @@ import torch
 
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
 from spanwise.findings import Finding, SpanwiseError, listing, refusal, summary
-from spanwise.units import format_size
+from spanwise.utils.units import format_size
 
 MODEL_FILES = ("model.safetensors", "pytorch_model.bin")
 ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-_AGAIN = "copy or download that file again"
+_COPY_AGAIN = "copy or download that file again"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     shape: tuple[int, ...]
     dtype: str
     size: int
@@ -34,7 +34,7 @@ class Stored:
 @dataclass(frozen=True)
 class Headers:
     files: tuple[str, ...] = ()
-    tensors: dict[str, Stored] = field(default_factory=dict)  # empty unless every file could be read
+    tensors: dict[str, StoredTensor] = field(default_factory=dict)  # empty unless every file could be read
     findings: tuple[Finding, ...] = ()
 
 
@@ -48,10 +48,10 @@ def read_headers(source: Source, choices: tuple[str, ...] = MODEL_FILES, variant
         why = " It is a link whose target is gone, as after copying a folder out of the Hub's cache." * dangling
         message = f"{source.name} lacks {listing(absent)}, of its {len(files)} weight files.{why}"
         return Headers(
-            files, findings=(Finding("checkpoint-damaged", message, _AGAIN + " (cp -L follows links)" * dangling),)
+            files, findings=(Finding("checkpoint-damaged", message, _COPY_AGAIN + " (cp -L follows links)" * dangling),)
         )
 
-    def read(filename: str) -> dict[str, Stored] | Finding:
+    def read(filename: str) -> dict[str, StoredTensor] | Finding:
         try:
             return _read(source, filename)
         except SpanwiseError as error:
@@ -78,17 +78,17 @@ def _weight_files(source: Source, choices: tuple[str, ...], variant: str | None)
         if index in source.filenames:
             shards = (source.json(index) or {}).get("weight_map")
             if not isinstance(shards, dict) or not shards:
-                raise refusal("checkpoint-damaged", f"{index} in {source.name} lists no weights.", _AGAIN)
+                raise refusal("checkpoint-damaged", f"{index} in {source.name} lists no weights.", _COPY_AGAIN)
             return tuple(sorted(set(map(str, shards.values()))))
-    if strays := sorted(
+    if shards_found := sorted(
         name for name in source.filenames if "-of-" in name and name.endswith((".safetensors", ".bin"))
     ):
-        message = f"{source.name} has {listing(strays)}, but not the index.json that lists them."
-        raise refusal("checkpoint-damaged", message, _AGAIN)
+        message = f"{source.name} has {listing(shards_found)}, but not the index.json that lists them."
+        raise refusal("checkpoint-damaged", message, _COPY_AGAIN)
     return ()
 
 
-def _read(source: Source, filename: str) -> dict[str, Stored]:
+def _read(source: Source, filename: str) -> dict[str, StoredTensor]:
     path = source.file(filename, download=False)
     if path is None:
         return _read_from_hub(source, filename)
@@ -102,12 +102,12 @@ def _read(source: Source, filename: str) -> dict[str, Stored]:
     except SpanwiseError:
         raise
     except EOFError as error:
-        raise refusal("checkpoint-damaged", f"{where} is truncated: {error}.", _AGAIN) from error
+        raise refusal("checkpoint-damaged", f"{where} is truncated: {error}.", _COPY_AGAIN) from error
     except Exception as error:  # a damaged file can fail in any way
-        raise refusal("checkpoint-damaged", f"{where} can't be read. {summary(error)}", _AGAIN) from error
+        raise refusal("checkpoint-damaged", f"{where} can't be read. {summary(error)}", _COPY_AGAIN) from error
 
 
-def _read_safetensors(path: Path) -> dict[str, Stored]:
+def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -126,20 +126,20 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
     return {name: _stored(entry["shape"], entry["dtype"], entry["data_offsets"]) for name, entry in header.items()}
 
 
-def _read_pickled(path: Path, start: bytes) -> dict[str, Stored]:
+def _read_pickled(path: Path, start: bytes) -> dict[str, StoredTensor]:
     if start.startswith(b"\x80"):
         raise _unchecked(path.name, "it is in PyTorch's old format, which has no header")
     if not zipfile.is_zipfile(path):
         raise EOFError(f"it ends after {format_size(path.stat().st_size)}, without its table of contents")
     tensors = torch.load(path, map_location="meta", weights_only=True)
     return {
-        name: Stored(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.nbytes)
+        name: StoredTensor(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.nbytes)
         for name, tensor in tensors.items()
         if isinstance(tensor, torch.Tensor)
     }
 
 
-def _read_from_hub(source: Source, filename: str) -> dict[str, Stored]:
+def _read_from_hub(source: Source, filename: str) -> dict[str, StoredTensor]:
     parse = huggingface_hub.parse_safetensors_file_metadata  # asks for the header's bytes only
     header = source.ask_hub(parse, source.in_repository(filename)) if filename.endswith(".safetensors") else None
     if header is None:
@@ -147,8 +147,8 @@ def _read_from_hub(source: Source, filename: str) -> dict[str, Stored]:
     return {name: _stored(info.shape, info.dtype, info.data_offsets) for name, info in header.tensors.items()}
 
 
-def _stored(shape: list[int], dtype: str, offsets: tuple[int, int]) -> Stored:
-    return Stored(tuple(shape), _FLOATS.get(dtype, dtype), offsets[1] - offsets[0])
+def _stored(shape: list[int], dtype: str, offsets: tuple[int, int]) -> StoredTensor:
+    return StoredTensor(tuple(shape), _FLOATS.get(dtype, dtype), offsets[1] - offsets[0])
 
 
 def _unchecked(what: str, why: str) -> SpanwiseError:

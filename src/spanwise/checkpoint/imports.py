@@ -7,7 +7,7 @@ from typing import Any
 from transformers.dynamic_module_utils import get_imports, get_relative_imports
 
 from spanwise.checkpoint.source import Source
-from spanwise.compat.kernels.routing import PACKAGES
+from spanwise.compat.stand_ins.routing import PACKAGES
 from spanwise.findings import Finding, refusal
 
 _DISTRIBUTIONS = {
@@ -22,7 +22,7 @@ _DISTRIBUTIONS = {
 
 
 def missing_packages(source: Source) -> list[Finding]:
-    """One finding that names them all, or none. flash_attn and xformers have stand-ins."""
+    """One finding that names every missing package, or none. flash_attn and xformers have stand-ins."""
     pending = {f"{name.partition('.')[0]}.py" for name in _entry_points(source) if "--" not in name}
     read: set[str] = set()
     imported: set[str] = set()
@@ -42,7 +42,7 @@ def missing_packages(source: Source) -> list[Finding]:
 
 
 def _entry_points(source: Source) -> list[str]:
-    """Such as "modeling_x.XModel", or "other/repository--modeling_x.XModel"."""
+    """The classes in the `auto_map`s, such as "modeling_x.XModel" or "other/repository--modeling_x.XModel"."""
     names: list[Any] = []
     for filename in ("config.json", "tokenizer_config.json", "preprocessor_config.json", "processor_config.json"):
         classes = (source.json(filename) or {}).get("auto_map") or {} if filename in source.filenames else {}

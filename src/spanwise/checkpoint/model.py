@@ -19,9 +19,9 @@ from spanwise.checkpoint.source import Source
 from spanwise.compat.families import family_of
 from spanwise.compat.families.family import Family
 from spanwise.compat.legacy.mismatch import explained_mismatch
+from spanwise.config import DTYPES, LoadOptions
 from spanwise.findings import SpanwiseError, refusal, summary
-from spanwise.options import DTYPES, Options
-from spanwise.versions import DTYPE_ARGUMENT, installed
+from spanwise.utils.versions import DTYPE_ARGUMENT, installed
 
 _LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
 
@@ -31,7 +31,7 @@ class Checkpoint:
     source: Source
     config: Any
     model_class: Any
-    options: Options
+    options: LoadOptions
     model_arguments: dict[str, Any]  # the user's options for `from_pretrained` that aren't in the config
     adapter: Source | None = None
 
@@ -69,7 +69,7 @@ class Checkpoint:
 
     @cached_property
     def family(self) -> Family | None:
-        """How to prompt a vision model that has only a tokenizer."""
+        """The builder of its prompts, if it is a vision model that has only a tokenizer."""
         if self.processor is None or hasattr(self.processor, "image_processor"):
             return None
         return family_of(self.model_class, self.config, self.processor, self.options.max_tiles)
@@ -86,6 +86,7 @@ class Checkpoint:
 
     @property
     def context_limit(self) -> int | None:
+        """The longest context that the model was made for, counting RoPE scaling."""
         limits = (getattr(self.text_config, name, None) for name in _LIMIT_NAMES)
         limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
         rope = vars(self.text_config).get("rope_parameters") or vars(self.text_config).get("rope_scaling") or {}
@@ -118,7 +119,7 @@ class Checkpoint:
         return model.eval()
 
 
-def read_checkpoint(name_or_path: str | os.PathLike[str], options: Options, given_class: Any = None) -> Checkpoint:
+def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, given_class: Any = None) -> Checkpoint:
     path = Path(name_or_path).expanduser()
     if path.suffix == ".gguf" and path.is_file():
         name_or_path, options = path.parent, _with_gguf(options, path.name)
@@ -134,22 +135,22 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: Options, give
     config, rest = read_config(source, options, given_class)
     if str(config._attn_implementation).startswith("flash_attention") and not options.trust_remote_code:
         config._attn_implementation = None  # the plan decides that
-    _drop_unusable_padding(config)
+    _unset_config_pad_token(config)
     gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
     return Checkpoint(
         source, config, given_class or model_class(source, config, options), options, rest | gguf, adapter
     )
 
 
-def _with_gguf(options: Options, filename: str) -> Options:
+def _with_gguf(options: LoadOptions, filename: str) -> LoadOptions:
     if installed("gguf") is None:
         message = f"{filename} is in llama.cpp's GGUF format. transformers needs the gguf package to read it."
         raise refusal("quantization", message, "pip install gguf; or use llama.cpp, which keeps it quantized")
     return replace(options, from_pretrained={**options.from_pretrained, "gguf_file": filename})
 
 
-def _drop_unusable_padding(config: Any) -> None:
-    """A pad token that was added to the tokenizer alone is harmless, but `nn.Embedding` refuses to be told of it."""
+def _unset_config_pad_token(config: Any) -> None:
+    """Unset a pad token that is beyond the embedding table, which `nn.Embedding` would refuse."""
     text = config.get_text_config()
     pad, rows = getattr(text, "pad_token_id", None), getattr(text, "vocab_size", None)
     if isinstance(pad, int) and isinstance(rows, int) and pad >= rows:

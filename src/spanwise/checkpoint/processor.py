@@ -7,16 +7,16 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
 from spanwise.compat.legacy.mismatch import explained_mismatch
+from spanwise.config import LoadOptions
 from spanwise.findings import SpanwiseError, refusal, summary
-from spanwise.options import Options
 
 _TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab\..*|tekken\.json|.*\.(model|tiktoken|spm|gguf)")
 _PROCESSOR_FILES = frozenset({"preprocessor_config.json", "processor_config.json"})
 _FIX = "copy its files again, or name another: --tokenizer PATH"
 
 
-def load_processor(candidates: list[Source], model: Source, takes_images: bool, options: Options) -> Any:
-    """From the first candidate that has a tokenizer. The image processor is always the model's own."""
+def load_processor(candidates: list[Source], model: Source, takes_images: bool, options: LoadOptions) -> Any:
+    """Load the tokenizer of the first candidate that has one. An image processor is always the model's own."""
     source = next((source for source in candidates if any(map(_TOKENIZER_FILE.fullmatch, source.filenames))), None)
     if source is None:
         if options.tokenizer:
@@ -39,7 +39,7 @@ def tokenizer_of(processor: Any) -> Any:
     return processor.tokenizer if hasattr(processor, "image_processor") else processor
 
 
-def _load(loader: Any, source: Source, options: Options) -> Any:
+def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
     gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
     try:
         with explained_mismatch(None):

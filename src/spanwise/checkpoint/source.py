@@ -15,7 +15,8 @@ import huggingface_hub
 from transformers.utils import cached_file
 
 from spanwise.findings import refusal, summary
-from spanwise.textfiles import decode
+from spanwise.utils.hub_cache import current_snapshot
+from spanwise.utils.textfiles import decode
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_FIX = "run `git lfs pull` in that folder, or download the model with `hf download`"
@@ -32,7 +33,7 @@ class Source:
         name = os.fspath(name_or_path)
         path = Path(name).expanduser()
         if name and path.is_dir():
-            return cls(name, str(_readable(_snapshot_in(path))), hub)
+            return cls(name, str(_readable(current_snapshot(path) or path)), hub)
         if path.is_file():
             raise refusal("model-missing", f"{name} is a file.", f"give the model's folder: {path.parent}")
         if not name or name.strip("/").count("/") > 1 or name.startswith((".", "/", "~")) or "\\" in name:
@@ -41,7 +42,7 @@ class Source:
 
     @property
     def folder(self) -> Path | None:
-        """None for a model on the Hub."""
+        """The local folder, or None for a model on the Hub."""
         return Path(self.location, self.hub.get("subfolder") or "") if Path(self.location).is_dir() else None
 
     @cached_property
@@ -88,7 +89,7 @@ class Source:
         return f"{self.hub['subfolder'].strip('/')}/{filename}" if self.hub.get("subfolder") else filename
 
     def ask_hub(self, question: Callable[..., Any], *args: Any) -> Any:
-        """The answer to a query about the repository. None when the Hub is off or doesn't answer."""
+        """Call a huggingface_hub function on this repository. Returns None if the Hub is off or doesn't answer."""
         if self.hub.get("local_files_only"):
             return None
         try:
@@ -103,15 +104,8 @@ class Source:
         return f"{self.name!r} is not a folder here, and no such model can be had from the Hugging Face Hub."
 
 
-def _snapshot_in(folder: Path) -> Path:
-    """People give the `models--org--name` folder of the Hub's cache, whose files are further down."""
-    main = folder / "refs" / "main"
-    snapshots = [folder / "snapshots" / main.read_text().strip()] if main.is_file() else [*folder.glob("snapshots/*")]
-    return snapshots[0] if len(snapshots) == 1 and not (folder / "config.json").exists() else folder
-
-
 def _readable(folder: Path) -> Path:
-    """transformers rejects JSON with a byte-order mark. Give it a folder of links, with clean copies of those."""
+    """A folder that transformers can read. If JSON files have byte-order marks, it is links and clean copies."""
     marked = {path for path in (*folder.glob("*.json"), *folder.glob("*.jinja")) if _has_mark(path)}
     if not marked:
         return folder

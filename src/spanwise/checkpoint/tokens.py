@@ -18,7 +18,7 @@ def embedding_rows(model: Any) -> int | None:
 
 
 def check_tokens(checkpoint: Checkpoint, model: Any) -> Iterator[Finding]:
-    """A pad token or an image placeholder beyond the table is fine: neither has to be looked up."""
+    """Find ids beyond the embedding table. A pad token or an image placeholder is fine: neither is looked up."""
     if checkpoint.processor is None:
         if checkpoint.headers.files:
             yield Finding("token-range", f"{checkpoint.name} has no tokenizer.", "--tokenizer PATH", "note")

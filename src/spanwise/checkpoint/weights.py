@@ -6,30 +6,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from spanwise.checkpoint.headers import Stored
+from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.dotted import parents_of
 from spanwise.findings import Finding, Severity, listing
-from spanwise.units import counted
-from spanwise.versions import TRANSFORMERS_5
+from spanwise.utils.dotted_names import parents_of
+from spanwise.utils.units import counted
+from spanwise.utils.versions import TRANSFORMERS_5
 
 
 @dataclass(frozen=True)
-class Match:
-    """A stored tensor, and the model's names for what it becomes."""
+class WeightMatch:
+    """A stored tensor, with the names of the model's parameters that it is loaded into."""
 
     stored_name: str
-    stored: Stored
+    stored: StoredTensor
     names: tuple[str, ...]
     converted: bool = False  # fused, split or transposed on the way, so its shape can't be compared
 
 
-def match_weights(checkpoint: Checkpoint, model: Any) -> list[Match]:
-    """Renames the stored tensors as transformers will."""
+def match_weights(checkpoint: Checkpoint, model: Any) -> list[WeightMatch]:
+    """Match each stored tensor to the model's parameters, renaming it as transformers will."""
     expected, prefix = model.state_dict(), model.base_model_prefix
     tensors = checkpoint.headers.tensors
     if not TRANSFORMERS_5:
-        return [Match(name, stored, (_legacy_name(name, prefix, expected),)) for name, stored in tensors.items()]
+        return [WeightMatch(name, stored, (_legacy_name(name, prefix, expected),)) for name, stored in tensors.items()]
 
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -44,7 +44,7 @@ def match_weights(checkpoint: Checkpoint, model: Any) -> list[Match]:
         if name not in expected and stored_name in expected:
             name, pattern = stored_name, None
         names = [name.replace(targets[pattern][0], target) for target in targets[pattern]] if pattern else [name]
-        matches.append(Match(stored_name, tensors[stored_name], tuple(names), converted=bool(pattern)))
+        matches.append(WeightMatch(stored_name, tensors[stored_name], tuple(names), converted=bool(pattern)))
     return matches
 
 
@@ -54,8 +54,8 @@ def _legacy_name(name: str, prefix: str, expected: dict[str, Any]) -> str:
     return next((spelling for spelling in spellings if spelling in expected), name)
 
 
-def check_weights(checkpoint: Checkpoint, model: Any, matches: list[Match], packed: bool) -> Iterator[Finding]:
-    """`packed` says that the checkpoint is quantized, so its names and shapes are the format's own."""
+def check_weights(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], packed: bool) -> Iterator[Finding]:
+    """Find weights that are missing, misshapen or unused. A `packed` checkpoint has its format's own shapes."""
     yield from checkpoint.headers.findings
     if not checkpoint.headers.files and checkpoint.source.folder:
         message = f"{checkpoint.name} has a config but no weights, so it can be planned but not loaded."

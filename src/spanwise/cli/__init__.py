@@ -1,27 +1,38 @@
 """The command line: a module for each command. Importing it doesn't import torch."""
 
+from typing import Annotated
+
 import typer
 
 from spanwise.cli import batch, chat, doctor, explain, plan, run, serve
 from spanwise.cli.command import command
+from spanwise.cli.help import GroupedHelp
+from spanwise.utils.versions import installed
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"spanwise {installed('spanwise') or '(not installed)'}")
+        raise typer.Exit
 
 
 @app.callback()
-def _spanwise() -> None:
+def _spanwise(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version and exit.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
     """Run Hugging Face models across the GPUs you really have, with the answers one big GPU would give."""
 
 
-app.command("chat")(command(chat.chat))
-app.command("plan")(command(plan.plan))
-app.command("run", context_settings={"allow_interspersed_args": False, "ignore_unknown_options": True})(
-    command(run.run)
-)
-app.command("doctor")(command(doctor.doctor))
-app.command("explain")(command(explain.explain))
-app.command("serve")(command(serve.serve))
-app.command("batch")(command(batch.batch))
+_PASSES_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
+
+for function in (chat.chat, plan.plan, run.run, doctor.doctor, explain.explain, serve.serve, batch.batch):
+    settings = _PASSES_ARGUMENTS_ON if function is run.run else None
+    summary = (function.__doc__ or "").partition(". ")[0].removesuffix(".")
+    app.command(cls=GroupedHelp, short_help=f"{summary}.", context_settings=settings)(command(function))
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, NoReturn, get_args
 
 import typer
 
-from spanwise.cli.display import show
 from spanwise.findings import Finding, findings_of
+from spanwise.utils.terminal import show
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,10 @@ class Flags:
     """`Annotated[T, Flags(build)]` gives a command the parameters of `build` as flags, and passes it the result."""
 
     build: Callable[..., Any]
+
+
+def flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
 
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' warnings.")]

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from spanwise.cli.display import printable, show, tell
-from spanwise.engine.answers import answer
+from spanwise.config import SamplingParams
+from spanwise.engine.client import EngineClient
+from spanwise.engine.events import Finished
 from spanwise.engine.images import read_image
-from spanwise.engine.messages import Finished, Message, Request, Sampling
+from spanwise.engine.request import Message, Request
 from spanwise.engine.saved_chat import load_chat, save_chat
-from spanwise.engine.supervisor import Engine
+from spanwise.engine.streaming import stream_answer
 from spanwise.findings import SpanwiseError, refusal, unknown
+from spanwise.utils.terminal import printable, show, tell
 
 HELP = """\
 /image FILE  attach a picture to the next message
@@ -30,7 +32,12 @@ _CUT_SHORT = {"length": "The answer reached --max-new-tokens.", "context": "The 
 
 class Conversation:
     def __init__(
-        self, engine: Engine, sampling: Sampling, system: str | None, images: list[bytes], takes_images: bool
+        self,
+        engine: EngineClient,
+        sampling: SamplingParams,
+        system: str | None,
+        images: list[bytes],
+        takes_images: bool,
     ) -> None:
         self._engine, self._sampling, self._takes_images = engine, sampling, takes_images
         self._messages = [Message("system", system)] if system else []
@@ -56,10 +63,10 @@ class Conversation:
         self._answer([*self._messages, Message("user", text, images)])
 
     def _answer(self, messages: list[Message]) -> None:
-        """The history changes once there is some answer, so a message that is refused leaves it as it was."""
+        """Print the answer as it comes. The history changes only if there is one, so a refusal leaves no trace."""
         text, ending = "", None
         request = Request(tuple(messages), self._sampling, drops_old_turns=True)
-        events = answer(self._engine, request, show)
+        events = stream_answer(self._engine, request, show)
         try:
             for event in events:
                 if isinstance(event, Finished):
@@ -147,7 +154,7 @@ def _read_line(prompt: str) -> str:
 
 
 def _unquoted(path: str) -> str:
-    """A terminal quotes or escapes the name of a file that is dragged onto it."""
+    """A path without the quotes or escapes that a terminal adds when a file is dragged onto it."""
     path = path.strip()
     if len(path) > 1 and path[0] == path[-1] and path[0] in "'\"":
         return path[1:-1]

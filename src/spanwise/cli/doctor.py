@@ -8,11 +8,11 @@ import typer
 from rich.console import Console
 
 from spanwise.cli.command import Json, exit_status, finish
-from spanwise.cli.display import styled, tell
 from spanwise.cli.doctor_tables import as_markdown, for_terminal
 from spanwise.cli.flags import Simulation, simulated_in_children
+from spanwise.diagnostics.doctor.diagnose import diagnose
 from spanwise.findings import refusal
-from spanwise.machine.doctor.examination import examine
+from spanwise.utils.terminal import styled, tell
 
 
 def doctor(
@@ -28,7 +28,7 @@ def doctor(
     if json and markdown:
         raise refusal("usage", "choose --json or --markdown, not both.")
     with simulated_in_children(simulation):
-        report = examine(not skip_links, _warn)
+        report = diagnose(not skip_links, _warn)
     report = report.as_simulated() if simulation else report
     if json:
         finish(report.findings, report.as_dict())

@@ -5,9 +5,10 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from spanwise.cli.display import printable
-from spanwise.machine.doctor.report import GpuReport, Link, Report
-from spanwise.units import format_size
+from spanwise.diagnostics.doctor.report import GpuReport, Report
+from spanwise.hardware.links import Link
+from spanwise.utils.terminal import printable
+from spanwise.utils.units import format_size
 
 Rows = list[list[str]]  # the first is the heading
 _STYLES = {"ok": "green", "corrupt": "bold red", "hang": "bold red", "FAILED": "bold red", "untested": "dim"}

@@ -9,15 +9,15 @@ import typer
 from rich.console import Console
 
 from spanwise.cli.command import Json, finish
-from spanwise.cli.display import styled, tell
 from spanwise.findings import refusal
+from spanwise.utils.terminal import styled, tell
 
 Log = Annotated[str, typer.Argument(metavar="[LOG]", help="A file, or - for standard input.", show_default=False)]
 
 
 def explain(*, log: Log = "-", json: Json = False) -> None:
     """Say what is really wrong, from the log or traceback of any tool."""
-    from spanwise import logs
+    from spanwise.diagnostics import logs
 
     findings = logs.explain(_read(log))
     if not findings:

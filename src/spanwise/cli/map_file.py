@@ -3,10 +3,8 @@
 import re
 from typing import Any
 
-import yaml
-
 from spanwise.findings import refusal
-from spanwise.textfiles import read_text
+from spanwise.utils.textfiles import read_text
 
 _NAMED = re.compile(r"auto|balanced|balanced_low_0|sequential|cpu|cuda(:\d+)?|\d+")
 _SPELLINGS = {
@@ -24,6 +22,8 @@ _SPELLINGS = {
 def read_device_map(name_or_path: str) -> Any:
     if _NAMED.fullmatch(name_or_path):
         return name_or_path
+    import yaml
+
     text = read_text(name_or_path, "device map")
     for spelling, plain in _SPELLINGS.items():
         text = re.sub(spelling, plain, text)

@@ -1,23 +1,22 @@
 """`spanwise plan`."""
 
 import sys
-from contextlib import ExitStack, redirect_stdout
+from contextlib import ExitStack, nullcontext, redirect_stdout
 
 from rich.console import Console
 
 from spanwise.cli.command import Debug, Json, finish
-from spanwise.cli.display import tell
-from spanwise.cli.flags import LoadOptions, Model, Simulation
+from spanwise.cli.flags import Model, Simulation
+from spanwise.cli.option_flags import LoadFlags
 from spanwise.findings import SpanwiseError
-from spanwise.quiet import quiet_libraries
+from spanwise.patches import quiet_libraries
+from spanwise.utils.terminal import tell
 
 
-def plan(
-    *, model: Model, options: LoadOptions, simulation: Simulation, json: Json = False, debug: Debug = False
-) -> None:
+def plan(*, model: Model, options: LoadFlags, simulation: Simulation, json: Json = False, debug: Debug = False) -> None:
     """Say whether a model fits and is sound, without loading it. --simulate plans for other GPUs."""
     from spanwise.cli.plan_table import plan_table
-    from spanwise.runtime.loading import Loader
+    from spanwise.runtime.loader import Loader
     from spanwise.simulator.session import describing
 
     if simulation:
@@ -25,7 +24,7 @@ def plan(
     label = {"simulated": simulation is not None}
     try:
         with ExitStack() as stack:
-            stack.enter_context(quiet_libraries(not debug))
+            stack.enter_context(nullcontext() if debug else quiet_libraries.held())
             stack.enter_context(redirect_stdout(sys.stderr))  # a model's own code may print
             if simulation:
                 stack.enter_context(describing(stack.enter_context(simulation.exported())))

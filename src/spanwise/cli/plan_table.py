@@ -1,4 +1,4 @@
-"""A plan, for reading."""
+"""Draws a plan on the terminal."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,9 +7,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from spanwise.cli.display import printable
-from spanwise.planning.plan import Plan, Share
-from spanwise.units import counted, format_size
+from spanwise.planning.plan import GpuAllocation, Plan
+from spanwise.utils.terminal import printable
+from spanwise.utils.units import counted, format_size
 
 _BAR = 24
 _PARTS = (("weights", "█", "blue"), ("cache", "▓", "magenta"), ("activations", "▒", "yellow"))
@@ -18,8 +18,8 @@ _PARTS = (("weights", "█", "blue"), ("cache", "▓", "magenta"), ("activations
 def plan_table(plan: Plan) -> Group:
     verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
     lines: list[Text | Table] = [Text.assemble((printable(plan.model), "bold"), " ", verdict), Text()]
-    for share in plan.gpus:
-        lines += [*_share(share), Text()]
+    for allocation in plan.gpus:
+        lines += [*_allocation(allocation), Text()]
     if plan.cpu_weights:
         lines += [Text.assemble(("CPU", "bold"), f"  weights {format_size(plan.cpu_weights)}"), Text()]
 
@@ -27,8 +27,8 @@ def plan_table(plan: Plan) -> Group:
         plan.images
     )
     chosen = {
-        "gpus": ", ".join(str(share.index) for share in plan.gpus),
-        "split": counted(sum(len(share.blocks) for share in plan.gpus), "block"),
+        "gpus": ", ".join(str(allocation.index) for allocation in plan.gpus),
+        "split": counted(sum(len(allocation.blocks) for allocation in plan.gpus), "block"),
         "dtype": plan.dtype,
         "attention": plan.attention,
         "quantization": plan.quantization,
@@ -40,23 +40,25 @@ def plan_table(plan: Plan) -> Group:
     return Group(*lines, reasons)
 
 
-def _share(share: Share) -> list[Text]:
-    scale = _BAR / max(share.needed, share.available, 1)
+def _allocation(allocation: GpuAllocation) -> list[Text]:
+    scale = _BAR / max(allocation.needed, allocation.available, 1)
     bar, legend, filled = Text("  "), Text("  "), 0
     for part, symbol, colour in _PARTS:
-        before, filled = filled, filled + getattr(share, part)
+        before, filled = filled, filled + getattr(allocation, part)
         bar.append(symbol * (round(filled * scale) - round(before * scale)), colour)
-        legend.append_tokens([(symbol, colour), (f" {part} {format_size(getattr(share, part))}  ", "")])
+        legend.append_tokens([(symbol, colour), (f" {part} {format_size(getattr(allocation, part))}  ", "")])
     bar.append("·" * (_BAR - round(filled * scale)), "dim")
-    over = share.needed > share.available
-    bar.append(f"  {format_size(share.needed)} of {format_size(share.available)}", "bold red" if over else "")
-    bar.append(f", after a reserve of {format_size(share.reserve)}", "dim")
-    heading = Text.assemble((f"GPU {share.index}", "bold"), f"  {share.name}  ", (_ranges(share.blocks), "dim"))
+    over = allocation.needed > allocation.available
+    bar.append(f"  {format_size(allocation.needed)} of {format_size(allocation.available)}", "bold red" if over else "")
+    bar.append(f", after a reserve of {format_size(allocation.reserve)}", "dim")
+    heading = Text.assemble(
+        (f"GPU {allocation.index}", "bold"), f"  {allocation.name}  ", (_ranges(allocation.blocks), "dim")
+    )
     return [heading, bar, legend]
 
 
 def _ranges(names: Sequence[str]) -> str:
-    """Such as "model.layers.0-19"."""
+    """Block names with their runs of numbers joined, such as "model.layers.0-19"."""
     numbered = [name.rpartition(".") for name in names]
 
     def run(entry: tuple[int, tuple[str, str, str]]) -> object:

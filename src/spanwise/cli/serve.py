@@ -1,21 +1,19 @@
 """`spanwise serve`."""
 
-from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from spanwise.cli.busy import HangTimeout, busy_job
-from spanwise.cli.command import Debug
-from spanwise.cli.display import tell
-from spanwise.cli.flags import ChatTemplate, LoadOptions, ModelIfAny, Simulation, flag, simulated_in_children
+from spanwise.cli.command import Debug, flag
+from spanwise.cli.engine_flags import HangTimeout, ServingFlags, batching_config
+from spanwise.cli.flags import ChatTemplate, ModelIfAny, Simulation, simulated_in_children
+from spanwise.config import LOAD_OPTIONS, LoadOptions
+from spanwise.distributed.launch import as_rank
 from spanwise.engine.ranks import Rank
 from spanwise.findings import refusal
-from spanwise.options import Options
 
-_MOST_STAGES = 64
+_MAX_STAGES = 64
 _STATE = ".spanwise-state.json"
 
 
@@ -28,12 +26,17 @@ def serve(
     state: Annotated[
         Path | None, flag("Server", f"Where the launches are kept. Default: DIR/{_STATE}.", metavar="FILE")
     ] = None,
-    host: Annotated[str, flag("Server", "Default: 127.0.0.1. Any other address needs a key.")] = "127.0.0.1",
-    port: Annotated[int, flag("Server", "Default: 8000. 0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, flag("Server", "Default: 127.0.0.1. Any other address needs a key.", metavar="ADDRESS")
+    ] = "127.0.0.1",
+    port: Annotated[int, flag("Server", "Default: 8000. 0 takes a free one.", metavar="N")] = 8000,
     api_key: Annotated[
-        str | None, typer.Option(envvar="SPANWISE_API_KEY", help="What clients must send.", rich_help_panel="Server")
+        str | None,
+        typer.Option(
+            envvar="SPANWISE_API_KEY", metavar="KEY", help="What clients must send.", rich_help_panel="Server"
+        ),
     ] = None,
-    name: Annotated[str | None, flag("Server", "What clients call the model. Default: MODEL.")] = None,
+    name: Annotated[str | None, flag("Server", "What clients call the model. Default: MODEL.", metavar="NAME")] = None,
     max_queue: Annotated[int, flag("Server", "Answers that may wait. Default: 256.", metavar="N")] = 256,
     fetch_images: Annotated[bool, flag("Server", "Fetch pictures from public URLs.", "--fetch-images")] = False,
     stages: Annotated[
@@ -41,62 +44,48 @@ def serve(
     ] = None,
     hang_timeout: HangTimeout = 300,
     template: ChatTemplate,
-    options: LoadOptions,
+    options: ServingFlags,
     simulation: Simulation,
     debug: Debug = False,
 ) -> None:
     """Serve a model, or the models in a folder, through OpenAI's API and a web page."""
-    from spanwise.cli.serving import follow, serve_many, serve_one
-    from spanwise.server.adviser import Adviser
-    from spanwise.server.app import listen
-    from spanwise.server.roster import Roster
-    from spanwise.server.site import Site
+    from spanwise.server.main import ServerConfig, serve_folder, serve_model, serve_stage
 
     if (model is None) == (models_dir is None):
         raise refusal("usage", "name one model, or a folder of them.", "give either MODEL or --models-dir DIR")
     if max_queue < 1:
         raise refusal("usage", f"--max-queue must be at least 1, not {max_queue}.")
     if models_dir:
-        _check_for_many(models_dir, name, options)
+        _check_for_folder(models_dir, name, options)
     elif state:
         raise refusal("usage", "--state keeps the launches of --models-dir, and one MODEL has none.")
-    job = busy_job(model or "", options, template, hang_timeout, debug)
+    config = batching_config(model or "", options, template, hang_timeout, debug)
     rank = Rank.from_torchrun()
     _check_for_stages(stages, rank, models_dir, options)
-    if rank and rank.number:
-        with simulated_in_children(simulation):
-            follow(replace(job, rank=rank))
-    label = str(simulation) if simulation else None
-    with ExitStack() as stack:
-        listener = stack.enter_context(listen(host, port, api_key or None))
-        stack.enter_context(simulated_in_children(simulation))
-        roster, adviser = stack.enter_context(closing(Roster())), stack.enter_context(closing(Adviser(debug)))
-        site = Site(listener, roster, adviser, api_key or None, label, fetch_images)
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        tell(f"Listening on {address}/v1, with a page at {address}")
+    server = ServerConfig(host, port, api_key or None, max_queue, fetch_images, str(simulation) if simulation else None)
+    with simulated_in_children(simulation):
         if models_dir:
-            serve_many(site, models_dir.expanduser(), (state or models_dir / _STATE).expanduser(), job, max_queue)
+            serve_folder(server, config, models_dir.expanduser(), (state or models_dir / _STATE).expanduser())
+        elif rank is None:
+            serve_model(server, config, name or config.model, stages or 1)
+        elif rank.number == 0:
+            serve_model(server, as_rank(config, rank), name or config.model, stages=1)  # torchrun starts the others
         else:
-            serve_one(site, replace(job, rank=rank), name or job.model, max_queue, 1 if rank else stages or 1)
+            serve_stage(as_rank(config, rank))
 
 
-def _check_for_many(folder: Path, name: str | None, options: Options) -> None:
+def _check_for_folder(folder: Path, name: str | None, options: LoadOptions) -> None:
     if not folder.expanduser().is_dir():
         raise refusal("usage", f"--models-dir {folder} is not a folder.")
-    of_one_model = {
-        "--name": name,
-        "--device-map": options.device_map,
-        "--adapter": options.adapter,
-        "--tokenizer": options.tokenizer,
-        "--revision": options.hub,
-    }
+    declared = {each.flag: getattr(options, each.attribute) for each in LOAD_OPTIONS.values() if each.one_model}
+    of_one_model = {"--name": name, **declared, "--revision": options.hub}
     if given := next((flag for flag, value in of_one_model.items() if value), None):
         raise refusal("usage", f"{given} is for one MODEL, so it can't go with --models-dir.")
 
 
-def _check_for_stages(stages: int | None, rank: Rank | None, folder: Path | None, options: Options) -> None:
-    if stages is not None and not 1 <= stages <= _MOST_STAGES:
-        raise refusal("usage", f"--stages must be from 1 to {_MOST_STAGES}, not {stages}.")
+def _check_for_stages(stages: int | None, rank: Rank | None, folder: Path | None, options: LoadOptions) -> None:
+    if stages is not None and not 1 <= stages <= _MAX_STAGES:
+        raise refusal("usage", f"--stages must be from 1 to {_MAX_STAGES}, not {stages}.")
     if rank and stages not in (None, rank.count):
         message = f"torchrun has started {rank.count} ranks, which are the stages, but --stages is {stages}."
         raise refusal("usage", message, "leave --stages out")

@@ -1,1 +1,1 @@
-"""Messages in, tokens out."""
+"""Messages in, tokens out. An `EngineClient` sends requests to a `Worker` process, whose `Scheduler` runs the model."""

@@ -1,15 +1,15 @@
-"""What an exception in a worker means."""
+"""Turns an exception in the worker into a `Failed` event."""
 
 import traceback
 
 import torch
 
-from spanwise.engine.messages import Failed
+from spanwise.engine.events import Failed
 from spanwise.findings import Finding, SpanwiseError, findings_of, summary
 
 
 def is_fatal(error: Exception) -> bool:
-    """The CUDA context is dead, and only a new process has another."""
+    """Whether the CUDA context is broken, which only a new process mends."""
     return "CUDA error" in str(error) and not isinstance(error, SpanwiseError)
 
 

@@ -7,12 +7,12 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from spanwise.findings import refusal
 
-MOST_PIXELS = 64_000_000
+MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand some others to outside programs
 
 
 def read_image(path: str | Path) -> bytes:
-    """A picture's file, checked now so that a bad one is reported before a model loads."""
+    """Read a picture's file, and check it now, so that a bad one is reported before a model loads."""
     try:
         data = Path(path).expanduser().read_bytes()
     except OSError as error:
@@ -24,8 +24,8 @@ def read_image(path: str | Path) -> bytes:
 def decode_image(data: bytes, name: str = "the image") -> Image.Image:
     try:
         opened = Image.open(io.BytesIO(data), formats=_FORMATS)
-        if opened.width * opened.height > MOST_PIXELS:
-            raise refusal("image", f"{name} has {opened.width} x {opened.height} pixels; the limit is {MOST_PIXELS:,}.")
+        if opened.width * opened.height > MAX_PIXELS:
+            raise refusal("image", f"{name} has {opened.width} x {opened.height} pixels; the limit is {MAX_PIXELS:,}.")
         image = ImageOps.exif_transpose(opened)
     except UnidentifiedImageError as error:
         raise refusal("image", f"{name} is not a picture in a known format.", "use JPEG, PNG or WebP") from error

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from spanwise.findings import refusal
 
-SILENCE = 15.0  # seconds after which a rank that has said nothing counts as lost
+RANK_TIMEOUT = 15.0  # seconds after which a rank that has said nothing counts as lost
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Rank:
 
     @classmethod
     def from_torchrun(cls) -> "Rank | None":
-        """None unless torchrun has started several."""
+        """This process's rank, or None unless torchrun has started several."""
         if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
             return None
         try:

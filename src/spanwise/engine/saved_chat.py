@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spanwise.engine.messages import Message
+from spanwise.engine.request import Message
 from spanwise.findings import refusal
-from spanwise.textfiles import read_text, write_text
+from spanwise.utils.textfiles import read_text, write_text
 
 FORMAT, VERSION = "spanwise-chat", 1
 

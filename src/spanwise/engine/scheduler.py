@@ -1,4 +1,4 @@
-"""Takes drafts in the order in which they came, and writes as many at once as the model and the memory allow."""
+"""Decides which sequences run: first come, first served, and as many at once as the model and the KV cache allow."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,34 +7,36 @@ from typing import Any
 from spanwise.engine import serial
 from spanwise.engine.batching.attention import Unbatchable
 from spanwise.engine.batching.batcher import Batcher
-from spanwise.engine.batching.lanes import Lanes
-from spanwise.engine.draft import Draft
-from spanwise.engine.messages import Failed, Started
+from spanwise.engine.batching.executor import Executor
+from spanwise.engine.events import Failed, Started
+from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding
 from spanwise.planning.plan import Plan
 
 
 class Scheduler:
+    """Batches sequences through a `Batcher`. A model that can't be batched runs them one at a time instead."""
+
     def __init__(
         self,
         model: Any,
         plan: Plan,
-        contexts: int,
+        kv_cache_contexts: int,
         notify: Callable[[Finding], None],
         as_failure: Callable[[Exception], Failed],
-        lanes: Lanes | None = None,
+        executor: Executor | None = None,
     ) -> None:
-        """`as_failure` may raise instead, for an error that the process can't outlive."""
+        """`as_failure` turns an exception into the event for the affected requests, or re-raises a fatal one."""
         self._model, self._notify, self._as_failure = model, notify, as_failure
-        self.waiting: deque[Draft] = deque()  # another thread adds to it
-        self.context = plan.longest_context or plan.context
+        self.waiting: deque[Sequence] = deque()  # another thread adds to it
+        self.served_context = plan.longest_context or plan.context
         self._batcher: Batcher | None = None
-        self._retiring = False
+        self._leaving_batching = False
         try:
-            self._batcher = Batcher(model, plan, self.context, contexts, lanes or Lanes())
-            self.context = self._batcher.context
+            self._batcher = Batcher(model, plan, self.served_context, kv_cache_contexts, executor or Executor())
+            self.served_context = self._batcher.served_context
         except Unbatchable as reason:
-            self._say_why_not(reason)
+            self._report_unbatchable(reason)
 
     @property
     def batches(self) -> bool:
@@ -45,58 +47,60 @@ class Scheduler:
         return bool(self.waiting or (self._batcher and self._batcher.busy))
 
     def step(self) -> None:
+        """Run one forward pass of the batch or, without batching, one whole answer."""
         while self.waiting and self.waiting[0].done:  # cancelled
             self.waiting.popleft()
         if self._batcher:
             self._step_batch(self._batcher)
         elif self.waiting:
-            draft = self.waiting.popleft()
-            draft.emit(Started())
+            sequence = self.waiting.popleft()
+            sequence.emit(Started())
             try:
-                serial.write(self._model, draft)
+                serial.generate_alone(self._model, sequence)
             except Exception as error:
-                draft.fail(self._as_failure(error))
+                sequence.fail(self._as_failure(error))
 
     def _step_batch(self, batcher: Batcher) -> None:
-        for sequence in [each for each in batcher.running if each.draft.done]:
-            batcher.remove(sequence, remember=True)
-        self.waiting.extendleft(batcher.make_room())
+        """Remove finished sequences, preempt if the KV cache is full, admit waiting ones, and run the batch."""
+        for entry in [each for each in batcher.running if each.sequence.done]:
+            batcher.remove(entry, cache_prefix=True)
+        self.waiting.extendleft(batcher.reserve_decode_slots())
         self._admit(batcher)
         if not batcher.busy:
-            self._batcher = None if self._retiring else batcher
+            self._batcher = None if self._leaving_batching else batcher
             return
         try:
             batcher.step()
         except Exception as error:
             failure = self._as_failure(error)
-            for sequence in list(batcher.running):
-                batcher.remove(sequence, remember=False)
-                if not sequence.draft.done:
-                    sequence.draft.fail(failure)
+            for entry in list(batcher.running):
+                batcher.remove(entry, cache_prefix=False)
+                if not entry.sequence.done:
+                    entry.sequence.fail(failure)
 
     def _admit(self, batcher: Batcher) -> None:
-        """While batching is being given up, only answers that were set aside come back."""
+        """Start waiting sequences while there is room. Once batching is being left, only preempted ones come back."""
         while (
             self.waiting
-            and (not self._retiring or self.waiting[0].written)
-            and (sequence := batcher.reserve(self.waiting[0]))
+            and (not self._leaving_batching or self.waiting[0].num_generated)
+            and (entry := batcher.reserve(self.waiting[0]))
         ):
-            draft = self.waiting.popleft()
-            draft.emit(Started())
+            sequence = self.waiting.popleft()
+            sequence.emit(Started())
             try:
-                batcher.admit(sequence)
+                batcher.admit(entry)
             except Unbatchable as reason:  # which shows only now, at the first picture
-                batcher.remove(sequence, remember=False)
-                draft.reused, self._retiring = 0, True
-                self.waiting.appendleft(draft)
-                self._say_why_not(reason)
+                batcher.remove(entry, cache_prefix=False)
+                sequence.cached_tokens, self._leaving_batching = 0, True
+                self.waiting.appendleft(sequence)
+                self._report_unbatchable(reason)
             except Exception as error:
-                batcher.remove(sequence, remember=False)
-                draft.fail(self._as_failure(error))
-            if sequence.embeddings is not None:  # one vision tower's wait is enough for the others
+                batcher.remove(entry, cache_prefix=False)
+                sequence.fail(self._as_failure(error))
+            if entry.embeddings is not None:  # the running sequences wait for at most one vision tower in a step
                 return
 
-    def _say_why_not(self, reason: Unbatchable) -> None:
+    def _report_unbatchable(self, reason: Unbatchable) -> None:
         self._notify(
             Finding("batching", f"this model answers one request at a time, because {reason}.", severity="note")
         )

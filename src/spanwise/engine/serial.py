@@ -1,4 +1,4 @@
-"""Writes one answer at a time with the model's own `generate()`, for a model that can't be batched."""
+"""Generates one answer at a time with the model's own `generate()`, for a model that can't be batched."""
 
 import math
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from spanwise.engine.draft import Draft
-from spanwise.runtime.ferry import map_tensors
+from spanwise.engine.sequence import Sequence
+from spanwise.utils.nested import map_leaves
 
-# The draft does all the choosing and the stopping, as it does in a batch.
+# The `Sequence` does all the sampling and stopping, as it does in a batch.
 PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
 
 
-def model_inputs(model: Any, draft: Draft) -> dict[str, Any]:
-    return map_tensors(
-        draft.prompt.inputs, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor
+def model_inputs(model: Any, sequence: Sequence) -> dict[str, Any]:
+    return map_leaves(
+        sequence.prompt.inputs, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor
     )
 
 
@@ -26,13 +26,13 @@ def forcing(token: int, scores: torch.Tensor) -> torch.Tensor:
     return forced
 
 
-def write(model: Any, draft: Draft) -> None:
+def generate_alone(model: Any, sequence: Sequence) -> None:
     def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return scores if draft.done else forcing(draft.advance(scores[0]), scores)
+        return scores if sequence.done else forcing(sequence.sample_next(scores[0]), scores)
 
     def is_done(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
-        return input_ids.new_full((1,), draft.done, dtype=torch.bool)
+        return input_ids.new_full((1,), sequence.done, dtype=torch.bool)
 
     hooks = {"logits_processor": LogitsProcessorList([choose]), "stopping_criteria": StoppingCriteriaList([is_done])}
-    model.generate(**model_inputs(model, draft), **PLAIN_DECODING, **hooks, max_new_tokens=draft.room)
-    assert draft.done, "generate() stopped before the answer had ended"
+    model.generate(**model_inputs(model, sequence), **PLAIN_DECODING, **hooks, max_new_tokens=sequence.max_new_tokens)
+    assert sequence.done, "generate() stopped before the answer had ended"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from spanwise.findings import refusal, unknown
-from spanwise.textfiles import read_text
+from spanwise.utils.textfiles import read_text
 
 
 @dataclass(frozen=True)

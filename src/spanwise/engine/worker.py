@@ -1,149 +1,167 @@
-"""The child process that holds the model. One thread turns requests into prompts while the other computes.
+"""The worker: the child process that holds the model. One thread tokenizes requests while the other runs steps.
 
-It receives `(number, Request)`, or `(number, None)` to cancel. It sends lists of `(number, event)`, with None for the
-number of what concerns no one request; an event of None is a sign of life.
+It receives `(request_id, Request)`, or `(request_id, None)` to cancel. It sends lists of `(request_id, event)`. An
+event about the engine as a whole has the id None, and `(None, None)` is a heartbeat.
 """
 
 import gc
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from spanwise.children import Channel
-from spanwise.engine.draft import Draft
+from spanwise.engine.batching.executor import Executor
+from spanwise.engine.config import EngineConfig
+from spanwise.engine.events import Accepted, Event, Failed, Finished, ModelInfo, Progress, TokenDelta
 from spanwise.engine.failures import failure_of, is_fatal
-from spanwise.engine.messages import Accepted, Event, Failed, Finished, Piece, Progress, Ready, Request
-from spanwise.engine.pipeline.follower import Follower
-from spanwise.engine.pipeline.leader import Leader
-from spanwise.engine.pipeline.meeting import Abandoned
-from spanwise.engine.pipeline.proof import prove_cache
-from spanwise.engine.progress import reporting_progress
-from spanwise.engine.prompts import Prompt, Prompter
+from spanwise.engine.input_processor import InputProcessor, Prompt
+from spanwise.engine.request import Request
 from spanwise.engine.scheduler import Scheduler
-from spanwise.engine.supervisor import Job
+from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, refusal
-from spanwise.quiet import quiet_libraries
-from spanwise.runtime.loading import Loader
-from spanwise.units import counted
+from spanwise.patches import loading_progress, quiet_libraries
+from spanwise.runtime.loader import Loader
+from spanwise.utils.subprocesses import Channel
+from spanwise.utils.units import counted
 
 
-def serve(channel: Channel, job: Job) -> None:
-    if not sys.stderr.isatty() or (job.rank and job.rank.number):
+def main(channel: Channel, config: EngineConfig) -> None:
+    with worker_process(channel, config):
+        Worker(channel, config).run()
+
+
+@contextmanager
+def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
+    """Set a process up for inference, and send its client any exception that ends it."""
+    if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    with quiet_libraries(not job.debug), torch.no_grad():
+    with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad():
         try:
-            if job.rank and job.rank.number:
-                Follower(job, lambda event: channel.send([(None, event)])).run()
-            else:
-                Worker(channel, job).run()
+            yield
         except Exception as error:
-            channel.send([(None, failure_of(error, job.debug, lost=not isinstance(error, Abandoned)))])
+            channel.send([(None, failure_of(error, config.debug, lost=True))])
 
 
 class Worker:
-    def __init__(self, channel: Channel, job: Job) -> None:
-        self._channel, self._job = channel, job
-        self._drafts: dict[int, Draft] = {}
-        self._arrived = threading.Event()
+    """Runs a model in this one process. A pipeline's `Leader` replaces its executor, and how it plans and starts."""
+
+    def __init__(self, channel: Channel, config: EngineConfig) -> None:
+        self._channel, self._config = channel, config
+        self._sequences: dict[int, Sequence] = {}  # by request id
+        self._executor = Executor()
+        self._request_arrived = threading.Event()
         self._outbox: list[tuple[int | None, Any]] = []
         self._sending = threading.Lock()
 
-        notify = partial(self._send, None)
-        leader = Leader(job, notify) if job.rank else None
-        notify(Progress("planning"))
-        loader = leader.plan() if leader else Loader.prepare(job.model, job.options)
-        loader.check()
-        checkpoint, plan = loader.checkpoint, loader.plan
-        self._prompter = prompter = Prompter.of(checkpoint, job.template)
-        if job.needs_template:
-            prompter.require_template()
-        if job.needs_images and not prompter.takes_images:
-            raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
-        for finding in plan.findings:
-            notify(finding)
-        notify(Progress("loading"))
-        with reporting_progress(notify):
-            model = loader.load(notify)
-        notify(Progress("checking", 1))
-        if checkpoint.family:
-            checkpoint.family.prepare(model)
-        self._settings = getattr(model, "generation_config", None)
-        lanes = leader.connect(loader, model) if leader else None
-        news = notify if job.contexts > 1 else _ignore
-        self._scheduler = Scheduler(model, plan, job.contexts, news, self._failure, lanes)
-        if lanes and (prompter.takes_images or not self._scheduler.batches):  # a picture may end the batching
-            prove_cache(model, checkpoint.name, self._scheduler.context)
-        places = ", ".join(map(str, dict.fromkeys(plan.device_map.values())))
-        where = f"in {lanes.depth} stages" if lanes else "on the CPU" if places == "cpu" else f"on GPU {places}"
-        images = plan.images * prompter.takes_images
-        notify(Ready(f"{plan.dtype} {where}", self._scheduler.context, images, prompter.chats, prompter.takes_tools))
-
     def run(self) -> None:
+        self._load()
         gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
-        threading.Thread(target=self._take_requests, daemon=True).start()
+        threading.Thread(target=self._receive_requests, daemon=True).start()
         while True:
-            self._arrived.clear()
+            self._request_arrived.clear()
             if self._scheduler.busy:
                 with torch.inference_mode():
                     self._scheduler.step()
             else:
-                self._arrived.wait(1)
-            self._send(None, None)
+                self._request_arrived.wait(1)
+            self._notify(None)
 
-    def _take_requests(self) -> None:
+    def _load(self) -> None:
+        loader = self._plan()
+        loader.check()
+        checkpoint, plan = loader.checkpoint, loader.plan
+        self._input_processor = inputs = InputProcessor.of(checkpoint, self._config.template)
+        if self._config.needs_template:
+            inputs.require_template()
+        if self._config.needs_images and not inputs.takes_images:
+            raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
+        for finding in plan.findings:
+            self._notify(finding)
+
+        self._notify(Progress("loading"))
+        with loading_progress.applied(lambda loaded: self._notify(Progress("loading", loaded))):
+            model = loader.load(self._notify)
+        self._notify(Progress("checking", 1))
+        if checkpoint.family:
+            checkpoint.family.prepare(model)
+        self._generation_config = getattr(model, "generation_config", None)
+        self._scheduler = self._start_scheduler(loader, model)
+
+        places, rank = ", ".join(map(str, dict.fromkeys(plan.device_map.values()))), self._config.rank
+        where = f"in {rank.count} stages" if rank else "on the CPU" if places == "cpu" else f"on GPU {places}"
+        info = ModelInfo(
+            placement=f"{plan.dtype} {where}",
+            served_context=self._scheduler.served_context,
+            max_images=plan.images * inputs.takes_images,
+            has_template=inputs.has_template,
+            takes_tools=inputs.takes_tools,
+        )
+        self._notify(info)
+
+    def _plan(self) -> Loader:
+        self._notify(Progress("planning"))
+        return Loader.prepare(self._config.model, self._config.options)
+
+    def _start_scheduler(self, loader: Loader, model: Any) -> Scheduler:
+        contexts = self._config.kv_cache_contexts
+        notify = self._notify if contexts > 1 else lambda finding: None  # a single chat needs no news of batching
+        return Scheduler(model, loader.plan, contexts, notify, self._failure_of, self._executor)
+
+    def _receive_requests(self) -> None:
         while True:
-            number, request = self._channel.receive()
+            request_id, request = self._channel.receive()
             if request is not None:
-                self._accept(number, request)
-            elif draft := self._drafts.pop(number, None):
-                draft.done = True
+                self._add_request(request_id, request)
+            elif sequence := self._sequences.pop(request_id, None):
+                sequence.done = True
 
-    def _accept(self, number: int, request: Request) -> None:
-        emit, context = partial(self._emit, number), self._scheduler.context
+    def _add_request(self, request_id: int, request: Request) -> None:
+        emit, served_context = partial(self._emit, request_id), self._scheduler.served_context
         try:
-            prompt = self._prompter.prompt_for(request, context)
-            draft = self._drafts[number] = Draft(request, prompt, self._prompter, self._settings, context, emit)
+            prompt = self._input_processor.process(request, served_context)
+            sequence = Sequence(request, prompt, self._input_processor, self._generation_config, served_context, emit)
         except Exception as error:
-            emit(failure_of(error, self._job.debug))
+            emit(failure_of(error, self._config.debug))
             return
+        self._sequences[request_id] = sequence
         emit(Accepted())
-        for note in _notes_on(prompt, context):
+        for note in _notes_on(prompt, served_context):
             emit(note)
-        self._scheduler.waiting.append(draft)
-        self._arrived.set()
+        self._scheduler.waiting.append(sequence)
+        self._request_arrived.set()
 
-    def _emit(self, number: int, event: Event) -> None:
+    def _emit(self, request_id: int, event: Event) -> None:
         if isinstance(event, Finished | Failed):
-            self._drafts.pop(number, None)
-        self._send(number, event)
+            self._sequences.pop(request_id, None)
+        self._send(request_id, event)
 
-    def _send(self, number: int | None, event: Any) -> None:
-        """A batch's pieces go out together at the end of its step, so that the parent wakes once."""
+    def _notify(self, event: Any) -> None:
+        self._send(None, event)
+
+    def _send(self, request_id: int | None, event: Any) -> None:
+        """A batch's token deltas wait for the heartbeat that ends their step, so that the client wakes only once."""
         with self._sending:
-            self._outbox.append((number, event))
-            if not (isinstance(event, Piece) and self._scheduler.batches):
+            self._outbox.append((request_id, event))
+            if not (isinstance(event, TokenDelta) and self._scheduler.batches):
                 self._channel.send(self._outbox)
                 self._outbox = []
 
-    def _failure(self, error: Exception) -> Failed:
+    def _failure_of(self, error: Exception) -> Failed:
         if is_fatal(error):
             raise error
-        return failure_of(error, self._job.debug)
+        return failure_of(error, self._config.debug)
 
 
-def _ignore(finding: Finding) -> None:
-    """One person in a chat has no use for news about batching."""
-
-
-def _notes_on(prompt: Prompt, context: int) -> list[Finding]:
+def _notes_on(prompt: Prompt, served_context: int) -> list[Finding]:
     notes = []
     if prompt.dropped_turns:
         dropped = counted(prompt.dropped_turns, "turn")
-        message = f"the context of {context:,} tokens is full, so the model no longer sees the oldest {dropped}."
+        message = f"the context of {served_context:,} tokens is full, so the model no longer sees the oldest {dropped}."
         notes.append(Finding("context-overflow", message, severity="note"))
     if prompt.dropped_images:
         message = "this model takes one picture at a time, so it sees only the newest."

@@ -1,6 +1,7 @@
 """Finds a model's blocks from its module tree.
 
-A block is a member of a stack of repeated modules. It is never cut. Everything else is glue, and lives at home.
+A block is one of a stack of repeated modules, such as a decoder layer, and is never split across devices. The non-block
+modules (embeddings, final norm, head) all go on one device, the main device.
 """
 
 import re
@@ -12,10 +13,8 @@ from itertools import chain
 import torch
 from torch import nn
 
-from spanwise.dotted import parents_of
-
-Place = int | str  # a GPU's index, or "cpu": the values of a transformers device map
-DeviceMap = dict[str, Place]
+from spanwise.planning.plan import DeviceMap, Place
+from spanwise.utils.dotted_names import join, parents_of
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Block:
 
 
 def find_blocks(model: nn.Module) -> list[Block]:
-    """The blocks, in the order of their definition. Bare layers count only if there is nothing more like a block."""
+    """The blocks, in the order of their definition. A plain layer counts as one only in a model that has no others."""
     stacks = list(_stacks("", model, bare=False)) or list(_stacks("", model, bare=True))
     seen: set[nn.Module] = set()
     blocks = []
@@ -41,7 +40,8 @@ def find_blocks(model: nn.Module) -> list[Block]:
 def _stacks(path: str, module: nn.Module, bare: bool) -> Iterator[list[tuple[str, nn.Module]]]:
     series: dict[str, list[tuple[str, nn.Module]]] = defaultdict(list)
     for name, child in module.named_children():
-        family = "" if isinstance(module, nn.ModuleDict) else re.sub(r"\d+", "#", name)  # layer1 and layer2 are kin
+        # `layer1` and `layer2` are one stack.
+        family = "" if isinstance(module, nn.ModuleDict) else re.sub(r"\d+", "#", name)
         series[family].append((join(path, name), child))
     for members in series.values():
         kinds = Counter(type(child) for _, child in members if _is_layer(child, bare))
@@ -58,10 +58,6 @@ def _is_layer(module: nn.Module, bare: bool) -> bool:
     return has_weights and (bare or next(module.children(), None) is not None)
 
 
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
-
-
 def named_tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters and buffers, under every name that they have."""
     return chain(
@@ -70,21 +66,21 @@ def named_tensors(module: nn.Module, recurse: bool = True) -> Iterator[tuple[str
     )
 
 
-def complete_map(model: nn.Module, places: Mapping[str, Place], home: Place) -> DeviceMap:
-    """A device map that covers the model once: the blocks where `places` has them, the rest at home, home first."""
-    if set(places.values()) <= {home}:
-        return {"": home}
+def complete_map(model: nn.Module, places: Mapping[str, Place], main_device: Place) -> DeviceMap:
+    """A device map for the whole model: blocks as in `places`, and the rest on the main device, which comes first."""
+    if set(places.values()) <= {main_device}:
+        return {"": main_device}
     parents = parents_of(places)
 
     def entries(path: str, module: nn.Module) -> Iterator[tuple[str, Place]]:
         for name, _ in named_tensors(module, recurse=False):
-            yield join(path, name), home
+            yield join(path, name), main_device
         for name, child in module._modules.items():  # named_children() would skip a module's second name
             name = join(path, name)
             if child is not None:
-                yield from entries(name, child) if name in parents else [(name, places.get(name, home))]
+                yield from entries(name, child) if name in parents else [(name, places.get(name, main_device))]
 
-    return dict(sorted(entries("", model), key=lambda entry: entry[1] != home))
+    return dict(sorted(entries("", model), key=lambda entry: entry[1] != main_device))
 
 
 def place_of(name: str, device_map: Mapping[str, Place]) -> Place | None:

@@ -7,16 +7,16 @@ import psutil
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.tokens import check_tokens
-from spanwise.checkpoint.weights import Match, check_weights
+from spanwise.checkpoint.weights import WeightMatch, check_weights
 from spanwise.findings import Finding, SpanwiseError
-from spanwise.planning.layout import Layout, Site
-from spanwise.planning.quantization import Quantization
-from spanwise.units import format_size
-from spanwise.versions import installed
+from spanwise.planning.layout import Layout, PlacementProblem
+from spanwise.quantization.scheme import Quantization
+from spanwise.utils.units import format_size
+from spanwise.utils.versions import installed
 
 
-def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[Match]) -> Iterator[Finding]:
-    """The files, and the options that make no sense for them. `model` is the checkpoint's skeleton."""
+def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch]) -> Iterator[Finding]:
+    """Check the files, and the options that depend on them. `model` is the checkpoint's skeleton."""
     options, quantization = checkpoint.options, Quantization.of(checkpoint, None)
     yield from check_weights(checkpoint, model, matches, packed=bool(quantization and quantization.stored))
     try:
@@ -25,7 +25,7 @@ def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[Match]) -
         yield from error.findings
     else:
         tiling = getattr(checkpoint.processor, "image_processor", checkpoint.family)
-        if options.max_tiles and not {"max_patches", "most_tiles"} & set(dir(tiling)):
+        if options.max_tiles and not {"max_patches", "max_tiles"} & set(dir(tiling)):
             yield Finding("image", "--max-tiles is ignored: this model has no such setting.", severity="warning")
     if quantization and options.quantize:
         message = f"--quantize {options.quantize} is ignored: the model is in {quantization.title} already."
@@ -39,22 +39,27 @@ def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[Match]) -
             yield Finding("model-missing", f"there is no adapter_model.safetensors in {checkpoint.adapter.name}.")
         if installed("peft") is None:
             yield Finding("package-missing", "an adapter needs peft, not installed here.", "pip install peft")
-    if options.context and options.context > (limit := checkpoint.context_limit or options.context):
-        message = f"the context of {options.context:,} tokens is beyond the {limit:,} that the model was made for."
+    if options.requested_context and options.requested_context > (
+        limit := checkpoint.context_limit or options.requested_context
+    ):
+        message = (
+            f"the context of {options.requested_context:,} tokens is beyond the {limit:,} that the model was made for."
+        )
         yield Finding("context-overflow", message, f"--context {limit}", "warning")
 
 
-def check_layout(checkpoint: Checkpoint, site: Site, layout: Layout) -> Iterator[Finding]:
-    if quantization := Quantization.of(checkpoint, site.options.quantize):
-        yield from quantization.check(site.gpus)
-        if quantization.stored and site.gpus and layout.cpu_weights:
+def check_layout(checkpoint: Checkpoint, problem: PlacementProblem, layout: Layout) -> Iterator[Finding]:
+    """Check what depends on where the blocks went."""
+    if quantization := Quantization.of(checkpoint, problem.options.quantize):
+        yield from quantization.check(problem.gpus)
+        if quantization.stored and problem.gpus and layout.cpu_weights:
             message = f"blocks that are stored in {quantization.title} can't be offloaded to the CPU."
             yield Finding("quantization", message, "use more GPUs, or the original weights")
     for caveat in layout.caveats:
         yield Finding("estimate", f"memory beyond the weights is an estimate: {caveat}.", severity="note")
     host, size = psutil.virtual_memory().total, format_size(layout.cpu_weights)
     beyond = f" That is more than this machine's {format_size(host)} of memory." if layout.cpu_weights > host else ""
-    if layout.cpu_weights and site.gpus:
+    if layout.cpu_weights and problem.gpus:
         message = f"{size} of the weights run on the CPU, much more slowly.{beyond}"
         yield Finding("offload", message, severity="warning")
     elif beyond:

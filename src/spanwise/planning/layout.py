@@ -3,29 +3,31 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from spanwise.machine.gpus import Gpu
-from spanwise.options import Options
-from spanwise.planning.blocks import DeviceMap, Place, complete_map, place_of
-from spanwise.planning.choice import available, reserve
-from spanwise.planning.demand import Demand
-from spanwise.planning.division import Division
-from spanwise.planning.footprint import Tally
-from spanwise.planning.plan import Share
+from spanwise.config import LoadOptions
+from spanwise.hardware.gpus import Gpu
+from spanwise.planning.blocks import complete_map, place_of
+from spanwise.planning.gpu_selection import available, reserve
+from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.partitioner import Partitioner
+from spanwise.planning.plan import DeviceMap, GpuAllocation, Place
+from spanwise.planning.tracing.footprint import GpuUsage
 
 _CONTEXT_STEP = 64
-_MOST_TRIES = 6
+_MAX_TRIES = 6
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One way to place a model: a device map, and what it takes on each GPU."""
+
     device_map: DeviceMap
-    shares: tuple[Share, ...]
+    allocations: tuple[GpuAllocation, ...]
     cpu_weights: int = 0
     caveats: tuple[str, ...] = ()
 
     @property
     def fullness(self) -> float:
-        return max((share.needed / max(share.available, 1) for share in self.shares), default=0)
+        return max((allocation.needed / max(allocation.available, 1) for allocation in self.allocations), default=0)
 
     @property
     def fits(self) -> bool:
@@ -33,20 +35,20 @@ class Layout:
 
     @property
     def shortfall(self) -> int:
-        return sum(max(share.needed - share.available, 0) for share in self.shares)
+        return sum(max(allocation.needed - allocation.available, 0) for allocation in self.allocations)
 
 
 @dataclass(frozen=True)
-class Site:
-    """A model on some GPUs. The first is home."""
+class PlacementProblem:
+    """A model and the GPUs to place it on. The first GPU is the main device."""
 
-    demand: Demand
+    needs: MemoryNeeds
     gpus: Sequence[Gpu]
-    options: Options
+    options: LoadOptions
 
     def lay_out(self, context: int, offload: bool = False) -> Layout:
-        """The best split. With `offload`, the fewest blocks that it takes go to the CPU, from the end."""
-        count = len(self.demand.blocks)
+        """The best layout. With `offload`, as few of the last blocks as it takes go to the CPU."""
+        count = len(self.needs.blocks)
         layout = self._split(context, count)
         if layout.fits or not offload:
             return layout
@@ -60,36 +62,38 @@ class Site:
         return layout
 
     def measure(self, device_map: Mapping[str, Place], context: int) -> Layout:
-        """What a complete map takes."""
-        demand, shares = self.demand, []
+        """The layout of a given device map, which must cover the whole model."""
+        needs, allocations = self.needs, []
         caveats: set[str] = set()
-        places = [place_of(block.name, device_map) for block in demand.blocks]
+        places = [place_of(block.name, device_map) for block in needs.blocks]
         weights = dict.fromkeys(device_map.values(), 0)
-        for name, size in demand.weights.by_name.items():
+        for name, size in needs.weights.by_name.items():
             place = place_of(name, device_map)
             weights[self.gpus[0].index if place is None else place] += size
         for gpu in self.gpus:
-            footprint = demand.workload.footprint(context, gpu.capability)
+            footprint = needs.profiler.footprint(context, gpu.capability)
             caveats.update(footprint.caveats)
             own = [index for index, place in enumerate(places) if place == gpu.index]
             own_weights = weights.get(gpu.index, 0)
-            has_glue = gpu is self.gpus[0] or own_weights > sum(demand.weights.blocks[index] for index in own)
-            tally = Tally(footprint, has_glue, own)
-            names = tuple(demand.blocks[index].name for index in own)
-            room = available(gpu, self.options), reserve(gpu)
-            shares.append(Share(gpu.index, gpu.name, own_weights, tally.cache, demand.peak(tally), *room, names))
-        on_cpu = sum(size for name, size in demand.full_weights.by_name.items() if place_of(name, device_map) == "cpu")
-        return Layout(dict(device_map), tuple(shares), on_cpu, tuple(sorted(caveats)))
+            is_main = gpu is self.gpus[0] or own_weights > sum(needs.weights.blocks[index] for index in own)
+            usage = GpuUsage(footprint, is_main, own)
+            names = tuple(needs.blocks[index].name for index in own)
+            capacity = available(gpu, self.options), reserve(gpu)
+            allocations.append(
+                GpuAllocation(gpu.index, gpu.name, own_weights, usage.cache, needs.peak(usage), *capacity, names)
+            )
+        on_cpu = sum(size for name, size in needs.full_weights.by_name.items() if place_of(name, device_map) == "cpu")
+        return Layout(dict(device_map), tuple(allocations), on_cpu, tuple(sorted(caveats)))
 
     def longest_context(self, fitting: int, limit: int, device_map: DeviceMap | None = None) -> int:
-        """The longest context up to `limit` that was planned and found to fit, given one that does."""
+        """Search for the longest context up to `limit` that fits, starting from `fitting`, which does."""
 
         def fullness(context: int) -> float:
             return (self.measure(device_map, context) if device_map else self.lay_out(context)).fullness
 
         tried = [(fitting, fullness(fitting))]
         failing, guess = limit + 1, min(2 * max(fitting, 1024), limit)
-        for _ in range(_MOST_TRIES):
+        for _ in range(_MAX_TRIES):
             if not fitting < guess < failing:
                 break
             tried.append((guess, fullness(guess)))
@@ -103,11 +107,13 @@ class Site:
         return fitting
 
     def _split(self, context: int, count: int) -> Layout:
-        """The first `count` blocks on the GPUs, and the others on the CPU."""
-        demand, room = self.demand, [available(gpu, self.options) for gpu in self.gpus]
-        shares = Division(demand, self.gpus, room, context, count).shares()
-        places: DeviceMap = {block.name: "cpu" for block in demand.blocks}
+        """The layout with the first `count` blocks on the GPUs, and the others on the CPU."""
+        needs, capacity = self.needs, [available(gpu, self.options) for gpu in self.gpus]
+        blocks_by_gpu = Partitioner(needs, self.gpus, capacity, context, count).blocks_by_gpu()
+        places: DeviceMap = {block.name: "cpu" for block in needs.blocks}
         places |= {
-            demand.blocks[block].name: gpu.index for gpu, own in zip(self.gpus, shares, strict=True) for block in own
+            needs.blocks[block].name: gpu.index
+            for gpu, own in zip(self.gpus, blocks_by_gpu, strict=True)
+            for block in own
         }
-        return self.measure(complete_map(demand.model, places, self.gpus[0].index), context)
+        return self.measure(complete_map(needs.model, places, self.gpus[0].index), context)

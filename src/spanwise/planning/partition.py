@@ -1,4 +1,4 @@
-"""Splits a sequence of blocks into one contiguous run for each GPU, so that the fullest GPU is as empty as can be."""
+"""Splits a sequence of blocks into one contiguous range for each GPU, so that the fullest GPU is as empty as can be."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -8,9 +8,10 @@ Need = Callable[[int, int, int], float]
 
 
 def partition(blocks: int, capacities: Sequence[int], need: Need) -> list[range]:
-    """The runs that minimise the highest `need / capacity`.
+    """The ranges that minimise the highest `need / capacity`.
 
-    Every GPU after the first, which has the glue, gets a block, unless the blocks only fit with one left out.
+    The first GPU has the non-block modules, so it may get no block. Every other gets one, unless the blocks only fit
+    with a GPU left out.
     """
     last = len(capacities) - 1
 

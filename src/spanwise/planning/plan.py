@@ -4,14 +4,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from spanwise.findings import Finding
-from spanwise.planning.blocks import DeviceMap
+
+Place = int | str  # a GPU's index, or "cpu": the values of a transformers device map
+DeviceMap = dict[str, Place]
 
 VERSION = 1
 
 
 @dataclass(frozen=True)
-class Share:
-    """One GPU's part, in bytes. `available` is what is free on it, less `reserve`, and within `max_memory`."""
+class GpuAllocation:
+    """What a plan puts on one GPU, in bytes. `available` is its free memory less `reserve`, within `max_memory`."""
 
     index: int
     name: str
@@ -34,15 +36,16 @@ class Plan:
     dtype: str
     attention: str
     quantization: str | None
-    context: int
+    context: int  # the planned context: the tokens of each sequence that memory is reserved for
     batch: int
     images: int
     device_map: DeviceMap
-    gpus: tuple[Share, ...]
+    gpus: tuple[GpuAllocation, ...]
     cpu_weights: int = 0
     longest_context: int | None = None  # worked out only when no context was asked for
     reasons: dict[str, str] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
+    experts_kernel: str | None = None  # None where there is none to choose
 
     def as_dict(self) -> dict[str, Any]:
         """What `spanwise plan --json` prints."""

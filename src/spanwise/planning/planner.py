@@ -6,101 +6,110 @@ from functools import cache
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
+from spanwise.config import DEFAULT_CONTEXT
 from spanwise.findings import Finding, by_severity, raise_errors
-from spanwise.machine.gpus import Gpu
-from spanwise.options import DEFAULT_CONTEXT
+from spanwise.hardware.gpus import Gpu
 from spanwise.planning.checks import check_checkpoint, check_layout
-from spanwise.planning.choice import candidates, check_kernels
-from spanwise.planning.demand import Demand
-from spanwise.planning.layout import Layout, Site
+from spanwise.planning.experts import choose_experts_kernel
+from spanwise.planning.gpu_selection import candidates, check_kernels
+from spanwise.planning.layout import Layout, PlacementProblem
+from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.pipeline import split_points_for
 from spanwise.planning.plan import Plan
 from spanwise.planning.precision import choose_attention, choose_dtype
-from spanwise.planning.quantization import Quantization
 from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import remedies, too_large
-from spanwise.planning.samples import Samples
-from spanwise.planning.stages import seams_for
-from spanwise.planning.user_map import mend_map, parse_map
+from spanwise.planning.tracing.dummy_inputs import DummyInputs
+from spanwise.planning.user_map import parse_map, repair_map
+from spanwise.quantization.scheme import Quantization
 
-_NO_LIMIT = 131_072  # as far as the search goes for a model that states no limit
+_MAX_SEARCHED_CONTEXT = 131_072  # as far as the search goes for a model that states no limit
 
 
 class Planner:
     def __init__(self, checkpoint: Checkpoint, machine: Sequence[Gpu]) -> None:
         self._checkpoint, self._machine, self._options = checkpoint, machine, checkpoint.options
         options, limit = self._options, checkpoint.context_limit
-        self._context = options.context or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
+        self._planned_context = options.requested_context or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
         self._images = (1 if options.images is None else options.images) if checkpoint.takes_images else 0
-        self._samples = Samples(checkpoint, options.batch, self._images)
+        self._dummy_inputs = DummyInputs(checkpoint, options.batch, self._images)
         self._skeleton = cache(
             lambda dtype: checkpoint.skeleton(dtype, "eager" if options.attention == "eager" else None)
         )
-        self._demands: dict[tuple[str, str | None], Demand] = {}
+        self._needs_by_format: dict[tuple[str, str | None], MemoryNeeds] = {}
         self._model = self._skeleton(self._dtype(()))
         self._matches = match_weights(checkpoint, self._model)
         self._findings = list(check_checkpoint(checkpoint, self._model, self._matches))
 
-    def plan(self) -> tuple[Plan, Demand]:
-        site, layout = self._choose() if self._options.device_map is None else self._follow_map()
-        longest = self._stretch(site, layout)
-        if longest and longest > self._context and not self._keeps_split(site) and site.gpus:
-            layout = site.measure(site.lay_out(longest).device_map, self._context)  # a split that holds for both
-        if site.gpus or self._options.device_map is None:
-            self._findings += check_kernels(self._machine, site.gpus, self._options)
-        self._findings += check_layout(self._checkpoint, site, layout)
-        dtype = choose_dtype(self._checkpoint, site.gpus)
-        attention = choose_attention(self._options.attention, dtype.value, site.gpus)
+    def plan(self) -> tuple[Plan, MemoryNeeds]:
+        problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
+        longest = self._longest_context(problem, layout)
+        if longest and longest > self._planned_context and not self._keeps_split(problem) and problem.gpus:
+            # Take the split that also holds the longest context.
+            layout = problem.measure(problem.lay_out(longest).device_map, self._planned_context)
+        if problem.gpus or self._options.device_map is None:
+            self._findings += check_kernels(self._machine, problem.gpus, self._options)
+        self._findings += check_layout(self._checkpoint, problem, layout)
+        dtype = choose_dtype(self._checkpoint, problem.gpus)
+        attention = choose_attention(self._options.attention, dtype.value, problem.gpus)
         self._findings += (*dtype.findings, *attention.findings)
-        reasons = dict(placement_reasons(site, layout, self._context), dtype=dtype.reason, attention=attention.reason)
-        reasons.update(size_reasons(site, self._context, longest))
-        quantization = site.demand.quantization
+        reasons = dict(
+            placement_reasons(problem, layout, self._planned_context), dtype=dtype.reason, attention=attention.reason
+        )
+        experts_kernel = choose_experts_kernel(problem.needs.model, self._options)
+        reasons.update(size_reasons(problem, self._planned_context, longest, experts_kernel))
+        quantization = problem.needs.quantization
         plan = Plan(
             model=self._checkpoint.name,
             fits=not any(f.cause == "out-of-memory" and f.severity == "error" for f in self._findings),
             dtype=dtype.value,
             attention=attention.value,
             quantization=quantization.title if quantization else None,
-            context=self._context,
+            context=self._planned_context,
             batch=self._options.batch,
             images=self._images,
             device_map=layout.device_map,
-            gpus=layout.shares,
+            gpus=layout.allocations,
             cpu_weights=layout.cpu_weights,
             longest_context=longest,
             reasons=reasons,
             findings=by_severity(self._findings),
+            experts_kernel=experts_kernel,
         )
-        return plan, site.demand
+        return plan, problem.needs
 
-    def demand(self) -> Demand:
-        """On all the GPUs, for a rank that has been given its plan."""
-        return self._demand(self._machine, self._options.quantize)
+    def needs(self) -> MemoryNeeds:
+        """The model's needs on all the GPUs, for a pipeline's rank that has been given its plan."""
+        return self._needs(self._machine, self._options.quantize)
 
     def _dtype(self, gpus: Sequence[Gpu]) -> str:
         return choose_dtype(self._checkpoint, gpus).value
 
-    def _demand(self, gpus: Sequence[Gpu], quantize: str | None) -> Demand:
+    def _needs(self, gpus: Sequence[Gpu], quantize: str | None) -> MemoryNeeds:
         quantization = Quantization.of(self._checkpoint, quantize)
         if quantization and quantization.is_expanded(gpus):
             quantization = None
         key = self._dtype(gpus), quantization.title if quantization else None
-        if key not in self._demands:
+        if key not in self._needs_by_format:
             model = self._skeleton(key[0])
-            self._demands[key] = Demand(self._checkpoint, model, quantization, self._matches, self._samples)
-        return self._demands[key]
+            self._needs_by_format[key] = MemoryNeeds(
+                self._checkpoint, model, quantization, self._matches, self._dummy_inputs
+            )
+        return self._needs_by_format[key]
 
-    def _site(self, gpus: Sequence[Gpu], quantize: str | None) -> Site:
-        demand, stages = self._demand(gpus, quantize), gpus[-1].stage + 1 if gpus else 1
-        if stages > 1 and demand.seams is None:
+    def _problem(self, gpus: Sequence[Gpu], quantize: str | None) -> PlacementProblem:
+        needs, stages = self._needs(gpus, quantize), gpus[-1].stage + 1 if gpus else 1
+        if stages > 1 and needs.split_points is None:
             raise_errors(self._findings)  # damaged files would be taken for a model that can't be traced
-            demand.seams = seams_for(self._checkpoint, demand, stages, self._context)
-        return Site(demand, gpus, self._options)
+            needs.split_points = split_points_for(self._checkpoint, needs, stages, self._planned_context)
+        return PlacementProblem(needs, gpus, self._options)
 
-    def _on_cpu(self) -> tuple[Site, Layout]:
-        site = self._site((), self._options.quantize)
-        return site, Layout({"": "cpu"}, (), site.demand.weights.total)
+    def _on_cpu(self) -> tuple[PlacementProblem, Layout]:
+        problem = self._problem((), self._options.quantize)
+        return problem, Layout({"": "cpu"}, (), problem.needs.weights.total)
 
-    def _choose(self) -> tuple[Site, Layout]:
+    def _choose(self) -> tuple[PlacementProblem, Layout]:
+        """Try ever larger sets of GPUs, and take the first that the model fits on."""
         options = self._options
         choices = list(candidates(self._machine, options))
         if not choices:
@@ -109,42 +118,47 @@ class Planner:
             self._findings.append(Finding("gpu-missing", f"{why}: running on the CPU.", faster, "note"))
             return self._on_cpu()
         for gpus in choices:
-            site, last = self._site(gpus, options.quantize), gpus is choices[-1]
-            if last or sum(gpu.free for gpu in gpus) > site.demand.weights.total:
-                layout = site.lay_out(self._context, offload=options.offload and last)
+            problem, last = self._problem(gpus, options.quantize), gpus is choices[-1]
+            if last or sum(gpu.free for gpu in gpus) > problem.needs.weights.total:
+                layout = problem.lay_out(self._planned_context, offload=options.offload and last)
                 if layout.fits:
-                    return site, layout
-        spare = [gpu for gpu in self._machine if gpu not in site.gpus and gpu.has_kernels]
-        ways = remedies(site, self._context, spare, lambda quantize: self._site(site.gpus, quantize).demand)
-        self._findings.append(too_large(layout, self._context, list(ways)))
-        return site, layout
+                    return problem, layout
+        spare = [gpu for gpu in self._machine if gpu not in problem.gpus and gpu.has_kernels]
+        fixes = remedies(
+            problem, self._planned_context, spare, lambda quantize: self._problem(problem.gpus, quantize).needs
+        )
+        self._findings.append(too_large(layout, self._planned_context, list(fixes)))
+        return problem, layout
 
-    def _follow_map(self) -> tuple[Site, Layout]:
+    def _follow_map(self) -> tuple[PlacementProblem, Layout]:
+        """Use the user's device map, repaired where it must be."""
         given, notes = parse_map(self._options.device_map)
-        device_map, mends = mend_map(given, self._model, self._demand((), None).blocks)
-        self._findings += notes + mends
+        device_map, repairs = repair_map(given, self._model, self._needs((), None).blocks)
+        self._findings += notes + repairs
         indices = [place for place in dict.fromkeys(device_map.values()) if isinstance(place, int)]
         if not indices:
             return self._on_cpu()
         self._options = replace(self._options, gpus=indices)
-        site = self._site(next(candidates(self._machine, self._options)), self._options.quantize)
-        layout = site.measure(device_map, self._context)
+        problem = self._problem(next(candidates(self._machine, self._options)), self._options.quantize)
+        layout = problem.measure(device_map, self._planned_context)
         if not layout.fits:
-            ways = ["no device map, so that Spanwise chooses the split"] * site.lay_out(self._context).fits
-            self._findings.append(too_large(layout, self._context, ways))
-        return site, layout
+            fixes = ["no device map, so that Spanwise chooses the split"] * problem.lay_out(self._planned_context).fits
+            self._findings.append(too_large(layout, self._planned_context, fixes))
+        return problem, layout
 
-    def _stretch(self, site: Site, layout: Layout) -> int | None:
-        """With no context asked for, the longest that the chosen GPUs hold."""
-        if self._options.context or not layout.fits:
+    def _longest_context(self, problem: PlacementProblem, layout: Layout) -> int | None:
+        """If no context was requested, the longest that the chosen GPUs hold."""
+        if self._options.requested_context or not layout.fits:
             return None
-        limit = self._checkpoint.context_limit or _NO_LIMIT
-        if not site.gpus:
+        limit = self._checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
+        if not problem.gpus:
             return limit
-        if layout.cpu_weights or limit <= self._context:
-            return self._context
-        return site.longest_context(self._context, limit, layout.device_map if self._keeps_split(site) else None)
+        if layout.cpu_weights or limit <= self._planned_context:
+            return self._planned_context
+        return problem.longest_context(
+            self._planned_context, limit, layout.device_map if self._keeps_split(problem) else None
+        )
 
-    def _keeps_split(self, site: Site) -> bool:
-        """The user's, or a pipeline's, isn't changed for the sake of a longer context."""
-        return self._options.device_map is not None or site.demand.seams is not None
+    def _keeps_split(self, problem: PlacementProblem) -> bool:
+        """Whether the split must stay as it is for a longer context: a user's device map, or a pipeline's."""
+        return self._options.device_map is not None or problem.needs.split_points is not None

@@ -1,4 +1,4 @@
-"""The dtype and the attention kernel, which follow the GPUs."""
+"""Chooses the dtype and the attention kernel that the GPUs can run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.compat.kernels.routing import really_imports
+from spanwise.compat.stand_ins.routing import really_imports
 from spanwise.findings import Finding, listing
-from spanwise.machine.attention import AMPERE, flash_runs
-from spanwise.machine.gpus import Gpu
+from spanwise.hardware.attention import AMPERE, flash_runs
+from spanwise.hardware.gpus import Gpu
 
 # Model types, by prefix, whose activations go beyond float16's range.
 _OVERFLOWS = ("gemma2", "gemma3", "gemma4", "t5gemma", "glm4", "plamo2", "t5", "mt5", "umt5")
@@ -17,40 +17,42 @@ _MAY_OVERFLOW = ("qwen2",)
 
 
 @dataclass(frozen=True)
-class Choice:
+class Decision:
+    """An automatic choice, with its reason."""
+
     value: str
     reason: str
     findings: tuple[Finding, ...] = ()
 
 
-def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Choice:
-    asked, saved = checkpoint.options.dtype_name, checkpoint.dtype
+def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Decision:
+    asked, saved = checkpoint.options.dtype, checkpoint.dtype
     family = checkpoint.text_config.model_type
     old = listing(f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if gpu.capability < AMPERE)
     overflows = family.startswith(_OVERFLOWS) and saved != "float16"
     if asked == "bfloat16" and old:
         message = f"{old} can only emulate bfloat16: it is slow, and attention takes much more memory."
-        return Choice(asked, "as asked", (Finding("dtype-unsupported", message, "leave out the dtype", "warning"),))
+        return Decision(asked, "as asked", (Finding("dtype-unsupported", message, "leave out the dtype", "warning"),))
     if asked == "float16" and overflows:
         message = f"{family} models overflow in float16."
-        return Choice(asked, "as asked", (Finding("fp16-overflow", message, "leave out the dtype", "warning"),))
+        return Decision(asked, "as asked", (Finding("fp16-overflow", message, "leave out the dtype", "warning"),))
     if asked != "auto":
-        return Choice(asked, "as asked")
+        return Decision(asked, "as asked")
     if saved != "bfloat16" or not old:
-        return Choice(saved, "as saved")
+        return Decision(saved, "as saved")
     reason = f"saved in bfloat16, which {old} can't compute in"
     if overflows:
         message = f"{reason}, and {family} overflows in float16. float32 takes twice the memory, and is slower."
         warning = Finding("fp16-overflow", f"the model was {message}", "--quantize 8bit saves most of it", "warning")
-        return Choice("float32", f"{reason}; float16 would overflow", (warning,))
+        return Decision("float32", f"{reason}; float16 would overflow", (warning,))
     if family.startswith(_MAY_OVERFLOW):
         message = f"the model runs in float16, since it was {reason}. Some {family} models overflow in float16."
-        return Choice("float16", reason, (Finding("fp16-overflow", message, "if so, --dtype float32", "note"),))
-    return Choice("float16", reason)
+        return Decision("float16", reason, (Finding("fp16-overflow", message, "if so, --dtype float32", "note"),))
+    return Decision("float16", reason)
 
 
-def choose_attention(asked: str, dtype: str, gpus: Sequence[Gpu]) -> Choice:
-    """ "auto" leaves transformers on SDPA, which picks a kernel at each call, as the stand-ins do."""
+def choose_attention(asked: str, dtype: str, gpus: Sequence[Gpu]) -> Decision:
+    """With "auto", transformers uses SDPA, which picks a kernel at each call, as the stand-ins do."""
     flash = ", ".join(str(gpu.index) for gpu in gpus if flash_runs(gpu.capability, getattr(torch, dtype)))
     others = ", ".join(str(gpu.index) for gpu in gpus if not flash_runs(gpu.capability, getattr(torch, dtype)))
     kernels = [f"FlashAttention on GPU {flash}"] * bool(flash) + [f"SDPA's other kernels on GPU {others}"] * bool(
@@ -59,10 +61,10 @@ def choose_attention(asked: str, dtype: str, gpus: Sequence[Gpu]) -> Choice:
     each = "; ".join(kernels) or "SDPA on the CPU"
     if asked == "flash" and not flash:
         message = f"flash_attn needs an Ampere or newer GPU and a 16-bit dtype, so SDPA is used. The dtype is {dtype}."
-        return Choice("auto", each, (Finding("attention-unsupported", message, severity="warning"),))
+        return Decision("auto", each, (Finding("attention-unsupported", message, severity="warning"),))
     if asked == "flash" and not really_imports("flash_attn"):
         message = (
             "flash_attn is missing or fails to import, so SDPA is used. It has a FlashAttention kernel of its own."
         )
-        return Choice("auto", each, (Finding("attention-install", message, severity="warning"),))
-    return Choice(asked, each if asked in ("auto", "flash") else "as asked")
+        return Decision("auto", each, (Finding("attention-install", message, severity="warning"),))
+    return Decision(asked, each if asked in ("auto", "flash") else "as asked")

@@ -1,4 +1,4 @@
-"""A device map that a user wrote: checked, and mended where it can be."""
+"""Checks a device map that a user wrote, and repairs it where it can."""
 
 import re
 from collections import Counter
@@ -8,11 +8,13 @@ from typing import Any
 from torch import nn
 
 from spanwise.findings import Finding, listing, refusal
-from spanwise.planning.blocks import Block, DeviceMap, Place, join, named_tensors, place_of
+from spanwise.planning.blocks import Block, named_tensors, place_of
+from spanwise.planning.plan import DeviceMap, Place
+from spanwise.utils.dotted_names import join
 
 
 def parse_map(given: Any) -> tuple[DeviceMap, list[Finding]]:
-    """Devices as transformers spells them, all turned into an index or "cpu"."""
+    """Turn each device, however transformers would spell it, into a GPU's index or "cpu"."""
     entries = given if isinstance(given, Mapping) else {"": given}
     if not entries:
         raise refusal("device-map", "the device map is empty.")
@@ -34,24 +36,24 @@ def parse_map(given: Any) -> tuple[DeviceMap, list[Finding]]:
     return device_map, findings
 
 
-def mend_map(given: DeviceMap, model: Any, blocks: list[Block]) -> tuple[DeviceMap, list[Finding]]:
-    """A map with no overlap and no gap that cuts no block, as close to the given one as can be. Home comes first."""
+def repair_map(given: DeviceMap, model: Any, blocks: list[Block]) -> tuple[DeviceMap, list[Finding]]:
+    """The map nearest to the given one that has no overlap or gap and splits no block. The main device comes first."""
     findings = []
     tensors = dict(named_tensors(model))
     known = {name for name, _ in model.named_modules(remove_duplicate=False)} | set(tensors)
     given = {_current_name(name, known): place for name, place in given.items()}
-    if strangers := [name for name in given if name not in known]:
-        if len(strangers) == len(given):
-            message = f"the device map names nothing that this model has: {listing(strangers)}."
+    if unknown_names := [name for name in given if name not in known]:
+        if len(unknown_names) == len(given):
+            message = f"the device map names nothing that this model has: {listing(unknown_names)}."
             raise refusal("device-map", message, f"its blocks are called {listing(block.name for block in blocks)}")
-        message = f"the device map names what this model doesn't have, which is ignored: {listing(strangers)}."
+        message = f"the device map names what this model doesn't have, which is ignored: {listing(unknown_names)}."
         findings.append(Finding("device-map", message, severity="warning"))
         given = {name: place for name, place in given.items() if name in known}
 
-    home = _home(model, given)
+    main_device = _main_device(model, given)
     places: DeviceMap = {}
     cut, left_out = [], []
-    previous = home
+    previous = main_device
     for block in blocks:
         sizes: Counter[Place | None] = Counter()
         for name, tensor in named_tensors(block.module):
@@ -67,7 +69,7 @@ def mend_map(given: DeviceMap, model: Any, blocks: list[Block]) -> tuple[DeviceM
             place = place_of(name, given)
             if place is None and tensor not in owners:
                 left_out.append(name.rpartition(".")[0] or name)
-            places[name] = owners.setdefault(tensor, home if place is None else place)
+            places[name] = owners.setdefault(tensor, main_device if place is None else place)
 
     if cut:
         message = f"the device map cuts {listing(cut)} across devices. Each goes whole to where most of it was."
@@ -78,18 +80,18 @@ def mend_map(given: DeviceMap, model: Any, blocks: list[Block]) -> tuple[DeviceM
             "A block goes beside the one before it, and anything else beside the embedding."
         )
         findings.append(Finding("device-map", message, "add the missing entries", "warning"))
-    merged = _merged("", model, places, home)
-    return dict(sorted(merged.items(), key=lambda entry: entry[1] != home)), findings
+    merged = _merged("", model, places, main_device)
+    return dict(sorted(merged.items(), key=lambda entry: entry[1] != main_device)), findings
 
 
 def _current_name(name: str, known: set[str]) -> str:
-    """transformers 5 moved the parts of its vision models, and maps written before that have the old names."""
+    """Translate a name from before transformers 5, which moved the parts of its vision models."""
     spellings = (name, f"model.{name}", re.sub(r"^language_model\.model\b", "model.language_model", name))
     return next((spelling for spelling in spellings if spelling in known), name)
 
 
-def _home(model: Any, given: DeviceMap) -> Place:
-    """Where the embedding is, if that is a GPU. Otherwise the first GPU named."""
+def _main_device(model: Any, given: DeviceMap) -> Place:
+    """The embedding's device if that is a GPU, and otherwise the first GPU that the map names."""
     try:
         embedding = model.get_input_embeddings()
     except (AttributeError, NotImplementedError):
@@ -99,13 +101,13 @@ def _home(model: Any, given: DeviceMap) -> Place:
     return next((place for place in choices if isinstance(place, int)), "cpu")
 
 
-def _merged(path: str, module: nn.Module, places: DeviceMap, home: Place) -> DeviceMap:
-    """The fewest entries that say what `places`, which has blocks and single tensors, says of this module."""
+def _merged(path: str, module: nn.Module, places: DeviceMap, main_device: Place) -> DeviceMap:
+    """The fewest entries that place this module as `places` does, which has an entry for each block and tensor."""
     inside = {place for name, place in places.items() if not path or name == path or name.startswith(f"{path}.")}
     if len(inside) <= 1:
-        return {path: inside.pop() if inside else home}
+        return {path: inside.pop() if inside else main_device}
     entries = {join(path, name): places[join(path, name)] for name, _ in named_tensors(module, recurse=False)}
     for name, child in module._modules.items():
         if child is not None:
-            entries |= _merged(join(path, name), child, places, home)
+            entries |= _merged(join(path, name), child, places, main_device)
     return entries

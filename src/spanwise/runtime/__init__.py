@@ -1,1 +1,1 @@
-"""Carry out a plan on any `nn.Module`: placement, transfers and guards."""
+"""Carries out a plan on any `nn.Module`: loading, placement, transfers and guards."""

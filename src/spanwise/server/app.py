@@ -1,4 +1,4 @@
-"""Puts the routes together, and runs them until the server is told to stop."""
+"""Builds the FastAPI application, and runs it until the server is told to stop."""
 
 import ipaddress
 import signal
@@ -9,16 +9,16 @@ import uvicorn
 from fastapi import FastAPI
 
 from spanwise.findings import refusal
-from spanwise.server import cards, chat, completions, diagnosis, launches, monitoring, pages
+from spanwise.server import chat, completions, diagnostics, launches, model_cards, monitoring, pages
+from spanwise.server.app_state import AppState
+from spanwise.server.auth import AuthMiddleware
 from spanwise.server.errors import handle_errors
-from spanwise.server.gate import Gate
-from spanwise.server.site import Site
 
 DRAIN_SECONDS = 120
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
-    """Takes the port before the model loads, so that a mistake shows at once."""
+    """Open the port. This is done before the model loads, so that a mistake shows at once."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if api_key is None and not ipaddress.ip_address(address[0]).is_loopback:
@@ -31,21 +31,23 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def run(site: Site) -> None:
-    """On SIGTERM, Ctrl-C or `site.closing` it takes no more connections, and finishes the requests that it has."""
+def run(state: AppState) -> None:
+    """Serve until SIGTERM, Ctrl-C or `state.closing`, then finish the open requests."""
     app = FastAPI(openapi_url=None)
-    app.state.site = site
-    for routes in (chat, completions, cards, monitoring, launches, diagnosis, pages):
+    app.state.spanwise = state
+    for routes in (chat, completions, model_cards, monitoring, launches, diagnostics, pages):
         app.include_router(routes.router)
     handle_errors(app)
-    config = uvicorn.Config(Gate(app, site.api_key), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
+    config = uvicorn.Config(
+        AuthMiddleware(app, state.api_key), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS
+    )
     server = uvicorn.Server(config)
 
     def exit_when_told() -> None:
-        site.closing.wait()
+        state.closing.wait()
         server.should_exit = True
 
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again when it has drained
-        signal.signal(number, lambda *_: site.closing.set())
+        signal.signal(number, lambda *_: state.closing.set())
     threading.Thread(target=exit_when_told, daemon=True).start()
-    server.run([site.listener])
+    server.run([state.listener])

@@ -6,83 +6,68 @@ from typing import Any
 import fastapi
 from fastapi.concurrency import run_in_threadpool
 
-from spanwise.engine.messages import Logprob, Piece, Ready, Request
-from spanwise.findings import refusal
+from spanwise.engine.events import Logprob, TokenDelta
+from spanwise.engine.request import Request
+from spanwise.protocol.limits import check_image_count, check_length
+from spanwise.protocol.requests import ChatCompletionRequest, UnsupportedParameter
+from spanwise.protocol.tool_calls import split_tool_calls
+from spanwise.server.app_state import State
 from spanwise.server.pictures import picture_at
-from spanwise.server.replies import Form, Json, Reply
-from spanwise.server.schema import ChatCompletion, UnsupportedParameter
-from spanwise.server.site import ThisSite
-from spanwise.server.tools import split_tool_calls
+from spanwise.server.responses import Json, ResponseFormatter, ResponseWriter
 
 router = fastapi.APIRouter()
-_MOST_CHARACTERS_A_TOKEN = 64  # a prompt that is longer than this allows is refused without being tokenized
 
 
 @router.post("/v1/chat/completions")
-async def chat_completions(asked: ChatCompletion, request: fastapi.Request, site: ThisSite) -> fastapi.Response:
-    service = site.roster.find(asked.model)
-    model = service.model()
-    tools = asked.tools if asked.tools and asked.tool_choice != "none" else []
+async def chat_completions(body: ChatCompletionRequest, request: fastapi.Request, state: State) -> fastapi.Response:
+    served_model = state.registry.find(body.model)
+    model = served_model.require_loaded()
+    tools = body.tools if body.tools and body.tool_choice != "none" else []
     if tools and not model.takes_tools:
         raise UnsupportedParameter("tools", "can't be honoured: this model's chat template has no tools")
-    if asked.top_logprobs and not asked.logprobs:
+    if body.top_logprobs and not body.logprobs:
         raise UnsupportedParameter("top_logprobs", "needs logprobs to be true")
-    check_length(sum(len(message.text) for message in asked.messages), model)
-    check_image_count(sum(len(message.image_urls) for message in asked.messages), model)
+    check_length(sum(len(message.text) for message in body.messages), model)
+    check_image_count(sum(len(message.image_urls) for message in body.messages), model)
 
     messages = []
-    for message in asked.messages:
-        images = [await run_in_threadpool(picture_at, url, site.fetches_images) for url in message.image_urls]
-        messages.append(message.with_images(images))
-    arguments = asked.template_arguments | ({"tools": tools} if tools else {})
-    longest, logprobs = (
-        asked.max_completion_tokens or asked.max_tokens,
-        (asked.top_logprobs or 0) if asked.logprobs else None,
-    )
-    requests = [Request(tuple(messages), asked.sampling(n, longest, logprobs), arguments) for n in range(asked.n or 1)]
-    return await Reply(
-        service.submit(requests, bool(asked.stream)), _ChatForm(tools), asked, asked.model or service.name
-    ).send(request)
+    for message in body.messages:
+        images = [await run_in_threadpool(picture_at, url, state.fetches_images) for url in message.image_urls]
+        messages.append(message.to_message(images))
+    template_arguments = body.template_arguments | ({"tools": tools} if tools else {})
+    max_tokens = body.max_completion_tokens or body.max_tokens
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
+    requests = [
+        Request(tuple(messages), body.sampling_params(choice, max_tokens, logprobs), template_arguments)
+        for choice in range(body.n or 1)
+    ]
+    stream = served_model.submit(requests, bool(body.stream))
+    return await ResponseWriter(stream, _ChatFormatter(tools), body, body.model or served_model.name).send(request)
 
 
-def check_length(characters: int, model: Ready) -> None:
-    if characters > _MOST_CHARACTERS_A_TOKEN * model.context:
-        message = f"the prompt has {characters:,} characters, and the context holds {model.context:,} tokens."
-        raise refusal("context-overflow", message)
-
-
-def check_image_count(count: int, model: Ready) -> None:
-    if count and not model.most_images:
-        raise refusal("image", "this model takes no images.")
-    if count > model.most_images:
-        raise refusal(
-            "image", f"the prompt has {count} images, and the limit is {model.most_images}.", "raise --images"
-        )
-
-
-class _ChatForm(Form):
-    id_prefix, whole_name, chunk_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class _ChatFormatter(ResponseFormatter):
+    id_prefix, object_name, chunk_object_name = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, tools: list[dict[str, Any]]) -> None:
-        self._tools, self.holds_back = tools, bool(tools)
+        self._tools, self.needs_whole_text = tools, bool(tools)
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
 
-    def whole(self, pieces: Sequence[Piece], reason: str) -> Json:
-        choice = self.chunk(0, pieces, reason)
+    def whole(self, deltas: Sequence[TokenDelta], reason: str) -> Json:
+        choice = self.chunk(0, deltas, reason)
         return {"message": {"role": "assistant", **choice.pop("delta")}, **choice}
 
-    def chunk(self, index: int, pieces: Sequence[Piece], reason: str | None) -> Json:
-        text = "".join(piece.text for piece in pieces)
+    def chunk(self, index: int, deltas: Sequence[TokenDelta], reason: str | None) -> Json:
+        text = "".join(delta.text for delta in deltas)
         text, calls = split_tool_calls(text, self._tools) if self._tools else (text, [])
         delta: Json = {"content": text}
         if calls:
             delta = {"content": text or None, "tool_calls": [{"index": i, **call} for i, call in enumerate(calls)]}
         entries = [
-            _entry(piece.logprob) | {"top_logprobs": [*map(_entry, piece.logprob.alternatives)]}
-            for piece in pieces
-            if piece.logprob
+            _entry(delta.logprob) | {"top_logprobs": [*map(_entry, delta.logprob.alternatives)]}
+            for delta in deltas
+            if delta.logprob
         ]
         logprobs = {"content": entries} if entries else None
         return {"delta": delta, "logprobs": logprobs, "finish_reason": "tool_calls" if calls else reason}

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from spanwise.findings import Finding, SpanwiseError
-from spanwise.server.schema import UnsupportedParameter
+from spanwise.protocol.requests import UnsupportedParameter
 
 _STATUSES = {
     **dict.fromkeys(("usage", "context-overflow", "image", "chat-template", "token-range"), 400),
@@ -47,7 +47,7 @@ def error_response(findings: Sequence[Finding], status: int | None = None, **fie
 
 
 class AsciiJson(JSONResponse):
-    """For a reply that may quote a request or a file's name, either of which may hold half a surrogate pair."""
+    """JSON with non-ASCII text escaped: a quoted request or file name may hold half a surrogate pair."""
 
     def render(self, content: Any) -> bytes:
         return json.dumps(content).encode()

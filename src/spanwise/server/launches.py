@@ -6,40 +6,40 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Body, Response
 
 from spanwise.findings import SpanwiseError, by_severity, refusal
+from spanwise.server.app_state import AppState, State
 from spanwise.server.errors import AsciiJson, error_response
 from spanwise.server.launching.folders import Folder
 from spanwise.server.launching.launcher import Launch, Launcher
-from spanwise.server.launching.settings import Settings
+from spanwise.server.launching.settings import LaunchSettings
 from spanwise.server.names import uid_of
-from spanwise.server.service import Service
-from spanwise.server.site import Site, ThisSite
+from spanwise.server.served_model import ServedModel
 
 router = APIRouter(prefix="/api/models", default_response_class=AsciiJson)
-Chosen = Annotated[Settings, Body(default_factory=Settings)]
+Chosen = Annotated[LaunchSettings, Body(default_factory=LaunchSettings)]
 
 
 @router.get("")
-def models(site: ThisSite) -> dict[str, Any]:
-    if site.launcher is None:
-        listed = [{"uid": uid_of(each.name), "name": each.name} | _running(each) for each in site.roster]
+def models(state: State) -> dict[str, Any]:
+    if state.launcher is None:
+        listed = [{"uid": uid_of(each.name), "name": each.name} | _running(each) for each in state.registry]
         return {"can_launch": False, "models": listed}
-    folders, launches = site.launcher.folders(), dict(site.launcher.launches)
+    folders, launches = state.launcher.folders(), dict(state.launcher.launches)
     listed = [_entry(uid, folders.get(uid), launches.get(uid)) for uid in folders | launches]
     return {"can_launch": True, "models": listed}
 
 
 @router.post("/{uid}/plan", response_model=None)
-def plan(uid: str, settings: Chosen, site: ThisSite) -> dict[str, Any] | Response:
-    launcher = _launcher(site)
+def plan(uid: str, settings: Chosen, state: State) -> dict[str, Any] | Response:
+    launcher = _launcher(state)
     try:
-        return launcher.plan(uid, settings) | {"simulated": site.simulated is not None}
+        return launcher.plan(uid, settings) | {"simulated": state.simulated is not None}
     except SpanwiseError as error:
         return _refused(error)
 
 
 @router.post("/{uid}/launch", status_code=202, response_model=None)
-def launch(uid: str, settings: Chosen, site: ThisSite) -> dict[str, Any] | Response:
-    launcher = _launcher(site)
+def launch(uid: str, settings: Chosen, state: State) -> dict[str, Any] | Response:
+    launcher = _launcher(state)
     try:
         launcher.launch(uid, settings)
     except SpanwiseError as error:
@@ -48,20 +48,20 @@ def launch(uid: str, settings: Chosen, site: ThisSite) -> dict[str, Any] | Respo
 
 
 @router.post("/{uid}/stop")
-def stop(uid: str, site: ThisSite) -> dict[str, Any]:
-    launcher = _launcher(site)
+def stop(uid: str, state: State) -> dict[str, Any]:
+    launcher = _launcher(state)
     launcher.stop(uid)
     return _entry(uid, launcher.folders().get(uid), None)
 
 
-def _launcher(site: Site) -> Launcher:
-    if site.launcher is None:
+def _launcher(state: AppState) -> Launcher:
+    if state.launcher is None:
         raise refusal("usage", "this server runs one model.", "start it with --models-dir DIR to launch others")
-    return site.launcher
+    return state.launcher
 
 
 def _refused(error: SpanwiseError) -> Response:
-    """A model that can't run is no fault of the server's."""
+    """The response to a refusal: 422 if the model is what can't run, and otherwise the cause's usual status."""
     is_servers = error.findings[0].cause in ("usage", "model-missing", "worker-died", "unexpected")
     return error_response(error.findings, None if is_servers else 422)
 
@@ -74,17 +74,17 @@ def _entry(uid: str, folder: Folder | None, launch: Launch | None) -> dict[str, 
     if launch:
         failure = {"status": "failed", "findings": [*map(asdict, launch.refused)]}
         entry |= {"settings": launch.settings.chosen, "plan": launch.plan}
-        entry |= _running(launch.service) if launch.service else failure
+        entry |= _running(launch.served_model) if launch.served_model else failure
     return entry
 
 
-def _running(service: Service) -> dict[str, Any]:
-    engine = service.engine
+def _running(served_model: ServedModel) -> dict[str, Any]:
+    engine = served_model.engine
     findings = by_severity([*(engine.failure.findings if engine.failure else ()), *engine.notes])
-    entry: dict[str, Any] = {"status": service.status, "findings": [*map(asdict, findings)]}
-    if service.status in ("loading", "restarting"):
+    entry: dict[str, Any] = {"status": served_model.status, "findings": [*map(asdict, findings)]}
+    if served_model.status in ("loading", "restarting"):
         entry["progress"] = asdict(engine.progress)
-    if loaded := engine.model:
-        entry |= {"placement": loaded.placement, "context": loaded.context, "abilities": loaded.abilities}
-        entry["images"] = loaded.most_images
+    if loaded := engine.model_info:
+        entry |= {"placement": loaded.placement, "context": loaded.served_context, "abilities": loaded.abilities}
+        entry["images"] = loaded.max_images
     return entry

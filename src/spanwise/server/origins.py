@@ -1,4 +1,4 @@
-"""Tells the server's own page, and programs, from another site that is open in the user's browser."""
+"""Refuses requests that another site makes through the user's browser."""
 
 import ipaddress
 from urllib.parse import urlsplit
@@ -9,7 +9,7 @@ from spanwise.findings import Finding
 
 
 def foreign_origin(headers: Headers, has_key: bool) -> Finding | None:
-    """A browser says where a request comes from, and a page can't change that. A program says nothing."""
+    """A finding if the request comes from another site. Browsers send headers that say so; programs send none."""
     host, origin, site = headers.get("host", ""), headers.get("origin"), headers.get("sec-fetch-site")
     same = site in ("same-origin", "none") if site else origin in (None, f"http://{host}", f"https://{host}")
     if not same:
@@ -22,7 +22,7 @@ def foreign_origin(headers: Headers, has_key: bool) -> Finding | None:
 
 
 def _is_fixed(host: str) -> bool:
-    """Whether no site can make the name its own."""
+    """Whether the host is localhost or an IP address, which no other site can point at this server."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or bool(ipaddress.ip_address(name))

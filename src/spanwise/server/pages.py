@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import FileResponse
+from fastapi.responses import FileResponse, JSONResponse
+
+from spanwise.server.launching.settings import form_fields
 
 _FOLDER = Path(__file__).with_name("page")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -14,6 +16,7 @@ _HEADERS = {
     "Cache-Control": "no-cache",
 }
 FILES = {"/": _FOLDER / "index.html"} | {f"/page/{file.name}": file for file in _FOLDER.iterdir()}
+FORM = "/page/form.json"
 
 router = APIRouter()
 
@@ -21,6 +24,11 @@ router = APIRouter()
 @router.get("/")
 async def index() -> FileResponse:
     return await part("index.html")
+
+
+@router.get(FORM)
+async def form() -> JSONResponse:
+    return JSONResponse(form_fields(), headers=_HEADERS)
 
 
 @router.get("/page/{name}")

@@ -1,7 +1,5 @@
 """A picture's bytes from its URL. Only data URLs, unless the operator allows public addresses too."""
 
-import base64
-import binascii
 import http.client
 import ipaddress
 import socket
@@ -12,9 +10,10 @@ from contextlib import closing, suppress
 from urllib.parse import urljoin, urlsplit
 
 from spanwise.findings import SpanwiseError, refusal, summary
-from spanwise.units import MiB, format_size
+from spanwise.protocol.data_urls import from_data_url
+from spanwise.utils.units import MiB, format_size
 
-MOST_BYTES, MOST_SECONDS, MOST_REDIRECTS = 20 * MiB, 10.0, 3
+MAX_BYTES, MAX_SECONDS, MAX_REDIRECTS = 20 * MiB, 10.0, 3
 _PLAIN_IPV6 = ipaddress.ip_network("2000::/3")
 
 
@@ -26,7 +25,7 @@ def picture_at(url: str, may_fetch: bool) -> bytes:
             "image", "a picture must be a data URL.", "send data:image/png;base64,... or serve with --fetch-images"
         )
     try:
-        for _ in range(MOST_REDIRECTS + 1):
+        for _ in range(MAX_REDIRECTS + 1):
             found = _get(url)
             if isinstance(found, bytes):
                 return found
@@ -34,16 +33,6 @@ def picture_at(url: str, may_fetch: bool) -> bytes:
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise _unfetched(summary(error)) from error
     raise _unfetched("it redirects too often")
-
-
-def from_data_url(url: str) -> bytes:
-    header, _, data = url.partition(",")
-    try:
-        if header.lower().endswith(";base64"):
-            return base64.b64decode("".join(data.split()) + "==")
-    except (binascii.Error, ValueError):
-        pass
-    raise refusal("image", "a picture's data URL is not valid base64.")
 
 
 def is_public(address: str) -> bool:
@@ -54,7 +43,7 @@ def is_public(address: str) -> bool:
 
 
 def _get(url: str) -> bytes | str:
-    """The body, or where to look instead. It connects to the very address that it has checked."""
+    """Fetch a URL from the very address that was checked to be public. Returns the body, or a redirect's target."""
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise _unfetched("only http and https URLs are fetched")
@@ -62,8 +51,8 @@ def _get(url: str) -> bytes | str:
     addresses = [str(entry[4][0]) for entry in socket.getaddrinfo(parts.hostname, port, type=socket.SOCK_STREAM)]
     if not all(map(is_public, addresses)):
         raise _unfetched("its host has a private address")
-    with socket.create_connection((addresses[0], port), MOST_SECONDS) as plain, plain.dup() as handle:
-        deadline = threading.Timer(MOST_SECONDS, _hang_up, [handle])  # a timeout alone lets a server drip for ever
+    with socket.create_connection((addresses[0], port), MAX_SECONDS) as plain, plain.dup() as handle:
+        deadline = threading.Timer(MAX_SECONDS, _hang_up, [handle])  # a timeout alone lets a server drip for ever
         began = time.monotonic()
         deadline.start()
         try:
@@ -74,15 +63,15 @@ def _get(url: str) -> bytes | str:
                 )
                 connection.request("GET", (parts.path or "/") + (f"?{parts.query}" if parts.query else ""))
                 response = connection.getresponse()
-                body = response.read(MOST_BYTES + 1) if response.status == 200 else b""
-            if time.monotonic() - began >= MOST_SECONDS:
-                raise _unfetched(f"it took over {MOST_SECONDS:g} seconds")
+                body = response.read(MAX_BYTES + 1) if response.status == 200 else b""
+            if time.monotonic() - began >= MAX_SECONDS:
+                raise _unfetched(f"it took over {MAX_SECONDS:g} seconds")
         finally:
             deadline.cancel()
     if 300 <= response.status < 400 and (location := response.getheader("Location")):
         return location
-    if response.status != 200 or len(body) > MOST_BYTES:
-        raise _unfetched(f"it is over {format_size(MOST_BYTES)}" if body else f"its server answered {response.status}")
+    if response.status != 200 or len(body) > MAX_BYTES:
+        raise _unfetched(f"it is over {format_size(MAX_BYTES)}" if body else f"its server answered {response.status}")
     return body
 
 

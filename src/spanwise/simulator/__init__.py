@@ -1,1 +1,1 @@
-"""Virtual GPUs and their faults, standing behind `torch.cuda` and NVML."""
+"""Virtual GPUs and their faults, behind `torch.cuda` and NVML."""

@@ -1,4 +1,4 @@
-"""`torch.cuda`, answering for the rig."""
+"""`torch.cuda`'s functions, for virtual GPUs."""
 
 import importlib
 import time
@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
-from spanwise.patching import patched
 from spanwise.simulator import memory
 from spanwise.simulator.nvml import uuid_of
 from spanwise.simulator.rig import Rig
-from spanwise.torch_internals import StandIn
+from spanwise.utils.scoped import patched
+from spanwise.utils.torch_internals import FunctionProxy
 
 _FACTORIES = ("empty", "empty_like", "full", "ones", "tensor", "zeros")
 
 
 @contextmanager
 def described_gpus(rig: Rig) -> Iterator[None]:
-    """What can be asked about the GPUs without putting a tensor on one. Any build of PyTorch will do."""
+    """Patch the queries that put no tensor on a GPU. These work on any build of PyTorch."""
 
     def properties(device: Any = None) -> SimpleNamespace:
         index = rig.index(device)
@@ -66,7 +66,7 @@ def described_gpus(rig: Rig) -> Iterator[None]:
 
 @contextmanager
 def usable_gpus(rig: Rig) -> Iterator[None]:
-    """The rest of `torch.cuda`: the current device, memory statistics, streams and random state."""
+    """Patch the rest of `torch.cuda`: the current device, memory statistics, streams and random state."""
 
     if torch.__version__ < "2.9":  # at import, its compiler insists on the real classes for streams and events
         importlib.import_module("torch._dynamo")
@@ -144,12 +144,14 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
         stack.enter_context(
             patched(torch, Event=_Event, Generator=_Generator, _use_cudnn_rnn_flatten_weight=lambda: False)
         )
-        stack.enter_context(patched(torch, **{name: StandIn(getattr(torch, name), _unpinned) for name in _FACTORIES}))
+        stack.enter_context(
+            patched(torch, **{name: FunctionProxy(getattr(torch, name), _unpinned) for name in _FACTORIES})
+        )
         yield
 
 
 def _unpinned(factory: Any, *args: Any, pin_memory: bool = False, **kwargs: Any) -> torch.Tensor:
-    """Pinning host memory takes a driver, and changes nothing but speed."""
+    """Ignore `pin_memory`, which needs a driver and changes nothing but speed."""
     return factory(*args, **kwargs)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from spanwise.patching import patched
 from spanwise.simulator.kernels import Kernels
 from spanwise.simulator.rig import Rig
+from spanwise.utils.scoped import patched
 
 _KEYS_WITH_KERNELS = ("CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
 # Composite ops that choose their parts by device. Taken whole, they compute what the CPU computes.

@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 
-from spanwise.compat.kernels import flash
+from spanwise.compat.stand_ins import flash
 from spanwise.simulator.rig import Rig
 
 _VERSION = "2.6.3"
 _FILES = {
     "flash_attn/__init__.py": f"from .flash_attn_interface import *\n__version__ = {_VERSION!r}\n",
     "flash_attn/flash_attn_interface.py": f"from {__name__} import KERNELS as _KERNELS\nglobals().update(_KERNELS)\n",
-    "flash_attn/bert_padding.py": "from spanwise.compat.kernels.padding import *\n",
+    "flash_attn/bert_padding.py": "from spanwise.compat.stand_ins.padding import *\n",
     f"flash_attn-{_VERSION}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: flash_attn\nVersion: {_VERSION}\n",
     f"flash_attn-{_VERSION}.dist-info/top_level.txt": "flash_attn\n",
 }
@@ -48,8 +48,8 @@ KERNELS = {name: _kernel(getattr(flash, name)) for name in flash.__all__}
 @contextmanager
 def installed_flash_attn(rig: Rig) -> Iterator[None]:
     """Real files with real metadata, because that is what libraries look for."""
-    folder = Path(rig.setup.scratch, "packages")
-    if rig.setup.claim("flash_attn"):
+    folder = Path(rig.config.scratch, "packages")
+    if rig.config.claim("flash_attn"):
         for name, text in _FILES.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text)

@@ -4,16 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spanwise.machine.attention import sdpa_scratch
+from spanwise.hardware.attention import sdpa_scratch
 from spanwise.simulator import links, memory
 from spanwise.simulator.memory import CPU
 from spanwise.simulator.rig import Rig
+from spanwise.utils.nested import SEQUENCES, map_leaves
 
 Kernel = Callable[..., Any]
 _EVERY_CPU_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
@@ -30,7 +32,7 @@ _FATAL_LOOKUP, _FEW_IDS = 4, 32
 
 
 class _Operands:
-    """The tensors of one call, taken down to the host for the CPU's kernel, and its results brought back."""
+    """Converts one op's tensors to their CPU aliases, and the CPU kernel's results back to the virtual GPU."""
 
     def __init__(self, rig: Rig, may_be_on_host: Sequence[Any]) -> None:
         self._rig = rig
@@ -38,11 +40,7 @@ class _Operands:
         self._aliases: list[tuple[torch.Tensor, torch.Tensor]] = []
         self.devices: list[torch.device] = []
 
-    def lower(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return [self.lower(item) for item in value]
-        if not isinstance(value, torch.Tensor):
-            return value
+    def to_host(self, value: torch.Tensor) -> torch.Tensor:
         if not value.is_cuda and (value.dim() == 0 or any(value is other for other in self._may_be_on_host)):
             return value
         if value.device not in self.devices:
@@ -53,11 +51,7 @@ class _Operands:
         self._aliases.append((value, alias))
         return alias
 
-    def lift(self, value: Any, index: int) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)(self.lift(item, index) for item in value)
-        if not isinstance(value, torch.Tensor):
-            return value
+    def to_gpu(self, index: int, value: torch.Tensor) -> torch.Tensor:
         for tensor, alias in self._aliases:
             if value is alias:
                 memory.follow(self._rig, tensor, alias)
@@ -107,8 +101,7 @@ class Kernels:
     def _compute(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         name = op._opname
         operands = _Operands(self.rig, may_be_on_host=args[1] if name in _INDEXING else ())
-        host_args = [operands.lower(value) for value in args]
-        host_kwargs = {key: operands.lower(value) for key, value in kwargs.items()}
+        host_args, host_kwargs = map_leaves((args, kwargs), operands.to_host, within=(tuple, list, dict))
         device = kwargs.get("device")
         if device is None:
             if len(operands.devices) > 1:
@@ -121,7 +114,11 @@ class Kernels:
         except (IndexError, RuntimeError) as error:
             self._assert_on_device(name, str(error))
             raise
-        return operands.lift(result, self.rig.index(device)) if device.type == "cuda" else result
+        return (
+            map_leaves(result, partial(operands.to_gpu, self.rig.index(device)), within=SEQUENCES)
+            if device.type == "cuda"
+            else result
+        )
 
     def _assert_on_device(self, name: str, complaint: str) -> None:
         """Values that the CPU rejects with an exception trip an assertion inside a CUDA kernel."""
@@ -151,7 +148,7 @@ class Kernels:
         return memory.on_gpu(memory.adopt(self.rig, device.index, result.untyped_storage()), result)
 
     def _empty(self, op: Any, size: list[int], **options: Any) -> torch.Tensor:
-        """Asks the card first: the host may have less memory than a request that should fail on the GPU."""
+        """Check the card's memory first: the host may have less than a request that should fail on the GPU."""
         wanted = torch.empty(size, dtype=options.get("dtype"), device="meta").nbytes
         self.rig.require(self.rig.index(options["device"]), wanted)
         return self._compute(op, size, **options)
@@ -179,12 +176,12 @@ class Kernels:
     def _embedding(self, op: Any, table: torch.Tensor, ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if "device-assert" in self.rig.faults and ids.numel() <= _FEW_IDS:
             self._lookups[table.data_ptr()] += 1
-            if self._lookups[table.data_ptr()] == _FATAL_LOOKUP and self.rig.setup.claim("device-assert"):
+            if self._lookups[table.data_ptr()] == _FATAL_LOOKUP and self.rig.config.claim("device-assert"):
                 self.rig.fail_assertion(*_SELECT_ASSERT)
         return self._compute(op, table, ids, *args, **kwargs)
 
     def _attention(self, op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Charges the memory of the kernel that this card would use."""
+        """Run SDPA, and count the scratch memory of the kernel that this card would use."""
         # A choice among CUDA's kernels may leave the CPU none.
         with nullcontext() if torch.backends.cuda.math_sdp_enabled() else sdpa_kernel(_EVERY_CPU_KERNEL):
             result = self._compute(op, query, *args, **kwargs)

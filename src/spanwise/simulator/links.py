@@ -3,7 +3,7 @@
 import torch
 
 from spanwise.simulator.rig import Rig
-from spanwise.units import KiB
+from spanwise.utils.units import KiB
 
 LARGE_COPY = 256 * KiB
 FLAKY_SHARE = 0.1

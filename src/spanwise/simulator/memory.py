@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from spanwise.simulator.rig import Rig
-from spanwise.torch_internals import allocation_size
+from spanwise.utils.torch_internals import allocation_size
 
 CPU = torch.device("cpu")
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 
 
-class Allocation:
-    """Rides on a GPU storage: keeps its bytes alive, and counts them against the card until it is dropped."""
+class HostBacking:
+    """The host memory behind a virtual GPU's storage, which counts against the card until it is collected."""
 
     size = 0
 
@@ -35,7 +35,7 @@ def adopt(rig: Rig, index: int, host: torch.UntypedStorage) -> torch.UntypedStor
     storage: Any = torch._C._construct_storage_from_data_pointer(
         host.data_ptr(), torch.device("cuda", index), host.nbytes()
     )
-    storage.allocation = Allocation(rig, index, host)
+    storage.backing = HostBacking(rig, index, host)
     return storage
 
 
@@ -55,7 +55,7 @@ def on_gpu(storage: torch.UntypedStorage, like: torch.Tensor) -> torch.Tensor:
 
 def host_storage(storage: Any) -> torch.UntypedStorage:
     try:
-        return storage.allocation.host
+        return storage.backing.host
     except AttributeError:
         raise RuntimeError("A tensor on a real GPU can't be used inside spanwise.simulate().") from None
 

@@ -1,4 +1,4 @@
-"""NVML, answering for the rig. A handle is the GPU's index."""
+"""NVML's functions, for virtual GPUs. A handle is the GPU's index."""
 
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pynvml
 import torch
 
-from spanwise.patching import patched
 from spanwise.simulator.rig import Rig
+from spanwise.utils.scoped import patched
 
 
 def uuid_of(index: int) -> str:

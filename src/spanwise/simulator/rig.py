@@ -8,8 +8,8 @@ from typing import NoReturn
 
 import torch
 
-from spanwise.simulator.setup import Setup
-from spanwise.units import format_size
+from spanwise.simulator.config import SimulatorConfig
+from spanwise.utils.units import format_size
 
 _CudaError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 
@@ -25,10 +25,10 @@ class Rig:
     `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
     """
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup = setup
-        self.cards = setup.cards
-        self.faults = frozenset(setup.faults)
+    def __init__(self, config: SimulatorConfig) -> None:
+        self.config = config
+        self.cards = config.cards
+        self.faults = frozenset(config.faults)
         self.copies: Counter[tuple[str, str]] = Counter()
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)

@@ -8,13 +8,14 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from spanwise.findings import refusal
-from spanwise.patching import SharedPatch, environment
+from spanwise.patches.base import SharedPatch
+from spanwise.simulator.config import SimulatorConfig
 from spanwise.simulator.cuda_api import described_gpus, usable_gpus
 from spanwise.simulator.dispatch import virtual_kernels
 from spanwise.simulator.flash_attn import installed_flash_attn
 from spanwise.simulator.nvml import virtual_nvml
 from spanwise.simulator.rig import Rig
-from spanwise.simulator.setup import Setup
+from spanwise.utils.scoped import scoped_environ
 
 _CACHING_MODULES = (
     "accelerate.utils.environment",
@@ -34,12 +35,12 @@ def simulate(hardware: str, faults: Iterable[str] = (), *, flash_attn: bool = Fa
     Their arithmetic is the CPU's. Tensors on them can't be used after the block. With `flash_attn`, that package
     seems to be installed.
     """
-    with Setup.parse(hardware, faults, flash_attn).exported() as setup, running(setup) as rig:
+    with SimulatorConfig.parse(hardware, faults, flash_attn).exported() as config, running(config) as rig:
         yield rig
 
 
 @contextmanager
-def running(setup: Setup) -> Iterator[Rig]:
+def running(config: SimulatorConfig) -> Iterator[Rig]:
     if torch.version.cuda is None or sys.platform != "linux":
         raise refusal(
             "simulator",
@@ -47,28 +48,28 @@ def running(setup: Setup) -> Iterator[Rig]:
             f"this is {torch.__version__} on {sys.platform}.",
             "pip install --force-reinstall torch torchvision  # the default build on Linux",
         )
-    interpreted = environment({"TRITON_INTERPRET": "1"})  # Triton's kernels then run on the CPU
-    with describing(setup) as rig, usable_gpus(rig), virtual_kernels(rig), interpreted, SharedPatch.scope():
+    interpreted = scoped_environ({"TRITON_INTERPRET": "1"})  # Triton's kernels then run on the CPU
+    with describing(config) as rig, usable_gpus(rig), virtual_kernels(rig), interpreted, SharedPatch.scope():
         yield rig
 
 
 @contextmanager
-def describing(setup: Setup) -> Iterator[Rig]:
+def describing(config: SimulatorConfig) -> Iterator[Rig]:
     """GPUs that can be planned for but hold no tensors."""
     if not _running.acquire(blocking=False):
         raise refusal("simulator", "a simulation is already running in this process.", "end it before the next")
-    rig = Rig(setup)
+    rig = Rig(config)
     try:
-        _forget_the_machine()
-        with described_gpus(rig), virtual_nvml(rig), installed_flash_attn(rig) if setup.flash_attn else nullcontext():
+        _clear_library_caches()
+        with described_gpus(rig), virtual_nvml(rig), installed_flash_attn(rig) if config.flash_attn else nullcontext():
             yield rig
     finally:
         rig.ended.set()
-        _forget_the_machine()
+        _clear_library_caches()
         _running.release()
 
 
-def _forget_the_machine() -> None:
+def _clear_library_caches() -> None:
     """Clear what libraries have cached: answers about the GPUs, and tables that they have put on one."""
     for name in _CACHING_MODULES:
         for value in list(getattr(sys.modules.get(name), "__dict__", {}).values()):

@@ -8,7 +8,7 @@ from spanwise.compat.families.family import Family, Turn
 
 
 class CogVlm(Family):
-    most_images = 1
+    max_images = 1
 
     def __init__(self, model_class: Any, config: Any, tokenizer: Any) -> None:
         self._build, self._config, self._tokenizer = model_class.build_conversation_input_ids, config, tokenizer

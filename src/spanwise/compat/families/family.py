@@ -1,4 +1,4 @@
-"""What the planner and the engine need of a family."""
+"""The interface of a family: a kind of vision model that has no processor, so that Spanwise must build its prompts."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ class Turn:
 
 
 class Family(ABC):
-    most_images: int | None = None
+    max_images: int | None = None
     stop: tuple[str, ...] = ()
     placeholders: tuple[str, ...] = ()  # text that stands for a picture
 
     @abstractmethod
     def encode(self, system: str | None, turns: Sequence[Turn]) -> dict[str, Any]:
-        """The arguments of the model's `generate`. Turns alternate, and both the first and the last are the user's."""
+        """Build the arguments of the model's `generate`. Turns alternate, starting and ending with the user's."""
 
     def prepare(self, model: Any) -> None:  # noqa: B027 (most families need nothing)
         """Do to the model whatever its own `chat` does before it calls `generate`."""

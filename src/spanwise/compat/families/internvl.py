@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from PIL.Image import Image, Resampling
-from torchvision.transforms.functional import normalize, to_tensor
 
 from spanwise.compat.families.family import Family, Turn
 
@@ -22,7 +21,7 @@ class InternVl(Family):
         self._new_conversation = sys.modules[model_class.__module__].get_conv_template
         self._side = config.force_image_size or config.vision_config.image_size
         self._tokens_per_tile = int((self._side // config.vision_config.patch_size * config.downsample_ratio) ** 2)
-        self.most_tiles = max_tiles or getattr(config, "max_dynamic_patch", 12)
+        self.max_tiles = max_tiles or getattr(config, "max_dynamic_patch", 12)
         self.stop = (self._new_conversation(config.template).sep.strip(),)
 
     def prepare(self, model: Any) -> None:
@@ -43,13 +42,15 @@ class InternVl(Family):
         encoded = self._tokenizer(conversation.get_prompt(), return_tensors="pt")
         inputs = {name: encoded[name] for name in ("input_ids", "attention_mask")}
         if tiles:
+            from torchvision.transforms.functional import normalize, to_tensor
+
             inputs["pixel_values"] = normalize(torch.stack([to_tensor(tile) for tile in tiles]), _MEAN, _DEVIATION)
         return inputs
 
     def _tiles(self, image: Image) -> list[Image]:
-        """Row by row, and then the whole picture once more if it was cut."""
+        """A picture's tiles row by row, followed by a thumbnail if there are several."""
         side = self._side
-        across, down = tile_grid(*image.size, side, self.most_tiles)
+        across, down = tile_grid(*image.size, side, self.max_tiles)
         sheet = image.resize((across * side, down * side), Resampling.BICUBIC)
         corners = [(x * side, y * side) for y in range(down) for x in range(across)]
         tiles = [sheet.crop((left, top, left + side, top + side)) for left, top in corners]
@@ -57,7 +58,7 @@ class InternVl(Family):
 
 
 def tile_grid(width: int, height: int, side: int, most: int) -> tuple[int, int]:
-    """The grid nearest in shape. Of several, the largest that the picture would at least half fill."""
+    """The grid nearest the picture in aspect ratio. Of several, the largest that it would at least half fill."""
     grids = [(across, down) for across in range(1, most + 1) for down in range(1, most // across + 1)]
     misfit = {grid: abs(width / height - grid[0] / grid[1]) for grid in grids}
     nearest = sorted((grid for grid in grids if misfit[grid] == min(misfit.values())), key=lambda g: g[0] * g[1])

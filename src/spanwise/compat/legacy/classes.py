@@ -1,21 +1,11 @@
-"""Finding the classes that a model brings, and wrapping their methods."""
+"""Tools for inspecting a model's own classes and wrapping their methods."""
 
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
-from weakref import WeakSet
-
-from spanwise.patching import patched
-
-_LIBRARIES = ("transformers", "torch", "bitsandbytes", "peft", "timm", "accelerate", "builtins")
-_adapted: WeakSet[type] = WeakSet()
-
-
-def is_foreign(cls: type) -> bool:
-    return cls.__module__.partition(".")[0] not in _LIBRARIES
 
 
 def extends_a_native_model(cls: type) -> bool:
@@ -28,30 +18,8 @@ def source_mentions(cls: type, word: str) -> bool:
     return False
 
 
-@contextmanager
-def adapted_subclasses(base: Any, adapt: Callable[[Any], None]) -> Iterator[None]:
-    """Call `adapt` once on each foreign subclass of `base`, whether it exists already or is defined in the block."""
-
-    def visit(cls: Any) -> None:
-        if is_foreign(cls) and cls not in _adapted:
-            _adapted.add(cls)
-            adapt(cls)
-        for subclass in cls.__subclasses__():
-            visit(subclass)
-
-    own = vars(base).get("__init_subclass__")
-
-    def on_subclass(cls: type, *args: Any, **kwargs: Any) -> None:
-        (own.__get__(None, cls) if own else super(base, cls).__init_subclass__)(*args, **kwargs)
-        visit(cls)
-
-    visit(base)
-    with patched(base, __init_subclass__=classmethod(on_subclass)):
-        yield
-
-
 def around(cls: type, name: str) -> Callable[[Callable[..., Any]], None]:
-    """Decorates `wrapper(method, self, ...)`, and puts it in the place of that method on `cls`."""
+    """A decorator that replaces the method `name` of `cls` with `wrapper(original, self, ...)`."""
 
     def install(wrapper: Callable[..., Any]) -> None:
         found = inspect.getattr_static(cls, name)

@@ -1,9 +1,9 @@
-"""Configs, as transformers 4 had them."""
+"""Gives a model's own config classes the defaults that transformers 4 had."""
 
 from typing import Any
 
 from spanwise.compat.legacy.classes import extends_a_native_model, source_mentions
-from spanwise.versions import TRANSFORMERS_5
+from spanwise.utils.versions import TRANSFORMERS_5
 
 _DEFAULTS = {
     **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "decoder_start_token_id")),

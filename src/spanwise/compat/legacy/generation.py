@@ -1,4 +1,4 @@
-"""`generate()`, as transformers 4 drove it: the model's own hooks prepare each step, and its cache may be tuples."""
+"""Drives `generate()` as transformers 4 did: the model's own methods prepare each step, and its cache may be tuples."""
 
 import inspect
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from transformers import GenerationMixin
 
 from spanwise.compat.legacy.classes import accepted, around, extends_a_native_model
-from spanwise.versions import TRANSFORMERS_5, at_least
+from spanwise.utils.versions import TRANSFORMERS_5, at_least
 
 _NEWER_ARGUMENTS = ("next_sequence_length", "is_first_iteration")
 _STEP = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
@@ -36,13 +36,13 @@ def adapt_generation(cls: Any) -> None:
 
 
 def _extract_past(self: Any, outputs: Any, **older: Any) -> Any:
-    """Up to 4.41 it took `standardize_cache_format`, and gave the cache without its name."""
+    """`_extract_past_from_model_output`. Up to 4.41 it took `standardize_cache_format`, and returned only the cache."""
     cache = outputs.get(_CACHE)
     return cache if older else ("past_key_values", cache)
 
 
 def _restore_mask(prepare: Callable[..., Any], model: Any, settings: Any, step: dict[str, Any], *args: Any) -> Any:
-    """`generate()` drops a mask that has no zeros, but older hooks count positions by it."""
+    """Put back an attention mask of all ones, which `generate()` drops but older code counts positions by."""
     if step.get("attention_mask") is None and (length := getattr(settings, "_mask_length", None)):
         _, batch, _ = args
         rows = batch * max(settings.num_beams, settings.num_return_sequences)

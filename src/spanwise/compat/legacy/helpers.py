@@ -1,16 +1,13 @@
 """Names that transformers has removed and that models' own code still uses. Each is put back only if it is absent."""
 
 import importlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, TypedDict
 
 import torch
 import transformers
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase, modeling_rope_utils, pytorch_utils
+from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase, pytorch_utils
 
 from spanwise.findings import SpanwiseError, refusal
-from spanwise.patching import patched
 
 
 class LossKwargs(TypedDict, total=False):
@@ -60,8 +57,8 @@ def _plain_rope(config: Any, device: Any = None, *_: Any, **__: Any) -> tuple[to
     return 1 / config.rope_theta ** (torch.arange(0, size, 2, device=device).float() / size), 1.0
 
 
-class _RopeFunctions(dict[str, Any]):
-    """Answers to "default" without listing it: a listed one would override those of transformers' own models."""
+class RopeFunctions(dict[str, Any]):
+    """`ROPE_INIT_FUNCTIONS` with a hidden "default" entry. A listed one would override transformers' own models'."""
 
     def __missing__(self, name: str) -> Any:
         if name != "default":
@@ -69,7 +66,8 @@ class _RopeFunctions(dict[str, Any]):
         return _plain_rope
 
 
-def _removed() -> dict[Any, dict[str, Any]]:
+def removed_helpers() -> dict[Any, dict[str, Any]]:
+    """The names, by the module or class that had them."""
     availability = {
         **dict.fromkeys(("is_torch_fx_available", "is_torch_sdpa_available", "is_safetensors_available"), lambda: True),
         **dict.fromkeys(("is_tf_available", "is_flax_available"), lambda: False),
@@ -98,15 +96,3 @@ def _removed() -> dict[Any, dict[str, Any]]:
             "seen_tokens": property(lambda cache: cache.get_seq_length()),
         },
     }
-
-
-@contextmanager
-def restored_helpers() -> Iterator[None]:
-    with ExitStack() as stack:
-        for owner, helpers in _removed().items():
-            absent = {name: helper for name, helper in helpers.items() if not hasattr(owner, name)}
-            stack.enter_context(patched(owner, **absent))
-        stack.enter_context(
-            patched(modeling_rope_utils, ROPE_INIT_FUNCTIONS=_RopeFunctions(modeling_rope_utils.ROPE_INIT_FUNCTIONS))
-        )
-        yield

@@ -1,4 +1,4 @@
-"""What can't be mended: a failure in a model's own code becomes a finding, with a release that should work."""
+"""Turns an exception in a model's own code into a finding that names a transformers release to try."""
 
 import traceback
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Building and loading a model, as transformers 4 did it."""
+"""Constructs and loads a model's own classes as transformers 4 did."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -10,7 +10,7 @@ from torch import nn
 from spanwise.compat.legacy.classes import accepted, around
 from spanwise.compat.legacy.generation import adapt_generation
 from spanwise.compat.legacy.mismatch import explained_mismatch
-from spanwise.versions import TRANSFORMERS_5
+from spanwise.utils.versions import TRANSFORMERS_5
 
 
 def adapt_model(cls: Any) -> None:
@@ -42,7 +42,7 @@ def _construct(construct: Callable[..., None], model: Any, *args: Any, **kwargs:
 
 @contextmanager
 def _only_weights_on_meta() -> Iterator[None]:
-    """Constructors compute schedules and tables, which need real numbers. Parameters still take no memory."""
+    """Construct on the CPU, since constructors compute tables from real numbers, but keep parameters on `meta`."""
 
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
         if weight.is_meta or type(weight) is not nn.Parameter:
@@ -54,7 +54,7 @@ def _only_weights_on_meta() -> Iterator[None]:
 
 
 def _keep_buffers(replace: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
-    """transformers empties the buffers that no file has, and expects `_init_weights` to fill them again."""
+    """Keep the buffers that the constructor computed. transformers empties those that no file has."""
     computed = {name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if not buffer.is_meta}
     replace(*args, **kwargs)
     for name, buffer in computed.items():
@@ -65,7 +65,7 @@ def _keep_buffers(replace: Callable[..., None], model: Any, *args: Any, **kwargs
 
 
 def _tied_weights(expand: Callable[..., dict[str, str]], model: Any, *args: Any, **kwargs: Any) -> dict[str, str]:
-    """The head used to be tied through `get_output_embeddings`, and `_tied_weights_keys` was only a list."""
+    """Tie the head through `get_output_embeddings`, for code whose `_tied_weights_keys` is still a list."""
     if not isinstance(model._tied_weights_keys, dict):
         names = {module: name for name, module in model.named_modules()}
         has_own_head = type(model).get_output_embeddings.__module__ != "transformers.modeling_utils"

@@ -1,1 +1,1 @@
-"""Continuous batching: many sequences laid end to end in one forward call, over one pool of keys and values."""
+"""Continuous batching: the new tokens of many sequences are packed into one row, and share one KV cache."""

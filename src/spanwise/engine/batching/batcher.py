@@ -1,4 +1,4 @@
-"""The sequences that are in flight: letting one in, and taking all of them one step further."""
+"""The running sequences: gives them slots in the KV cache, and builds each step's batch from them."""
 
 import hashlib
 import math
@@ -13,122 +13,131 @@ import psutil
 import torch
 from torch import Tensor
 
-from spanwise.engine.batching.attention import Pool, Run
-from spanwise.engine.batching.lanes import Lanes
-from spanwise.engine.batching.packed import Chunk, PackedModel
-from spanwise.engine.batching.slots import Memory, Pictures, Slots, SlotTable
+from spanwise.engine.batching.attention import KVCache, QuerySpan
+from spanwise.engine.batching.executor import Executor
+from spanwise.engine.batching.model_runner import Chunk, ModelRunner
+from spanwise.engine.batching.slots import ImageSpan, PrefixEntry, SlotManager, Slots
 from spanwise.engine.batching.vision import embed_prompt
-from spanwise.engine.draft import Draft
+from spanwise.engine.sequence import Sequence
 from spanwise.engine.serial import model_inputs
 from spanwise.planning.plan import Plan
 
-MOST_SEQUENCES = 64  # in one step
-# Prompt tokens in one step: few while other answers wait on it, more when none does.
-SHARED_CHUNK, LONE_CHUNK = 256, 1024
-ANSWER_ROOM = 512  # tokens that an answer is given room for at a time
+MAX_SEQUENCES = 64  # in one step
+# Prefill tokens in one step: few while other sequences are decoding, more when none is.
+PREFILL_CHUNK, IDLE_PREFILL_CHUNK = 256, 1024
+DECODE_RESERVE = 512  # slots that a sequence is given at a time for tokens to come
 
 
 @dataclass(eq=False)
-class Sequence:
-    draft: Draft
+class RunningSequence:
+    """A sequence that has slots in the KV cache. The first `computed` of them hold keys and values."""
+
+    sequence: Sequence
     slots: Slots
     computed: int
-    pictures: Pictures
-    embeddings: Tensor | None = None  # of a prompt with pictures, on the CPU, until it has been read
+    image_span: ImageSpan
+    embeddings: Tensor | None = None  # of a prompt with pictures, on the CPU, until its prefill ends
     positions: Tensor | None = None
     in_flight: int = 0  # tokens after the computed ones, in steps that haven't finished
 
     @property
     def pending(self) -> int:
-        return len(self.draft.tokens) - self.computed - self.in_flight
+        """The tokens that are still to be put into a step: one when decoding, more during prefill."""
+        return len(self.sequence.tokens) - self.computed - self.in_flight
 
 
-Batch = list[tuple[Sequence, int]]  # with the number of tokens that each puts into a step
+Batch = list[tuple[RunningSequence, int]]  # with the number of tokens that each puts into a step
 
 
 class Batcher:
-    def __init__(self, model: Any, plan: Plan, context: int, contexts: int, lanes: Lanes) -> None:
-        """`contexts` is how many full contexts the pool should hold, if memory allows. Raises `Unbatchable`."""
-        self._model, self._packed, self._depth = model, PackedModel(model, context, lanes), lanes.depth
-        sizing = self._packed.trial_pool, context * contexts
-        size = min([_pool_size(plan, *sizing), *lanes.ask_others(_pool_size, *sizing)])
-        self._pool, self._table = Pool(size, self._packed.windows), SlotTable(size)
-        self._most_tokens = max(plan.context // lanes.depth, 1)  # in one step: what the plan has activations for
-        self._flights: deque[tuple[Batch, Callable[[], Tensor]]] = deque()
-        self.context = min(context, size)
-        self.running: list[Sequence] = []
+    def __init__(self, model: Any, plan: Plan, served_context: int, kv_cache_contexts: int, executor: Executor) -> None:
+        """Size the KV cache for `kv_cache_contexts` full contexts, if memory allows. Raises `Unbatchable`."""
+        self._model, self._runner, self._depth = model, ModelRunner(model, served_context, executor), executor.depth
+        sizing = self._runner.trial_cache, served_context * kv_cache_contexts
+        size = min([_kv_cache_size(plan, *sizing), *executor.collective_rpc(_kv_cache_size, *sizing)])
+        self._kv_cache, self._slots = KVCache(size, self._runner.windows), SlotManager(size)
+        self._max_tokens = max(plan.context // executor.depth, 1)  # in one step: what the plan has activations for
+        self._in_flight: deque[tuple[Batch, Callable[[], Tensor]]] = deque()
+        self.served_context = min(served_context, size)
+        self.running: list[RunningSequence] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self.running or self._flights)
+        return bool(self.running or self._in_flight)
 
-    def reserve(self, draft: Draft) -> Sequence | None:
-        """Room for a draft, or None if it has to wait. `admit` must follow."""
-        if len(self.running) >= min(MOST_SEQUENCES, self._most_tokens) * self._depth:
+    def reserve(self, sequence: Sequence) -> RunningSequence | None:
+        """Allocate a sequence's slots, sharing a cached prefix. None if it has to wait; otherwise call `admit` next."""
+        if len(self.running) >= min(MAX_SEQUENCES, self._max_tokens) * self._depth:
             return None
-        messages = () if isinstance(draft.request.prompt, str) else draft.request.prompt
+        messages = () if isinstance(sequence.request.prompt, str) else sequence.request.prompt
         images = [image for message in messages for image in message.images]
-        digests = tuple(hashlib.sha256(image).digest() for image in images[draft.prompt.dropped_images :])
-        memory = self._table.recall(draft.tokens, digests)
-        slots = self._table.take(memory.slots, _wanted(draft))
+        digests = tuple(hashlib.sha256(image).digest() for image in images[sequence.prompt.dropped_images :])
+        prefix = self._slots.match_prefix(sequence.tokens, digests)
+        slots = self._slots.allocate(prefix.slots, _slots_wanted(sequence))
         if slots is None:
             return None
-        known = len(memory.slots)
-        draft.reused = draft.reused if draft.written else known
-        seen = memory.pictures.digests == digests and known >= memory.pictures.end
-        self.running.append(Sequence(draft, slots, known, memory.pictures if seen else Pictures(digests, -1)))
+        known = len(prefix.slots)
+        sequence.cached_tokens = sequence.cached_tokens if sequence.num_generated else known
+        seen = prefix.image_span.digests == digests and known >= prefix.image_span.end
+        self.running.append(
+            RunningSequence(sequence, slots, known, prefix.image_span if seen else ImageSpan(digests, -1))
+        )
         return self.running[-1]
 
-    def admit(self, sequence: Sequence) -> None:
-        """Runs the vision tower, unless all the pictures are in the part that is reused."""
-        draft, digests = sequence.draft, sequence.pictures.digests
+    def admit(self, entry: RunningSequence) -> None:
+        """Run the vision tower on a sequence's pictures, unless they are all within its cached prefix."""
+        sequence, digests = entry.sequence, entry.image_span.digests
         if not digests:
-            sequence.pictures = Pictures()
-        elif sequence.pictures.end < 0:
-            embeddings, positions = embed_prompt(self._model, self._packed.model, model_inputs(self._model, draft))
-            rows = len(self._packed.model.get_input_embeddings().weight)
-            as_text = self._packed.embed([token if token < rows else 0 for token in draft.tokens])
-            length = len(embeddings)  # less than all, for an answer that was set aside
+            entry.image_span = ImageSpan()
+        elif entry.image_span.end < 0:
+            embeddings, positions = embed_prompt(self._model, self._runner.model, model_inputs(self._model, sequence))
+            rows = len(self._runner.model.get_input_embeddings().weight)
+            as_text = self._runner.embed([token if token < rows else 0 for token in sequence.tokens])
+            length = len(embeddings)  # only the prompt's, if the sequence was preempted while decoding
             end = int((embeddings != as_text[:length]).any(-1).nonzero().max()) + 1
-            sequence.pictures = Pictures(digests, end, int(positions.max()) + 1 - length)
-            later = torch.arange(length, len(as_text)).expand(len(positions), -1) + sequence.pictures.shift
-            sequence.embeddings = torch.cat([embeddings, as_text[length:]]).cpu()
-            sequence.positions = torch.cat([positions, later], dim=1)
+            entry.image_span = ImageSpan(digests, end, int(positions.max()) + 1 - length)
+            later = torch.arange(length, len(as_text)).expand(len(positions), -1) + entry.image_span.shift
+            entry.embeddings = torch.cat([embeddings, as_text[length:]]).cpu()
+            entry.positions = torch.cat([positions, later], dim=1)
 
-    def make_room(self) -> list[Draft]:
-        """For every answer's next token. If the pool is full, the newest are set aside, and returned to wait."""
-        set_aside = []
-        for sequence in list(self.running):
-            while sequence in self.running and len(sequence.slots) < len(sequence.draft.tokens):
-                more = self._table.take(sequence.slots[:0], _wanted(sequence.draft) - len(sequence.slots))
+    def reserve_decode_slots(self) -> list[Sequence]:
+        """Give each sequence a slot for its next token. If none is free, preempt the newest, and return those."""
+        preempted = []
+        for entry in list(self.running):
+            while entry in self.running and len(entry.slots) < len(entry.sequence.tokens):
+                more = self._slots.allocate(entry.slots[:0], _slots_wanted(entry.sequence) - len(entry.slots))
                 if more is None:
-                    set_aside.append(self.running[-1].draft)
-                    self.remove(self.running[-1], remember=True)
+                    preempted.append(self.running[-1].sequence)
+                    self.remove(self.running[-1], cache_prefix=True)
                 else:
-                    sequence.slots = np.concatenate([sequence.slots, more])
-        return set_aside
+                    entry.slots = np.concatenate([entry.slots, more])
+        return preempted
 
     def step(self) -> None:
-        """Starts a step, and finishes the oldest when no more can be started."""
+        """Start a forward pass. When as many are in flight as the executor allows, finish the oldest and sample."""
         if batch := self._next_batch():
-            self._flights.append((batch, self._packed.start(self._pool, [self._chunk(*entry) for entry in batch])))
+            self._in_flight.append(
+                (batch, self._runner.start(self._kv_cache, [self._chunk(*entry) for entry in batch]))
+            )
             for each, count in batch:
                 each.in_flight += count
-        if self._flights and (not batch or len(self._flights) == self._depth):
+        if self._in_flight and (not batch or len(self._in_flight) == self._depth):
             try:
-                self._finish(*self._flights.popleft())
+                self._finish(*self._in_flight.popleft())
             except Exception:
-                while self._flights:  # they may rest on what that one didn't write
+                while self._in_flight:  # later steps may need keys that the failed one didn't write
                     with suppress(Exception):
-                        self._flights.popleft()[1]()
+                        self._in_flight.popleft()[1]()
                 raise
 
     def _next_batch(self) -> Batch:
-        """An even part of the answers, so that the stages of a pipeline all have as much to do, and some prompt."""
-        answers = sum(each.pending + each.in_flight == 1 for each in self.running)
-        writing = [each for each in self.running if each.pending == 1][: math.ceil(max(answers, 1) / self._depth)]
-        batch = [(each, 1) for each in sorted(writing, key=lambda each: -each.computed)]
-        budget = min(SHARED_CHUNK if writing or self._depth > 1 else LONE_CHUNK, self._most_tokens - len(writing))
+        """Choose decoding sequences, an equal share for each pipeline stage, and then chunks of prefill."""
+        decodes = sum(each.pending + each.in_flight == 1 for each in self.running)
+        decoding = [each for each in self.running if each.pending == 1][: math.ceil(max(decodes, 1) / self._depth)]
+        batch = [(each, 1) for each in sorted(decoding, key=lambda each: -each.computed)]
+        budget = min(
+            PREFILL_CHUNK if decoding or self._depth > 1 else IDLE_PREFILL_CHUNK, self._max_tokens - len(decoding)
+        )
         for each in self.running:
             if each.pending > 1 and budget > 0:
                 batch.append((each, min(each.pending, budget)))
@@ -137,45 +146,50 @@ class Batcher:
 
     def _finish(self, batch: Batch, finish: Callable[[], Tensor]) -> None:
         logits = finish()
-        for (each, count), row, likeliest in zip(batch, logits, logits.argmax(-1).tolist(), strict=True):
+        for (each, count), row, argmax in zip(batch, logits, logits.argmax(-1).tolist(), strict=True):
             each.computed, each.in_flight = each.computed + count, each.in_flight - count
-            if each.computed == len(each.draft.tokens) and not each.draft.done and each in self.running:
+            if each.computed == len(each.sequence.tokens) and not each.sequence.done and each in self.running:
                 each.embeddings = each.positions = None
-                each.draft.advance(row, likeliest)
+                each.sequence.sample_next(row, argmax)
 
-    def remove(self, sequence: Sequence, remember: bool) -> None:
-        self.running.remove(sequence)
-        if remember and sequence.computed and sequence.pictures.end >= 0:
-            tokens = np.array(sequence.draft.tokens[: sequence.computed])
-            self._table.remember(Memory(tokens, sequence.slots[: sequence.computed], sequence.pictures))
-        self._table.release(sequence.slots)
+    def remove(self, entry: RunningSequence, cache_prefix: bool) -> None:
+        """Free a sequence's slots. With `cache_prefix`, its keys and values stay in the prefix cache."""
+        self.running.remove(entry)
+        if cache_prefix and entry.computed and entry.image_span.end >= 0:
+            tokens = np.array(entry.sequence.tokens[: entry.computed])
+            self._slots.cache_prefix(PrefixEntry(tokens, entry.slots[: entry.computed], entry.image_span))
+        self._slots.release(entry.slots)
 
-    def _chunk(self, sequence: Sequence, count: int) -> Chunk:
-        start = sequence.computed + sequence.in_flight
+    def _chunk(self, entry: RunningSequence, count: int) -> Chunk:
+        start = entry.computed + entry.in_flight
         stop = start + count
-        run, tokens = Run(sequence.slots[:stop], count), sequence.draft.tokens[start:stop]
-        if sequence.embeddings is None or sequence.positions is None:
-            return Chunk(run, tokens, torch.arange(start, stop)[None] + sequence.pictures.shift)
-        embeddings = sequence.embeddings[start:stop].to(self._packed.model.device)
-        return Chunk(run, tokens, sequence.positions[:, start:stop], embeddings)
+        span, tokens = QuerySpan(entry.slots[:stop], count), entry.sequence.tokens[start:stop]
+        if entry.embeddings is None or entry.positions is None:
+            return Chunk(span, tokens, torch.arange(start, stop)[None] + entry.image_span.shift)
+        embeddings = entry.embeddings[start:stop].to(self._runner.model.device)
+        return Chunk(span, tokens, entry.positions[:, start:stop], embeddings)
 
 
-def _wanted(draft: Draft) -> int:
-    """Slots for its tokens so far and some more. An answer's last token is never read, so it needs none."""
-    return len(draft.tokens) + min(draft.room - draft.written, ANSWER_ROOM) - 1
+def _slots_wanted(sequence: Sequence) -> int:
+    """Slots for a sequence's tokens and some to come. Its last token is never fed back, so it needs none."""
+    return len(sequence.tokens) + min(sequence.max_new_tokens - sequence.num_generated, DECODE_RESERVE) - 1
 
 
-def _pool_size(plan: Plan, trial: Pool, wanted: int) -> int:
-    """In tokens: what the plan leaves on the tightest device, and never less than the context that it planned for.
+def _kv_cache_size(plan: Plan, trial: KVCache, wanted: int) -> int:
+    """The slots that fit in what the plan leaves free on the fullest device, and at least the planned context.
 
-    Empties the trial's pool, which shows what a token takes.
+    The bytes of a slot are measured from `trial`, the start-up check's KV cache, which this then frees.
     """
     per_token: Counter[int] = Counter()
     for keys, values in trial.layers.values():
         size = keys[0].nbytes + values[0].nbytes
-        per_token[keys.get_device()] += size if keys.get_device() in per_token else 2 * size  # one layer's is gathered
+        # A device's first layer counts twice, since attention gathers a copy of one layer.
+        per_token[keys.get_device()] += size if keys.get_device() in per_token else 2 * size
     trial.layers.clear()
     spare = {-1: psutil.virtual_memory().available // 2}
-    spare |= {share.index: (share.available - share.weights - share.activations) * 19 // 20 for share in plan.gpus}
+    spare |= {
+        allocation.index: (allocation.available - allocation.weights - allocation.activations) * 19 // 20
+        for allocation in plan.gpus
+    }
     fitting = min((spare[device] // size for device, size in per_token.items()), default=wanted)
     return max(min(fitting, wanted), plan.context * plan.batch)

@@ -1,4 +1,4 @@
-"""Which places of the pool hold which tokens. Sequences that begin alike share theirs."""
+"""Allocates the KV cache's slots, and keeps the prefix cache, through which sequences that begin alike share slots."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -7,70 +7,73 @@ import numpy as np
 from numpy.typing import NDArray
 
 Slots = NDArray[np.int64]
-_MOST_REMEMBERED = 32
+TokenIds = NDArray[np.int64]
+_MAX_PREFIXES = 32
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """What a sequence's pictures have done to it, which its token ids don't show."""
+class ImageSpan:
+    """Which pictures a sequence has, and where. Their placeholder tokens alone wouldn't tell two pictures apart."""
 
     digests: tuple[bytes, ...] = ()
-    end: int = 0  # where the last one's tokens end
+    end: int = 0  # where the last one's tokens end; -1 until the vision tower has run
     shift: int = 0  # of positions after that, for models that give a picture fewer positions than tokens
 
 
 @dataclass(eq=False)
-class Memory:
-    """Tokens whose keys and values are in the pool."""
+class PrefixEntry:
+    """A finished or preempted sequence whose keys and values are still in the KV cache."""
 
-    tokens: Slots
+    tokens: TokenIds
     slots: Slots
-    pictures: Pictures
+    image_span: ImageSpan
 
 
-class SlotTable:
+class SlotManager:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._users = np.zeros(size, dtype=np.int32)
-        self._remembered: deque[Memory] = deque()  # the oldest first
+        self._ref_counts = np.zeros(size, dtype=np.int32)
+        self._prefixes: deque[PrefixEntry] = deque()  # the oldest first
 
-    def recall(self, tokens: list[int], digests: tuple[bytes, ...]) -> Memory:
-        """The longest beginning of `tokens` that has been computed already. The last token never is."""
+    def match_prefix(self, tokens: list[int], digests: tuple[bytes, ...]) -> PrefixEntry:
+        """The longest cached prefix of `tokens`. It never includes the last token, whose logits are needed."""
         wanted = np.array(tokens[:-1], dtype=np.int64)
-        best = Memory(wanted[:0], wanted[:0], Pictures())
-        for memory in self._remembered:
-            known = memory.pictures.digests
-            if known == digests[: len(known)] and (length := _common(memory.tokens, wanted)) > len(best.tokens):
-                best = Memory(wanted[:length], memory.slots[:length], memory.pictures)
+        best = PrefixEntry(wanted[:0], wanted[:0], ImageSpan())
+        for prefix in self._prefixes:
+            known = prefix.image_span.digests
+            if known == digests[: len(known)] and (length := _common(prefix.tokens, wanted)) > len(best.tokens):
+                best = PrefixEntry(wanted[:length], prefix.slots[:length], prefix.image_span)
         return best
 
-    def take(self, shared: Slots, total: int) -> Slots | None:
-        """`shared`, then free slots up to `total`. None if running sequences hold too many."""
-        self._users[shared] += 1
-        while len(free := np.flatnonzero(self._users == 0)) < total - len(shared):
-            if not self._remembered:
+    def allocate(self, shared: Slots, total: int) -> Slots | None:
+        """`shared`, then free slots up to `total`, evicting old prefixes if need be. None if too few are left."""
+        self._ref_counts[shared] += 1
+        while len(free := np.flatnonzero(self._ref_counts == 0)) < total - len(shared):
+            if not self._prefixes:
                 self.release(shared)
                 return None
-            self.release(self._remembered.popleft().slots)
+            self.release(self._prefixes.popleft().slots)
         fresh = free[: total - len(shared)]
-        self._users[fresh] = 1
+        self._ref_counts[fresh] = 1
         return np.concatenate([shared, fresh])
 
     def release(self, slots: Slots) -> None:
-        self._users[slots] -= 1
+        self._ref_counts[slots] -= 1
 
-    def remember(self, memory: Memory) -> None:
-        """Keep a sequence for a later turn, in place of any that it only continues."""
-        self._users[memory.slots] += 1
-        for older in list(self._remembered):
-            continued = older.pictures == memory.pictures and _common(older.tokens, memory.tokens) == len(older.tokens)
-            if continued or (len(self._remembered) >= _MOST_REMEMBERED and older is self._remembered[0]):
-                self._remembered.remove(older)
+    def cache_prefix(self, prefix: PrefixEntry) -> None:
+        """Add a sequence to the prefix cache, in place of any entry that it only continues."""
+        self._ref_counts[prefix.slots] += 1
+        for older in list(self._prefixes):
+            continued = older.image_span == prefix.image_span and _common(older.tokens, prefix.tokens) == len(
+                older.tokens
+            )
+            if continued or (len(self._prefixes) >= _MAX_PREFIXES and older is self._prefixes[0]):
+                self._prefixes.remove(older)
                 self.release(older.slots)
-        self._remembered.append(memory)
+        self._prefixes.append(prefix)
 
 
-def _common(first: Slots, second: Slots) -> int:
+def _common(first: TokenIds, second: TokenIds) -> int:
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

@@ -1,4 +1,4 @@
-"""What a prompt with pictures becomes on its way into the language model, caught from the model's own code."""
+"""Captures the embeddings that a model's own code makes of a prompt with pictures, before its language model runs."""
 
 from typing import Any
 
@@ -11,25 +11,25 @@ _UNDERSTOOD = frozenset({"inputs_embeds", "position_ids", "attention_mask", "cac
 _CACHES = frozenset({"cache", "past_key_values"})
 
 
-class _Caught(Exception):
+class _Captured(Exception):
     pass
 
 
 def embed_prompt(model: Any, language_model: Any, inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """Its embeddings, (tokens, width), and its positions, (1 or 3, tokens)."""
+    """The prompt's embeddings, (tokens, width), and its positions, (1 or 3, tokens)."""
 
-    def catch(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        raise _Caught(kwargs)
+    def capture(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        raise _Captured(kwargs)
 
     if "token_type_ids" in inputs:
         raise Unbatchable("it treats a picture's tokens differently from text")
     table = language_model.get_input_embeddings()
     decoder = next(module for module in language_model.modules() if table in module.children())
     try:
-        with decoder.register_forward_pre_hook(catch, with_kwargs=True):
+        with decoder.register_forward_pre_hook(capture, with_kwargs=True):
             model.generate(**inputs, max_new_tokens=1, do_sample=False, num_beams=1)
-    except _Caught as caught:
-        given = caught.args[0]
+    except _Captured as captured:
+        given = captured.args[0]
     else:
         given = {}
     embeddings, mask, length = given.get("inputs_embeds"), given.get("attention_mask"), inputs["input_ids"].shape[1]

@@ -13,9 +13,10 @@ from typing import Any
 
 from spanwise.findings import Finding, listing
 from spanwise.server.names import uid_of
-from spanwise.textfiles import decode
+from spanwise.utils.hub_cache import REPOSITORY_PREFIX, current_snapshot
+from spanwise.utils.textfiles import decode
 
-MOST_DEPTH = 5
+MAX_DEPTH = 5
 _WEIGHTS = re.compile(r".*\.(safetensors|gguf)|(pytorch|adapter)_model.*\.bin")
 
 
@@ -51,8 +52,8 @@ def _search(root: Path, path: Path) -> Iterator[Folder]:
         return
     try:
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-        if cached := _snapshot(path):
-            yield _describe(root, path.name.removeprefix("models--").replace("--", "/"), cached)
+        if path.name.startswith(REPOSITORY_PREFIX) and (cached := current_snapshot(path)):
+            yield _describe(root, path.name.removeprefix(REPOSITORY_PREFIX).replace("--", "/"), cached)
             return
         folder = _describe(root, name, path)
     except OSError as error:
@@ -60,31 +61,21 @@ def _search(root: Path, path: Path) -> Iterator[Folder]:
         return
     if folder.model_type or any(_WEIGHTS.fullmatch(entry.name) for entry in entries):
         yield folder
-    if len(parts) < MOST_DEPTH and not (folder.model_type and parts):
+    if len(parts) < MAX_DEPTH and not (folder.model_type and parts):
         for entry in entries:
             if entry.is_dir() and not _is_within(entry.resolve(), path):  # a link to an ancestor would never end
                 yield from _search(root, entry)
 
 
-def _snapshot(path: Path) -> Path | None:
-    """The current files of a `models--org--name` folder of the Hub's cache."""
-    if not path.name.startswith("models--"):
-        return None
-    snapshots = {each.name: each for each in path.glob("snapshots/*")}
-    main = path / "refs" / "main"
-    current = snapshots.get(decode(main.read_bytes()).strip()) if snapshots and main.is_file() else None
-    return current or max(snapshots.values(), key=lambda each: each.stat().st_mtime, default=None)
-
-
 def _describe(root: Path, name: str, path: Path) -> Folder:
     files = [entry for entry in path.iterdir() if entry.is_file()]
-    strays = sorted(file.name for file in files if not _is_within(root, file))
+    outside = sorted(file.name for file in files if not _is_within(root, file))
     config: Any = None
-    if "config.json" not in strays:
+    if "config.json" not in outside:
         with suppress(OSError, ValueError):  # planning says what is wrong with it
             config = json.loads(decode((path / "config.json").read_bytes()))
     config = config if isinstance(config, dict) else {}
-    findings = [_leads_outside(f"{listing(strays)} in {name}")] if strays else []
+    findings = [_leads_outside(f"{listing(outside)} in {name}")] if outside else []
     if (path / "adapter_config.json").exists():  # transformers would follow it to a base model, wherever that is
         fix = "serve it alone, with spanwise serve FOLDER, or merge it into its base model"
         findings.append(Finding("model-unsupported", f"{name} is an adapter, whose base model is elsewhere.", fix))

@@ -7,14 +7,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from spanwise.findings import refusal, summary
-from spanwise.server.launching.settings import Settings
-from spanwise.textfiles import read_text, write_text
+from spanwise.server.launching.settings import LaunchSettings
+from spanwise.utils.textfiles import read_text, write_text
 
 VERSION = 1
 
 
 class StateFile:
-    """Belongs to one server at a time, from its making until `close`."""
+    """The state file, locked for one server until `close`."""
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, FileLock(f"{path}.lock", thread_local=False)
@@ -26,8 +26,8 @@ class StateFile:
         except OSError as error:
             raise refusal("usage", f"can't keep the launches in {path}: {error.strerror}.", fix) from error
 
-    def read(self) -> dict[str, Settings]:
-        """By uid, in the order of launching."""
+    def read(self) -> dict[str, LaunchSettings]:
+        """The settings of each launch by its uid, in the order of launching."""
         if not self._path.exists():
             return {}
         try:
@@ -35,12 +35,12 @@ class StateFile:
             if content["version"] != VERSION:
                 message = f"{self._path} has format {content['version']!r}, and this Spanwise reads format {VERSION}."
                 raise refusal("version-mismatch", message, "upgrade Spanwise, or name another file: --state FILE")
-            return {str(each["uid"]): Settings.model_validate(each["settings"]) for each in content["launches"]}
+            return {str(each["uid"]): LaunchSettings.model_validate(each["settings"]) for each in content["launches"]}
         except (ValueError, LookupError, TypeError) as error:
             message = f"{self._path} is not a state file that can be read. {summary(error)}"
             raise refusal("usage", message, "mend it, or delete it and launch the models again") from error
 
-    def write(self, launches: Mapping[str, Settings]) -> None:
+    def write(self, launches: Mapping[str, LaunchSettings]) -> None:
         entries = [{"uid": uid, "settings": settings.chosen} for uid, settings in launches.items()]
         write_text(self._path, json.dumps({"version": VERSION, "launches": entries}, indent=2) + "\n")
 

@@ -3,9 +3,20 @@
 import { byId, draw, make } from "./dom.js";
 
 export const form = byId("settings");
-const FIELDS = ["context", "batch", "images", "quantize", "dtype", "chat_template", "offload"];
-const LITERALS = { none: null, true: true, false: false };
+const FIELDS = await (await fetch("page/form.json")).json();
+const LITERALS = { none: null, true: true, false: false }; // the values that an <option> can hold only as text
+const WORDS = { true: "yes", false: "no" };
 const boxes = () => [...form.querySelectorAll("[name=gpus]")];
+
+function control({ name, choices, input }) {
+  if (!choices) return make("input", { name, placeholder: "default", ...input });
+  const options = choices.map((choice) => String(choice ?? "none")).map((value) => make("option", { value }, WORDS[value] ?? value));
+  return make("select", { name }, make("option", { value: "" }, "default"), options);
+}
+
+for (const field of FIELDS) {
+  byId(field.advanced ? "more-settings" : "main-settings").append(make("label", { title: field.help }, field.label, control(field)));
+}
 
 export function offerGpus(gpus) {
   const fieldset = byId("gpu-choice");
@@ -22,7 +33,7 @@ export function readSettings() {
   const settings = {};
   const gpus = boxes().filter((box) => box.checked);
   if (gpus.length) settings.gpus = gpus.map((box) => Number(box.value));
-  for (const name of FIELDS) {
+  for (const { name } of FIELDS) {
     const { value, type } = form.elements[name];
     if (value) settings[name] = type === "number" ? Number(value) : value in LITERALS ? LITERALS[value] : value;
   }
@@ -31,5 +42,5 @@ export function readSettings() {
 
 export function writeSettings(settings) {
   for (const box of boxes()) box.checked = settings.gpus === "all" || Boolean(settings.gpus?.includes(Number(box.value)));
-  for (const name of FIELDS) form.elements[name].value = name in settings ? (settings[name] ?? "none") : "";
+  for (const { name } of FIELDS) form.elements[name].value = name in settings ? (settings[name] ?? "none") : "";
 }

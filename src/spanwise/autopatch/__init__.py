@@ -1,0 +1,1 @@
+"""`spanwise run` and `spanwise.protect`: Spanwise under programs that were written without it."""

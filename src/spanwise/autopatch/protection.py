@@ -1,0 +1,140 @@
+"""Gives a program's own `from_pretrained`, `dispatch_model` and `.cuda()` calls Spanwise's plan, kernels and guards."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from spanwise.config import LoadOptions
+from spanwise.findings import Finding, SpanwiseError, raise_errors
+from spanwise.hardware.attention import requested_attention
+from spanwise.patches import intercept_loading, own_code_support, safe_copies
+from spanwise.planning.blocks import find_blocks, named_tensors
+from spanwise.planning.user_map import parse_map, repair_map
+from spanwise.runtime.config import RuntimeConfig
+from spanwise.runtime.hooks import MethodHook
+from spanwise.runtime.loader import Loader, loading
+from spanwise.runtime.placement import apply_map, place_where_it_is
+from spanwise.utils.scoped import scoped_value
+from spanwise.utils.versions import TRANSFORMERS_5
+
+_log = logging.getLogger("spanwise")
+_SHORT_CONTEXT = 256
+# The script may know better about anything else: it has its own tokenizer, or means to train a new head.
+_FATAL = frozenset({"out-of-memory", "gpu-missing", "arch-unsupported", "quantization"})
+
+
+@contextmanager
+def protected(overrides: Mapping[str, Any]) -> Iterator[None]:
+    """`overrides` are options of `load`, which win over the program's own."""
+    runtime_config = RuntimeConfig(LoadOptions.of(**overrides).attention)
+    intercepted = intercept_loading.applied(
+        from_pretrained=partial(_from_pretrained, overrides, runtime_config),
+        move=partial(_move, runtime_config),
+        dispatch_model=partial(_dispatch, runtime_config),
+    )
+    with safe_copies.held(), own_code_support.held(), intercepted:
+        yield
+
+
+def _from_pretrained(
+    overrides: Mapping[str, Any],
+    runtime_config: RuntimeConfig,
+    stock: Callable[..., Any],
+    cls: Any,
+    /,
+    pretrained_model_name_or_path: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    name = pretrained_model_name_or_path
+    if loading.get() or args or name is None or {"tp_plan", "distributed_config"} & kwargs.keys():
+        return stock(cls, name, *args, **kwargs)
+    with scoped_value(loading, True), scoped_value(requested_attention, runtime_config.attention):
+        if _wants_gpus(kwargs):
+            return _load_by_plan(cls, name, kwargs | dict(overrides))
+        return stock(cls, name, **_without_hub_kernels(kwargs))
+
+
+def _move(runtime_config: RuntimeConfig, stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A model that the program moves to one GPU gets the hooks and guards there."""
+    moved = stock(model, *args, **kwargs)
+    devices = {tensor.device for tensor in model.parameters()}
+    placed = isinstance(vars(model).get("forward"), MethodHook)
+    if not (loading.get() or placed) and len(devices) == 1 and devices.pop().type == "cuda":
+        place_where_it_is(model, runtime_config)
+    return moved
+
+
+def _wants_gpus(kwargs: dict[str, Any]) -> bool:
+    """Whether a call of `from_pretrained` would use a GPU: it has a device map, or it quantizes."""
+    quantizes = any(kwargs.get(name) for name in ("load_in_8bit", "load_in_4bit", "quantization_config"))
+    return quantizes or (kwargs.get("device_map") is not None and str(kwargs["device_map"]) != "meta")
+
+
+def _without_hub_kernels(kwargs: dict[str, Any]) -> dict[str, Any]:
+    current = {name: value for name, value in kwargs.items() if name not in ("load_in_8bit", "load_in_4bit")}
+    return {"use_kernels": False} | current if TRANSFORMERS_5 else kwargs
+
+
+def _load_by_plan(cls: Any, name: Any, kwargs: dict[str, Any]) -> Any:
+    if not TRANSFORMERS_5 and not {"dtype", "torch_dtype", "load_in_8bit", "load_in_4bit"} & kwargs.keys():
+        kwargs["dtype"] = "float32"  # what the program gets from transformers 4
+    if kwargs.get("dtype", "auto") != "auto":
+        kwargs.pop("torch_dtype", None)
+    requested = LoadOptions.of(**kwargs)
+    for options in _fallbacks(requested):
+        loader = Loader.prepare(name, options, cls)
+        if loader.plan.fits:
+            break
+    plan, findings = loader.plan, list(loader.plan.findings)
+    if options.device_map == "cpu" != requested.device_map:
+        findings.append(
+            Finding("offload", "not even the embeddings fit on a GPU, so all runs on the CPU.", "", "warning")
+        )
+    elif options.requested_context != requested.requested_context:
+        message = f"the GPUs have room for only a short context: {plan.context} tokens were planned for."
+        findings.append(Finding("context-overflow", message, "a longer prompt may run out of memory", "warning"))
+    weights_fit = all(allocation.weights <= allocation.available + allocation.reserve for allocation in plan.gpus)
+    fatal = _FATAL - {"out-of-memory"} if weights_fit and requested.device_map is not None else _FATAL
+    raise_errors(finding for finding in findings if finding.cause in fatal)
+    _warn(findings)
+    return loader.load()
+
+
+def _fallbacks(options: LoadOptions) -> Iterator[LoadOptions]:
+    """The options to try in turn, so that a script that left no room for a context, or used the CPU, still runs."""
+    short = options.requested_context or _SHORT_CONTEXT
+    yield options
+    yield replace(options, requested_context=short)
+    if options.device_map is None:
+        yield replace(options, offload=True)
+        yield replace(options, offload=True, requested_context=short)
+        yield replace(options, device_map="cpu")
+
+
+def _dispatch(
+    runtime_config: RuntimeConfig, stock: Callable[..., Any], model: Any, device_map: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Apply a hand-written device map. A model with weights on disk is left to accelerate, which can find them."""
+    if loading.get() or any(tensor.is_meta for _, tensor in named_tensors(model)) or not torch.cuda.is_available():
+        return stock(model, device_map, *args, **kwargs)
+    try:
+        given, notes = parse_map(device_map)
+    except SpanwiseError:  # a kind of device that Spanwise doesn't know
+        return stock(model, device_map, *args, **kwargs)
+    repaired, repairs = repair_map(given, model, find_blocks(model))
+    _warn(notes + repairs)
+    apply_map(model, repaired, runtime_config)
+    model.hf_device_map = repaired
+    return model
+
+
+def _warn(findings: list[Finding]) -> None:
+    for finding in findings:
+        if finding.severity != "note":
+            _log.warning("spanwise: %s", replace(finding, severity="warning"))

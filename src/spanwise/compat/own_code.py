@@ -1,0 +1,18 @@
+"""Tells the code that a model brings with it (transformers' "remote code") from the libraries' code."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+_LIBRARIES = ("transformers", "torch", "bitsandbytes", "peft", "timm", "accelerate", "builtins")
+
+
+def is_own_code(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] not in _LIBRARIES
+
+
+def own_namespaces(model: nn.Module) -> list[dict[str, Any]]:
+    """The globals of each file of the model's own code that defines one of its modules."""
+    names = {type(module).__module__ for module in model.modules() if is_own_code(type(module))}
+    return [vars(sys.modules[name]) for name in names if name in sys.modules]

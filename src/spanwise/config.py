@@ -1,0 +1,222 @@
+"""Every load option and every sampling setting, declared once. Nothing here imports torch.
+
+The signature of `spanwise.load`, the command line's flags, the request schemas and the page's form are derived from
+these two classes.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import inf
+from os import PathLike
+from typing import Annotated, Any, Literal
+
+from spanwise.findings import refusal
+from spanwise.utils.options import Option, check_options, options_of
+from spanwise.utils.units import parse_size
+
+GpuChoice = Sequence[int] | Literal["all"] | None
+MemoryLimits = Mapping[int | str, int | str] | int | str | None
+
+DEFAULT_CONTEXT = 4096
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+ATTENTIONS = ("auto", "flash", "sdpa", "eager")
+QUANTIZATIONS = ("8bit", "4bit")
+
+PLACEMENT, MODEL, SAMPLING = "Placement", "Model", "Sampling"  # headings in --help
+
+_STRATEGIES = {"auto": "all", "balanced": "all", "balanced_low_0": "all", "sequential": None}
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
+_HUB_OPTIONS = ("cache_dir", "code_revision", "local_files_only", "proxies", "revision", "subfolder", "token")
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    """How to place and load a model."""
+
+    gpus: Annotated[
+        GpuChoice, Option("0,1 or all.", PLACEMENT, "LIST", when_unset="the fewest that are enough", label="GPUs")
+    ] = None
+    max_memory: Annotated[MemoryLimits, Option("20GiB on each GPU, or 0=20GiB,1=8GiB.", PLACEMENT, "SIZE")] = None
+    # What the user asked for. `Plan.context` is the planned one, and `ModelInfo.served_context` the served one.
+    requested_context: Annotated[
+        int | None,
+        Option(
+            "Tokens of prompt and answer together.",
+            PLACEMENT,
+            name="context",
+            bounds=(1, inf),
+            http_bounds=(1, 2**24),
+            label="Context",
+        ),
+    ] = None
+    batch: Annotated[
+        int,
+        Option(
+            "Sequences to leave room for.",
+            PLACEMENT,
+            bounds=(1, inf),
+            http_bounds=(1, 64),
+            label="Full contexts at once",
+            advanced=True,
+        ),
+    ] = 1
+    images: Annotated[
+        int | None,
+        Option(
+            "Pictures in a prompt.",
+            PLACEMENT,
+            when_unset="1",
+            bounds=(0, inf),
+            http_bounds=(0, 64),
+            label="Pictures in a prompt",
+            advanced=True,
+        ),
+    ] = None
+    quantize: Annotated[
+        str | None,
+        Option(
+            "Quantize while loading, through bitsandbytes.",
+            MODEL,
+            choices=QUANTIZATIONS,
+            label="Quantization",
+            all_ranks=True,
+        ),
+    ] = None
+    dtype: Annotated[
+        str, Option("The precision to compute in.", MODEL, choices=DTYPES, label="Precision", all_ranks=True)
+    ] = "auto"
+    attention: Annotated[str, Option("The attention kernel.", MODEL, choices=ATTENTIONS, all_ranks=True)] = "auto"
+    max_tiles: Annotated[int | None, Option("The most tiles that a picture is cut into.", MODEL, bounds=(1, inf))] = (
+        None
+    )
+    links: Annotated[
+        str,
+        Option("direct tests the links between GPUs, and uses those that pass.", PLACEMENT, choices=("host", "direct")),
+    ] = "host"
+    offload: Annotated[
+        bool, Option("Run the blocks that don't fit on the CPU.", PLACEMENT, label="Offload to the CPU", advanced=True)
+    ] = False
+    device_map: Annotated[Any, Option("Your own map, checked and made safe.", PLACEMENT, "FILE", one_model=True)] = None
+    adapter: Annotated[
+        str | PathLike[str] | None, Option("A PEFT adapter to put on top.", MODEL, "PATH", one_model=True)
+    ] = None
+    tokenizer: Annotated[
+        str | PathLike[str] | None, Option("Take the tokenizer from here.", MODEL, "PATH", one_model=True)
+    ] = None
+    trust_remote_code: Annotated[bool, Option("Run the model's own code.", MODEL, all_ranks=True)] = False
+    from_pretrained: Mapping[str, Any] = field(default_factory=dict)  # all other keywords, for transformers
+
+    def __post_init__(self) -> None:
+        _check_gpus(self.gpus)
+        check_options(self, LOAD_OPTIONS)
+        self.memory_limit(0)  # parses every size
+
+    @classmethod
+    def of(cls, **keywords: Any) -> "LoadOptions":
+        """From the keywords of `spanwise.load`."""
+        return cls().updated(**keywords)
+
+    def updated(self, **keywords: Any) -> "LoadOptions":
+        """A copy with some of `spanwise.load`'s keywords changed."""
+        keywords = _in_own_spelling(keywords)
+        own = {option.attribute: keywords.pop(name) for name, option in LOAD_OPTIONS.items() if name in keywords}
+        return replace(self, **own, from_pretrained={**self.from_pretrained, **keywords})
+
+    def as_keywords(self) -> dict[str, Any]:
+        """The keywords of `spanwise.load` that give these options, leaving out the defaults."""
+        values = {name: getattr(self, option.attribute) for name, option in LOAD_OPTIONS.items()}
+        changed = {name: value for name, value in values.items() if value != LOAD_OPTIONS[name].default}
+        return changed | dict(self.from_pretrained)
+
+    @property
+    def hub(self) -> dict[str, Any]:
+        """The options that say where a model's files come from."""
+        return {name: value for name, value in self.from_pretrained.items() if name in _HUB_OPTIONS}
+
+    @property
+    def may_use_cpu(self) -> bool:
+        places = self.device_map.values() if isinstance(self.device_map, Mapping) else [self.device_map]
+        return self.offload or any(str(place).strip().lower() in ("cpu", "disk") for place in places)
+
+    def memory_limit(self, index: int) -> int | None:
+        """What `max_memory` allows on a GPU. As in transformers, a GPU that a mapping leaves out gets nothing."""
+        if self.max_memory is None:
+            return None
+        if not isinstance(self.max_memory, Mapping):
+            return parse_size(self.max_memory)
+        limits = {str(key).removeprefix("cuda:"): parse_size(size) for key, size in self.max_memory.items()}
+        return limits.get(str(index), 0 if self.gpus in (None, "all") else None)
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to choose one answer's tokens. Those from `temperature` to `repetition_penalty` default to the model's."""
+
+    # None means until the context is full.
+    max_new_tokens: Annotated[int | None, Option("The longest answer.", SAMPLING, bounds=(1, inf))] = 512
+    temperature: Annotated[
+        float | None, Option("0 always takes the likeliest token.", SAMPLING, bounds=(0, 100), http_bounds=(0, 2))
+    ] = None
+    top_p: Annotated[float | None, Option("Keep the likeliest tokens up to this share.", SAMPLING, bounds=(0, 1))] = (
+        None
+    )
+    top_k: Annotated[
+        int | None, Option("Keep this many of the likeliest tokens.", SAMPLING, bounds=(0, inf), http_bounds=(-1, inf))
+    ] = None
+    min_p: Annotated[
+        float | None, Option("Drop tokens below this share of the likeliest.", SAMPLING, bounds=(0, 1))
+    ] = None
+    repetition_penalty: Annotated[
+        float | None, Option("Above 1 discourages repeats.", SAMPLING, bounds=(0.01, 100))
+    ] = None
+    presence_penalty: Annotated[
+        float, Option("Subtracted from the logit of each token that the answer has.", SAMPLING, bounds=(-2, 2))
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float, Option("Subtracted from a token's logit for each time that the answer has it.", SAMPLING, bounds=(-2, 2))
+    ] = 0.0
+    seed: Annotated[int | None, Option("Makes sampling repeatable.", SAMPLING, bounds=(-(2**63), 2**63 - 1))] = None
+    stop: Annotated[tuple[str, ...], Option("End an answer at this text. Repeatable.", SAMPLING)] = ()
+    logit_bias: Annotated[Mapping[int, float], Option("Added to the logits, by token id.")] = field(
+        default_factory=dict
+    )
+    logprobs: Annotated[int | None, Option("How many alternatives to report beside each token.", bounds=(0, 20))] = None
+
+    def __post_init__(self) -> None:
+        check_options(self, SAMPLING_OPTIONS)
+
+
+LOAD_OPTIONS, SAMPLING_OPTIONS = options_of(LoadOptions), options_of(SamplingParams)
+
+
+def _in_own_spelling(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Translate the keywords with which transformers says the same things, such as `torch_dtype` and `load_in_8bit`."""
+    given = dict(keywords)
+    if older := given.pop("torch_dtype", None):
+        given["dtype"] = older
+    if "dtype" in given:
+        name = str(given["dtype"] or "auto").removeprefix("torch.").lower()
+        given["dtype"] = _DTYPE_ALIASES.get(name, name)
+    for name in ("attn_implementation", "_attn_implementation"):
+        kernel = "flash" if str(given.get(name)).startswith("flash_attention") else given.get(name)
+        if kernel in ATTENTIONS:
+            del given[name]
+            given["attention"] = kernel if given.get("attention", "auto") == "auto" else given["attention"]
+    if given.pop("use_flash_attention_2", False) and given.get("attention", "auto") == "auto":
+        given["attention"] = "flash"
+    for bits in QUANTIZATIONS:
+        if given.pop(f"load_in_{bits}", False):
+            given["quantize"] = bits
+    if isinstance(given.get("device_map"), str) and given["device_map"] in _STRATEGIES:
+        gpus = _STRATEGIES[given.pop("device_map")]
+        given["gpus"] = gpus if given.get("gpus") is None else given["gpus"]
+    return given
+
+
+def _check_gpus(gpus: GpuChoice) -> None:
+    if gpus is None or gpus == "all":
+        return
+    if not isinstance(gpus, Sequence) or not gpus or not all(isinstance(index, int) for index in gpus):
+        raise refusal("usage", f'gpus must be "all" or a list of indices such as [0, 1], not {gpus!r}.')
+    if repeated := [index for index in gpus if list(gpus).count(index) > 1]:
+        raise refusal("usage", f"GPU {repeated[0]} is named twice.")

@@ -1,0 +1,83 @@
+"""Undoing what shells, loggers and terminals do to a log."""
+
+import html
+import re
+from collections.abc import Iterator
+
+from spanwise.findings import refusal
+from spanwise.utils.textfiles import decode
+
+_SAMPLE = 4096
+_LONGEST_LINE = 2000
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
+_QUOTED_COLOUR = re.compile(r"(?:\\u001b|\\x1b|\\033|\^\[|[←␛\ufffd])?\[[0-9;]{1,20}m")
+_NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
+_ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n(?!n[\\/]|etworking|umpy|vidia)|<br ?/?>|#012")
+# Where a line began before the log was flattened onto one.
+_START = re.compile(
+    r"""(?<=[ \t])(?=File "|File [~/]|Cell In ?\[|Traceback \(most|During handling of|The above exception|-{1,4}> ?\d"""
+    r"|[\w.]{0,60}(?:Error|Exception): |AssertionError$|[\w./]{1,120}\.cuh?:\d+: )"
+)
+_PREFIX = re.compile(
+    r"(?:[ \t]{0,4}(?:"
+    r"\[?\d{2,4}[-/]\d\d(?:[-/]\d\d)?[ T]\d\d:\d\d:\d\d[\d.,:+Z]{0,16}\]?"  # a time
+    r"|[A-Z][a-z]{2} [ \d]\d \d\d:\d\d:\d\d \S{1,60} \S{1,60}:"  # syslog
+    r"|\[[\w .:/=-]{1,50}\]:?|\([\w .]{1,50}pid=[^)]{1,40}\)|[\w.]{1,50}:\d+\]"  # a rank, a worker, a source line
+    r"|(?:[\w.-]{1,40} {1,12})?\||(?:ERROR|WARNING|INFO|DEBUG|CRITICAL)\b:?|>(?= )"
+    r")){1,10}"
+)
+_ZEROED = str.maketrans("123456789", "0" * 9)
+_BOX = str.maketrans(dict.fromkeys("│┃╭╮╰╯─┌┐└┘\u00a0\ufeff", " ") | {"“": '"', "”": '"', "\u2019": "'"})
+
+
+def readable(log: str | bytes) -> str:
+    """The log as text without colour codes, or a refusal if it is empty or isn't text."""
+    text = _decode(log) if isinstance(log, bytes) else log
+    if _is_wide(text[:_SAMPLE].encode(errors="replace")):
+        text = text.replace("\0", "").lstrip("\ufffdÿþ")
+    text = text.strip("\0") or text  # a log that was truncated while open begins with a hole
+    if not text or text.isspace():
+        raise refusal("usage", "the log is empty.", "capture standard error too: COMMAND 2>&1 | spanwise explain")
+    sample = text[:_SAMPLE]
+    if len(_NOT_TEXT.findall(sample)) > len(sample) / 20:
+        raise refusal(
+            "usage", "the log is binary data, not text.", "unpack it if it is compressed, or copy the error as text"
+        )
+    return _COLOUR.sub("", text)
+
+
+def _is_wide(sample: bytes) -> bool:
+    """Whether this is UTF-16 that has no byte-order mark, or was read as something else."""
+    fewer, more = sorted((sample[::2].count(0), sample[1::2].count(0)))
+    return more > len(sample) * 0.3 and fewer < len(sample) * 0.05
+
+
+def _decode(data: bytes) -> str:
+    """One stray byte, as where a log was cut, mustn't turn the rest of UTF-8 into another code page."""
+    text = data.decode("utf-8-sig", errors="replace")
+    return text if "│" in text else decode(data)
+
+
+def clean_lines(text: str) -> list[str]:
+    """The lines as the program wrote them, without prefixes, boxes or indentation."""
+    text = _QUOTED_COLOUR.sub("", text)
+    text = re.sub(r"&#?\w{2,6};", lambda entity: html.unescape(entity[0]), text)
+    text = (
+        _ESCAPED_BREAK.sub("\n", text).replace('\\"', '"').replace('File ""', 'File "').replace('"", line', '", line')
+    )
+    lines = []
+    for line in _without_margin(text.replace("│ │", "│\n│").splitlines()):
+        prefix = _PREFIX.match(line)
+        for piece in _START.split(" ".join(line[prefix.end() if prefix else 0 :].translate(_BOX).split())):
+            lines += [piece[at : at + _LONGEST_LINE].strip() for at in range(0, len(piece), _LONGEST_LINE)]
+    return lines
+
+
+def _without_margin(lines: list[str]) -> Iterator[str]:
+    """Removes a prefix of any format: what stands before "Traceback" and, but for its digits, on the next line too."""
+    margin = ""
+    for line, following in zip(lines, [*lines[1:], ""], strict=False):
+        width = line.find("Traceback (most", 0, 200)
+        if width > 0 and line[:width].translate(_ZEROED) == following[:width].translate(_ZEROED):
+            margin = line[:width].translate(_ZEROED)
+        yield line[len(margin) :] if line[: len(margin)].translate(_ZEROED) == margin else line

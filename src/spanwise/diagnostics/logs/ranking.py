@@ -1,0 +1,93 @@
+"""Matching the rules to a parsed log, and ranking what they find."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+
+from spanwise.diagnostics.logs.advice import ADVICE
+from spanwise.diagnostics.logs.context import Fact, circumstances
+from spanwise.diagnostics.logs.parsing import LogEntry
+from spanwise.diagnostics.logs.phrases import words
+from spanwise.diagnostics.logs.rule import GUESS, Rule
+from spanwise.diagnostics.logs.rules import RULES
+from spanwise.diagnostics.logs.stale import stale_integer
+from spanwise.findings import Cause, Finding
+
+_WIDTH = 200
+_CONTINUATION = 200  # lines after an exception that may still be its message, which can print whole tensors
+_ABOUT_TENSORS = re.compile(r"(?i)tensor|dimension|shape|size|index|length|allocate|function arguments")
+_ONE_SYMBOL = re.compile(r"!{12,}")  # token 0 in many vocabularies, which wins when every logit is NaN
+_SAME_WORD = re.compile(
+    r"(?i)\b(?!nan|none|true|false|null|ok|sys|node|p[hix][bx]|inf|yes|no\b)([a-z]{2,12})(?: \1\b){4,40}"
+)
+
+
+@dataclass(frozen=True)
+class _Hit:
+    rule: Rule
+    index: int  # of the message
+    column: int
+    detail: str = ""
+
+
+def rank(messages: list[LogEntry]) -> list[Finding]:
+    """A finding for each cause. One that is only a second reading of a message is a warning."""
+    messages = list(dict.fromkeys(messages))
+    facts = circumstances(messages)
+    hits = sorted(_hits(messages, facts), key=lambda hit: (-hit.rule.weight, hit.index))
+    best: dict[int, _Hit] = {}
+    for hit in hits:
+        best.setdefault(hit.index, hit)
+    findings: dict[Cause, Finding] = {}
+    for hit in sorted(hits, key=lambda hit: best[hit.index] is not hit):
+        if hit.rule.cause not in findings and (hit.rule.weight > GUESS or hit is hits[0]):
+            findings[hit.rule.cause] = _finding(hit, messages[hit.index], facts, first=best[hit.index] is hit)
+    return list(findings.values())
+
+
+def _hits(messages: list[LogEntry], facts: dict[Fact, str]) -> Iterator[_Hit]:
+    text = "\n".join(message.text for message in messages)
+    text = _SAME_WORD.sub(lambda run: "sameword".ljust(len(run[0])), text)
+    text = words(_ONE_SYMBOL.sub(lambda run: " onesymbol".ljust(len(run[0])), text))
+    starts = [0, *accumulate(len(message.text) + 1 for message in messages)]
+    for rule in RULES:
+        if not rule.applies(facts):
+            continue
+        columns = {}
+        for match in rule.pattern.finditer(text):
+            index = bisect_right(starts, match.start()) - 1
+            columns[index] = match.start() - starts[index]
+        for index, column in columns.items():
+            detail = _stale(messages, index) if rule.stale else ""
+            if (detail or not rule.stale) and rule.fits(messages[index]):
+                yield _Hit(rule, index, column, detail)
+
+
+def _stale(messages: list[LogEntry], index: int) -> str:
+    """Only an exception about tensors counts: request ids and clocks are long integers too."""
+    recent = messages[max(index - _CONTINUATION, 0) : index + 1]
+    error = next((message for message in reversed(recent) if message.raised), None)
+    own = error is messages[index] or (error and "incompatible function arguments" in error.text)
+    return stale_integer(messages[index].text) if own and error and _ABOUT_TENSORS.search(error.text) else ""
+
+
+def _finding(hit: _Hit, message: LogEntry, facts: dict[Fact, str], first: bool) -> Finding:
+    lines = [_clip(facts[fact]) for fact in hit.rule.when if fact != "model" and facts[fact] != message.text]
+    lines += [_clip(str(frame)) for frame in message.frames[-1:]]
+    advice = ADVICE[hit.rule.cause]
+    return Finding(
+        hit.rule.cause,
+        f"{'' if first else 'less likely: '}{hit.rule.meaning} {hit.detail}".strip(),
+        advice.fix,
+        "error" if first else "warning",
+        evidence=tuple(dict.fromkeys([*lines, _clip(message.text, hit.column)])),
+        confirm=advice.confirm,
+    )
+
+
+def _clip(line: str, column: int = 0) -> str:
+    """A readable length of the line, which includes the column."""
+    start = 0 if column < _WIDTH * 2 // 3 or len(line) <= _WIDTH else column - _WIDTH // 3
+    return ("..." if start else "") + line[start : start + _WIDTH] + ("..." if len(line) > start + _WIDTH else "")

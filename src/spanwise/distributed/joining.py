@@ -1,0 +1,44 @@
+"""What every rank's worker does first: read the checkpoint, find the other ranks, and check that they agree."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.distributed.rank_info import RankInfo, check_agreement
+from spanwise.distributed.rendezvous import connect, rendezvous
+from spanwise.engine.config import EngineConfig
+from spanwise.engine.events import Progress
+from spanwise.findings import findings_of
+from spanwise.hardware.gpus import Gpu
+from spanwise.planning.plan import Plan
+from spanwise.runtime.loader import Loader
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """A follower's part of the plan, sent by rank 0. The follower replies with its number when it has loaded."""
+
+    plan: Plan
+    machine: Sequence[Gpu]
+
+
+def join(config: EngineConfig, notify: Callable[[Any], None]) -> tuple[Checkpoint, list[RankInfo]]:
+    """Return once all the ranks agree and are connected. A rank that can't take part still joins, to say why."""
+    assert config.rank
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // config.rank.local_count, 1))
+    try:
+        # The flags that choose GPUs are each rank's own. The planner gets what they have chosen.
+        checkpoint = Loader.read(config.model, replace(config.options, gpus="all", max_memory=None, device_map=None))
+        info = RankInfo.of(config.rank, config.options, checkpoint)
+    except Exception as error:
+        info = RankInfo(errors=findings_of(error))
+    notify(Progress("meeting"))
+    store, ranks = rendezvous(config.rank, info, config.restarted, notify)
+    check_agreement(ranks)
+    connect(store, config.rank)
+    return checkpoint, ranks

@@ -1,0 +1,41 @@
+"""Starts an engine as a rank of a pipeline, or as all of them. Nothing here imports torch."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from spanwise.engine.client import EngineClient
+from spanwise.engine.config import EngineConfig
+from spanwise.engine.ranks import Rank
+from spanwise.findings import Finding
+
+
+def as_rank(config: EngineConfig, rank: Rank) -> EngineConfig:
+    return replace(config, rank=rank, worker=f"{__package__}.worker:main")
+
+
+@contextmanager
+def running_engine(config: EngineConfig, stages: int, notify: Callable[[Finding], None]) -> Iterator[EngineClient]:
+    """An engine whose `stages` all run on this machine. The client is rank 0's, which takes the requests."""
+    with ExitStack() as stack:
+        followers: list[EngineConfig] = []
+        if stages > 1:
+            store = str(Path(stack.enter_context(TemporaryDirectory(prefix="spanwise-")), "store"))
+            config, *followers = (
+                as_rank(config, Rank(number, stages, number, stages, store)) for number in range(stages)
+            )
+        leader = EngineClient(config, notify)
+        for each in followers:
+            follower = stack.enter_context(closing(EngineClient(replace(each, only_local_findings=True), notify)))
+            threading.Thread(target=_fail_together, args=(follower, leader), daemon=True).start()
+        with closing(leader):  # before the followers, or it would report them as lost
+            yield leader
+
+
+def _fail_together(follower: EngineClient, leader: EngineClient) -> None:
+    follower.wait_until_ended()
+    if follower.failure:
+        leader.close(follower.failure)

@@ -1,0 +1,71 @@
+"""The worker of rank 0. It plans for all the ranks, waits for them to load, and then serves requests as any worker."""
+
+import queue
+import time
+from typing import Any
+
+from spanwise.distributed.cache_check import check_cache_across_stages
+from spanwise.distributed.executor import PipelineExecutor
+from spanwise.distributed.joining import Assignment, join
+from spanwise.distributed.microbatch import Microbatch
+from spanwise.distributed.rank_info import name_of
+from spanwise.distributed.transport import Transport
+from spanwise.engine.config import EngineConfig
+from spanwise.engine.events import Failed, Progress
+from spanwise.engine.scheduler import Scheduler
+from spanwise.engine.worker import Worker
+from spanwise.findings import Finding, findings_of
+from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank
+from spanwise.runtime.loader import Loader
+from spanwise.utils.subprocesses import Channel
+
+_REFUSAL_GRACE = 1.0  # seconds for a refusal to reach the other ranks before this process ends
+
+
+class Leader(Worker):
+    def __init__(self, channel: Channel, config: EngineConfig) -> None:
+        super().__init__(channel, config)
+        self._checkpoint, self._ranks = join(config, self._notify)
+        self._followers = range(1, len(self._ranks))
+        self._loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # the numbers of the ranks that have
+        self._executor: PipelineExecutor = PipelineExecutor(
+            len(self._ranks), lambda microbatch: self._transport.send(1, microbatch)
+        )
+        peers = {number: name_of(number, self._ranks) for number in self._followers}
+        self._transport = Transport(peers, self._deliver, lambda finding: self._deliver(Failed((finding,), lost=True)))
+
+    def _plan(self) -> Loader:
+        """Send each rank its part of the plan, or the refusal. Returns the loader of rank 0's part."""
+        self._notify(Progress("planning"))
+        gpus_by_rank = [info.gpus for info in self._ranks]
+        machine = merge_ranks(gpus_by_rank)
+        try:
+            whole = Loader.for_gpus(self._checkpoint, machine)
+            lines = [f"the model runs in {len(gpus_by_rank)} stages.", *describe(whole.plan, gpus_by_rank)]
+            self._notify(Finding("stages", "\n".join(lines), severity="note"))
+            whole.check()
+        except Exception as error:
+            for number in self._followers:
+                self._transport.send(number, Failed(tuple(findings_of(error)), lost=True))
+            time.sleep(_REFUSAL_GRACE)
+            raise
+        for number in self._followers:
+            self._transport.send(number, Assignment(plan_for_rank(whole.plan, gpus_by_rank, number), machine))
+        return Loader(self._checkpoint, plan_for_rank(whole.plan, gpus_by_rank, 0), whole.needs)
+
+    def _start_scheduler(self, loader: Loader, model: Any) -> Scheduler:
+        self._executor.attach(model, loader.needs.stack_names, loader.plan.device_map)
+        for _ in self._followers:
+            self._loaded.get()
+        scheduler = super()._start_scheduler(loader, model)
+        if self._input_processor.takes_images or not scheduler.batches:  # a picture may end the batching
+            check_cache_across_stages(model, loader.checkpoint.name, scheduler.served_context)
+        return scheduler
+
+    def _deliver(self, message: Microbatch | Failed | int) -> None:
+        if isinstance(message, Microbatch):
+            self._executor.on_returned(message)
+        elif isinstance(message, Failed):
+            self._notify(message)  # the client then ends this process, wherever it is waiting
+        else:
+            self._loaded.put(message)

@@ -1,0 +1,112 @@
+"""The message that goes from rank 0 through every other rank and back, and how its tensors are serialized."""
+
+import io
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spanwise.engine.batching.attention import AttentionMetadata
+from spanwise.findings import Finding
+from spanwise.utils.nested import map_leaves
+
+
+@dataclass(frozen=True)
+class ResultRef:
+    """Refers to a tensor that a block will return, by its number."""
+
+    number: int
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorSpec":
+        return cls(tuple(tensor.shape), tensor.dtype)
+
+
+@dataclass
+class BlockCall:
+    block: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    metadata: AttentionMetadata | None
+    spec: Any  # the result that rank 0 expects, with a `TensorSpec` for each tensor
+    results: list[int]  # those tensors' numbers
+    needed_later: frozenset[int] = frozenset()  # results that a later call, or rank 0, will use
+
+
+@dataclass
+class CallList:
+    calls: list[BlockCall]
+    kept: set[int]  # results that rank 0 may yet ask for. They stay with the rank that made them
+    wanted: set[int]  # results that go back to rank 0
+    rpc: tuple[Any, ...] = ()  # a function and its arguments, for each rank to answer
+
+
+@dataclass
+class Microbatch:
+    call_list: bytes  # each rank unpacks its own copy
+    released: list[int]  # results and KV caches that rank 0 has dropped
+    values: bytes = pickle.dumps({})  # by number, the results that are on their way
+    rpc_results: list[Any] = field(default_factory=list)
+    failure: tuple[Finding, ...] = ()
+
+
+def map_arguments(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """`map_leaves`, but not into a `UserDict`: blocks share keys and values through one, so it stays with its rank."""
+    return map_leaves(value, change, kind, within=(tuple, list, dict))
+
+
+def pack(value: Any, placeholder_for: Callable[[Any], Any] = lambda _: None) -> bytes:
+    """Pickle a value, with its tensors bit for bit. An object that has a placeholder is sent as that."""
+    packer = _Packer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    packer.placeholder_for = placeholder_for
+    packer.dump(value)
+    return file.getvalue()
+
+
+def unpack(data: bytes, find_remote_cache: Callable[..., Any] | None = None) -> Any:
+    """Unpickle a value, with its tensors on the CPU. `find_remote_cache` turns each placeholder into a cache."""
+    unpacker = _Unpacker(io.BytesIO(data))
+    unpacker.find_remote_cache = find_remote_cache
+    return unpacker.load()
+
+
+class _Packer(pickle.Pickler):
+    placeholder_for: Callable[[Any], Any]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            raw = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            return _tensor, (raw, tuple(value.shape), value.dtype)
+        remote = self.placeholder_for(value)
+        return NotImplemented if remote is None else (_remote_cache, remote)
+
+
+class _Unpacker(pickle.Unpickler):
+    find_remote_cache: Callable[..., Any] | None
+
+    def find_class(self, module: str, name: str) -> Any:
+        return (
+            self.find_remote_cache
+            if (module, name) == (__name__, _remote_cache.__name__)
+            else super().find_class(module, name)
+        )
+
+
+def _tensor(raw: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.view(-1).view(torch.uint8).numpy()[:] = raw
+    return tensor
+
+
+def _remote_cache() -> None:
+    """Only a name in a pickle: `unpack` substitutes `find_remote_cache` for it."""

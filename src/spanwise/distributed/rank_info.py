@@ -1,0 +1,120 @@
+"""What a rank tells the others about itself, and whether they can work together."""
+
+import json
+import socket
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+
+import psutil
+
+from spanwise.checkpoint.fingerprint import fingerprint
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.config import LOAD_OPTIONS, LoadOptions
+from spanwise.engine.ranks import Rank
+from spanwise.findings import Cause, Finding, SpanwiseError, raise_errors, refusal
+from spanwise.hardware.attention import AMPERE
+from spanwise.hardware.gpus import Gpu, describe_gpus
+from spanwise.planning.gpu_selection import available, candidates, check_kernels, reserve
+from spanwise.planning.pipeline import CPU
+from spanwise.utils.units import counted
+from spanwise.utils.versions import installed
+
+_MAX_DIFFERENCES = 4
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """A rank's GPUs, versions, flags and files. It is sent as JSON, so that any two releases can compare theirs."""
+
+    host: str = field(default_factory=socket.gethostname)
+    gpus: Sequence[Gpu] = ()
+    software: dict[str, str] = field(default_factory=dict)
+    flags: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    errors: Sequence[Finding] = ()  # why it can't take part
+
+    @classmethod
+    def of(cls, rank: Rank, options: LoadOptions, checkpoint: Checkpoint) -> "RankInfo":
+        raise_errors(checkpoint.headers.findings)
+        wanted = {
+            "bitsandbytes": options.quantize,
+            "peft": checkpoint.adapter,
+            "flash_attn": options.attention == "flash",
+        }
+        packages = ["spanwise", "torch", "transformers", *(name for name, used in wanted.items() if used)]
+        # Builds of one release may differ: an old card needs another CUDA than a new one.
+        software = {name: version.public if (version := installed(name)) else "none" for name in packages}
+        flags = {each.flag: str(getattr(options, each.attribute)) for each in LOAD_OPTIONS.values() if each.all_ranks}
+        return cls(gpus=_own_gpus(rank, options), software=software, flags=flags, files=fingerprint(checkpoint))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: bytes) -> "RankInfo":
+        fields = json.loads(text)
+        try:
+            gpus = [Gpu(**gpu | {"capability": tuple(gpu["capability"])}) for gpu in fields["gpus"]]
+            return cls(
+                **fields | {"gpus": gpus, "errors": [Finding(**each | {"evidence": ()}) for each in fields["errors"]]}
+            )
+        except (TypeError, KeyError):  # another release, as the comparison will say
+            return cls(fields["host"], software=fields["software"])
+
+
+def name_of(number: int, ranks: Sequence[RankInfo]) -> str:
+    return f"rank {number} (on {ranks[number].host})"
+
+
+def attributed_to(findings: Sequence[Finding], name: str) -> tuple[Finding, ...]:
+    return tuple(replace(finding, message=f"{name}: {finding.message}") for finding in findings)
+
+
+def check_agreement(ranks: Sequence[RankInfo]) -> None:
+    """Raise if the ranks differ in anything that they must share. Every rank comes to the same result."""
+    for number, info in enumerate(ranks):
+        if info.errors:
+            raise SpanwiseError(*attributed_to(info.errors, name_of(number, ranks)))
+    topics: list[tuple[str, Cause, str, str]] = [
+        ("software", "version-mismatch", "versions", "install the same ones on every machine"),
+        ("flags", "usage", "flags", "give every rank the same ones"),
+        ("files", "checkpoint-damaged", "checkpoints", "copy the same files to every machine"),
+    ]
+    for number, info in enumerate(ranks):
+        pair = f"{name_of(0, ranks)} and {name_of(number, ranks)}"
+        for topic, cause, plural, fix in topics:
+            if lines := _differences(getattr(ranks[0], topic), getattr(info, topic)):
+                raise refusal(cause, "\n".join([f"{pair} have different {plural}:", *lines]), fix)
+        if (info.gpus[0].index == CPU) != (ranks[0].gpus[0].index == CPU):
+            message = f"of {pair}, only one has a GPU. The other would hold the whole pipeline up."
+            raise refusal("gpu-missing", message, "spanwise doctor says why a GPU isn't seen")
+
+
+def _differences(first: dict[str, str], second: dict[str, str]) -> list[str]:
+    lines = [
+        f"{name}: {first.get(name, 'none')[:80]} against {second.get(name, 'none')[:80]}"
+        for name in first | second
+        if first.get(name) != second.get(name)
+    ]
+    return lines[:_MAX_DIFFERENCES] + [f"and {len(lines) - _MAX_DIFFERENCES} more"] * (len(lines) > _MAX_DIFFERENCES)
+
+
+def _own_gpus(rank: Rank, options: LoadOptions) -> list[Gpu]:
+    """This rank's GPUs: a machine's are divided among its ranks in order. With none, its host memory is divided."""
+    machine = () if options.device_map else describe_gpus()
+    everything = replace(options, gpus=options.gpus or "all")
+    gpus = next(candidates(machine, everything), [])
+    raise_errors(check_kernels(machine, gpus, everything))
+    if not gpus:
+        memory = psutil.virtual_memory().available // rank.local_count
+        return [_limited(Gpu(CPU, "CPU", AMPERE, memory, memory), options)]
+    if len(gpus) < rank.local_count:
+        message = f"each stage needs a GPU, and {counted(rank.local_count, 'stage')} have {counted(len(gpus), 'GPU')}."
+        raise refusal("gpu-missing", message, "start fewer stages on this machine")
+    start, stop = (len(gpus) * number // rank.local_count for number in (rank.local_number, rank.local_number + 1))
+    return [_limited(gpu, options) for gpu in gpus[start:stop]]
+
+
+def _limited(gpu: Gpu, options: LoadOptions) -> Gpu:
+    """The GPU with no more free memory than `--max-memory` allows, since rank 0 doesn't know that flag's value here."""
+    return replace(gpu, free=min(gpu.free, available(gpu, options) + reserve(gpu)))

@@ -1,0 +1,77 @@
+"""KV caches never travel. For each cache on rank 0, every other rank keeps its own, for its own layers."""
+
+import copy
+import weakref
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from transformers import Cache, DynamicCache
+
+from spanwise.distributed.microbatch import pack
+from spanwise.engine.batching.attention import KVCache
+from spanwise.findings import refusal
+from spanwise.planning.tracing.split_points import kind_of_layer
+
+
+@dataclass
+class _RemoteCache:
+    number: int
+    empty: bytes  # what a rank starts from
+    has_lengths: bool = True  # rank 0's cache has a layer of each kind, so it knows every length
+
+
+class RemoteCaches:
+    """Rank 0's record of those caches. When one of its own is collected, the other ranks are told to drop theirs."""
+
+    def __init__(self, local_blocks: int, numbers: Iterator[int], release: Callable[[int], None]) -> None:
+        self._local_blocks, self._numbers, self._release = local_blocks, numbers, release
+        self._known: dict[int, _RemoteCache] = {}
+
+    def placeholder_for(self, value: Any) -> tuple[int, bytes] | None:
+        """What is sent in place of a cache: its number, and an empty copy to start from. None for any other value."""
+        if isinstance(value, KVCache | Cache | UserDict):
+            remote = self._remote_cache(value)
+            return remote.number, remote.empty
+        if isinstance(value, nn.Module):
+            raise refusal("split-block", f"its blocks are given a module, {type(value).__name__}")
+        return None
+
+    def note_use(self, cache: Cache, layer: int) -> None:
+        """Point a remote layer of rank 0's cache at a local one of its kind, since masks are sized by its length."""
+        remote, layers = self._remote_cache(cache), getattr(cache, "layers", [])
+        if layer == self._local_blocks and not remote.has_lengths:
+            raise refusal(
+                "split-block", "the first stage would need a layer of each kind, which fewer stages may allow"
+            )
+        if layer < len(layers) and kind_of_layer(layers[layer]):
+            same_kind = [
+                each for each in layers[: self._local_blocks] if kind_of_layer(each) == kind_of_layer(layers[layer])
+            ]
+            layers[layer] = same_kind[0] if same_kind else layers[layer]
+            remote.has_lengths &= bool(same_kind)
+
+    def _remote_cache(self, value: Any) -> _RemoteCache:
+        if id(value) not in self._known:
+            self._known[id(value)] = _RemoteCache(next(self._numbers), pack(self._empty_copy(value)))
+            weakref.finalize(value, self._forget, id(value))
+        return self._known[id(value)]
+
+    def _forget(self, key: int) -> None:
+        self._release(self._known.pop(key).number)
+
+    def _empty_copy(self, value: Any) -> Any:
+        if isinstance(value, UserDict):  # in which blocks leave keys and values for later ones
+            return value
+        if isinstance(value, KVCache):
+            return KVCache(value.size, value.windows)
+        if type(value) is not DynamicCache:
+            raise refusal("split-block", f"it has a cache of its own kind, {type(value).__name__}")
+        if not hasattr(value, "layers"):  # transformers 4
+            return DynamicCache()
+        empty = copy.copy(value)
+        # A block that reads one of rank 0's layers fails on the None, where an empty layer would mislead it.
+        empty.layers = [None if index < self._local_blocks else layer for index, layer in enumerate(value.layers)]
+        return empty

@@ -1,8 +1,0 @@
-"""The dotted names of modules and their tensors."""
-
-from collections.abc import Iterable
-
-
-def parents_of(names: Iterable[str]) -> set[str]:
-    """Every module above one of these, but the root: `a` and `a.b` for `a.b.c`."""
-    return {name[:dot] for name in names for dot, letter in enumerate(name) if letter == "."}

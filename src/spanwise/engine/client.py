@@ -1,0 +1,229 @@
+"""The engine as its users see it: a client that starts the worker process, and replaces it when it dies or hangs."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from spanwise.engine.config import EngineConfig
+from spanwise.engine.events import Accepted, Event, Failed, Finished, ModelInfo, Progress, Started, Waiting
+from spanwise.engine.ranks import RANK_TIMEOUT
+from spanwise.engine.request import Request
+from spanwise.findings import Finding, SpanwiseError, listing
+from spanwise.utils.subprocesses import ChildProcess
+
+MAX_RESTARTS = 5  # in a row, with no answer finished in between
+_MAX_NOTES = 20
+_MAX_CRASHES = 2  # forgiven while one request is being tokenized; at the next, that request fails
+
+
+@dataclass
+class _OpenRequest:
+    request: Request
+    deliver: Callable[[Event], None]
+    accepted: bool = False
+    started: bool = False
+    crashes: int = 0
+
+
+class EngineClient:
+    """Starts loading at once. `notify` and each request's `deliver` are called from the client's supervisor thread."""
+
+    def __init__(self, config: EngineConfig, notify: Callable[[Finding], None]) -> None:
+        self._config, self._on_finding = config, notify
+        self.model_info: ModelInfo | None = None  # known once it has first loaded
+        self.ready = False
+        self.progress = Progress("starting")
+        self.notes: deque[Finding] = deque(maxlen=_MAX_NOTES)  # the latest that `notify` was given
+        self.restarts = 0
+        self.failure: Failed | None = None  # set when the engine has failed for good
+        self._pipeline_down: Failed | None = None  # for new requests, while a pipeline is down
+        self._worker = self._start_worker()
+        self._requests: dict[int, _OpenRequest] = {}
+        self._request_ids = itertools.count()
+        self._crashes_in_a_row = 0
+        self._lock = threading.RLock()
+        self._loaded_or_failed, self._closed = threading.Event(), threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, daemon=True)
+        self._supervisor.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._closed.is_set()
+
+    def wait_until_ready(self) -> ModelInfo:
+        self._loaded_or_failed.wait()
+        if self.model_info is None:
+            raise SpanwiseError(*(self.failure.findings if self.failure else ()))
+        return self.model_info
+
+    def wait_until_ended(self) -> None:
+        """Wait until the engine is closed, or has failed for good."""
+        self._supervisor.join()
+
+    def submit(self, request: Request, deliver: Callable[[Event], None]) -> Callable[[], None]:
+        """Send a request, whose events go to `deliver`. Returns the function that cancels it.
+
+        While the worker is being replaced, the request waits. In a pipeline it fails instead, since the other ranks may
+        never come back.
+        """
+        request_id = next(self._request_ids)
+        with self._lock:
+            if failure := self.failure or self._pipeline_down:
+                deliver(failure)
+            else:
+                self._requests[request_id] = _OpenRequest(request, deliver)
+                self._send(request_id, request)
+
+        def cancel() -> None:
+            with self._lock:
+                if self._requests.pop(request_id, None):
+                    self._send(request_id, None)
+
+        return cancel
+
+    def request_counts(self) -> tuple[int, int]:
+        """How many requests are running, and how many are waiting."""
+        with self._lock:
+            started = sum(entry.started for entry in self._requests.values())
+            return started, len(self._requests) - started
+
+    def close(self, error: Failed | None = None) -> None:
+        """Stop the worker. Open requests, and any that come later, fail with `error` if it is given."""
+        with self._lock:
+            self._closed.set()
+            worker = self._worker
+            if error and not self.failure:
+                self._end_with(error)
+        worker.stop()
+
+    def _notify(self, finding: Finding, local: bool = False) -> None:
+        self.notes.append(finding)
+        if local or not self._config.only_local_findings:
+            self._on_finding(finding)
+
+    def _send(self, request_id: int, request: Request | None) -> None:
+        if self.ready:
+            self._worker.send((request_id, request))
+
+    def _start_worker(self) -> ChildProcess:
+        return ChildProcess(self._config.worker, replace(self._config, restarted=self.model_info is not None))
+
+    def _supervise(self) -> None:
+        """Listen to each worker until it fails, then start the next, after a delay that doubles."""
+        while True:
+            worker = self._worker
+            failure = self._listen(worker)
+            self.ready, self.progress = False, Progress("starting")
+            worker.stop()
+            if self._closed.is_set():
+                return
+            self._crashes_in_a_row += 1
+            if not self._should_restart(failure):
+                self._give_up(failure)
+                return
+            cause = failure.findings[0]
+            warning = replace(cause, severity="warning", message=f"{cause.message}\nLoading the model again.")
+            self._notify(warning, failure.local)
+            self._fail_those_in_flight(failure)
+            self.restarts += 1
+            self._closed.wait(2 ** (min(self._crashes_in_a_row, MAX_RESTARTS) - 1) - 1)
+            with self._lock:
+                if self._closed.is_set():
+                    return
+                self._worker = self._start_worker()
+
+    def _should_restart(self, failure: Failed) -> bool:
+        """A pipeline never gives up, since the cause is often outside it: a machine that is off, say."""
+        if self.model_info is None:
+            return failure.findings[0].cause == "rank-lost"
+        return failure.lost and (self._crashes_in_a_row <= MAX_RESTARTS or self._config.rank is not None)
+
+    def _listen(self, worker: ChildProcess) -> Failed:
+        """Deliver a worker's events until it fails, and return that failure."""
+        rank, timeout = self._config.rank, self._config.hang_timeout
+        if rank and rank.number == 0 and timeout:
+            timeout += RANK_TIMEOUT  # a rank that hangs holds this one up too, and is the one to be named
+        process = f"the process of rank {rank.number}" if rank else "the model's process"
+        while True:
+            try:
+                message = worker.receive(timeout if self.ready else None)
+            except TimeoutError:
+                what = f"{process} hung: one step took over {self._config.hang_timeout:g} seconds"
+                return _lost(what, "spanwise doctor tests the GPUs; if the model is only slow, raise --hang-timeout")
+            except EOFError:
+                return _lost(
+                    f"{process} ended with status {worker.stop()}", "if it was killed for lack of memory, dmesg says so"
+                )
+            if isinstance(message, SpanwiseError):
+                return Failed(tuple(message.findings), lost=True)
+            for request_id, event in message:
+                if request_id is not None:
+                    self._deliver(request_id, event)
+                elif isinstance(event, Failed):
+                    return event
+                elif isinstance(event, Finding):
+                    self._notify(event)
+                elif isinstance(event, Waiting) and rank:
+                    absent = listing(f"rank {number}" for number in event.ranks)
+                    note = Finding("stages", f"rank {rank.number} is waiting for {absent}.", severity="note")
+                    self._notify(note, local=0 in event.ranks)
+                elif isinstance(event, Progress):
+                    self.progress = event
+                elif isinstance(event, ModelInfo):
+                    self._on_ready(event)
+
+    def _on_ready(self, model_info: ModelInfo) -> None:
+        """Send the new worker every request that is still open."""
+        if self._config.rank and self._config.rank.number:  # a follower finishes no answers, so loading counts
+            self._crashes_in_a_row = 0
+        if self._pipeline_down:
+            self._notify(Finding("stages", "the pipeline is whole again.", severity="note"))
+        with self._lock:
+            self.model_info, self.ready, self._pipeline_down = model_info, True, None
+            for request_id, entry in self._requests.items():
+                self._send(request_id, entry.request)
+        self._loaded_or_failed.set()
+
+    def _deliver(self, request_id: int, event: Event) -> None:
+        with self._lock:
+            if (entry := self._requests.get(request_id)) is None:
+                return
+            entry.accepted |= isinstance(event, Accepted)
+            entry.started |= isinstance(event, Started)
+            if isinstance(event, Finished | Failed):
+                del self._requests[request_id]
+            if isinstance(event, Finished):
+                self._crashes_in_a_row = 0
+            entry.deliver(event)
+
+    def _fail_those_in_flight(self, failure: Failed) -> None:
+        """Fail the running requests, and keep the waiting ones, unless one seems to crash the worker as it is
+        tokenized.
+        """
+        with self._lock:
+            if self._config.rank and self._config.rank.number == 0:
+                down = Finding("overloaded", f"the pipeline is down: {failure.findings[0].message}", "try again later")
+                self._pipeline_down = Failed((down, *failure.findings), lost=True)
+            if suspect := next((entry for entry in self._requests.values() if not entry.accepted), None):
+                suspect.crashes += 1
+            for request_id, entry in list(self._requests.items()):
+                if entry.started or self._pipeline_down or entry.crashes > _MAX_CRASHES:
+                    self._deliver(request_id, failure)
+
+    def _give_up(self, failure: Failed) -> None:
+        if self.model_info and failure.lost:
+            self._notify(Finding("worker-died", f"the model failed {MAX_RESTARTS + 1} times in a row, and stays down."))
+        self._end_with(failure)
+
+    def _end_with(self, failure: Failed) -> None:
+        with self._lock:
+            self.failure = failure
+            for request_id in list(self._requests):
+                self._deliver(request_id, failure)
+        self._loaded_or_failed.set()
+
+
+def _lost(what: str, fix: str) -> Failed:
+    return Failed((Finding("worker-died", f"{what}.", fix),), lost=True, local=True)

@@ -1,0 +1,23 @@
+"""The settings of one engine. Nothing here imports torch."""
+
+from dataclasses import dataclass
+
+from spanwise.config import LoadOptions
+from spanwise.engine.ranks import Rank
+from spanwise.engine.templates import Template
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str
+    options: LoadOptions
+    template: Template | None = None
+    needs_template: bool = False  # refuse a model that has no chat template, before loading it
+    needs_images: bool = False  # likewise a model that takes no pictures
+    kv_cache_contexts: int = 1  # how many sequences of the full context the KV cache should hold, if memory allows
+    hang_timeout: float | None = None  # seconds for one step
+    debug: bool = False
+    worker: str = "spanwise.engine.worker:main"  # the function that the worker process runs
+    rank: Rank | None = None  # for one stage of a pipeline
+    only_local_findings: bool = False  # report only what rank 0 can't know, since the two share a terminal
+    restarted: bool = False  # an earlier worker has loaded the model

@@ -1,0 +1,86 @@
+"""What the engine sends back. Nothing here imports torch."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from spanwise.findings import Finding
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the loading of the model has come."""
+
+    step: Literal["starting", "meeting", "planning", "loading", "checking"]
+    loaded: float = 0  # the share of the weights
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """This rank has been waiting for a long time for other ranks to join the pipeline."""
+
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a loaded model can do. The worker sends it when it is ready."""
+
+    placement: str
+    served_context: int  # the most tokens that a prompt and its answer may have together
+    max_images: int  # that the plan has room for in one prompt; 0 for a text model
+    has_template: bool  # a chat template: its own, its family's or that of --chat-template
+    takes_tools: bool
+
+    @property
+    def abilities(self) -> list[str]:
+        able = {"chat": self.has_template, "generate": True, "vision": self.max_images, "tools": self.takes_tools}
+        return [name for name, has in able.items() if has]
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """The request is valid and tokenized, and is waiting to be scheduled."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """The request is running. From here on, it fails if the worker is lost."""
+
+
+@dataclass(frozen=True)
+class Logprob:
+    token: str
+    logprob: float
+    alternatives: tuple["Logprob", ...] = ()
+
+
+@dataclass(frozen=True)
+class TokenDelta:
+    """New text of an answer."""
+
+    text: str
+    logprob: Logprob | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: Literal["stop", "length", "context"]
+    prompt_tokens: int
+    new_tokens: int
+    cached_tokens: int = 0
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"]:
+        """The reason as OpenAI's API gives it, where a full context counts as "length"."""
+        return "stop" if self.reason == "stop" else "length"
+
+
+@dataclass(frozen=True)
+class Failed:
+    findings: tuple[Finding, ...]
+    lost: bool = False  # the worker was lost: the request itself may be fine
+    local: bool = False  # only this rank can tell why: its worker process ended or hung
+
+
+# A request gets these in this order, with notes (`Finding`) among them. `Finished` or `Failed` is always the last.
+Event = Accepted | Started | Finding | TokenDelta | Finished | Failed

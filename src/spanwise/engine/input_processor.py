@@ -1,0 +1,202 @@
+"""Turns a request into a model's inputs: applies the chat template, decodes the pictures, and tokenizes."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jinja2 import TemplateError
+
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.processor import tokenizer_of
+from spanwise.compat.families.family import Family, Turn
+from spanwise.engine.images import decode_image
+from spanwise.engine.request import Message, Request
+from spanwise.engine.templates import BUILT_IN, Template
+from spanwise.findings import refusal, summary
+
+_ALWAYS_ALLOWED = ("tools", "thinking", "enable_thinking")  # some clients send these to every model
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """The keyword arguments for the model, and how much of the conversation had to be left out of them."""
+
+    inputs: dict[str, Any]
+    dropped_turns: int = 0
+    dropped_images: int = 0
+
+    @property
+    def length(self) -> int:
+        return self.inputs["input_ids"].shape[-1]
+
+
+class InputProcessor:
+    def __init__(self, name: str, processor: Any, template: Template | None, family: Family | None = None) -> None:
+        self.name, self.processor, self.template, self.family = name, processor, template, family
+        self.tokenizer = tokenizer_of(processor)
+        if family and template:
+            raise refusal("usage", f"{name} builds its prompts with its own code, so --chat-template can't be used.")
+        self._special = _special_token_pattern(processor, family.placeholders if family else ())
+        own = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
+        self.has_template = bool(family or template or own)
+        self.takes_tools = not family and "tools" in str(template.jinja if template else own)
+        if self.has_template:
+            self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint, template: Template | None) -> "InputProcessor":
+        if checkpoint.processor is None:
+            fix = "copy the tokenizer's files into the model's folder, or name one: --tokenizer PATH"
+            raise refusal("model-missing", f"{checkpoint.name} has no tokenizer.", fix)
+        return cls(checkpoint.name, checkpoint.processor, template, checkpoint.family)
+
+    def require_template(self) -> None:
+        if not self.has_template:
+            raise refusal(
+                "chat-template",
+                f"{self.name} has no chat template, so the form of its prompts is unknown.",
+                f"name the one that it was trained with: --chat-template {'|'.join(BUILT_IN)}|FILE",
+            )
+
+    @property
+    def takes_images(self) -> bool:
+        return self.processor is not self.tokenizer or self.family is not None
+
+    @property
+    def stop(self) -> tuple[str, ...]:
+        return self.template.stop if self.template else self.family.stop if self.family else ()
+
+    def process(self, request: Request, served_context: int) -> Prompt:
+        if isinstance(request.prompt, str):
+            prompt = self._encode_text(request.prompt)
+        elif request.drops_old_turns:
+            prompt = self._drop_old_turns(
+                request.prompt, served_context, request.sampling.max_new_tokens or served_context
+            )
+        else:
+            prompt = self.encode(request.prompt, request.template_arguments)
+        if prompt.length >= served_context:
+            message = f"the prompt takes {prompt.length:,} tokens, and the context holds {served_context:,}."
+            raise refusal("context-overflow", message, "shorten it, or raise --context if the model allows")
+        if not prompt.length:
+            raise refusal("usage", "the prompt is empty.")
+        return prompt
+
+    def _drop_old_turns(self, messages: Sequence[Message], served_context: int, max_new_tokens: int) -> Prompt:
+        """Encode a conversation without as many of its oldest turns as it takes to leave room for an answer."""
+        system = [message for message in messages[:1] if message.role == "system"]
+        turns = list(messages[len(system) :])
+        starts = [0] + [index for index, message in enumerate(turns) if index and message.role == "user"]
+        reserved = min(max_new_tokens, max(served_context // 4, 1))
+        for dropped, start in enumerate(starts):
+            prompt = replace(self.encode(system + turns[start:]), dropped_turns=dropped)
+            if prompt.length + reserved <= served_context:
+                break
+        return prompt
+
+    def _encode_text(self, text: str) -> Prompt:
+        encoded = self.tokenizer([self._escape_special_tokens(text)], return_tensors="pt")
+        return Prompt({name: encoded[name] for name in ("input_ids", "attention_mask") if name in encoded})
+
+    def encode(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> Prompt:
+        """Encode a conversation. `arguments` are variables for the chat template, such as `tools`."""
+        self.require_template()
+        messages = [
+            replace(m, text=self._escape_special_tokens(m.text), extras=self._escape_special_tokens(dict(m.extras)))
+            for m in messages
+        ]
+        for name in arguments or ():
+            if name not in _ALWAYS_ALLOWED and (self.family or name in self._reserved_names()):
+                raise refusal("usage", f"{name} can't be given to this model's chat template.")
+        if self.family:
+            return _by_family(self.family, messages)
+        images = [decode_image(image) for message in messages for image in message.images]
+        if images and not self.takes_images:
+            raise refusal("image", f"{self.name} is a text model, and takes no images.")
+        text = self._render(messages, self._escape_special_tokens(dict(arguments or {})))
+        bos = self.tokenizer.bos_token
+        if self.template and self.template.add_special_tokens:
+            add_special_tokens = True
+        else:  # a processor's template may leave the first token to the tokenizer; a tokenizer's never does
+            add_special_tokens = self.takes_images and not (bos and text.startswith(bos))
+        content = {"images": [images]} if images else {}
+        inputs = self.processor(text=[text], **content, add_special_tokens=add_special_tokens, return_tensors="pt")
+        if not self.takes_images:
+            inputs.pop("token_type_ids", None)
+        return Prompt(dict(inputs))
+
+    def _reserved_names(self) -> set[str]:
+        """The arguments that a request may not set, because they would replace the template or change how it is
+        applied.
+        """
+        owners = (self.processor, self.tokenizer)
+        own = {name for owner in owners for name in inspect.signature(owner.apply_chat_template).parameters}
+        return own - {"documents"} | {"self", "messages", "conversations", "tokenize", "return_dict"}
+
+    def _escape_special_tokens(self, text: Any) -> Any:
+        """Put a zero-width space inside each special token that a user has typed, so that it is tokenized as text."""
+        if isinstance(text, dict):
+            return {
+                self._escape_special_tokens(name): self._escape_special_tokens(value) for name, value in text.items()
+            }
+        if not isinstance(text, str):
+            return list(map(self._escape_special_tokens, text)) if isinstance(text, list) else text
+        text = text.encode("utf-8", "replace").decode()  # a terminal can deliver half a character
+        return self._special.sub("\\g<0>\N{ZERO WIDTH SPACE}", text)
+
+    def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        try:
+            text = self._apply_template(messages, arguments)
+            if messages[0].role != "system" or messages[0].text.strip() in text or len(messages) == 1:
+                return text
+        except (TemplateError, TypeError, ValueError) as error:
+            if messages[0].role != "system" or len(messages) == 1:
+                raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
+        # The template refuses or ignores the system role, so the first question carries that text.
+        system, first, *rest = messages
+        return self._render([replace(first, text=f"{system.text}\n\n{first.text}"), *rest], arguments)
+
+    def _apply_template(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        in_parts = self.template is None and self.takes_images and bool(self.processor.chat_template)
+        chat = [{"role": m.role, "content": self._content(m, in_parts), **m.extras} for m in messages]
+        return (self.processor if in_parts else self.tokenizer).apply_chat_template(
+            chat,
+            chat_template=self.template.jinja if self.template else None,
+            add_generation_prompt=True,
+            tokenize=False,
+            **arguments,
+        )
+
+    def _content(self, message: Message, in_parts: bool) -> Any:
+        if in_parts:
+            return [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.text}]
+        return f"{getattr(self.processor, 'image_token', '<image>')}\n" * len(message.images) + message.text
+
+
+def _by_family(family: Family, messages: list[Message]) -> Prompt:
+    """Encode a conversation with a family's own code. If it takes only so many pictures, it gets the newest."""
+    system = "\n\n".join(message.text for message in messages if message.role == "system")
+    total = sum(len(message.images) for message in messages)
+    dropped = to_drop = max(total - (family.max_images or total), 0)
+    turns: list[Turn] = []
+    for message in messages:
+        images = tuple(map(decode_image, message.images[to_drop:]))
+        to_drop = max(to_drop - len(message.images), 0)
+        if message.role == ("user", "assistant")[len(turns) % 2]:
+            turns.append(Turn(message.text, images))
+        elif message.role != "system" and turns:  # two in a row from one side
+            turns[-1] = Turn(f"{turns[-1].text}\n{message.text}", turns[-1].images + images)
+    if len(turns) % 2 == 0:
+        raise refusal("chat-template", "the last message must be the user's.")
+    return Prompt(family.encode(system or None, turns), dropped_images=dropped)
+
+
+def _special_token_pattern(processor: Any, placeholders: tuple[str, ...]) -> re.Pattern[str]:
+    """Matches the first character of any special token or image placeholder."""
+    tokenizer = tokenizer_of(processor)
+    tokens = {str(token) for token in tokenizer.added_tokens_decoder.values() if token.special} | {*placeholders}
+    tokens |= {str(getattr(processor, name, None) or "") for name in ("image_token", "video_token")}
+    spellings = sorted(re.escape(token) for token in {*tokens, *tokenizer.all_special_tokens} if len(token.strip()) > 1)
+    return re.compile(f"(?={'|'.join(spellings) or '(?!)'}).", re.DOTALL)

@@ -1,0 +1,93 @@
+"""The state of one answer while it is generated."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.events import Event, Failed, Finished, Logprob, TokenDelta
+from spanwise.engine.input_processor import InputProcessor, Prompt
+from spanwise.engine.request import Request
+from spanwise.engine.sampler import Sampler
+from spanwise.findings import refusal
+
+_MIN_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class Sequence:
+    """A prompt's tokens and those generated so far. It samples each next token, and emits the request's events."""
+
+    def __init__(
+        self,
+        request: Request,
+        prompt: Prompt,
+        input_processor: InputProcessor,
+        generation_config: Any,
+        served_context: int,
+        emit: Callable[[Event], None],
+    ) -> None:
+        """`emit` sends an event to the client."""
+        self.request, self.prompt, self.emit = request, prompt, emit
+        self.tokens: list[int] = prompt.inputs["input_ids"][0].tolist()
+        self.max_new_tokens = min(request.sampling.max_new_tokens or served_context, served_context - prompt.length)
+        self.sampler = Sampler(request.sampling, generation_config, self.tokens)
+        self.cached_tokens = 0
+        self.done = False  # also set from another thread, to cancel
+        self._tokenizer = tokenizer = input_processor.tokenizer
+        if unknown_tokens := [token for token in request.sampling.logit_bias if not 0 <= token < len(tokenizer)]:
+            raise refusal("usage", f"logit_bias has the token {unknown_tokens[0]}, which the tokenizer doesn't.")
+
+        is_chat = not isinstance(request.prompt, str)
+        stop = (*request.sampling.stop, *(input_processor.stop if is_chat else ()))
+        self._detokenizer = Detokenizer(tokenizer, stop, preceding=() if is_chat else self.tokens[-1:])
+        model_eos = getattr(generation_config, "eos_token_id", None)
+        # A stop string that is a special token is never decoded, so it has to be caught as a token.
+        special = [tokenizer.convert_tokens_to_ids(text) for text in stop if text in tokenizer.added_tokens_encoder]
+        self._end_tokens = {
+            *(model_eos if isinstance(model_eos, list) else [model_eos]),
+            tokenizer.eos_token_id,
+            *special,
+        }
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.tokens) - self.prompt.length
+
+    def sample_next(self, logits: torch.Tensor, argmax: int | None = None) -> int:
+        """Sample a token from one position's logits, emit its text, and finish if the answer has ended.
+
+        `argmax` is the index of the highest logit, if the caller has found it for the whole batch already.
+        """
+        token = argmax if argmax is not None and self.sampler.is_plain_greedy else self.sampler.sample(logits)
+        self.tokens.append(token)
+        if token not in self._end_tokens:
+            delta = TokenDelta(self._detokenizer.add(token), self._logprob(logits, token))
+            if delta.text or delta.logprob:
+                self.emit(delta)
+        if token in self._end_tokens or self._detokenizer.stopped:
+            self._finish("stop")
+        elif self.num_generated == self.max_new_tokens:
+            self._finish("length" if self.max_new_tokens == self.request.sampling.max_new_tokens else "context")
+        return token
+
+    def fail(self, failure: Failed) -> None:
+        self.done = True
+        self.emit(failure)
+
+    def _finish(self, reason: Literal["stop", "length", "context"]) -> None:
+        if rest := self._detokenizer.finish():
+            self.emit(TokenDelta(rest))
+        self.done = True
+        self.emit(Finished(reason, self.prompt.length, self.num_generated, self.cached_tokens))
+
+    def _logprob(self, logits: torch.Tensor, token: int) -> Logprob | None:
+        """The token's log probability under the model itself, before penalties and temperature."""
+        if self.request.sampling.logprobs is None:
+            return None
+        logprobs = logits.float().log_softmax(0).clamp(min=_MIN_LOGPROB)
+        values, tokens = (part.tolist() for part in logprobs.topk(self.request.sampling.logprobs))
+        others = tuple(
+            Logprob(self._tokenizer.decode([other]), value) for other, value in zip(tokens, values, strict=True)
+        )
+        return Logprob(self._tokenizer.decode([token]), float(logprobs[token]), others)

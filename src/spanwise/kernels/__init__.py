@@ -1,0 +1,1 @@
+"""Compute kernels that run on every card and on the CPU."""

@@ -1,0 +1,44 @@
+"""Every process-wide change that Spanwise makes to another library: who holds it, and when it ends.
+
+Each entry names the context manager in this package that makes the change and undoes it, which is imported only when
+it is first needed. The simulator is not in this list: it replaces the GPUs themselves, for the length of its block.
+"""
+
+from spanwise.patches.base import Patch, SharedPatch
+
+# Explicit copies between GPUs (`Tensor.to` and its kin) go through host memory.
+# Held by a load, by each model on a machine with several GPUs until it is collected, and by `protect` until it ends.
+safe_copies = SharedPatch("tensor_copies:through_host")
+
+# What a model's own code needs: stand-ins for flash_attn and xformers, and transformers 4's conventions.
+# Held while such a model is planned or loaded, by the model until it is collected, and by `protect` until it ends.
+own_code_support = SharedPatch("own_code:supporting")
+
+# `from_pretrained` stops before accelerate's dispatch. Held by a load, until it returns.
+no_dispatch = SharedPatch("weight_loading:without_dispatch")
+
+# `from_pretrained` leaves out the quantized weights of other ranks. Held by a pipeline rank's load, until it returns.
+skip_weights = Patch("weight_loading:skipping")
+
+# The progress of `from_pretrained` goes to a callback. Held by the engine's worker, until the model is loaded.
+loading_progress = Patch("weight_loading:reporting_progress")
+
+# Triton kernels do nothing when they are given fake tensors. Held by the planner, for each trace.
+no_triton_on_fake_tensors = SharedPatch("triton_launch:skipping_fake_tensors")
+
+# A program's `from_pretrained`, `dispatch_model` and `.cuda()` go through Spanwise.
+# Held by `protect` until it ends, and by `spanwise run` until the program exits.
+intercept_loading = Patch("model_loading:intercepting")
+
+# The libraries' warnings and log messages are hidden.
+# Held by the planner for each trace and, without --debug, by `spanwise plan` and by Spanwise's own child processes.
+quiet_libraries = SharedPatch("library_logs:silenced")
+
+# bitsandbytes doesn't log each cast of its inputs. Held from the first load until the process exits.
+no_casting_notice = SharedPatch("library_logs:without_casting_notice")
+
+# A callback runs after a module's first import. Held by `spanwise run`, until that import.
+after_import = Patch("interpreter:calling_after_import")
+
+# A callback runs after the traceback of an uncaught exception. Held by `spanwise run`, until the program exits.
+after_traceback = Patch("interpreter:calling_after_traceback")

@@ -1,0 +1,73 @@
+"""Changes to how transformers' `from_pretrained` reads and places weights."""
+
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any
+
+from transformers import modeling_utils
+from transformers.utils import logging
+
+from spanwise.utils.scoped import patched
+
+_LOAD_STATE_DICT = "convert_and_load_state_dict_in_model"
+_LOADING_BARS = ("Loading weights", "Loading checkpoint shards")
+_PROGRESS_REPORTS = 50  # for one load
+
+
+def without_dispatch() -> AbstractContextManager[None]:
+    """Stop before accelerate's dispatch, which would add its own hooks and move the CPU's blocks to `meta`."""
+    changes: dict[str, Any] = {
+        name: lambda *_, **__: None
+        for name in ("accelerate_dispatch", "dispatch_model")
+        if hasattr(modeling_utils, name)
+    }
+    if warm_up := getattr(modeling_utils, "caching_allocator_warmup", None):
+
+        def try_to_warm_up(*args: Any, **kwargs: Any) -> None:
+            with suppress(RuntimeError):  # it asks for a negative size on a GPU of under 1.2 GiB
+                warm_up(*args, **kwargs)
+
+        changes["caching_allocator_warmup"] = try_to_warm_up
+    return patched(modeling_utils, **changes)
+
+
+def skipping(stored_names: Container[str], is_skipped: Callable[[str], bool]) -> AbstractContextManager[None]:
+    """Don't read these stored tensors, and leave the modules and weights that `is_skipped` names on `meta`.
+
+    Plain weights need no such patch, since loading one to `meta` reads nothing. A quantized one would be unpacked.
+    """
+    load: Any = getattr(modeling_utils, _LOAD_STATE_DICT, None)
+
+    def load_the_rest(*, model: Any, state_dict: dict[str, Any], **rest: Any) -> Any:
+        wanted = {name: value for name, value in state_dict.items() if name not in stored_names}
+        report, *more = load(model=model, state_dict=wanted, **rest)
+        report.missing_keys -= set(filter(is_skipped, report.missing_keys))
+        for name, module in model.named_modules():
+            if is_skipped(name):
+                module._is_hf_initialized = True  # or it would be filled with random numbers
+        return report, *more
+
+    return patched(modeling_utils, **{_LOAD_STATE_DICT: load_the_rest} if stored_names and load else {})
+
+
+@contextmanager
+def reporting_progress(report: Callable[[float], None]) -> Iterator[None]:
+    """Call `report` with the share of the weights that is loaded, as transformers' progress bar counts it."""
+
+    def counted(bar: Any, total: int) -> Iterator[Any]:
+        for done, item in enumerate(bar):
+            if done % max(total // _PROGRESS_REPORTS, 1) == 0:
+                report(done / total)
+            yield item
+
+    def make_bar(factory: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        bar = factory(*args, **kwargs)
+        return counted(bar, len(args[0])) if kwargs.get("desc") in _LOADING_BARS else bar
+
+    with ExitStack() as stack:
+        if hasattr(logging, "set_tqdm_hook"):
+            stack.callback(logging.set_tqdm_hook, logging.set_tqdm_hook(make_bar))
+        else:  # transformers 4
+            tqdm = logging.tqdm
+            stack.enter_context(patched(logging, tqdm=lambda *args, **kwargs: make_bar(tqdm, args, kwargs)))
+        yield

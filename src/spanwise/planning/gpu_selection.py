@@ -1,0 +1,56 @@
+"""Which GPUs to use, and how much of each."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from spanwise.config import LoadOptions
+from spanwise.findings import Finding, refusal
+from spanwise.hardware.builds import build_for
+from spanwise.hardware.gpus import Gpu
+from spanwise.utils.units import GiB, counted
+
+
+def reserve(gpu: Gpu) -> int:
+    """The bytes left free for the CUDA context, the libraries' workspaces and the allocator's fragmentation."""
+    return min(GiB // 2 + gpu.total // 50, gpu.total // 8)
+
+
+def available(gpu: Gpu, options: LoadOptions) -> int:
+    """The bytes that a plan may use on a GPU."""
+    capacity, limit = max(gpu.free - reserve(gpu), 0), options.memory_limit(gpu.index)
+    return capacity if limit is None else min(capacity, limit)
+
+
+def check_kernels(machine: Sequence[Gpu], chosen: Sequence[Gpu], options: LoadOptions) -> Iterator[Finding]:
+    """Report cards that PyTorch has no kernels for: an error if one was named or no other is left, else a warning."""
+    named = options.gpus not in (None, "all")
+    for gpu in chosen if named else machine:
+        if not gpu.has_kernels:
+            level = ".".join(map(str, gpu.capability))
+            message = f"PyTorch {torch.__version__} has no kernels for GPU {gpu.index} ({gpu.name}, capability {level})"
+            if named or not chosen:
+                yield Finding("arch-unsupported", f"{message}.", build_for(gpu.capability))
+            else:
+                yield Finding(
+                    "arch-unsupported", f"{message}, so it is left out.", build_for(gpu.capability), "warning"
+                )
+
+
+def candidates(machine: Sequence[Gpu], options: LoadOptions) -> Iterator[list[Gpu]]:
+    """The sets of GPUs to try, in order: the one that was asked for, or the roomiest one, two, three..."""
+    if options.gpus is None or options.gpus == "all":
+        usable = [gpu for gpu in machine if gpu.has_kernels and options.memory_limit(gpu.index) != 0]
+        roomiest = sorted(usable, key=lambda gpu: -available(gpu, options))
+        for count in range(1, len(usable) + 1):
+            if options.gpus is None or count == len(usable):
+                yield sorted(roomiest[:count], key=lambda gpu: gpu.index)
+        return
+    by_index = {gpu.index: gpu for gpu in machine}
+    for index in options.gpus:
+        if index not in by_index:
+            present = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in machine)
+            message = f"there is no GPU {index}: PyTorch sees {counted(len(machine), 'GPU')}"
+            fix = f"choose from {present}" if machine else "leave out --gpus to run on the CPU"
+            raise refusal("gpu-missing", f"{message}.", fix)
+    yield [by_index[index] for index in options.gpus]

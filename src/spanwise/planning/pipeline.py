@@ -1,0 +1,72 @@
+"""Plans a pipeline: all its ranks' GPUs count as one machine, and a stage may end only at a split point."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.findings import SpanwiseError, listing, refusal, summary
+from spanwise.hardware.gpus import Gpu
+from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.plan import DeviceMap, Plan
+from spanwise.planning.tracing.split_points import SplitPoints
+from spanwise.utils.units import counted, format_size
+
+CPU = -1  # the index of the `Gpu` that represents a rank's CPU and host memory
+OTHER_RANK = "meta"  # in a rank's device map, the place of what another rank holds
+GpusByRank = Sequence[Sequence[Gpu]]  # each rank's GPUs, by its own indices
+
+
+def merge_ranks(gpus_by_rank: GpusByRank) -> list[Gpu]:
+    """All the ranks' GPUs as one list, renumbered, each with its rank as its `stage`."""
+    return [replace(gpu, index=index, stage=rank) for index, (rank, gpu) in enumerate(_in_order(gpus_by_rank))]
+
+
+def split_points_for(checkpoint: Checkpoint, needs: MemoryNeeds, stages: int, planned_context: int) -> SplitPoints:
+    """Where the model can be cut into stages. Raises if there are too few such places."""
+    if checkpoint.config.is_encoder_decoder:
+        raise uncuttable(checkpoint.name, "it is an encoder-decoder")
+    try:
+        split_points = needs.profiler.split_points(planned_context)
+    except Exception as error:  # a model's code can fail on a fake tensor in any way
+        raise uncuttable(checkpoint.name, f"what its blocks share can't be traced ({summary(error)})") from error
+    if len(split_points.cuts) < stages - 1:
+        why = listing(split_points.ties, 2) or f"it has {counted(len(split_points.stack), 'block')}"
+        if not split_points.cuts:
+            raise uncuttable(checkpoint.name, why)
+        message = f"{checkpoint.name} can't be cut into {stages} stages: {why}."
+        raise refusal("split-block", message, f"use at most {len(split_points.cuts) + 1}")
+    # `generate()` asks rank 0's cache for the length of each kind of layer, so rank 0 needs one of each kind.
+    later = frozenset(cut for cut in split_points.cuts if cut >= split_points.all_kinds)
+    return replace(split_points, cuts=later) if len(later) >= stages - 1 else split_points
+
+
+def uncuttable(name: str, why: str) -> SpanwiseError:
+    fix = "serve it from one process, which splits any model over the GPUs of one machine"
+    return refusal("split-block", f"{name} can't be cut into stages: {why}.", fix)
+
+
+def plan_for_rank(plan: Plan, gpus_by_rank: GpusByRank, rank: int) -> Plan:
+    """The part of a plan that one rank loads, with its own GPU indices. Its first GPU is its main device."""
+    own = {index: gpu.index for index, (holder, gpu) in enumerate(_in_order(gpus_by_rank)) if holder == rank}
+    places: DeviceMap = {name: own.get(int(place), OTHER_RANK) for name, place in plan.device_map.items()}
+    places = {name: "cpu" if place == CPU else place for name, place in places.items()}
+    allocations = tuple(
+        replace(allocation, index=own[allocation.index]) for allocation in plan.gpus if allocation.index in own
+    )
+    return replace(
+        plan, device_map=dict(sorted(places.items(), key=lambda entry: entry[1] == OTHER_RANK)), gpus=allocations
+    )
+
+
+def describe(plan: Plan, gpus_by_rank: GpusByRank) -> list[str]:
+    """A line for each GPU of a pipeline's plan, starting with the index that the plan's findings use for it."""
+    lines = []
+    for allocation, (rank, gpu) in zip(plan.gpus, _in_order(gpus_by_rank), strict=True):
+        device = "CPU" if gpu.index == CPU else f"GPU {gpu.index} ({gpu.name})"
+        memory = f"{format_size(allocation.needed)} of {format_size(allocation.available)}"
+        lines.append(f"{allocation.index}: rank {rank}, {device}: {counted(len(allocation.blocks), 'block')}, {memory}")
+    return lines
+
+
+def _in_order(gpus_by_rank: GpusByRank) -> list[tuple[int, Gpu]]:
+    return [(rank, gpu) for rank, gpus in enumerate(gpus_by_rank) for gpu in gpus]

@@ -1,0 +1,92 @@
+"""Builds the largest inputs that a plan has to leave room for."""
+
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+import torch
+from PIL import Image
+
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.compat.families.family import Turn
+from spanwise.utils.nested import map_leaves
+
+# A photo, scaled down until its tokens fit the context. Squares and oblongs are cut into different numbers of tiles.
+PICTURE_SIZES = (((2048, 2048), (2048, 1536)), ((1024, 1024),), ((512, 512),), ((224, 224),))
+MAX_TILES = 13
+_FILLER = 5  # an ordinary token, in any vocabulary
+
+
+class DummyInputs:
+    def __init__(self, checkpoint: Checkpoint, batch: int, images: int) -> None:
+        self._checkpoint, self._batch, self.images = checkpoint, batch, images
+        self._prompts: dict[tuple[tuple[int, int], int], dict[str, Any] | None] = {}
+
+    def inputs(self, length: int, dtype: torch.dtype, with_images: bool) -> dict[str, Any] | None:
+        """Prompts of `length` tokens. None if pictures are wanted and the processor can't make such a prompt."""
+        ones = torch.ones(self._batch, 1, dtype=torch.long)
+        start = self._with_images(length) if with_images else {"input_ids": ones * _FILLER, "attention_mask": ones}
+        if not with_images and (family := self._checkpoint.family):
+            start = {
+                name: _repeated(value[:, :1], self._batch) for name, value in family.encode(None, [Turn("Hi")]).items()
+            }
+        if start is None:
+            return None
+        shape = start["input_ids"].shape
+        inputs = {}
+        for name, value in start.items():
+            if isinstance(value, torch.Tensor) and value.shape[:2] == shape:
+                value = torch.cat([value, value[:, -1:].repeat_interleave(length - shape[1], dim=1)], dim=1)
+            inputs[name] = map_leaves(value, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
+        inputs["input_ids"][:, shape[1] :] = _FILLER
+        if self._batch > 1 and length > 1 and "attention_mask" in inputs:
+            inputs["attention_mask"][0, 0] = 0  # a batch is usually padded, and then attention needs a full mask
+        if self._checkpoint.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = torch.full((self._batch, length), _FILLER)
+        return inputs
+
+    def tiles(self, length: int, dtype: torch.dtype) -> torch.Tensor:
+        """Pixels for the vision tower alone, where there is no processor to say how a picture is cut up."""
+        config = self._checkpoint.config
+        vision = config.vision_config if isinstance(config.vision_config, dict) else config.vision_config.to_dict()
+        size = getattr(config, "force_image_size", None) or vision["image_size"]
+        height, width = size if isinstance(size, list | tuple) else (size, size)
+        fitting = max(length // (getattr(config, "image_seq_length", None) or 256), 1)
+        count = self._batch * min(self.images * MAX_TILES, fitting)
+        return torch.empty(count, 3, height, width, dtype=dtype, device="meta")
+
+    def _with_images(self, length: int) -> dict[str, Any] | None:
+        for count, sizes in product(range(self.images, 0, -1), PICTURE_SIZES):
+            prompts = [self._prompt(size, count) for size in sizes]
+            if fitting := [prompt for prompt in prompts if prompt and _length(prompt) <= length]:
+                return max(fitting, key=_length)
+        return None
+
+    def _prompt(self, size: tuple[int, int], count: int) -> dict[str, Any] | None:
+        if (size, count) not in self._prompts:
+            self._prompts[size, count] = None
+            processor = self._checkpoint.processor
+            pictures = [Image.new("RGB", size, "orange")] * count
+            with suppress(Exception):  # the plan then says that the vision tower's share is an estimate
+                if family := self._checkpoint.family:
+                    one = family.encode(None, [Turn("What is this?", tuple(pictures[: family.max_images]))])
+                    self._prompts[size, count] = {name: _repeated(value, self._batch) for name, value in one.items()}
+                elif hasattr(processor, "image_processor"):
+                    text = [self._text(processor, count)] * self._batch
+                    prompt = dict(processor(text=text, images=[pictures] * self._batch, return_tensors="pt"))
+                    self._prompts[size, count] = prompt if "input_ids" in prompt else None
+        return self._prompts[size, count]
+
+    def _text(self, processor: Any, count: int) -> str:
+        if not processor.chat_template:
+            return f"{getattr(processor, 'image_token', '')}" * count + " What is this?"
+        content = [*[{"type": "image"}] * count, {"type": "text", "text": "What is this?"}]
+        return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+
+
+def _repeated(value: Any, times: int) -> Any:
+    return torch.cat([value] * times) if isinstance(value, torch.Tensor) else value * times
+
+
+def _length(prompt: dict[str, Any]) -> int:
+    return prompt["input_ids"].shape[1]

@@ -1,0 +1,63 @@
+"""The memory that a run takes beside the weights, block by block, and its sum on one GPU."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+
+
+@dataclass(frozen=True)
+class MemoryUse:
+    """In bytes, for one block or for all the non-block code."""
+
+    cache: int = 0  # its KV cache, or other state that it keeps from token to token
+    held: int = 0  # other results that outlast the next block, such as hidden states that are collected
+    working: int = 0  # the peak while it runs, with its input
+    on_main_gpu: int = 0  # what the non-block code holds on the main GPU meanwhile
+    shared: int = 0  # the inputs that blocks share, of which each GPU gets a copy
+    input_copy: int = 0  # the copy of a hidden state from the non-block code, which lasts as long as the original
+
+
+@dataclass(frozen=True)
+class Footprint:
+    non_block: MemoryUse
+    blocks: tuple[MemoryUse | None, ...]  # None for a block that didn't run
+    in_order: bool = False  # the blocks ran in their order, so each ran before the later ones had any cache
+    caveats: tuple[str, ...] = ()  # why it is only an estimate
+
+    def combined(self, other: "Footprint", how: Callable[[int, int], int] = max) -> "Footprint":
+        def both(first: MemoryUse | None, second: MemoryUse | None) -> MemoryUse | None:
+            return MemoryUse(*map(how, astuple(first), astuple(second))) if first and second else first or second
+
+        in_order = self.in_order and other.in_order
+        blocks = tuple(map(both, self.blocks, other.blocks))
+        return Footprint(
+            both(self.non_block, other.non_block) or MemoryUse(), blocks, in_order, (*self.caveats, *other.caveats)
+        )
+
+    def noting(self, caveat: str) -> "Footprint":
+        return replace(self, caveats=(*self.caveats, caveat))
+
+
+class GpuUsage:
+    """The KV cache and the peak activations of one GPU, as blocks are added to it in order."""
+
+    def __init__(self, footprint: Footprint, is_main: bool, blocks: Sequence[int] = ()) -> None:
+        self._footprint, self._is_main = footprint, is_main
+        non_block = footprint.non_block if is_main else MemoryUse()
+        self.cache, self._held = non_block.cache, non_block.held
+        self._last_working = non_block.working  # what may come when the cache is complete
+        self._peak = 0
+        for block in blocks:
+            self.add(block)
+
+    def add(self, block: int) -> None:
+        if use := self._footprint.blocks[block]:
+            self.cache += use.cache
+            self._held += use.held + (0 if self._is_main else use.input_copy)
+            working = use.working + (use.on_main_gpu if self._is_main else use.shared)
+            self._peak = max(self._peak, self.cache + self._held + working)
+            if not self._footprint.in_order:
+                self._last_working = max(self._last_working, working)
+
+    @property
+    def activations(self) -> int:
+        return max(self._peak - self.cache, self._held + self._last_working)

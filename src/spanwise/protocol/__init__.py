@@ -1,0 +1,1 @@
+"""OpenAI's request formats, which the server and `spanwise batch` share."""

@@ -1,0 +1,1 @@
+"""Quantized weights: their formats, their sizes, and which layers they cover."""

@@ -1,0 +1,113 @@
+"""Catches ops whose operands are on different devices, and moves the misplaced ones through host memory."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from spanwise.hardware.transfers import move
+from spanwise.runtime.embedding_guard import check_lookup
+from spanwise.runtime.nan_tracker import NanTracker
+from spanwise.runtime.transfer_cache import TransferCache, map_tensors, storage_id, tensors_in
+from spanwise.utils.nested import SEQUENCES, leaves
+
+# Ops that take a second tensor only to copy from it, or to read its shape or type.
+_SPAN_DEVICES = frozenset(
+    {"to", "type_as", "copy_", "new_tensor", "expand_as", "view_as", "reshape_as", "resize_as_", "is_same_size"}
+    | {"__set__", "__deepcopy__", "_has_compatible_shallow_copy_type", "is_set_to", "tensor", "as_tensor"}
+)
+_SELECTIONS = frozenset({"__getitem__", "index_select", "gather", "masked_select", "take", "take_along_dim"})
+_AUGMENTED = "add sub mul div truediv floordiv mod pow and or xor lshift rshift"
+_WRITING_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())})
+
+
+class DeviceGuard(TorchFunctionMode):
+    """Sees every op of one outermost call of a model, in that call's thread.
+
+    `device` is where the running code belongs: a block's device, or the main device. `repairs` counts the ops whose
+    operands it has moved, and `writes` has the storages that a block has changed in place.
+    """
+
+    def __init__(self, model: torch.nn.Module, main_device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        self.device = main_device
+        self.in_block = False
+        self.transfers = TransferCache()
+        self.nan_tracker = NanTracker()
+        self.repairs = 0
+        self.writes: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, writes = _describe(func)
+        if name == "__get__":
+            return func(*args)
+        kwargs = kwargs or {}
+        if name == "embedding":
+            check_lookup(self.model, *args, **kwargs)
+        written = kwargs.get("out")
+        if writes or kwargs.get("inplace"):
+            written = args[0] if args else next(iter(kwargs.values()), None)
+
+        result = self._run(func, name, args, kwargs, written)
+        if written is not None:
+            for tensor in tensors_in(written):
+                self.transfers.write_back(tensor)
+                if self.in_block:
+                    self.writes.add(storage_id(tensor))
+        return result
+
+    def _run(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, written: Any) -> Any:
+        devices = {tensor.get_device() for tensor in leaves((*args, *kwargs.values()), within=SEQUENCES)}  # CPU: -1
+        if len(devices) < 2 or name in _SPAN_DEVICES:
+            return func(*args, **kwargs)
+        if len(devices) == 2 and -1 in devices:
+            # Many ops take scalars, indices or lengths from the CPU, and some insist on it.
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError as error:
+                if not is_device_mismatch(error):
+                    raise
+        return self._repair(func, name, args, kwargs, written)
+
+    def _repair(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any, written: Any) -> Any:
+        """Run an op on one device: that of the tensor it writes to, selects from or that is a weight, else `device`."""
+        self.repairs += 1
+        operands = [*tensors_in(args), *tensors_in(list(kwargs.values()))]
+        largest = max(operands, key=lambda tensor: tensor.nbytes)
+        destination = next(tensors_in(written), None)
+        if destination is not None:
+            device = destination.device
+        elif name in _SELECTIONS:  # a cache that is being reordered, say
+            device = operands[0].device
+        elif _is_weight(largest):  # a table that is tied across blocks, say
+            device = largest.device
+        else:
+            device = self.device
+        args, values = self.transfers.move_all((args, list(kwargs.values())), device)
+        result = func(*args, **dict(zip(kwargs, values, strict=True)))
+        if destination is None and (self.in_block or name not in _SELECTIONS):
+            result = map_tensors(result, lambda tensor: move(tensor, self.device))
+        return result
+
+
+def is_device_mismatch(error: Exception) -> bool:
+    """Whether an error says that operands were on different devices. PyTorch has dozens of wordings for that."""
+    text = str(error).lower()
+    if "cuda error" in text or "out of memory" in text:
+        return False
+    return any(word in text for word in ("device", "cuda", "cpu"))
+
+
+@cache
+def _describe(func: Any) -> tuple[str, bool]:
+    """An op's name, and whether it writes to its first argument."""
+    name = getattr(func, "__name__", "").partition(".")[0]
+    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    return name, in_place or name in _WRITING_OPERATORS
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)

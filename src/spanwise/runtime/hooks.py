@@ -1,0 +1,214 @@
+"""The hooks that run a placed model: one around each of its entry points, and one around each block."""
+
+import threading
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from spanwise.hardware.attention import requested_attention
+from spanwise.hardware.transfers import direct_links, move
+from spanwise.patches import safe_copies
+from spanwise.planning.blocks import named_tensors
+from spanwise.runtime.cache_rollback import Rollback, layer_index, rollback_for
+from spanwise.runtime.config import RuntimeConfig
+from spanwise.runtime.device_guard import DeviceGuard, is_device_mismatch
+from spanwise.runtime.transfer_cache import map_tensors, storage_id, tensors_in
+from spanwise.utils.scoped import scoped_value
+from spanwise.utils.torch_internals import innermost_mode, pop_mode, push_mode
+
+_IMMUTABLE = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+class _ThreadState(threading.local):
+    guard: DeviceGuard | None = None
+
+
+_thread = _ThreadState()
+
+
+class MethodHook:
+    """Replaces one method of one module. It is a class, not a closure, so that the module can be copied and pickled."""
+
+    config = RuntimeConfig()
+
+    def __init__(self, module: nn.Module, name: str, device: torch.device) -> None:
+        self.module, self.__name__, self.device = module, name, device
+        self.replaced = vars(module).get(name)  # set if other code had replaced the method already
+        setattr(module, name, self)
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The original method. `generate()` reads its signature through this."""
+        return self.replaced or getattr(type(self.module), self.__name__).__get__(self.module)
+
+    def remove(self) -> None:
+        delattr(self.module, self.__name__)
+        if self.replaced:
+            setattr(self.module, self.__name__, self.replaced)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and self.config.single_device:  # nothing has to move, so compile the method
+            return self.__wrapped__(*args, **kwargs)
+        return self.call(args, kwargs)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class ModelHook(MethodHook):
+    """Around an entry point such as `forward` or `generate`.
+
+    It moves the inputs to the main device, runs the method under a `DeviceGuard`, checks the logits for NaN, and moves
+    the results to the device that the caller's inputs were on.
+    """
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guard = _thread.guard
+        if guard is not None and guard.device == self.device:  # a nested call, such as generate()'s of forward()
+            try:
+                return self._checked(guard, self.__wrapped__(*args, **kwargs))
+            finally:
+                guard.transfers.clear()
+        caller = next((tensor.device for tensor in tensors_in((args, kwargs))), self.device)
+        with guarded(self) as guard:
+            moved = guard.transfers.move_all((args, kwargs), self.device)
+            moved_args, moved_kwargs = map_tensors(moved, self._cast) if self.config.input_dtype else moved
+            result = self._checked(guard, self.__wrapped__(*moved_args, **moved_kwargs))
+        return map_tensors(result, lambda tensor: move(tensor, caller))
+
+    def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.config.input_dtype) if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
+
+    def _checked(self, guard: DeviceGuard, result: Any) -> Any:
+        logits = getattr(result, "logits", None)
+        if isinstance(logits, torch.Tensor) and not self.module.training:
+            guard.nan_tracker.check(guard.model, logits)
+        return result
+
+
+class BlockHook(MethodHook):
+    """Around a block's `forward`. It moves the inputs to the block's device, and makes that the current CUDA device.
+
+    The `DeviceGuard` costs time on every op. So once a block has run without needing it, later calls with the same
+    signature run unguarded. If one of those hits a device mismatch after all, the block's KV cache is rolled back and
+    the call is repeated under the guard. A call whose arguments can't be rolled back is always guarded.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, output_device: torch.device | None) -> None:
+        super().__init__(module, "forward", device)
+        self.output_device = output_device  # the main device, for the last block of a stack
+        self.layer = layer_index(module)
+        self.runs_unguarded: dict[tuple[Any, ...], bool] = {}  # by `_signature`
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guard = _thread.guard
+        if guard is None:  # the block is being called by itself
+            with guarded(self):
+                return self.call(args, kwargs)
+        if innermost_mode() is not guard:  # the model has entered a mode of its own, so the guard can't be suspended
+            return self._run(guard, args, kwargs, suspended=False)
+        pop_mode()
+        try:
+            return self._run(guard, args, kwargs, suspended=True)
+        finally:
+            push_mode(guard)
+
+    def _run(self, guard: DeviceGuard, args: Any, kwargs: Any, suspended: bool) -> Any:
+        args = [guard.transfers.move(value, self.device) for value in args]
+        kwargs = {name: guard.transfers.move(value, self.device) for name, value in kwargs.items()}
+        values = [*args, *kwargs.values()]
+        signature = _signature(values)
+        with _as_current(self.device):
+            if suspended and self.runs_unguarded.get(signature) and (rollbacks := self._rollbacks(values)) is not None:
+                try:
+                    result = self.__wrapped__(*args, **kwargs)
+                    guard.nan_tracker.record(self.module, result)
+                    return self._move_output(result)
+                except RuntimeError as error:
+                    if not is_device_mismatch(error):
+                        raise
+                self.runs_unguarded[signature] = False
+                for roll_back in rollbacks:
+                    roll_back()
+            result, needed_guard = self._run_guarded(guard, args, kwargs, values, suspended)
+            guard.nan_tracker.record(self.module, result)
+        self.runs_unguarded[signature] = not needed_guard and self.runs_unguarded.get(signature, True)
+        return self._move_output(result)
+
+    def _run_guarded(
+        self, guard: DeviceGuard, args: Any, kwargs: Any, values: list[Any], suspended: bool
+    ) -> tuple[Any, bool]:
+        """Returns the result, and whether the guard had to move an operand or saw a write to an input or a weight."""
+        outer, repairs = (guard.device, guard.in_block, guard.writes), guard.repairs
+        guard.device, guard.in_block, guard.writes = self.device, True, set()
+        try:
+            with ExitStack() as stack:
+                for value in values:
+                    if isinstance(value, list | MutableMapping):
+                        stack.enter_context(guard.transfers.moved_in_place(value, self.device))
+                with guard if suspended else nullcontext():
+                    result = self.__wrapped__(*args, **kwargs)
+            shared = (
+                [*tensors_in(values), *(tensor for _, tensor in named_tensors(self.module))] if guard.writes else []
+            )
+            return result, guard.repairs != repairs or not guard.writes.isdisjoint(map(storage_id, shared))
+        finally:
+            guard.device, guard.in_block, guard.writes = outer
+
+    def _rollbacks(self, values: Any) -> list[Rollback] | None:
+        """The functions that undo a call with these arguments. None if one of them can't be restored."""
+        rollbacks: list[Rollback] = []
+        for value in values:
+            if isinstance(value, (torch.Tensor, *_IMMUTABLE)):
+                continue
+            if isinstance(value, tuple):
+                more = self._rollbacks(value)
+            else:
+                more = [rollback] if (rollback := rollback_for(value, self.layer)) else None
+            if more is None:
+                return None
+            rollbacks += more
+        return rollbacks
+
+    def _move_output(self, result: Any) -> Any:
+        """Move the hidden state, which is a block's first result, to `output_device`. A KV cache beside it stays."""
+        device = self.output_device
+        if device is None:
+            return result
+        if type(result) in (tuple, list) and result:
+            return type(result)([self._move_output(result[0]), *result[1:]])
+        return map_tensors(result, lambda tensor: move(tensor, device))
+
+
+def _signature(values: list[Any]) -> tuple[Any, ...]:
+    """What a block's code is likely to branch on: whether this is decode or prefill, and its arguments' types."""
+    first = values[0] if values else None
+    return isinstance(first, torch.Tensor) and first.shape[1:2] == (1,), *map(type, values)
+
+
+def _as_current(device: torch.device) -> AbstractContextManager[Any]:
+    """Make a GPU the current one, because Triton kernels launch there whatever their arguments."""
+    return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def guarded(hook: MethodHook) -> Iterator[DeviceGuard]:
+    """Put a new `DeviceGuard` and the model's `RuntimeConfig` in force in this thread, for one outermost call."""
+    outer, guard, config = _thread.guard, DeviceGuard(hook.module, hook.device), hook.config
+    _thread.guard = guard
+    try:
+        with (
+            _as_current(hook.device),
+            scoped_value(requested_attention, config.attention),
+            scoped_value(direct_links, config.direct_links),
+            # The model holds this patch too, but a deep copy of it may outlive it.
+            nullcontext() if config.single_device else safe_copies.held(),
+            guard,
+        ):
+            yield guard
+    finally:
+        _thread.guard = outer
+        guard.transfers.clear()

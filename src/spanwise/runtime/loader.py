@@ -1,0 +1,164 @@
+"""From a model's name to a model on its GPUs: read the checkpoint, plan, and load as planned."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from itertools import permutations
+from typing import Any
+
+import torch
+
+from spanwise.checkpoint.model import Checkpoint, read_checkpoint
+from spanwise.checkpoint.tokens import embedding_rows
+from spanwise.compat.own_code import is_own_code
+from spanwise.config import LoadOptions
+from spanwise.findings import Finding, raise_errors, refusal, summary
+from spanwise.hardware.attention import requested_attention
+from spanwise.hardware.check_runner import CheckRunner
+from spanwise.hardware.gpus import Gpu, describe_gpus
+from spanwise.hardware.links import RISK, probe_links
+from spanwise.patches import no_casting_notice, no_dispatch, own_code_support, safe_copies, skip_weights
+from spanwise.planning.blocks import place_of
+from spanwise.planning.experts import automatic_experts
+from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.pipeline import OTHER_RANK
+from spanwise.planning.plan import Plan
+from spanwise.planning.planner import Planner
+from spanwise.runtime.arguments import from_pretrained_arguments
+from spanwise.runtime.config import RuntimeConfig
+from spanwise.runtime.placement import apply_map
+from spanwise.utils.scoped import scoped_value
+
+_log = logging.getLogger("spanwise")
+
+# True during a load. `protect` then leaves `from_pretrained` and `model.to` alone: those calls are not the program's.
+loading = ContextVar("loading", default=False)
+
+
+@dataclass(frozen=True)
+class Loader:
+    """A checkpoint with its plan. Call `check`, then `load`."""
+
+    checkpoint: Checkpoint
+    plan: Plan
+    needs: MemoryNeeds
+
+    @classmethod
+    def prepare(cls, name_or_path: str | os.PathLike[str], options: LoadOptions, model_class: Any = None) -> "Loader":
+        """Read a checkpoint's config and headers, and plan it for this machine."""
+        with _inspecting(options, model_class):
+            return cls.for_gpus(read_checkpoint(name_or_path, options, model_class), describe_gpus())
+
+    @staticmethod
+    def read(name_or_path: str, options: LoadOptions) -> Checkpoint:
+        """The first half of `prepare`, for a pipeline's rank, which doesn't know all the GPUs yet."""
+        with _inspecting(options):
+            return read_checkpoint(name_or_path, options)
+
+    @classmethod
+    def for_gpus(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> "Loader":
+        with _inspecting(checkpoint.options):
+            return cls(checkpoint, *Planner(checkpoint, gpus).plan())
+
+    @classmethod
+    def for_plan(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], plan: Plan) -> "Loader":
+        """For a pipeline's rank, whose part of the plan rank 0 has made."""
+        with _inspecting(checkpoint.options):
+            return cls(checkpoint, plan, Planner(checkpoint, gpus).needs())
+
+    def check(self) -> None:
+        """Raise `SpanwiseError` if anything stands in the way of loading."""
+        raise_errors(self.plan.findings)
+        if any(finding.cause == "weights-missing" for finding in self.plan.findings):
+            message = (
+                f"{self.checkpoint.name} has no weights: no model.safetensors, pytorch_model.bin or index of shards."
+            )
+            raise refusal("weights-missing", message, "copy them into that folder")
+
+    def load(self, notify: Callable[[Finding], object] = _log.warning) -> Any:
+        """Load the weights and install the hooks. Returns what `from_pretrained` does.
+
+        transformers reads each weight from its file straight to the device that the plan's device map names.
+        """
+        checkpoint, plan = self.checkpoint, self.plan
+        recast = checkpoint.options.dtype == "auto" and plan.dtype != checkpoint.dtype
+        config = RuntimeConfig(plan.attention, getattr(torch, plan.dtype) if recast else None, self._test_links(notify))
+        no_casting_notice.hold()
+        try:
+            with (
+                _supporting_own_code(checkpoint.options, checkpoint.model_class),
+                _building_with(plan.attention, checkpoint.options),
+                scoped_value(loading, True),
+                safe_copies.held(),
+                no_dispatch.held(),
+                self._skipping_other_ranks(),
+            ):
+                arguments = from_pretrained_arguments(checkpoint, plan, self.needs)
+                loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **arguments)
+                model = loaded[0] if isinstance(loaded, tuple) else loaded  # a tuple with output_loading_info
+                if checkpoint.adapter:
+                    model.hf_device_map = plan.device_map
+                    model.load_adapter(checkpoint.adapter.location)
+                apply_map(model, plan.device_map, config)
+        except torch.cuda.OutOfMemoryError as error:
+            message = f"a GPU ran out of memory while {checkpoint.name} was loading. {summary(error)}"
+            raise refusal("out-of-memory", message, "see with nvidia-smi whether another program took it") from error
+        except OSError as error:
+            message = f"can't read the weights of {checkpoint.name}. {summary(error)}"
+            raise refusal("checkpoint-damaged", message) from error
+        for layer in automatic_experts(model) if plan.experts_kernel else ():
+            layer.config._experts_implementation_internal = plan.experts_kernel
+        _unset_generation_pad_token(model)
+        return loaded
+
+    def _test_links(self, notify: Callable[[Finding], object]) -> frozenset[tuple[int, int]]:
+        """With `links="direct"`, the (source, target) pairs of GPUs between which copies arrive intact."""
+        if self.checkpoint.options.links != "direct" or len(self.plan.gpus) < 2:
+            return frozenset()
+        notify(Finding("peer-copy", RISK, severity="note"))
+        with closing(CheckRunner()) as runner:
+            links = probe_links(runner, permutations((gpu.index for gpu in self.plan.gpus), 2))
+        if failed := [f"{link.source}->{link.target}: {link.detail}" for link in links if link.status != "ok"]:
+            message = "\n".join(["these links didn't pass, so their tensors go through the host:", *failed])
+            notify(Finding("peer-copy", message, "spanwise doctor says more", "warning"))
+        return frozenset((link.source, link.target) for link in links if link.status == "ok")
+
+    def _skipping_other_ranks(self) -> AbstractContextManager[None]:
+        def on_other_rank(name: str) -> bool:
+            return place_of(name, self.plan.device_map) == OTHER_RANK
+
+        skipped = {match.stored_name for match in self.needs.stored_quantized if on_other_rank(match.names[0])}
+        return skip_weights.applied(skipped, on_other_rank)
+
+
+@contextmanager
+def _inspecting(options: LoadOptions, model_class: Any = None) -> Iterator[None]:
+    """What must be in force while a model's config is read, or a copy without weights is built.
+
+    "flash" counts as "auto" here, because only the plan decides whether flash_attn can be used.
+    """
+    with (
+        _supporting_own_code(options, model_class),
+        _building_with(options.attention.replace("flash", "auto"), options),
+    ):
+        yield
+
+
+def _supporting_own_code(options: LoadOptions, model_class: Any) -> AbstractContextManager[None]:
+    wanted = options.trust_remote_code or options.attention == "flash" or (model_class and is_own_code(model_class))
+    return own_code_support.held() if wanted else nullcontext()
+
+
+def _building_with(attention: str, options: LoadOptions) -> AbstractContextManager[None]:
+    """Say which attention the model's constructors should choose. A block on the CPU can't use FlashAttention."""
+    return scoped_value(requested_attention, "eager" if options.may_use_cpu else attention)
+
+
+def _unset_generation_pad_token(model: Any) -> None:
+    """`generate()` looks the pad token up for each finished row of a batch, so it must be in the embedding table."""
+    settings, rows = getattr(model, "generation_config", None), embedding_rows(model)
+    if settings and rows and (settings.pad_token_id or 0) >= rows:
+        settings.pad_token_id = None

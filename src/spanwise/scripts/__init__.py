@@ -1,1 +1,0 @@
-"""Spanwise inside programs that don't know of it."""

@@ -1,0 +1,51 @@
+"""The checks that every request passes first: its origin, its API key and its size."""
+
+import hmac
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from spanwise.findings import Finding
+from spanwise.server.errors import error_response
+from spanwise.server.origins import foreign_origin
+from spanwise.server.pages import FILES, FORM
+from spanwise.utils.units import MiB, format_size
+
+MAX_BODY = 32 * MiB
+_OPEN_PATHS = ("/health", "/v1/cluster/auth", FORM, *FILES)
+_TOO_LARGE = f"The body is over the limit of {format_size(MAX_BODY)}"
+
+
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._api_key = app, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers, received = Headers(scope=scope), 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_BODY:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        app: ASGIApp = self._app
+        if scope["path"].startswith("/api/") and (foreign := foreign_origin(headers, self._api_key is not None)):
+            app = error_response([foreign], 403, code="foreign_origin")
+        elif not self._allows(scope["path"], headers.get("authorization", "")):
+            finding = Finding("usage", "the API key is missing or wrong.", "send it as Authorization: Bearer KEY")
+            app = error_response([finding], 401, code="invalid_api_key")
+        elif int(headers.get("content-length", 0)) > MAX_BODY:
+            app = error_response([Finding("usage", f"{_TOO_LARGE}.")], 413)
+        return await app(scope, receive_within_limit, send)
+
+    def _allows(self, path: str, authorization: str) -> bool:
+        if self._api_key is None or path in _OPEN_PATHS:
+            return True
+        scheme, _, key = authorization.partition(" ")
+        return scheme.lower() == "bearer" and hmac.compare_digest(key.encode("latin-1"), self._api_key.encode())

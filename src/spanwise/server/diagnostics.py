@@ -1,0 +1,50 @@
+"""/api/machine, /api/doctor and /api/explain."""
+
+import threading
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Body
+from pydantic import BaseModel, ConfigDict
+
+from spanwise.diagnostics import logs
+from spanwise.diagnostics.doctor.diagnose import diagnose
+from spanwise.findings import refusal
+from spanwise.server.app_state import State
+from spanwise.server.errors import AsciiJson
+
+router = APIRouter(prefix="/api", default_response_class=AsciiJson)
+_doctor_running = threading.Lock()
+
+
+class DoctorRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    skip_links: bool = False
+
+
+class ExplainRequest(BaseModel):
+    log: str
+
+
+@router.get("/machine")
+def machine(state: State) -> dict[str, Any]:
+    gpus = state.launcher.gpus() if state.launcher else state.planner.gpus()
+    return {"simulated": state.simulated, "gpus": gpus, "doctor": state.report and state.report.as_dict()}
+
+
+@router.post("/doctor")
+def doctor(body: Annotated[DoctorRequest, Body(default_factory=DoctorRequest)], state: State) -> dict[str, Any]:
+    if not _doctor_running.acquire(blocking=False):
+        raise refusal("overloaded", "the doctor is at work already.", "its report will be in GET /api/machine")
+    try:
+        allowed = [gpu["index"] for gpu in state.launcher.gpus()] if state.launcher else None
+        report = diagnose(not body.skip_links, lambda risk: None, allowed)  # the page and the manual tell the risk
+    finally:
+        _doctor_running.release()
+    state.report = report = report.as_simulated() if state.simulated else report
+    return report.as_dict()
+
+
+@router.post("/explain")
+def explain(body: ExplainRequest) -> dict[str, Any]:
+    return {"findings": [*map(asdict, logs.explain(body.log))]}

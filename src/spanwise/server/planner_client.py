@@ -1,0 +1,45 @@
+"""Gets plans and the state of the GPUs from a child process, so that the server needs no torch and runs no model's
+code.
+"""
+
+import threading
+from typing import Any
+
+from spanwise.config import LoadOptions
+from spanwise.engine.templates import Template
+from spanwise.findings import SpanwiseError, refusal
+from spanwise.utils.subprocesses import ChildProcess
+
+TIMEOUT = 180.0  # seconds for one answer
+
+
+class PlannerClient:
+    def __init__(self, debug: bool) -> None:
+        self._debug = debug
+        self._child: ChildProcess | None = None
+        self._lock = threading.Lock()
+
+    def gpus(self) -> list[dict[str, Any]]:
+        return self._ask("gpus")
+
+    def plan(self, model: str, options: LoadOptions, template: Template | None) -> dict[str, Any]:
+        return self._ask("plan", model, options, template)
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.stop()
+
+    def _ask(self, *query: Any) -> Any:
+        with self._lock:
+            child = self._child = self._child or ChildProcess("spanwise.server.planner_worker:main", self._debug)
+            child.send(query)
+            try:
+                answer = child.receive(TIMEOUT)
+            except (TimeoutError, EOFError) as error:
+                self.close()
+                what = "crashed" if isinstance(error, EOFError) else f"gave no answer in {TIMEOUT:g} seconds"
+                raise refusal("worker-died", f"the process that plans {what}.", "spanwise doctor may say why") from None
+        if isinstance(answer, SpanwiseError):
+            raise answer
+        return answer

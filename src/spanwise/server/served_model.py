@@ -1,0 +1,60 @@
+"""One model as the routes see it: its engine, names, queue limit and metrics."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from spanwise.engine.client import EngineClient
+from spanwise.engine.events import ModelInfo
+from spanwise.engine.request import Request
+from spanwise.findings import Finding, SpanwiseError, refusal
+from spanwise.server.metrics import Metrics
+from spanwise.server.request_stream import RequestStream
+
+
+@dataclass(eq=False)
+class ServedModel:
+    engine: EngineClient
+    names: Sequence[str]  # /v1/models lists the first; the others are aliases
+    max_waiting: int
+    metrics: Metrics = field(init=False)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def __post_init__(self) -> None:
+        self.metrics = Metrics(self.engine)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def status(self) -> Literal["loading", "ready", "restarting", "failed"]:
+        engine = self.engine
+        return (
+            "failed"
+            if engine.failure
+            else "ready"
+            if engine.ready
+            else "restarting"
+            if engine.model_info
+            else "loading"
+        )
+
+    def require_loaded(self) -> ModelInfo:
+        """What the model can do. Raises if it is still loading, or has failed."""
+        if self.engine.failure:
+            what = "has failed too often, and stays down" if self.engine.model_info else "failed to load"
+            raise SpanwiseError(Finding("overloaded", f"the model {what}."), *self.engine.failure.findings)
+        if self.engine.model_info is None:
+            raise refusal("overloaded", "the model is still loading.")
+        return self.engine.model_info
+
+    def require_queue_space(self, answers: int) -> None:
+        if self.engine.request_counts()[1] + answers > self.max_waiting:
+            raise refusal("overloaded", f"the queue is full: it holds {self.max_waiting} answers.", "try again soon")
+
+    def submit(self, requests: Sequence[Request], streams: bool) -> RequestStream:
+        """Send the engine one request for each choice of an HTTP request."""
+        self.require_queue_space(len(requests))
+        return RequestStream(self.engine, self.metrics, requests, streams)

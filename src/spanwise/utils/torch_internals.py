@@ -1,0 +1,55 @@
+"""The parts of PyTorch's private API that Spanwise uses, apart from the simulator's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+_ALLOCATOR_BLOCK = 512
+# The methods of a tensor that don't read its data.
+READS_NO_VALUES = frozenset({"size", "dim", "numel", "__len__", "get_device", "is_floating_point", "__hash__"})
+
+pop_mode = torch._C._pop_torch_function_stack
+push_mode = torch._C._push_on_torch_function_stack
+without_dispatch_modes = torch._C._DisableTorchDispatch
+without_subclasses = torch._C.DisableTorchFunctionSubclass
+parse_to: Any = torch._C._nn._parse_to
+
+
+class FunctionProxy:
+    """Replaces a function such as `torch.zeros`, and calls `replacement(original, ...)`.
+
+    `torch.device(...)` blocks and TorchScript recognise those functions by identity, so it compares equal to the
+    original.
+    """
+
+    def __init__(self, original: Any, replacement: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, original, updated=())
+        self._original, self._replacement = original, replacement
+        torch.jit._builtins._register_builtin(self, f"aten::{original.__name__}")
+        _PROXIES.append(self)  # TorchScript's table goes by id(), which must not be reused
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._replacement(self._original, *args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other == self._original
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+
+_PROXIES: list[FunctionProxy] = []
+
+
+def innermost_mode() -> object:
+    """The `TorchFunctionMode` that this thread entered last, or None."""
+    depth = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(depth - 1) if depth else None
+
+
+def allocation_size(size: int) -> int:
+    """What CUDA's caching allocator counts for a request of `size` bytes."""
+    return -(-size // _ALLOCATOR_BLOCK) * _ALLOCATOR_BLOCK
