@@ -67,7 +67,8 @@ def test_the_command_fails_when_a_transfer_is_wrong(monkeypatch, capsys):
     main = runpy.run_path(Path(__file__).parents[2] / "benchmarks" / "architectures.py")["main"]
     monkeypatch.setattr("sys.argv", ["architectures.py", "llama", "--no-stock"])
     assert main() == 0
-    monkeypatch.setattr("spanwise.hardware.transfers.staged_for", lambda value, device: value)
+    for module in ("hardware.transfers", "patches.tensor_copies"):
+        monkeypatch.setattr(f"spanwise.{module}.staged_for", lambda value, device: value)
     assert main() == 1
     assert "llama: Spanwise FAILS" in capsys.readouterr().out
 
