@@ -122,6 +122,11 @@ def test_layers_that_the_config_leaves_out_are_a_warning(folder):
     assert "model.layers.7" in spanwise.plan(folder).findings[0].message
 
 
+def test_biases_that_the_config_leaves_out_are_a_warning(tmp_path):
+    edit_config(tiny.save(tmp_path, tiny.tiny_model(attention_bias=True)), attention_bias=False)
+    assert "k_proj.bias" in spanwise.plan(tmp_path).findings[0].message
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -164,3 +169,15 @@ def test_a_hub_model_is_planned_without_its_weights(name, tmp_path):
     assert plan.fits
     assert {finding.severity for finding in plan.findings} <= {"note"}
     assert not [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.bin")]
+
+
+@pytest.mark.parametrize(("option", "said"), [("train", "'train'"), ("quantise", "did you mean quantize")])
+def test_an_option_that_nothing_knows_is_named(llama_folder, option, said):
+    for function in (spanwise.plan, spanwise.load):
+        with pytest.raises(spanwise.SpanwiseError, match=f"(?s)usage.*{said}"):
+            function(llama_folder, **{option: True})
+
+
+def test_options_of_from_pretrained_and_of_the_config_are_taken(llama_folder):
+    options = {"low_cpu_mem_usage": True, "use_safetensors": True, "resume_download": True, "use_cache": False}
+    assert spanwise.load(llama_folder, device_map="cpu", **options)[0].config.use_cache is False

@@ -84,6 +84,7 @@ def test_the_other_ranks_forget_an_answer_s_cache(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["quantize", "adapter"])
+@pytest.mark.filterwarnings("ignore:.*copying from a non-meta parameter")  # an adapter's weights for other ranks
 def test_unequal_gpus_with_broken_links(tmp_path, option):
     folder = tiny.save(tmp_path / "base", tiny.tiny_model(num_hidden_layers=12, hidden_size=64))
     options = {"quantize": "8bit"} if option == "quantize" else {"adapter": tmp_path / "lora"}

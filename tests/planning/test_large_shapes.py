@@ -157,3 +157,24 @@ def test_the_command_plans_on_any_build_of_pytorch(tmp_path, monkeypatch):
     with pytest.raises(spanwise.SpanwiseError, match="has no weights"), monkeypatch.context():
         (tmp_path / "config.json").write_text(json.dumps(LLAMA_13B | {"num_hidden_layers": 1}))
         spanwise.load(tmp_path)
+
+
+MIXTRAL = {"model_type": "mixtral", "torch_dtype": "bfloat16"}  # the defaults are 8x7B's
+
+
+def test_mixtral_has_no_room_to_merge_its_experts_on_four_4090s(plan):
+    assert not plan(MIXTRAL, "4xRTX4090", context=2048).fits
+    assert plan(MIXTRAL, "5xRTX4090", context=2048).fits
+
+
+def test_8_bits_are_not_advised_for_a_model_that_overflows_float16(plan):
+    gemma = {"model_type": "gemma2", "torch_dtype": "bfloat16"}
+    fixes = " ".join(finding.fix for finding in plan(gemma, "T4:10GiB", context=512).findings)
+    assert ("--quantize 4bit" in fixes, "8bit" in fixes) == (True, False)
+    assert plan(gemma, "A100", quantize="8bit").findings[0].cause == "fp16-overflow"
+
+
+def test_unified_memory(plan):
+    llama_52b = LLAMA_13B | {"num_hidden_layers": 160}
+    assert plan(llama_52b, "GB10").fits  # although the page cache has half of the memory
+    assert not plan(LLAMA_13B | {"num_hidden_layers": 220}, "GB10", offload=True).fits  # the CPU has none of its own

@@ -61,3 +61,25 @@ def test_planning_leaves_the_random_state_alone(llama_folder):
     with spanwise.simulate("T4"):
         spanwise.plan(llama_folder)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_with_a_mask_whose_rows_are_not_aligned(llama_folder):
+    query, mask = torch.ones(1, 4, 250, 8), torch.zeros(1, 1, 250, 250)
+    with spanwise.simulate("A40") as rig:
+        query, mask = query.cuda(), mask.cuda()
+        before = rig.live_memory[0]
+        torch.nn.functional.scaled_dot_product_attention(query, query, query, mask)
+        assert rig.peak_memory[0] - before >= 250 * 256 * 4
+    assert_close_above(*peaks.compare(llama_folder, 254, batch=4))
+
+
+def test_while_experts_are_merged(tmp_path):
+    tiny.save(tmp_path, tiny.tiny_model("mixtral", intermediate_size=1024, num_hidden_layers=3))
+    assert_close_above(*peaks.compare(tmp_path, 8))
+
+
+def test_running_out_while_experts_are_merged_is_called_that(tmp_path, monkeypatch):
+    tiny.save(tmp_path, tiny.tiny_model("mixtral", intermediate_size=1024, num_hidden_layers=1))
+    monkeypatch.setattr("spanwise.planning.memory_needs.largest_merged_weight", lambda *_: 0)
+    with spanwise.simulate("T4:4MiB"), pytest.raises(spanwise.SpanwiseError, match="ran out of memory while"):
+        spanwise.load(tmp_path, context=8)

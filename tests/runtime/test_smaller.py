@@ -95,3 +95,36 @@ def test_an_adapter(machine, llama_folder, tmp_path):
         assert tokenizer.eos_token == "<|im_end|>"
     planned = sum(share.weights for share in spanwise.plan(tmp_path).gpus)
     assert planned == pytest.approx(sum(weight.nbytes for weight in model.parameters()), rel=0.03)
+
+
+@pytest.mark.parametrize("bits", ["8bit", "4bit"])
+@pytest.mark.parametrize("skipped", [["down_proj"], ["model.layers.1"], [r"model\.layers\.[0-3]\.mlp"], []], ids=str)
+def test_a_skip_list_leaves_a_tied_head_alone(tmp_path, bits, skipped):
+    tiny.save(tmp_path, tiny.tiny_model(tie_word_embeddings=True))
+    config = BitsAndBytesConfig(**STOCK[bits], llm_int8_skip_modules=skipped)
+    with spanwise.simulate("2xT4"):
+        model, _ = spanwise.load(tmp_path, gpus="all", quantization_config=config)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert model.model.layers[1].mlp.down_proj.weight.is_floating_point() == bool(skipped)
+        assert not model.model.layers[7].mlp.up_proj.weight.is_floating_point()
+        assert logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"load_in_4bit": True, "bnb_4bit_quant_type": "int4"}, STOCK["8bit"] | {"llm_int8_has_fp16_weight": True}],
+)
+def test_settings_that_cannot_work_get_a_finding(llama_folder, settings):
+    with spanwise.simulate("T4"), pytest.raises(spanwise.SpanwiseError, match="quantization"):
+        spanwise.load(llama_folder, quantization_config=BitsAndBytesConfig(**settings))
+
+
+@torch.no_grad()
+def test_8_bits_overflow_on_a_gpu_in_any_dtype(tmp_path):
+    model = tiny.tiny_model()
+    model.model.layers[3].mlp.down_proj.weight.mul_(1e6)
+    tiny.save(tmp_path, model)
+    with spanwise.simulate("T4"):
+        assert logits(spanwise.load(tmp_path, quantize="4bit")[0]).isfinite().all()
+        with pytest.raises(spanwise.SpanwiseError, match=r"(?s)fp16-overflow.*layers.3.*--quantize 4bit"):
+            logits(spanwise.load(tmp_path, quantize="8bit")[0])

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from spanwise.compat.dtypes import has_precision_switches
 from spanwise.config import LoadOptions
 from spanwise.findings import Finding, SpanwiseError, raise_errors
 from spanwise.hardware.attention import requested_attention
@@ -17,7 +18,7 @@ from spanwise.planning.blocks import find_blocks, named_tensors
 from spanwise.planning.user_map import parse_map, repair_map
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.hooks import MethodHook
-from spanwise.runtime.loader import Loader, loading
+from spanwise.runtime.loader import Loader, loading, one_load_at_a_time
 from spanwise.runtime.placement import apply_map, place_where_it_is
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.versions import TRANSFORMERS_5
@@ -54,7 +55,7 @@ def _from_pretrained(
     name = pretrained_model_name_or_path
     if loading.get() or args or name is None or {"tp_plan", "distributed_config"} & kwargs.keys():
         return stock(cls, name, *args, **kwargs)
-    with scoped_value(loading, True), scoped_value(requested_attention, runtime_config.attention):
+    with one_load_at_a_time, scoped_value(loading, True), scoped_value(requested_attention, runtime_config.attention):
         if _wants_gpus(kwargs):
             return _load_by_plan(cls, name, kwargs | dict(overrides))
         return stock(cls, name, **_without_hub_kernels(kwargs))
@@ -82,7 +83,8 @@ def _without_hub_kernels(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load_by_plan(cls: Any, name: Any, kwargs: dict[str, Any]) -> Any:
-    if not TRANSFORMERS_5 and not {"dtype", "torch_dtype", "load_in_8bit", "load_in_4bit"} & kwargs.keys():
+    has_dtype = {"dtype", "torch_dtype", "load_in_8bit", "load_in_4bit"} & kwargs.keys()
+    if not (TRANSFORMERS_5 or has_dtype or has_precision_switches(kwargs.get("config"))):
         kwargs["dtype"] = "float32"  # what the program gets from transformers 4
     if kwargs.get("dtype", "auto") != "auto":
         kwargs.pop("torch_dtype", None)

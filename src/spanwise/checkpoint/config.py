@@ -7,6 +7,7 @@ from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from spanwise.checkpoint.imports import missing_packages
+from spanwise.checkpoint.newer import unless_too_new
 from spanwise.checkpoint.source import Source
 from spanwise.compat.legacy.mismatch import explained_mismatch
 from spanwise.config import LoadOptions
@@ -34,7 +35,7 @@ def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple
     except SpanwiseError:
         raise
     except Exception as error:  # configs validate themselves, each in its own way
-        raise malformed(source, summary(error)) from error
+        raise unbuildable(source, error) from error
     for name in ("name_or_path", "_from_auto", "_commit_hash", "trust_remote_code"):
         rest.pop(name, None)
     return config, rest | quantization
@@ -60,6 +61,12 @@ def model_class(source: Source, config: Any, options: LoadOptions) -> Any:
 def malformed(source: Source, problem: str) -> SpanwiseError:
     message = f"config.json in {source.name} doesn't describe a model that can be built. {problem}"
     return refusal("checkpoint-damaged", message, "mend it, or copy it again from where the weights came from")
+
+
+def unbuildable(source: Source, error: Exception) -> SpanwiseError:
+    """The refusal of a config that transformers has rejected."""
+    saved_with = (source.json("config.json") or {}).get("transformers_version")
+    return SpanwiseError(unless_too_new(malformed(source, summary(error)).findings[0], saved_with))
 
 
 def _check_fields(source: Source, options: LoadOptions) -> None:

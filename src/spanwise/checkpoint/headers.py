@@ -1,4 +1,4 @@
-"""What a checkpoint's weight files hold, read from their headers alone."""
+"""What a checkpoint's weight files hold, read from their headers and a few samples."""
 
 import json
 import math
@@ -11,6 +11,7 @@ import huggingface_hub
 import torch
 
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
+from spanwise.checkpoint.zeros import Extent, find_unwritten
 from spanwise.findings import Finding, SpanwiseError, listing, refusal, summary
 from spanwise.utils.units import format_size
 
@@ -36,6 +37,10 @@ class Headers:
     files: tuple[str, ...] = ()
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # empty unless every file could be read
     findings: tuple[Finding, ...] = ()
+
+
+class _Unwritten(Exception):
+    pass
 
 
 def read_headers(source: Source, choices: tuple[str, ...] = MODEL_FILES, variant: str | None = None) -> Headers:
@@ -101,6 +106,9 @@ def _read(source: Source, filename: str) -> dict[str, StoredTensor]:
         return _read_safetensors(path) if filename.endswith(".safetensors") else _read_pickled(path, start)
     except SpanwiseError:
         raise
+    except _Unwritten as error:
+        message = f"{where} is incomplete, as an interrupted download leaves it: {error}."
+        raise refusal("checkpoint-damaged", message, _COPY_AGAIN) from error
     except EOFError as error:
         raise refusal("checkpoint-damaged", f"{where} is truncated: {error}.", _COPY_AGAIN) from error
     except Exception as error:  # a damaged file can fail in any way
@@ -123,6 +131,15 @@ def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
         raise EOFError(f"it has {size:,} bytes of {expected:,}")
     if size > expected:
         raise ValueError(f"it has {size - expected:,} bytes more than its header says")
+    extents = [
+        Extent(name, entry["shape"], *(8 + length + at for at in entry["data_offsets"]))
+        for name, entry in header.items()
+    ]
+    with path.open("rb", buffering=0) as data:
+        if unwritten := find_unwritten(data, extents):
+            raise _Unwritten(
+                f"from byte {unwritten[0]:,} of {size:,}, in {unwritten[1]}, it has zeros in place of weights"
+            )
     return {name: _stored(entry["shape"], entry["dtype"], entry["data_offsets"]) for name, entry in header.items()}
 
 

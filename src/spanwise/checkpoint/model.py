@@ -1,6 +1,5 @@
 """A model as its files describe it, without its weights."""
 
-import copy
 import inspect
 import os
 from collections import Counter
@@ -12,15 +11,18 @@ from typing import Any
 import torch
 import transformers
 
-from spanwise.checkpoint.config import malformed, model_class, read_config
+from spanwise.checkpoint.config import model_class, read_config, unbuildable
 from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, read_headers
+from spanwise.checkpoint.keywords import check_keywords, without_obsolete
+from spanwise.checkpoint.newer import translate_config
 from spanwise.checkpoint.processor import load_processor
 from spanwise.checkpoint.source import Source
+from spanwise.compat.dtypes import building_in, config_in, precision_switch
 from spanwise.compat.families import family_of
 from spanwise.compat.families.family import Family
 from spanwise.compat.legacy.mismatch import explained_mismatch
 from spanwise.config import DTYPES, LoadOptions
-from spanwise.findings import SpanwiseError, refusal, summary
+from spanwise.findings import Finding, SpanwiseError, refusal, summary
 from spanwise.utils.versions import DTYPE_ARGUMENT, installed
 
 _LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
@@ -34,6 +36,7 @@ class Checkpoint:
     options: LoadOptions
     model_arguments: dict[str, Any]  # the user's options for `from_pretrained` that aren't in the config
     adapter: Source | None = None
+    config_findings: tuple[Finding, ...] = ()
 
     @property
     def name(self) -> str:
@@ -77,6 +80,8 @@ class Checkpoint:
     @property
     def dtype(self) -> str:
         """The dtype that it was saved in."""
+        if switched_on := precision_switch(self.config):
+            return switched_on
         for config in (self.config, self.text_config):
             name = str(vars(config).get("dtype") or vars(config).get("torch_dtype")).removeprefix("torch.")
             if name in DTYPES:
@@ -105,14 +110,14 @@ class Checkpoint:
         arguments |= {DTYPE_ARGUMENT: getattr(torch, dtype)} | ({"attn_implementation": attention} if attention else {})
         default_dtype = torch.get_default_dtype()
         try:
-            with torch.device("meta"), explained_mismatch(self.config.transformers_version):
-                model = self.model_class._from_config(copy.deepcopy(self.config), **arguments)
+            with torch.device("meta"), building_in(dtype), explained_mismatch(self.config.transformers_version):
+                model = self.model_class._from_config(config_in(self.config, dtype), **arguments)
         except SpanwiseError:
             raise
         except ImportError as error:
             raise refusal("package-missing", f"{self.name} needs another package. {summary(error)}") from error
         except Exception as error:  # a constructor fails on a bad value in any way
-            raise malformed(self.source, summary(error)) from error
+            raise unbuildable(self.source, error) from error
         finally:
             torch.set_default_dtype(default_dtype)  # transformers 4 leaves it changed when a constructor fails
         model.tie_weights()
@@ -125,21 +130,34 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, 
         name_or_path, options = path.parent, _with_gguf(options, path.name)
     source = Source.locate(name_or_path, options.hub)
     adapter = Source.locate(options.adapter, {}) if options.adapter else None
+    if source.file("adapter_config.json"):
+        adapter, source = _adapter_and_base(source, adapter)
     if "gguf_file" in options.from_pretrained:
         options = _with_gguf(options, options.from_pretrained["gguf_file"])
-    elif source.file("config.json") is None:
-        if settings := source.json("adapter_config.json"):
-            adapter, source = source, Source.locate(settings.get("base_model_name_or_path") or "", {})
-        elif ggufs := sorted(name for name in source.filenames if name.endswith(".gguf")):
-            options = _with_gguf(options, ggufs[0])
+    elif source.file("config.json") is None and (
+        ggufs := [name for name in source.filenames if name.endswith(".gguf")]
+    ):
+        options = _with_gguf(options, min(ggufs))
     config, rest = read_config(source, options, given_class)
     if str(config._attn_implementation).startswith("flash_attention") and not options.trust_remote_code:
         config._attn_implementation = None  # the plan decides that
+    config_findings = tuple(translate_config(config))
     _unset_config_pad_token(config)
     gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
-    return Checkpoint(
-        source, config, given_class or model_class(source, config, options), options, rest | gguf, adapter
-    )
+    found = given_class or model_class(source, config, options)
+    check_keywords(rest, found, config)
+    return Checkpoint(source, config, found, options, without_obsolete(rest) | gguf, adapter, config_findings)
+
+
+def _adapter_and_base(source: Source, given: Source | None) -> tuple[Source | None, Source]:
+    """For a model's name that leads to an adapter, which names its base model unless it has those weights too."""
+    if read_headers(source).files:
+        return given or source, source
+    if given:
+        raise refusal("usage", f"{source.name} is an adapter itself, so it can't take another.", "name its base model")
+    settings = source.json("adapter_config.json") or {}
+    revision = {"revision": settings["revision"]} if settings.get("revision") else {}
+    return source, Source.locate(settings.get("base_model_name_or_path") or "", revision)
 
 
 def _with_gguf(options: LoadOptions, filename: str) -> LoadOptions:

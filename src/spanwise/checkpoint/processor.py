@@ -3,12 +3,14 @@
 import re
 from typing import Any
 
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerFast
 
+from spanwise.checkpoint.newer import too_new, unless_too_new
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
 from spanwise.compat.legacy.mismatch import explained_mismatch
 from spanwise.config import LoadOptions
-from spanwise.findings import SpanwiseError, refusal, summary
+from spanwise.findings import Finding, SpanwiseError, refusal, summary
+from spanwise.utils.versions import TRANSFORMERS_5
 
 _TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab\..*|tekken\.json|.*\.(model|tiktoken|spm|gguf)")
 _PROCESSOR_FILES = frozenset({"preprocessor_config.json", "processor_config.json"})
@@ -41,7 +43,11 @@ def tokenizer_of(processor: Any) -> Any:
 
 def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
     gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
+    settings = (source.json("tokenizer_config.json") if "tokenizer_config.json" in source.filenames else None) or {}
+    backend = None if TRANSFORMERS_5 else _backend_of(settings)
     try:
+        if backend == "tokenizers" and loader is AutoTokenizer and "auto_map" not in settings:
+            return _from_tokenizer_json(source, settings)
         with explained_mismatch(None):
             return loader.from_pretrained(
                 source.location, trust_remote_code=options.trust_remote_code, **source.hub, **gguf
@@ -52,12 +58,29 @@ def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
         for name in sorted(filter(_TOKENIZER_FILE.fullmatch, source.filenames)):
             path = source.file(name, download=False)
             if path and path.stat().st_size < 1024 and path.read_bytes().startswith(LFS_POINTER):
-                raise refusal(
-                    "checkpoint-damaged", f"{name} in {source.name} is a Git LFS pointer.", LFS_FIX
-                ) from error
+                message = f"{name} in {source.name} is a Git LFS pointer."
+                raise refusal("checkpoint-damaged", message, LFS_FIX) from error
         if "trust_remote_code" in str(error):
             message = f"the tokenizer of {source.name} is its own Python code, which runs only if you allow it."
             raise refusal("remote-code", message, "read its .py files, then pass --trust-remote-code") from error
-        raise refusal(
-            "checkpoint-damaged", f"can't load the tokenizer of {source.name}. {summary(error)}", _FIX
-        ) from error
+        problem = f"can't load the tokenizer of {source.name}. {summary(error)}"
+        saved_with = (source.json("config.json") or {}).get("transformers_version")
+        if backend:
+            raise SpanwiseError(too_new(f"it {problem}", saved_with)) from error
+        raise SpanwiseError(unless_too_new(Finding("checkpoint-damaged", problem, _FIX), saved_with)) from error
+
+
+def _backend_of(settings: dict[str, Any]) -> str | None:
+    """Which of its kinds of tokenizer transformers 5 has saved. None if an older release saved it."""
+    of_5 = settings.get("tokenizer_class") == "TokenizersBackend" or isinstance(
+        settings.get("extra_special_tokens"), list
+    )
+    return settings.get("backend", "tokenizers" if of_5 else None)
+
+
+def _from_tokenizer_json(source: Source, settings: dict[str, Any]) -> Any:
+    """On transformers 4, a tokenizer that 5 has saved. A model's own class would replace its post-processor."""
+    extra = settings.get("extra_special_tokens")
+    translated = {"additional_special_tokens": extra, "extra_special_tokens": {}} if isinstance(extra, list) else {}
+    names = settings.get("model_input_names", ["input_ids", "attention_mask"])
+    return PreTrainedTokenizerFast.from_pretrained(source.location, model_input_names=names, **translated, **source.hub)

@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.newer import is_newer, unless_too_new
 from spanwise.findings import Finding, Severity, listing
 from spanwise.utils.dotted_names import parents_of
 from spanwise.utils.units import counted
@@ -62,6 +65,11 @@ def check_weights(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch]
         yield Finding("weights-missing", message, severity="note")
     if not matches:
         return
+    for finding in _compare(checkpoint, model, matches, packed):
+        yield unless_too_new(finding, checkpoint.config.transformers_version)
+
+
+def _compare(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], packed: bool) -> Iterator[Finding]:
     severity: Severity = "warning" if checkpoint.model_arguments.get("ignore_mismatched_sizes") else "error"
     fix = "use the config.json that was released with these weights"
     expected = model.state_dict()
@@ -86,11 +94,8 @@ def check_weights(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch]
         message = f"{counted(len(missing), 'weight')} would be left random, since no file has them: {listing(missing)}."
         yield Finding("checkpoint-damaged", message, f"copy the weights again, or {fix}", severity)
 
-    layers = {re.sub(r"\d+", "#", name) for name in expected}
-    unused = [match for match in matches if match.names[0] not in expected]
-    beyond = [match.stored_name for match in unused if re.sub(r"\d+", "#", match.names[0]) in layers]
-    if beyond := _unless_ignored(beyond, model._keys_to_ignore_on_load_unexpected):
-        message = f"the files have layers that config.json leaves out, which won't be used: {listing(beyond)}."
+    if unused := _left_out(model, matches, packed, is_newer(checkpoint.config.transformers_version)):
+        message = f"the files have weights that this model leaves out, which won't be used: {listing(unused)}."
         yield Finding("checkpoint-damaged", message, fix, "warning")
 
 
@@ -108,6 +113,23 @@ def _left_random(model: Any, present: set[str], packed: bool) -> list[str]:
         if not any(name in present or name.rpartition(".")[0] in modules for name in names)
     ]
     return _unless_ignored(missing, model._keys_to_ignore_on_load_missing)
+
+
+def _left_out(model: Any, matches: list[WeightMatch], packed: bool, newer: bool) -> list[str]:
+    """Stored layers and biases that the model has no place for.
+
+    Other extras, such as a second head, are usual. In files of a `newer` transformers they may be a new feature.
+    """
+    expected = model.state_dict()
+    layers = {re.sub(r"\d+", "#", name) for name in expected}
+    biases = {f"{name}.bias" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    unused = [
+        match.stored_name
+        for match in matches
+        if (name := match.names[0]) not in expected
+        and (((newer or name in biases) and not packed) or re.sub(r"\d+", "#", name) in layers)
+    ]
+    return _unless_ignored(unused, model._keys_to_ignore_on_load_unexpected)
 
 
 def _unless_ignored(names: list[str], patterns: Any) -> list[str]:

@@ -14,6 +14,7 @@ class Card:
     name: str
     memory: int
     capability: tuple[int, int]
+    unified: bool = False  # its memory is the host's
 
 
 CARDS = {
@@ -40,6 +41,7 @@ CARDS = {
     "H100": Card("NVIDIA H100 80GB HBM3", 81559 * MiB, (9, 0)),
     "H200": Card("NVIDIA H200", 143771 * MiB, (9, 0)),
     "RTX5090": Card("NVIDIA GeForce RTX 5090", 32607 * MiB, (12, 0)),
+    "GB10": Card("NVIDIA GB10", 124610 * MiB, (12, 1), unified=True),
 }
 
 _GROUP = re.compile(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import psutil
 import pynvml
 import torch
 
@@ -17,6 +18,7 @@ class Gpu:
     total: int
     free: int
     has_kernels: bool = True  # in the installed PyTorch
+    unified: bool = False  # its memory is the host's, as on GB10 and Jetson
     stage: int = 0  # in a pipeline's plan, the rank that owns it
 
 
@@ -29,15 +31,17 @@ def describe_gpus() -> tuple[Gpu, ...]:
 
 def _describe(index: int) -> Gpu:
     card = torch.cuda.get_device_properties(index)
+    unified = bool(card.is_integrated)
     try:
-        free = _free_by_nvml(f"GPU-{card.uuid}")
+        # With unified memory NVML has no figures, and CUDA counts the page cache as used, though it would give way.
+        free = psutil.virtual_memory().available if unified else _free_by_nvml(f"GPU-{card.uuid}")
     except (pynvml.NVMLError, AttributeError):  # no NVML, a MIG slice, or a PyTorch that doesn't give UUIDs
         free, _ = torch.cuda.mem_get_info(index)
     if torch.cuda.is_initialized():  # what this process has cached, it can use again
         free += torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     capability = card.major, card.minor
     usable = has_kernels(capability, torch.cuda.get_arch_list())
-    return Gpu(index, card.name, capability, card.total_memory, min(free, card.total_memory), usable)
+    return Gpu(index, card.name, capability, card.total_memory, min(free, card.total_memory), usable, unified)
 
 
 def _free_by_nvml(uuid: str) -> int:

@@ -17,6 +17,9 @@ own_code_support = SharedPatch("own_code:supporting")
 # `from_pretrained` stops before accelerate's dispatch. Held by a load, until it returns.
 no_dispatch = SharedPatch("weight_loading:without_dispatch")
 
+# `from_pretrained` reads safetensors files instead of mapping them. Held by a load to the CPU, until it returns.
+no_mmap = SharedPatch("weight_loading:without_mmap")
+
 # `from_pretrained` leaves out the quantized weights of other ranks. Held by a pipeline rank's load, until it returns.
 skip_weights = Patch("weight_loading:skipping")
 

@@ -31,6 +31,16 @@ def without_dispatch() -> AbstractContextManager[None]:
     return patched(modeling_utils, **changes)
 
 
+def without_mmap() -> AbstractContextManager[None]:
+    """Weights that are read need no copy to be safe from changes to their file. Older releases can only map them."""
+    safe_open = modeling_utils.safe_open
+
+    def open_for_reading(*args: Any, **kwargs: Any) -> Any:
+        return safe_open(*args, **kwargs | ({"backend": "pread"} if kwargs.get("backend") == "mmap" else {}))
+
+    return patched(modeling_utils, safe_open=open_for_reading)
+
+
 def skipping(stored_names: Container[str], is_skipped: Callable[[str], bool]) -> AbstractContextManager[None]:
     """Don't read these stored tensors, and leave the modules and weights that `is_skipped` names on `meta`.
 

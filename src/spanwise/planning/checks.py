@@ -5,20 +5,24 @@ from typing import Any
 
 import psutil
 
+from spanwise.checkpoint.adapters import check_adapter
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.tokens import check_tokens
 from spanwise.checkpoint.weights import WeightMatch, check_weights
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.planning.layout import Layout, PlacementProblem
+from spanwise.planning.precision import overflows_float16
 from spanwise.quantization.scheme import Quantization
 from spanwise.utils.units import format_size
-from spanwise.utils.versions import installed
 
 
 def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch]) -> Iterator[Finding]:
-    """Check the files, and the options that depend on them. `model` is the checkpoint's skeleton."""
+    """Check the files, and the options that depend on them. `model` is a skeleton, which an adapter will change."""
     options, quantization = checkpoint.options, Quantization.of(checkpoint, None)
     yield from check_weights(checkpoint, model, matches, packed=bool(quantization and quantization.stored))
+    yield from checkpoint.config_findings
+    if checkpoint.adapter:
+        yield from check_adapter(checkpoint.adapter, checkpoint.adapter_headers, model)
     try:
         yield from check_tokens(checkpoint, model)
     except SpanwiseError as error:
@@ -33,18 +37,9 @@ def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[WeightMat
     if "gguf_file" in checkpoint.model_arguments:
         message = "transformers expands a GGUF file to full size, and it is planned so."
         yield Finding("quantization", message, "llama.cpp keeps it quantized", "warning")
-    if checkpoint.adapter:
-        yield from checkpoint.adapter_headers.findings
-        if not checkpoint.adapter_headers.files:
-            yield Finding("model-missing", f"there is no adapter_model.safetensors in {checkpoint.adapter.name}.")
-        if installed("peft") is None:
-            yield Finding("package-missing", "an adapter needs peft, not installed here.", "pip install peft")
-    if options.requested_context and options.requested_context > (
-        limit := checkpoint.context_limit or options.requested_context
-    ):
-        message = (
-            f"the context of {options.requested_context:,} tokens is beyond the {limit:,} that the model was made for."
-        )
+    context, limit = options.requested_context, checkpoint.context_limit
+    if context and limit and context > limit:
+        message = f"the context of {context:,} tokens is beyond the {limit:,} that the model was made for."
         yield Finding("context-overflow", message, f"--context {limit}", "warning")
 
 
@@ -52,6 +47,10 @@ def check_layout(checkpoint: Checkpoint, problem: PlacementProblem, layout: Layo
     """Check what depends on where the blocks went."""
     if quantization := Quantization.of(checkpoint, problem.options.quantize):
         yield from quantization.check(problem.gpus)
+        if quantization.computes_in_float16 and problem.gpus and overflows_float16(checkpoint):
+            family = checkpoint.text_config.model_type
+            message = f"on a GPU, {quantization.title} computes in float16 whatever the dtype, and {family} overflows."
+            yield Finding("fp16-overflow", message, "use 4 bits", "warning")
         if quantization.stored and problem.gpus and layout.cpu_weights:
             message = f"blocks that are stored in {quantization.title} can't be offloaded to the CPU."
             yield Finding("quantization", message, "use more GPUs, or the original weights")

@@ -1,9 +1,11 @@
-"""Which kernel a mixture of experts runs with."""
+"""Mixtures of experts: which kernel they run with, and the memory that loading them takes."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from spanwise.checkpoint.weights import WeightMatch
 from spanwise.config import LoadOptions
 
 
@@ -21,3 +23,14 @@ def automatic_experts(model: nn.Module) -> list[Any]:
     """The expert layers whose kernel transformers would choose at each call."""
     experts = (module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "config"))
     return [module for module in experts if getattr(module.config, "_experts_implementation", None) == "auto"]
+
+
+def largest_merged_weight(model: nn.Module, matches: Sequence[WeightMatch], sizes: Mapping[str, int]) -> int:
+    """The extra bytes that loading takes where transformers joins or rearranges stored tensors on the GPU.
+
+    It holds the parts and the result at once. Without `matches`, from a config alone, fused experts are taken to be
+    stored one by one, as they nearly always are.
+    """
+    converted = [name for match in matches if match.converted for name in match.names]
+    fused = [name for name, weight in model.named_parameters() if weight.dim() == 3 and "expert" in name]
+    return max((sizes.get(name, 0) for name in (converted if matches else fused)), default=0)

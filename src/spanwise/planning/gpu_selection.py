@@ -16,9 +16,9 @@ def reserve(gpu: Gpu) -> int:
     return min(GiB // 2 + gpu.total // 50, gpu.total // 8)
 
 
-def available(gpu: Gpu, options: LoadOptions) -> int:
-    """The bytes that a plan may use on a GPU."""
-    capacity, limit = max(gpu.free - reserve(gpu), 0), options.memory_limit(gpu.index)
+def available(gpu: Gpu, options: LoadOptions, cpu_weights: int = 0) -> int:
+    """The bytes that a plan may use on a GPU. With unified memory, the weights on the CPU take from those."""
+    capacity, limit = max(gpu.free - reserve(gpu) - cpu_weights * gpu.unified, 0), options.memory_limit(gpu.index)
     return capacity if limit is None else min(capacity, limit)
 
 

@@ -70,6 +70,7 @@ class PlacementProblem:
         for name, size in needs.weights.by_name.items():
             place = place_of(name, device_map)
             weights[self.gpus[0].index if place is None else place] += size
+        on_cpu = sum(size for name, size in needs.full_weights.by_name.items() if place_of(name, device_map) == "cpu")
         for gpu in self.gpus:
             footprint = needs.profiler.footprint(context, gpu.capability)
             caveats.update(footprint.caveats)
@@ -78,11 +79,10 @@ class PlacementProblem:
             is_main = gpu is self.gpus[0] or own_weights > sum(needs.weights.blocks[index] for index in own)
             usage = GpuUsage(footprint, is_main, own)
             names = tuple(needs.blocks[index].name for index in own)
-            capacity = available(gpu, self.options), reserve(gpu)
+            capacity = available(gpu, self.options, on_cpu), reserve(gpu)
             allocations.append(
                 GpuAllocation(gpu.index, gpu.name, own_weights, usage.cache, needs.peak(usage), *capacity, names)
             )
-        on_cpu = sum(size for name, size in needs.full_weights.by_name.items() if place_of(name, device_map) == "cpu")
         return Layout(dict(device_map), tuple(allocations), on_cpu, tuple(sorted(caveats)))
 
     def longest_context(self, fitting: int, limit: int, device_map: DeviceMap | None = None) -> int:

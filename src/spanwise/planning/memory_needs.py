@@ -11,6 +11,8 @@ from torch import nn
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import WeightMatch
 from spanwise.planning.blocks import find_blocks
+from spanwise.planning.experts import largest_merged_weight
+from spanwise.planning.precision import overflows_float16
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
 from spanwise.planning.tracing.footprint import GpuUsage
 from spanwise.planning.tracing.profiler import MemoryProfiler
@@ -33,6 +35,8 @@ class MemoryNeeds:
         self.model, self.quantization = model, quantization
         # The tensors of a quantized checkpoint.
         self.stored_quantized = matches if quantization and quantization.stored else ()
+        self.stored_names = {name for match in matches for name in match.names}  # as the model calls them
+        self.overflows_float16 = overflows_float16(checkpoint)
         self.blocks = find_blocks(model)
         self.quantized = (
             quantization.targets(model, {block.name: block.module for block in self.blocks}) if quantization else {}
@@ -41,14 +45,15 @@ class MemoryNeeds:
         sizes = tensor_sizes(model) | _adapter_sizes(checkpoint)
         self.full_weights = WeightSizes.of(dict(sizes), self.blocks)  # a block on the CPU isn't quantized
         scratch: dict[nn.Module, tuple[int, int]] = {}
-        self.while_loading = 0
+        self.while_loading = largest_merged_weight(model, matches, sizes)
         if quantization:
             scratch = {layer: quantization.scratch(layer, itemsize) for layer in self.quantized.values()}
             if quantization.stored and matches:
                 sizes = _stored_sizes(matches, itemsize) | _adapter_sizes(checkpoint)
             else:
                 # A matrix reaches its GPU at full size, and once more in 16 bits, before it is quantized.
-                self.while_loading = 2 * max((sizes[f"{name}.weight"] for name in self.quantized), default=0)
+                largest = max((sizes[f"{name}.weight"] for name in self.quantized), default=0)
+                self.while_loading = max(self.while_loading, 2 * largest)
                 sizes |= {f"{name}.weight": quantization.size(layer) for name, layer in self.quantized.items()}
         for layer in _adapted_layers(checkpoint, model):  # LoRA's branch, scaled, then added
             per_row, per_call = scratch.get(layer, (0, 0))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from spanwise.checkpoint.adapters import needs_wrapper, read_adapter_config
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.findings import SpanwiseError, listing, refusal, summary
 from spanwise.hardware.gpus import Gpu
@@ -25,6 +26,8 @@ def split_points_for(checkpoint: Checkpoint, needs: MemoryNeeds, stages: int, pl
     """Where the model can be cut into stages. Raises if there are too few such places."""
     if checkpoint.config.is_encoder_decoder:
         raise uncuttable(checkpoint.name, "it is an encoder-decoder")
+    if checkpoint.adapter and needs_wrapper(read_adapter_config(checkpoint.adapter)):
+        raise uncuttable(checkpoint.name, "its adapter works on each prompt as a whole")
     try:
         split_points = needs.profiler.split_points(planned_context)
     except Exception as error:  # a model's code can fail on a fake tensor in any way

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
+from spanwise.checkpoint.adapters import resize_embeddings
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
+from spanwise.compat.dtypes import main_dtype
 from spanwise.config import DEFAULT_CONTEXT
 from spanwise.findings import Finding, by_severity, raise_errors
 from spanwise.hardware.gpus import Gpu
@@ -16,7 +19,7 @@ from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import split_points_for
 from spanwise.planning.plan import Plan
-from spanwise.planning.precision import choose_attention, choose_dtype
+from spanwise.planning.precision import Decision, as_built, choose_attention, choose_dtype
 from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import remedies, too_large
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
@@ -33,13 +36,13 @@ class Planner:
         self._planned_context = options.requested_context or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
         self._images = (1 if options.images is None else options.images) if checkpoint.takes_images else 0
         self._dummy_inputs = DummyInputs(checkpoint, options.batch, self._images)
-        self._skeleton = cache(
-            lambda dtype: checkpoint.skeleton(dtype, "eager" if options.attention == "eager" else None)
-        )
+        self._skeleton = cache(self._build_skeleton)
         self._needs_by_format: dict[tuple[str, str | None], MemoryNeeds] = {}
         self._model = self._skeleton(self._dtype(()))
-        self._matches = match_weights(checkpoint, self._model)
-        self._findings = list(check_checkpoint(checkpoint, self._model, self._matches))
+        # An adapter may resize the embedding, and loading it changes the model, so it gets a skeleton of its own.
+        base = checkpoint.skeleton(self._dtype(())) if checkpoint.adapter else self._model
+        self._matches = match_weights(checkpoint, base)
+        self._findings = list(check_checkpoint(checkpoint, base, self._matches))
 
     def plan(self) -> tuple[Plan, MemoryNeeds]:
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
@@ -50,7 +53,7 @@ class Planner:
         if problem.gpus or self._options.device_map is None:
             self._findings += check_kernels(self._machine, problem.gpus, self._options)
         self._findings += check_layout(self._checkpoint, problem, layout)
-        dtype = choose_dtype(self._checkpoint, problem.gpus)
+        dtype = self._decide_dtype(problem.gpus)
         attention = choose_attention(self._options.attention, dtype.value, problem.gpus)
         self._findings += (*dtype.findings, *attention.findings)
         reasons = dict(
@@ -83,7 +86,16 @@ class Planner:
         return self._needs(self._machine, self._options.quantize)
 
     def _dtype(self, gpus: Sequence[Gpu]) -> str:
-        return choose_dtype(self._checkpoint, gpus).value
+        return self._decide_dtype(gpus).value
+
+    def _decide_dtype(self, gpus: Sequence[Gpu]) -> Decision:
+        wanted = choose_dtype(self._checkpoint, gpus)
+        return as_built(wanted, main_dtype(self._skeleton(wanted.value)), self._options.dtype)
+
+    def _build_skeleton(self, dtype: str) -> Any:
+        model = self._checkpoint.skeleton(dtype, "eager" if self._options.attention == "eager" else None)
+        resize_embeddings(model, self._checkpoint.adapter_headers.tensors)
+        return model
 
     def _needs(self, gpus: Sequence[Gpu], quantize: str | None) -> MemoryNeeds:
         quantization = Quantization.of(self._checkpoint, quantize)

@@ -25,11 +25,14 @@ class Decision:
     findings: tuple[Finding, ...] = ()
 
 
+def overflows_float16(checkpoint: Checkpoint) -> bool:
+    return checkpoint.text_config.model_type.startswith(_OVERFLOWS) and checkpoint.dtype != "float16"
+
+
 def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Decision:
     asked, saved = checkpoint.options.dtype, checkpoint.dtype
-    family = checkpoint.text_config.model_type
+    family, overflows = checkpoint.text_config.model_type, overflows_float16(checkpoint)
     old = listing(f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if gpu.capability < AMPERE)
-    overflows = family.startswith(_OVERFLOWS) and saved != "float16"
     if asked == "bfloat16" and old:
         message = f"{old} can only emulate bfloat16: it is slow, and attention takes much more memory."
         return Decision(asked, "as asked", (Finding("dtype-unsupported", message, "leave out the dtype", "warning"),))
@@ -43,12 +46,22 @@ def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Decision:
     reason = f"saved in bfloat16, which {old} can't compute in"
     if overflows:
         message = f"{reason}, and {family} overflows in float16. float32 takes twice the memory, and is slower."
-        warning = Finding("fp16-overflow", f"the model was {message}", "--quantize 8bit saves most of it", "warning")
+        warning = Finding("fp16-overflow", f"the model was {message}", "--quantize 4bit saves most of it", "warning")
         return Decision("float32", f"{reason}; float16 would overflow", (warning,))
     if family.startswith(_MAY_OVERFLOW):
         message = f"the model runs in float16, since it was {reason}. Some {family} models overflow in float16."
         return Decision("float16", reason, (Finding("fp16-overflow", message, "if so, --dtype float32", "note"),))
     return Decision("float16", reason)
+
+
+def as_built(wanted: Decision, built: str | None, asked: str) -> Decision:
+    """The dtype that the model really has when it is built in the wanted one. Its own code may convert it."""
+    if built in (None, wanted.value):
+        return wanted
+    assert built
+    message = f"the model's code converts it to {built}, so it can't run in {wanted.value}."
+    warning = Finding("dtype-unsupported", message, "leave out the dtype", "warning")
+    return Decision(built, "the model's code converts it to that", () if asked == "auto" else (warning,))
 
 
 def choose_attention(asked: str, dtype: str, gpus: Sequence[Gpu]) -> Decision:

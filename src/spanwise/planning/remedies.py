@@ -43,6 +43,8 @@ def remedies(
             continue
         needs = quantized(name)
         assert needs.quantization
+        if needs.overflows_float16 and needs.quantization.computes_in_float16:
+            continue
         if needs.quantization.runs_on(problem.gpus) and replace(problem, needs=needs).lay_out(context).fits:
             yield f"--quantize {name}"
 

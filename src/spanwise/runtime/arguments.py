@@ -6,6 +6,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.compat.dtypes import config_in
 from spanwise.planning.blocks import place_of
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import OTHER_RANK
@@ -19,7 +20,7 @@ def from_pretrained_arguments(checkpoint: Checkpoint, plan: Plan, needs: MemoryN
         **({"use_kernels": False} if TRANSFORMERS_5 else {}),  # kernels from the Hub fail offline
         **checkpoint.model_arguments,
         **checkpoint.source.hub,
-        "config": checkpoint.config,
+        "config": config_in(checkpoint.config, plan.dtype),
         DTYPE_ARGUMENT: getattr(torch, plan.dtype),
         "device_map": _device_map(plan),
     }

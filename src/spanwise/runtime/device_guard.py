@@ -41,6 +41,8 @@ class DeviceGuard(TorchFunctionMode):
         self.writes: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # only a model on one device is compiled, so there is nothing to move
+            return func(*args, **kwargs or {})
         name, writes = _describe(func)
         if name == "__get__":
             return func(*args)

@@ -50,9 +50,11 @@ class MethodHook:
             setattr(self.module, self.__name__, self.replaced)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and self.config.single_device:  # nothing has to move, so compile the method
+        if not torch.compiler.is_compiling():
+            return self.call(args, kwargs)
+        if self.config.single_device:  # nothing has to move, so compile the method itself
             return self.__wrapped__(*args, **kwargs)
-        return self.call(args, kwargs)
+        return torch.compiler.disable(self.call)(args, kwargs)  # a graph can't hold a copy through the host
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -69,24 +71,18 @@ class ModelHook(MethodHook):
         guard = _thread.guard
         if guard is not None and guard.device == self.device:  # a nested call, such as generate()'s of forward()
             try:
-                return self._checked(guard, self.__wrapped__(*args, **kwargs))
+                return _checked(guard, self.__wrapped__(*args, **kwargs))
             finally:
                 guard.transfers.clear()
         caller = next((tensor.device for tensor in tensors_in((args, kwargs))), self.device)
         with guarded(self) as guard:
             moved = guard.transfers.move_all((args, kwargs), self.device)
             moved_args, moved_kwargs = map_tensors(moved, self._cast) if self.config.input_dtype else moved
-            result = self._checked(guard, self.__wrapped__(*moved_args, **moved_kwargs))
+            result = _checked(guard, self.__wrapped__(*moved_args, **moved_kwargs))
         return map_tensors(result, lambda tensor: move(tensor, caller))
 
     def _cast(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.config.input_dtype) if tensor.dtype in (torch.bfloat16, torch.float16) else tensor
-
-    def _checked(self, guard: DeviceGuard, result: Any) -> Any:
-        logits = getattr(result, "logits", None)
-        if isinstance(logits, torch.Tensor) and not self.module.training:
-            guard.nan_tracker.check(guard.model, logits)
-        return result
 
 
 class BlockHook(MethodHook):
@@ -181,6 +177,26 @@ class BlockHook(MethodHook):
         if type(result) in (tuple, list) and result:
             return type(result)([self._move_output(result[0]), *result[1:]])
         return map_tensors(result, lambda tensor: move(tensor, device))
+
+
+def run_compiled(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call a model's compiled forward pass, which has no hooks inside it, and then check its logits."""
+    guard = _thread.guard
+    if guard is None or innermost_mode() is not guard:
+        return compiled(*args, **kwargs)
+    pop_mode()
+    try:
+        result = compiled(*args, **kwargs)
+    finally:
+        push_mode(guard)
+    return _checked(guard, result)
+
+
+def _checked(guard: DeviceGuard, result: Any) -> Any:
+    logits = getattr(result, "logits", None)
+    if isinstance(logits, torch.Tensor) and not guard.model.training:
+        guard.nan_tracker.check(guard.model, logits)
+    return result
 
 
 def _signature(values: list[Any]) -> tuple[Any, ...]:

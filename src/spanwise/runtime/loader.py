@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -12,30 +13,38 @@ from typing import Any
 import torch
 
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
+from spanwise.checkpoint.newer import is_newer, too_new
 from spanwise.checkpoint.tokens import embedding_rows
+from spanwise.compat.dtypes import building_in
 from spanwise.compat.own_code import is_own_code
 from spanwise.config import LoadOptions
-from spanwise.findings import Finding, raise_errors, refusal, summary
+from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, summary
 from spanwise.hardware.attention import requested_attention
 from spanwise.hardware.check_runner import CheckRunner
 from spanwise.hardware.gpus import Gpu, describe_gpus
 from spanwise.hardware.links import RISK, probe_links
-from spanwise.patches import no_casting_notice, no_dispatch, own_code_support, safe_copies, skip_weights
-from spanwise.planning.blocks import place_of
+from spanwise.patches import no_casting_notice, no_dispatch, no_mmap, own_code_support, safe_copies, skip_weights
+from spanwise.planning.blocks import named_tensors, place_of
 from spanwise.planning.experts import automatic_experts
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
+from spanwise.runtime.adapters import load_adapter
 from spanwise.runtime.arguments import from_pretrained_arguments
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.placement import apply_map
+from spanwise.runtime.verification import compare_with_plan
 from spanwise.utils.scoped import scoped_value
 
 _log = logging.getLogger("spanwise")
 
 # True during a load. `protect` then leaves `from_pretrained` and `model.to` alone: those calls are not the program's.
 loading = ContextVar("loading", default=False)
+
+# While transformers builds a model it changes the whole process (the default dtype, weight tying), and then changes it
+# back. Two threads that did so at once would each restore what the other had set.
+one_load_at_a_time = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -79,40 +88,73 @@ class Loader:
             raise refusal("weights-missing", message, "copy them into that folder")
 
     def load(self, notify: Callable[[Finding], object] = _log.warning) -> Any:
-        """Load the weights and install the hooks. Returns what `from_pretrained` does.
+        """Load the weights, install the hooks, and compare with the plan. Returns what `from_pretrained` does.
 
         transformers reads each weight from its file straight to the device that the plan's device map names.
         """
         checkpoint, plan = self.checkpoint, self.plan
         recast = checkpoint.options.dtype == "auto" and plan.dtype != checkpoint.dtype
         config = RuntimeConfig(plan.attention, getattr(torch, plan.dtype) if recast else None, self._test_links(notify))
-        no_casting_notice.hold()
-        try:
-            with (
-                _supporting_own_code(checkpoint.options, checkpoint.model_class),
-                _building_with(plan.attention, checkpoint.options),
-                scoped_value(loading, True),
-                safe_copies.held(),
-                no_dispatch.held(),
-                self._skipping_other_ranks(),
-            ):
-                arguments = from_pretrained_arguments(checkpoint, plan, self.needs)
-                loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **arguments)
-                model = loaded[0] if isinstance(loaded, tuple) else loaded  # a tuple with output_loading_info
-                if checkpoint.adapter:
-                    model.hf_device_map = plan.device_map
-                    model.load_adapter(checkpoint.adapter.location)
-                apply_map(model, plan.device_map, config)
-        except torch.cuda.OutOfMemoryError as error:
-            message = f"a GPU ran out of memory while {checkpoint.name} was loading. {summary(error)}"
-            raise refusal("out-of-memory", message, "see with nvidia-smi whether another program took it") from error
-        except OSError as error:
-            message = f"can't read the weights of {checkpoint.name}. {summary(error)}"
-            raise refusal("checkpoint-damaged", message) from error
+        with self._loading(), self._explaining_failures():
+            arguments = from_pretrained_arguments(checkpoint, plan, self.needs)
+            loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **arguments)
+            model, *loading_info = loaded if isinstance(loaded, tuple) else (loaded,)
+            # `from_pretrained` loads an adapter by itself if it lies beside the weights.
+            adapter = None if checkpoint.adapter is checkpoint.source else checkpoint.adapter
+            wrapper = load_adapter(model, adapter) if adapter else None
+            _detach_from_files(model)
+            apply_map(model, plan.device_map, config, wrapper=wrapper)
+        findings = list(compare_with_plan(model, plan, self.needs))
+        raise_errors(findings)
+        for finding in findings:
+            notify(finding)
         for layer in automatic_experts(model) if plan.experts_kernel else ():
             layer.config._experts_implementation_internal = plan.experts_kernel
         _unset_generation_pad_token(model)
-        return loaded
+        model = model if wrapper is None else wrapper
+        return (model, *loading_info) if loading_info else model
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        """What must be in force while the model is built and its weights are read."""
+        checkpoint, plan = self.checkpoint, self.plan
+        no_casting_notice.hold()
+        with (
+            one_load_at_a_time,
+            _supporting_own_code(checkpoint.options, checkpoint.model_class),
+            _building_with(plan.attention, checkpoint.options),
+            building_in(plan.dtype),
+            scoped_value(loading, True),
+            safe_copies.held(),
+            no_dispatch.held(),
+            no_mmap.held() if "cpu" in plan.device_map.values() else nullcontext(),
+            self._skipping_other_ranks(),
+        ):
+            yield
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        name, saved_with = self.checkpoint.name, self.checkpoint.config.transformers_version
+        before = self._out_of_memory_count()
+        try:
+            yield
+        except SpanwiseError:
+            raise
+        except Exception as error:
+            # transformers reports running out of memory while it merges experts as a failed conversion.
+            disguised = "conversion" in str(error) and self._out_of_memory_count() > before
+            if disguised or isinstance(error, torch.cuda.OutOfMemoryError):
+                message = f"a GPU ran out of memory while {name} was loading. {summary(error)}"
+                fix = "see with nvidia-smi whether another program took it"
+                raise refusal("out-of-memory", message, fix) from error
+            if isinstance(error, OSError):
+                raise refusal("checkpoint-damaged", f"can't read the weights of {name}. {summary(error)}") from error
+            if is_newer(saved_with):
+                raise SpanwiseError(too_new(f"it can't load the weights. {summary(error)}", saved_with)) from error
+            raise
+
+    def _out_of_memory_count(self) -> int:
+        return sum(torch.cuda.memory_stats(gpu.index).get("num_ooms", 0) for gpu in self.plan.gpus if gpu.index >= 0)
 
     def _test_links(self, notify: Callable[[Finding], object]) -> frozenset[tuple[int, int]]:
         """With `links="direct"`, the (source, target) pairs of GPUs between which copies arrive intact."""
@@ -141,6 +183,7 @@ def _inspecting(options: LoadOptions, model_class: Any = None) -> Iterator[None]
     "flash" counts as "auto" here, because only the plan decides whether flash_attn can be used.
     """
     with (
+        one_load_at_a_time,
         _supporting_own_code(options, model_class),
         _building_with(options.attention.replace("flash", "auto"), options),
     ):
@@ -155,6 +198,13 @@ def _supporting_own_code(options: LoadOptions, model_class: Any) -> AbstractCont
 def _building_with(attention: str, options: LoadOptions) -> AbstractContextManager[None]:
     """Say which attention the model's constructors should choose. A block on the CPU can't use FlashAttention."""
     return scoped_value(requested_attention, "eager" if options.may_use_cpu else attention)
+
+
+def _detach_from_files(model: Any) -> None:
+    """Copy the CPU's weights that are still mapped from their file, which would change them if it were overwritten."""
+    for _, tensor in named_tensors(model):
+        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 def _unset_generation_pad_token(model: Any) -> None:

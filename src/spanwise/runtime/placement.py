@@ -3,8 +3,9 @@
 import inspect
 import sys
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from spanwise.planning.blocks import find_blocks, named_tensors, place_of
 from spanwise.planning.plan import Place
 from spanwise.runtime.calls import unpickled_as
 from spanwise.runtime.config import RuntimeConfig
-from spanwise.runtime.hooks import BlockHook, MethodHook, ModelHook
+from spanwise.runtime.hooks import BlockHook, MethodHook, ModelHook, run_compiled
 from spanwise.utils.dotted_names import join, parents_of
 from spanwise.utils.torch_internals import parse_to
 
@@ -31,11 +32,16 @@ def device_of(place: Place) -> torch.device:
 
 
 def apply_map(
-    model: nn.Module, device_map: Mapping[str, Place], runtime_config: RuntimeConfig | None = None, record: bool = True
+    model: nn.Module,
+    device_map: Mapping[str, Place],
+    runtime_config: RuntimeConfig | None = None,
+    record: bool = True,
+    wrapper: nn.Module | None = None,
 ) -> None:
     """Place a model. The map must cover it and split no block, and its first entry is the main device.
 
-    With `record`, the map is also stored in `hf_device_map`.
+    With `record`, the map is also stored in `hf_device_map`. A `wrapper` around the model, such as PEFT's, gets the
+    hooks of an entry point.
     """
     main_device = device_of(next(iter(device_map.values())))
     _remove_hooks(model)
@@ -50,16 +56,16 @@ def apply_map(
         output_device = main_device if block.ends_stack and device != main_device else None
         hooks += [BlockHook(module, device, output_device) for module in _callables(block.module)]
     above_blocks = parents_of(block.name for block in blocks)
-    for module in {model, *map(model.get_submodule, above_blocks)}:
+    for module in {model, model if wrapper is None else wrapper, *map(model.get_submodule, above_blocks)}:
         hooks += [ModelHook(module, name, main_device) for name in _entry_names(module)]
 
     split = len(set(device_map.values())) > 1
     hooks += [MoveHook(model, name, main_device) for name in ("to", "cuda", "cpu")]
+    compiling = [module for module in model.modules() if hasattr(module, "get_compiled_call")]
+    hooks += [CompileHook(module, "get_compiled_call", main_device) for module in compiling]
     for hook in hooks:
         hook.config = replace(runtime_config or RuntimeConfig(), single_device=not split)
     for module in model.modules():
-        if hasattr(module, "get_compiled_call") and split:
-            NoCompileHook(module, "get_compiled_call", main_device)
         if record and hasattr(module, "save_pretrained") and (module is model or hasattr(module, "generate")):
             _record_map(model, module, device_map)
     if main_device.type == "cuda" and torch.cuda.device_count() > 1:
@@ -101,11 +107,13 @@ def place_where_it_is(model: nn.Module, runtime_config: RuntimeConfig) -> None:
         _remove_hooks(model)
 
 
-class NoCompileHook(MethodHook):
-    """Keeps `generate()` from compiling a split model: CUDA graphs can't hold a copy through the host."""
+class CompileHook(MethodHook):
+    """Around `get_compiled_call`, with which `generate()` compiles its decode steps for a static cache."""
 
-    def call(self, args: object, kwargs: object) -> nn.Module:
-        return self.module
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[..., Any]:
+        if not self.config.single_device:  # a CUDA graph can't hold a copy through the host
+            return self.module
+        return partial(run_compiled, self.__wrapped__(*args, **kwargs))
 
 
 def _record_map(model: nn.Module, part: nn.Module, device_map: Mapping[str, Place]) -> None:
@@ -184,4 +192,4 @@ def _entry_names(module: nn.Module) -> Iterator[str]:
             yield name
 
 
-_Move, _Uncompiled = map(unpickled_as, (MoveHook, NoCompileHook))  # as release 0.1.0 pickled them
+_Move, _Uncompiled = map(unpickled_as, (MoveHook, CompileHook))  # as release 0.1.0 pickled them

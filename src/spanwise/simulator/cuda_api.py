@@ -32,7 +32,7 @@ def described_gpus(rig: Rig) -> Iterator[None]:
             major=card.capability[0],
             minor=card.capability[1],
             uuid=uuid_of(index).removeprefix("GPU-"),
-            is_integrated=0,
+            is_integrated=int(card.unified),
             is_multi_gpu_board=0,
             warp_size=32,
             # Libraries read these to tune their kernels. They are the same for every card.
@@ -41,6 +41,11 @@ def described_gpus(rig: Rig) -> Iterator[None]:
             memory_clock_rate=7_251_000,
             memory_bus_width=384,
         )
+
+    def mem_get_info(device: Any = None) -> tuple[int, int]:
+        """With unified memory, the page cache counts as used. Here it has half of whatever is free."""
+        index = rig.index(device)
+        return rig.free_memory(index) // (2 if rig.cards[index].unified else 1), rig.cards[index].memory
 
     def arch_list() -> list[str]:
         flags = getattr(torch._C, "_cuda_getArchFlags", lambda: None)()
@@ -58,7 +63,7 @@ def described_gpus(rig: Rig) -> Iterator[None]:
         get_device_name=lambda device=None: properties(device).name,
         get_device_capability=lambda device=None: rig.cards[rig.index(device)].capability,
         is_bf16_supported=lambda including_emulation=True: including_emulation or properties().major >= 8,
-        mem_get_info=lambda device=None: (rig.free_memory(rig.index(device)), properties(device).total_memory),
+        mem_get_info=mem_get_info,
         can_device_access_peer=lambda device, peer_device: rig.index(device) != rig.index(peer_device),
     ):
         yield
@@ -85,7 +90,8 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
 
     def stats(device: Any = None) -> dict[str, int]:
         kinds, moments = ("allocated", "reserved", "active"), {"current": live(device), "peak": peak(device)}
-        return {f"{kind}_bytes.all.{moment}": size for kind in kinds for moment, size in moments.items()}
+        sizes = {f"{kind}_bytes.all.{moment}": size for kind in kinds for moment, size in moments.items()}
+        return sizes | {"num_ooms": rig.out_of_memory_errors[rig.index(device)]}
 
     def copy_storage(storage: Any, *, device: Any = None, non_blocking: bool = False) -> torch.UntypedStorage:
         """Stands in wherever PyTorch would ask CUDA's allocator for a bare storage: `deepcopy`, `torch.load`."""

@@ -23,6 +23,8 @@ _EVERY_CPU_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 # CUDA accepts index tensors, and a value to put, from the CPU in these.
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index_put"}
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
+_INT8_PRODUCTS = {"int8_mm_dequant", "int8_scaled_mm", "int8_mixed_scaled_mm"}
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 _SELECT_ASSERT = "Indexing.cu: indexSelectLargeIndex", "srcIndex < srcSelectDimSize"
 _INDEX_ASSERT = "IndexKernel.cu: operator()", 'index >= -sizes[i] && index < sizes[i] && "index out of bounds"'
 _SAMPLING_ASSERT = "TensorCompare.cu", "probability tensor contains either `inf`, `nan` or element < 0"
@@ -87,6 +89,8 @@ class Kernels:
         run = special.get(name, self._compute) if namespace == "aten" and overload != "out" else self._compute
         if namespace == "aten" and overload == "dtype" and name in _PRODUCTS:
             run = self._product
+        if namespace == "bitsandbytes" and name in _INT8_PRODUCTS:
+            run = self._int8_product
         op = None
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
@@ -163,6 +167,20 @@ class Kernels:
         """A matrix product with `out_dtype`, for which the CPU has no kernel."""
         *matrices, dtype = args
         return self._compute(_in_dtype(op.overloadpacket.default, dtype, dtype), *matrices, **kwargs)
+
+    def _int8_product(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """bitsandbytes' CUDA kernel writes float16 whatever the dtype, so it overflows. It isn't made to round."""
+
+        def overflowing(*operands: Any, **options: Any) -> Any:
+            result = op._op(*operands, **options)
+            output = product = result[0] if isinstance(result, tuple) else result
+            if isinstance(result, tuple) and output.numel() and output.abs().max() > _FLOAT16_MAX:
+                without_outliers = operands[1:5]  # those are multiplied in the model's dtype
+                product = torch.ops.bitsandbytes.int8_scaled_mm(*without_outliers, dtype=torch.float32)
+            output.copy_(torch.where(product.abs() > _FLOAT16_MAX, product * torch.inf, output))
+            return result
+
+        return self._compute(SimpleNamespace(_opname=op._opname, _op=overflowing), *args, **kwargs)
 
     def _histogram(self, op: Any, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """CUDA counts integers too, which is how experts get their tokens."""

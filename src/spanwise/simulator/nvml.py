@@ -25,6 +25,8 @@ def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
         return uuids.index(uuid)
 
     def memory_info(index: int) -> SimpleNamespace:
+        if rig.cards[index].unified:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return SimpleNamespace(total=rig.cards[index].memory, free=rig.free_memory(index), used=rig.live_memory[index])
 
     return patched(

@@ -33,6 +33,7 @@ class Rig:
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)
         self.flash_calls: Counter[int] = Counter()
+        self.out_of_memory_errors: Counter[int] = Counter()
         self.poisoned = False
         self.ended = threading.Event()
         self.chance = random.Random(0)
@@ -73,6 +74,7 @@ class Rig:
 
     def require(self, index: int, size: int) -> None:
         if size > self.free_memory(index):
+            self.out_of_memory_errors[index] += 1
             raise torch.cuda.OutOfMemoryError(
                 f"CUDA out of memory. Tried to allocate {format_size(size)}. GPU {index} has a total capacity of "
                 f"{format_size(self.cards[index].memory)} of which {format_size(self.free_memory(index))} is free."

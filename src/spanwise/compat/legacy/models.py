@@ -1,5 +1,6 @@
 """Constructs and loads a model's own classes as transformers 4 did."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from spanwise.compat.dtypes import keeping_planned_dtype
 from spanwise.compat.legacy.classes import accepted, around
 from spanwise.compat.legacy.generation import adapt_generation
 from spanwise.compat.legacy.mismatch import explained_mismatch
@@ -31,7 +33,7 @@ def adapt_model(cls: Any) -> None:
 def _construct(construct: Callable[..., None], model: Any, *args: Any, **kwargs: Any) -> None:
     outermost = "_under_construction" not in vars(model)  # false in a base class's constructor
     vars(model)["_under_construction"] = True
-    with _only_weights_on_meta() if torch.empty(0).is_meta else nullcontext():
+    with _only_weights_on_meta() if torch.empty(0).is_meta else nullcontext(), keeping_planned_dtype():
         construct(*args, **kwargs)
     if outermost:
         del vars(model)["_under_construction"]
@@ -44,8 +46,10 @@ def _construct(construct: Callable[..., None], model: Any, *args: Any, **kwargs:
 def _only_weights_on_meta() -> Iterator[None]:
     """Construct on the CPU, since constructors compute tables from real numbers, but keep parameters on `meta`."""
 
+    constructing = threading.get_ident()  # PyTorch's hook is called in every thread
+
     def to_meta(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        if weight.is_meta or type(weight) is not nn.Parameter:
+        if weight.is_meta or type(weight) is not nn.Parameter or threading.get_ident() != constructing:
             return None
         return nn.Parameter(weight.to("meta"), weight.requires_grad)
 

@@ -40,6 +40,8 @@ class Chunk:
 class ModelRunner:
     def __init__(self, model: Any, served_context: int, executor: Executor) -> None:
         """Raises `Unbatchable`."""
+        if hasattr(model, "active_peft_config"):
+            raise Unbatchable("its adapter works on each prompt as a whole")
         self.model, self._executor = language_model_of(model), executor
         self._served_context = served_context
         try:

@@ -166,5 +166,5 @@ class _DeviceMode(TorchFunctionMode):
         """SDPA. Fused kernels write their result in the query's layout, which decides whether the caller copies it."""
         same_size = query.shape[-1] == value.shape[-1]
         result = torch.empty_like(query) if same_size else query.new_empty(*query.shape[:-1], value.shape[-1])
-        self._trace.scratch(sdpa_scratch(self._capability, query, key, value, *args, **kwargs))
+        self._trace.scratch(sdpa_scratch(self._capability, query, key, value, *args, any_length=True, **kwargs))
         return result

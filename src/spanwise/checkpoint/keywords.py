@@ -1,0 +1,42 @@
+"""Refuses a keyword that neither Spanwise, `from_pretrained`, the config nor the model's constructor knows."""
+
+import inspect
+from difflib import get_close_matches
+from typing import Any
+
+from spanwise.compat.legacy.classes import source_mentions
+from spanwise.compat.own_code import is_own_code
+from spanwise.config import LOAD_OPTIONS
+from spanwise.findings import refusal
+
+_OBSOLETE = {"resume_download"}  # transformers 4 took it without effect, and 5 would pass it to the constructor
+_ELSEWHERE = {"code_revision", "experts_implementation", "use_auth_token"}  # not every release names these
+
+
+def check_keywords(unused_by_config: dict[str, Any], model_class: Any, config: Any) -> None:
+    constructor = inspect.signature(model_class.__init__).parameters
+    known = {*constructor, *_keywords_of_from_pretrained(model_class), *_OBSOLETE, *_ELSEWHERE} - {"self", "kwargs"}
+    takes_any = is_own_code(model_class) and any(each.kind is each.VAR_KEYWORD for each in constructor.values())
+    for name in unused_by_config:
+        if name in known or name.startswith("_") or (takes_any and source_mentions(model_class, name)):
+            continue
+        close = get_close_matches(name, [*LOAD_OPTIONS, *known, *vars(config)], n=1)
+        message = f"neither Spanwise, from_pretrained nor the model's config has an option called {name!r}."
+        raise refusal("usage", message, f"did you mean {close[0]}?" if close else "leave it out")
+
+
+def without_obsolete(keywords: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if name not in _OBSOLETE}
+
+
+def _keywords_of_from_pretrained(model_class: Any) -> set[str]:
+    """It takes most of them out of `**kwargs` by name, so they are found among the constants of its code."""
+    names: set[str] = set()
+    for method in (vars(cls)["from_pretrained"] for cls in model_class.__mro__ if "from_pretrained" in vars(cls)):
+        function = inspect.unwrap(method.__func__)
+        names |= inspect.signature(function).parameters.keys()
+        for constant in function.__code__.co_consts:
+            names |= {
+                each for each in (constant if isinstance(constant, tuple) else [constant]) if isinstance(each, str)
+            }
+    return set(filter(str.isidentifier, names))

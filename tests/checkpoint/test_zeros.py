@@ -1,0 +1,47 @@
+"""The zeros of an interrupted download are found, and weights that are meant to be zero are left alone."""
+
+import pytest
+import torch
+
+import spanwise
+import tiny
+
+pytestmark = pytest.mark.transformers4
+
+
+def findings(folder):
+    return spanwise.plan(folder, device_map="cpu").findings
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("start", "stop"), [(0.1, 1), (0.5, 1), (0.83, 1), (0.99, 1), (0.31, 0.4)])
+def test_a_stretch_of_zeros(tmp_path, dtype, start, stop):
+    path = tiny.save(tmp_path, tiny.tiny_model(hidden_size=256).to(dtype)) / "model.safetensors"
+    data = bytearray(path.read_bytes())
+    start, stop = int(len(data) * start) // 4096 * 4096, int(len(data) * stop)
+    data[start:stop] = bytes(stop - start)
+    path.write_bytes(data)
+    [finding] = findings(tmp_path)
+    assert (finding.cause, finding.severity) == ("checkpoint-damaged", "error")
+    assert "model.safetensors" in finding.message
+
+
+def prune(weight):
+    weight[weight.abs() < 0.3] = 0
+
+
+MEANT = {
+    "padding rows": lambda model: model.lm_head.weight[200:].zero_(),
+    "a block that starts as the identity": lambda model: model.model.layers[-1].self_attn.o_proj.weight.zero_(),
+    "norms": lambda model: [weight.zero_() for weight in model.parameters() if weight.dim() == 1],
+    "pruned weights": lambda model: [prune(weight) for weight in model.parameters()],
+    "pruned heads": lambda model: [layer.self_attn.o_proj.weight[:, 64:].zero_() for layer in model.model.layers],
+}
+
+
+@pytest.mark.parametrize("zeros", MEANT)
+@torch.no_grad()
+def test_zeros_that_are_meant(tmp_path, zeros):
+    model = tiny.tiny_model(hidden_size=256, attention_bias=True)
+    MEANT[zeros](model)
+    assert findings(tiny.save(tmp_path, model, max_shard_size="200KB")) == ()
