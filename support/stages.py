@@ -69,7 +69,7 @@ class InStages:
 
 class _RecordingSequence(Sequence):
     def __init__(self, inputs, steps):
-        message = Message("user", "", (b"picture",) if len(inputs) > 2 else ())
+        message = Message.of("user", "", (b"picture",) if len(inputs) > 2 else ())
         request, input_processor = Request((message,), SamplingParams(steps)), InputProcessor("tiny", _NO_WORDS, None)
         super().__init__(request, Prompt(inputs), input_processor, None, CONTEXT, lambda event: None)
         self.seen = []

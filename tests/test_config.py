@@ -24,7 +24,7 @@ import inspect, json, spanwise
 from typer.testing import CliRunner
 from spanwise.cli import app
 from spanwise.config import LoadOptions
-from spanwise.protocol.requests import TextCompletionRequest
+from spanwise.protocol.requests import API_DEFAULTS, TextCompletionRequest
 from spanwise.server.launching.settings import LaunchSettings, form_fields
 
 print(json.dumps({
@@ -33,7 +33,7 @@ print(json.dumps({
     "refusal": CliRunner().invoke(app, ["plan", "m", "--spare", "10"]).stderr,
     "launch": LaunchSettings(spare=5).applied_to(LoadOptions()).as_keywords(),
     "form": [field for field in form_fields() if field["name"] == "spare"],
-    "request": TextCompletionRequest(prompt="", typical_p=0.5).sampling_params(0, 1, None).typical_p,
+    "request": TextCompletionRequest(prompt="", typical_p=0.5).sampling_params(API_DEFAULTS)[0].typical_p,
 }))
 """
 

@@ -79,16 +79,25 @@ class LoadOptions:
             MODEL,
             choices=QUANTIZATIONS,
             label="Quantization",
+            changes_answers=True,
             all_ranks=True,
         ),
     ] = None
     dtype: Annotated[
-        str, Option("The precision to compute in.", MODEL, choices=DTYPES, label="Precision", all_ranks=True)
+        str,
+        Option(
+            "The precision to compute in.",
+            MODEL,
+            choices=DTYPES,
+            label="Precision",
+            changes_answers=True,
+            all_ranks=True,
+        ),
     ] = "auto"
     attention: Annotated[str, Option("The attention kernel.", MODEL, choices=ATTENTIONS, all_ranks=True)] = "auto"
-    max_tiles: Annotated[int | None, Option("The most tiles that a picture is cut into.", MODEL, bounds=(1, inf))] = (
-        None
-    )
+    max_tiles: Annotated[
+        int | None, Option("The most tiles that a picture is cut into.", MODEL, bounds=(1, inf), changes_answers=True)
+    ] = None
     links: Annotated[
         str,
         Option("direct tests the links between GPUs, and uses those that pass.", PLACEMENT, choices=("host", "direct")),
@@ -101,7 +110,8 @@ class LoadOptions:
         str | PathLike[str] | None, Option("A PEFT adapter to put on top.", MODEL, "PATH", one_model=True)
     ] = None
     tokenizer: Annotated[
-        str | PathLike[str] | None, Option("Take the tokenizer from here.", MODEL, "PATH", one_model=True)
+        str | PathLike[str] | None,
+        Option("Take the tokenizer from here.", MODEL, "PATH", one_model=True, changes_answers=True),
     ] = None
     trust_remote_code: Annotated[bool, Option("Run the model's own code.", MODEL, all_ranks=True)] = False
     from_pretrained: Mapping[str, Any] = field(default_factory=dict)  # all other keywords, for transformers

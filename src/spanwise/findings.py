@@ -18,6 +18,7 @@ Cause = Literal[
     "cross-device",
     "device-assert",
     "device-map",
+    "disk",
     "driver-mismatch",
     "dtype-unsupported",
     "estimate",

@@ -51,7 +51,9 @@ def test_each_tile_has_its_run_of_placeholders():
     vision = SimpleNamespace(patch_size=14)
     config = SimpleNamespace(template="any", force_image_size=56, downsample_ratio=0.5, vision_config=vision)
     family = family_of(TilingModel, config, tokenizer, max_tiles=2)
-    inputs = family.encode(None, [Turn("Hi"), Turn("Hello"), Turn("This?", (Image.new("RGB", (900, 300), "white"),))])
+    inputs = family.encode(
+        None, [Turn(("Hi",)), Turn(("Hello",)), Turn((Image.new("RGB", (900, 300), "white"), "This?"))]
+    )
     assert inputs["pixel_values"].shape == (3, 3, 56, 56)
     assert inputs["pixel_values"][0, 0, 0, 0].item() == pytest.approx((1 - 0.485) / 0.229)
     assert (

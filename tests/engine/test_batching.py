@@ -39,7 +39,7 @@ def assert_answers_as_generate(model, prompts, monkeypatch, served_context=128, 
         plan = SimpleNamespace(gpus=shares, context=served_context, longest_context=None, batch=1)
         scheduler = Scheduler(spanwise.place(model, "all"), plan, kv_cache_contexts, notes.append, reraise)
         for inputs in prompts:  # each joins a step after the one before
-            message = Message("user", "", (b"picture",) if len(inputs) > 2 else ())
+            message = Message.of("user", "", (b"picture",) if len(inputs) > 2 else ())
             sequences.append(
                 Sequence(
                     Request((message,), SamplingParams(5)),

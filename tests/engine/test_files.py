@@ -11,7 +11,7 @@ from spanwise.engine.saved_chat import load_chat, save_chat
 VERSION_1 = """{"format": "spanwise-chat", "version": 1, "messages": [
   {"role": "user", "text": "Qu'est-ce, ça ?", "images": ["AAE="]}, {"role": "assistant", "text": "Rien.", "images": []}
 ]}"""
-MESSAGES = [Message("user", "Qu'est-ce, ça ?", (b"\0\1",)), Message("assistant", "Rien.")]
+MESSAGES = [Message.of("user", "Qu'est-ce, ça ?", (b"\0\1",)), Message.of("assistant", "Rien.")]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -76,3 +76,9 @@ def test_a_truncated_picture_is_named(tmp_path, red_circle):
     (tmp_path / "half.png").write_bytes(red_circle.read_bytes()[:300])
     with pytest.raises(SpanwiseError, match=r"half\.png"):
         read_image(tmp_path / "half.png")
+
+
+def test_a_chat_keeps_the_order_of_texts_and_pictures(tmp_path):
+    messages = [Message("user", ("Before:", b"\0", "After:", b"\1")), Message("user", (b"\0", "A", "B")), *MESSAGES]
+    save_chat(tmp_path / "chat.json", messages)
+    assert load_chat(tmp_path / "chat.json") == messages

@@ -1,13 +1,15 @@
 """The output file: one line for each row, appended as it ends. It is also the record of what is done."""
 
+import codecs
+import errno
+import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
-
-from filelock import FileLock, Timeout
+from typing import Any, BinaryIO
 
 from spanwise.batch.rows import Row
 from spanwise.findings import refusal
@@ -15,58 +17,105 @@ from spanwise.findings import refusal
 VERSION = 1
 _OPENING = b'{"version": '
 
+Record = dict[str, Any]
+
 
 class Results:
-    def __init__(self, file: IO[bytes], name: str, rows: Sequence[Row]) -> None:
+    """An output file, which no other run can write until `close`."""
+
+    def __init__(self, name: str, rows: Sequence[Row]) -> None:
+        self._name, self._path = name, Path(name).expanduser()
+        self._lines: dict[int, bytes] = {}  # as the file had them, by the input's line
+        self.records: dict[int, Record] = {}  # by the input's line. Of one that is added, only an error is kept
+        with ExitStack() as files, self._writing():
+            self._files = files
+            self._file = self._open_locked(self._path)
+            self._is_regular = self._path.is_file()  # not a pipe or a terminal
+            if self._is_regular:
+                self._read(rows)
+            self._files = files.pop_all()
+
+    @property
+    def failed(self) -> list[int]:
+        return [line for line, record in self.records.items() if "error" in record]
+
+    def add(self, row: Row, outcome: Record) -> None:
+        record = {"version": VERSION, "line": row.line, "digest": row.digest, **row.identifiers, **outcome}
+        with self._writing():
+            self._write(self._file, json.dumps(record, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n")
+        self.records[row.line] = {"error": record["error"]} if "error" in record else {}
+
+    def drop_errors(self) -> None:
+        """Replace the file, in one step, with one that has only the answers."""
+        if not self.failed:
+            return
+        for line in self.failed:
+            del self.records[line], self._lines[line]
+        target = self._path.resolve()
+        temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+        with self._writing():
+            try:
+                file = self._open_locked(temporary)
+                self._write(file, b"".join(line + b"\n" for line in self._lines.values()))
+                shutil.copymode(target, temporary)
+                temporary.replace(target)
+            finally:
+                temporary.unlink(missing_ok=True)
         self._file = file
-        self.done: set[int] = set()
-        self.errors = 0
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _open_locked(self, path: Path) -> BinaryIO:
+        """The lock is on the file itself, so that it holds under every name that the file has."""
+        file = self._files.enter_context(path.open("ab", buffering=0))
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise refusal("usage", f"another run is writing {self._name}.") from None
+        return file
+
+    def _read(self, rows: Sequence[Row]) -> None:
+        content = self._path.read_bytes()
+        *lines, last = content.removeprefix(codecs.BOM_UTF8).split(b"\n")
+        try:
+            whole_last = bool(json.loads(last))  # an editor may drop the last line end
+        except ValueError:
+            whole_last = False
         digests = {row.line: row.digest for row in rows}
-        file.seek(0)
-        whole, newline, unfinished = file.read().rpartition(b"\n")
         try:
-            records = [json.loads(line) for line in whole.splitlines() if line.strip()]
-            if not _OPENING.startswith(unfinished[: len(_OPENING)]) or any(r["version"] > VERSION for r in records):
+            for line in filter(bytes.strip, [*lines, last * whole_last]):
+                record = json.loads(line)
+                if record["version"] > VERSION:
+                    raise refusal(
+                        "version-mismatch", f"{self._name} was written by a newer Spanwise.", "upgrade Spanwise"
+                    )
+                if digests.get(record["line"]) != record["digest"]:
+                    message = f"{self._name} has results for another input: line {record['line']} is not what it was."
+                    raise refusal("usage", message, "choose another name, or delete it to start again")
+                self.records[record["line"]], self._lines[record["line"]] = record, line
+            if not _OPENING.startswith(last[: len(_OPENING)]):
                 raise ValueError
-            changed = [record["line"] for record in records if digests.get(record["line"]) != record["digest"]]
         except (ValueError, KeyError, TypeError) as error:
-            raise refusal(
-                "usage", f"{name} exists and isn't the output of this command.", "choose another name"
-            ) from error
-        if changed:
-            message = f"{name} has results for another input: line {changed[0]} is not what it was."
-            raise refusal("usage", message, "choose another name, or delete it to start again")
-        file.truncate(len(whole + newline))  # a line that a kill has cut short
-        for record in records:
-            self._count(record)
+            message = f"{self._name} exists and isn't the output of this command."
+            raise refusal("usage", message, "choose another name") from error
+        if whole_last:
+            self._write(self._file, b"\n")
+        else:  # a line that a kill or a full disk has cut short
+            self._file.truncate(len(content) - len(last))
 
-    def add(self, row: Row, outcome: dict[str, Any]) -> None:
-        record = {"version": VERSION, "line": row.line, "digest": row.digest, "id": row.id, **outcome}
-        self._file.write(json.dumps(record, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n")
-        self._file.flush()
-        os.fsync(self._file.fileno())
-        self._count(record)
+    def _write(self, file: BinaryIO, data: bytes) -> None:
+        while data:
+            data = data[file.write(data) :]
+        if self._is_regular:
+            os.fsync(file.fileno())
 
-    def _count(self, record: dict[str, Any]) -> None:
-        self.done.add(record["line"])
-        self.errors += "error" in record
-
-
-@contextmanager
-def open_results(name: str, rows: Sequence[Row]) -> Iterator[Results]:
-    path = Path(name).expanduser()
-    try:
-        file = path.open("a+b")
-    except OSError as error:
-        raise refusal("usage", f"can't write {name}: {error.strerror}.") from error
-    lock = FileLock(f"{path}.lock", timeout=0)
-    with file:
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         try:
-            lock.acquire()
-        except Timeout:
-            raise refusal("usage", f"another run is writing {name}.") from None
-        try:
-            yield Results(file, name, rows)
-        finally:
-            lock.release()
-            Path(lock.lock_file).unlink(missing_ok=True)
+            yield
+        except OSError as error:
+            message = f"can't write {self._name}: {error.strerror}."
+            if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise refusal("disk", message, "make room, and run the same command to go on") from error
+            raise refusal("usage", message) from error

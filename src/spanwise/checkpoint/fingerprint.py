@@ -1,4 +1,4 @@
-"""Tells whether two machines have the same checkpoint, without reading all its weights."""
+"""Tells whether two checkpoints are the same, without reading all its weights."""
 
 import hashlib
 import inspect
@@ -7,7 +7,6 @@ from pathlib import Path
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.own_code import is_own_code
-from spanwise.utils.textfiles import decode
 
 SAMPLES, SAMPLE_SIZE = 4096, 4096  # so a file of up to 16 MiB is read whole
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "base_model_name_or_path")
@@ -32,9 +31,16 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
         main = Path(inspect.getfile(checkpoint.model_class))  # which may come from another repository
         for name, path in ({main.name: main} | code).items():
             facts[name] = (
-                f"digest {hashlib.sha256(decode(path.read_bytes()).encode()).hexdigest()[:12]}" if path else ""
+                f"digest {hashlib.sha256(path.read_text('utf-8-sig', 'replace').encode()).hexdigest()[:12]}"
+                if path
+                else ""
             )
     return facts
+
+
+def digest_of(checkpoint: Checkpoint) -> str:
+    """The whole `fingerprint` as a few characters."""
+    return hashlib.sha256(json.dumps(fingerprint(checkpoint), sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _digest(path: Path) -> str:

@@ -77,7 +77,7 @@ class Source:
         if data.startswith(LFS_POINTER):
             raise refusal("checkpoint-damaged", f"{filename} in {self.name} is a Git LFS pointer.", LFS_FIX)
         try:
-            content = json.loads(decode(data))
+            content = json.loads(data)
         except ValueError as error:
             message = f"{filename} in {self.name} is not valid JSON: {error}."
             raise refusal("checkpoint-damaged", message, "mend it, or copy it again") from error
@@ -115,7 +115,7 @@ def _readable(folder: Path) -> Path:
     view.mkdir()
     for path in folder.iterdir():
         if path in marked:
-            (view / path.name).write_text(decode(path.read_bytes()), encoding="utf-8")
+            (view / path.name).write_text(decode(path.read_bytes(), path), encoding="utf-8")
             continue
         try:
             (view / path.name).symlink_to(path.resolve())

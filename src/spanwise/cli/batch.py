@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from spanwise.cli.command import Debug
+from spanwise.cli.command import Debug, Encoding
 from spanwise.cli.engine_flags import HangTimeout, ServingFlags, batching_config
 from spanwise.cli.flags import ChatTemplate, Simulation, simulated_in_children
 from spanwise.cli.option_flags import SamplingFlags
@@ -13,8 +13,16 @@ from spanwise.cli.option_flags import SamplingFlags
 def batch(
     *,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a local folder.")],
-    source: Annotated[str, typer.Argument(metavar="IN.jsonl", help="A prompt or messages on each line.")],
+    source: Annotated[
+        str,
+        typer.Argument(metavar="INPUT", help="JSON Lines, a JSON array or CSV, with a prompt or messages in each row."),
+    ],
     output: Annotated[str, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun continues this file.")],
+    encoding: Encoding = None,
+    retry_errors: Annotated[bool, typer.Option("--retry-errors", help="Do the rows that have an error again.")] = False,
+    allow_mixed: Annotated[
+        bool, typer.Option("--allow-mixed", help="Go on with an output of another model or other settings.")
+    ] = False,
     hang_timeout: HangTimeout = 300,
     template: ChatTemplate,
     sampling: SamplingFlags,
@@ -23,8 +31,8 @@ def batch(
     debug: Debug = False,
 ) -> None:
     """Answer every row of a file, in batches. After a kill, run it again to go on."""
-    from spanwise.batch.main import run_batch
+    from spanwise.batch.main import BatchConfig, run_batch
 
     config = batching_config(model, options, template, hang_timeout, debug)
     with simulated_in_children(simulation):
-        run_batch(config, sampling, source, output)
+        run_batch(BatchConfig(source, output, sampling, encoding, retry_errors, allow_mixed), config)

@@ -25,6 +25,9 @@ def flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
 
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' warnings.")]
+Encoding = Annotated[
+    str | None, typer.Option("--encoding", metavar="NAME", help="Of the input, if it is not UTF-8, such as gbk.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

@@ -40,7 +40,7 @@ class Conversation:
         takes_images: bool,
     ) -> None:
         self._engine, self._sampling, self._takes_images = engine, sampling, takes_images
-        self._messages = [Message("system", system)] if system else []
+        self._messages = [Message.of("system", system)] if system else []
         self._images = images
 
     def run(self) -> None:
@@ -60,7 +60,7 @@ class Conversation:
 
     def ask(self, text: str) -> None:
         images, self._images = tuple(self._images), []
-        self._answer([*self._messages, Message("user", text, images)])
+        self._answer([*self._messages, Message.of("user", text, images)])
 
     def _answer(self, messages: list[Message]) -> None:
         """Print the answer as it comes. The history changes only if there is one, so a refusal leaves no trace."""
@@ -79,7 +79,7 @@ class Conversation:
             events.close()
             if text or ending:
                 print(flush=True)
-                self._messages = [*messages, Message("assistant", text.rstrip())]
+                self._messages = [*messages, Message.of("assistant", text.rstrip())]
         if ending in _CUT_SHORT:
             tell(_CUT_SHORT[ending])
 

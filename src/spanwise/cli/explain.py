@@ -2,24 +2,23 @@
 
 import io
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 
-from spanwise.cli.command import Json, finish
-from spanwise.findings import refusal
+from spanwise.cli.command import Encoding, Json, finish
 from spanwise.utils.terminal import styled, tell
+from spanwise.utils.textfiles import decode, read_bytes
 
 Log = Annotated[str, typer.Argument(metavar="[LOG]", help="A file, or - for standard input.", show_default=False)]
 
 
-def explain(*, log: Log = "-", json: Json = False) -> None:
+def explain(*, log: Log = "-", encoding: Encoding = None, json: Json = False) -> None:
     """Say what is really wrong, from the log or traceback of any tool."""
     from spanwise.diagnostics import logs
 
-    findings = logs.explain(_read(log))
+    findings = logs.explain(decode(_read(log), "the log", encoding, errors="replace", has_flag=True))
     if not findings:
         tell("Nothing in this log is recognised. If you suspect the GPUs, `spanwise doctor` tests them.")
     if json:
@@ -32,11 +31,8 @@ def explain(*, log: Log = "-", json: Json = False) -> None:
 
 
 def _read(log: str) -> bytes:
-    if log == "-":
-        if sys.stdin.isatty():
-            tell("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
-        return sys.stdin.buffer.read()
-    try:
-        return Path(log).expanduser().read_bytes()
-    except OSError as error:
-        raise refusal("usage", f"can't read the log {log[:200]}: {error.strerror}.") from error
+    if log != "-":
+        return read_bytes(log, "log")
+    if sys.stdin.isatty():
+        tell("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter).")
+    return sys.stdin.buffer.read()

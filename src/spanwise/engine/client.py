@@ -1,13 +1,14 @@
 """The engine as its users see it: a client that starts the worker process, and replaces it when it dies or hangs."""
 
 import itertools
+import queue
 import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Accepted, Event, Failed, Finished, ModelInfo, Progress, Started, Waiting
+from spanwise.engine.events import Accepted, Event, Failed, Fingerprint, Finished, ModelInfo, Progress, Started, Waiting
 from spanwise.engine.ranks import RANK_TIMEOUT
 from spanwise.engine.request import Request
 from spanwise.findings import Finding, SpanwiseError, listing
@@ -44,6 +45,7 @@ class EngineClient:
         self._request_ids = itertools.count()
         self._crashes_in_a_row = 0
         self._lock = threading.RLock()
+        self._fingerprints: queue.SimpleQueue[str | Failed] = queue.SimpleQueue()
         self._loaded_or_failed, self._closed = threading.Event(), threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
         self._supervisor.start()
@@ -57,6 +59,13 @@ class EngineClient:
         if self.model_info is None:
             raise SpanwiseError(*(self.failure.findings if self.failure else ()))
         return self.model_info
+
+    def wait_for_fingerprint(self) -> str:
+        """With `reports_fingerprint`, what identifies the model. It is known before the weights are loaded."""
+        found = self._fingerprints.get()
+        if isinstance(found, Failed):
+            raise SpanwiseError(*found.findings)
+        return found
 
     def wait_until_ended(self) -> None:
         """Wait until the engine is closed, or has failed for good."""
@@ -169,6 +178,8 @@ class EngineClient:
                     absent = listing(f"rank {number}" for number in event.ranks)
                     note = Finding("stages", f"rank {rank.number} is waiting for {absent}.", severity="note")
                     self._notify(note, local=0 in event.ranks)
+                elif isinstance(event, Fingerprint):
+                    self._fingerprints.put(event.digest)
                 elif isinstance(event, Progress):
                     self.progress = event
                 elif isinstance(event, ModelInfo):
@@ -220,6 +231,7 @@ class EngineClient:
     def _end_with(self, failure: Failed) -> None:
         with self._lock:
             self.failure = failure
+            self._fingerprints.put(failure)
             for request_id in list(self._requests):
                 self._deliver(request_id, failure)
         self._loaded_or_failed.set()

@@ -16,6 +16,7 @@ class EngineConfig:
     needs_images: bool = False  # likewise a model that takes no pictures
     kv_cache_contexts: int = 1  # how many sequences of the full context the KV cache should hold, if memory allows
     hang_timeout: float | None = None  # seconds for one step
+    reports_fingerprint: bool = False  # the worker identifies the model's files before it loads them
     debug: bool = False
     worker: str = "spanwise.engine.worker:main"  # the function that the worker process runs
     rank: Rank | None = None  # for one stage of a pipeline

@@ -15,6 +15,13 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Fingerprint:
+    """A digest of the model's config, weights, adapter and code."""
+
+    digest: str
+
+
+@dataclass(frozen=True)
 class Waiting:
     """This rank has been waiting for a long time for other ranks to join the pipeline."""
 

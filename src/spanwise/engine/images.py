@@ -6,6 +6,7 @@ from pathlib import Path
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from spanwise.findings import refusal
+from spanwise.utils.textfiles import read_bytes
 
 MAX_PIXELS = 64_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand some others to outside programs
@@ -13,10 +14,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow would hand so
 
 def read_image(path: str | Path) -> bytes:
     """Read a picture's file, and check it now, so that a bad one is reported before a model loads."""
-    try:
-        data = Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise refusal("usage", f"can't read the image {path}: {error.strerror}.") from error
+    data = read_bytes(path, "image")
     decode_image(data, str(path))
     return data
 

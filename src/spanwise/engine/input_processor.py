@@ -1,6 +1,7 @@
 """Turns a request into a model's inputs: applies the chat template, decodes the pictures, and tokenizes."""
 
 import inspect
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -43,7 +44,7 @@ class InputProcessor:
         self.has_template = bool(family or template or own)
         self.takes_tools = not family and "tools" in str(template.jinja if template else own)
         if self.has_template:
-            self.encode([Message("user", "Hello")])  # a template that doesn't work is reported before loading
+            self.encode([Message.of("user", "Hello")])  # a template that doesn't work is reported before loading
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, template: Template | None) -> "InputProcessor":
@@ -103,10 +104,8 @@ class InputProcessor:
     def encode(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> Prompt:
         """Encode a conversation. `arguments` are variables for the chat template, such as `tools`."""
         self.require_template()
-        messages = [
-            replace(m, text=self._escape_special_tokens(m.text), extras=self._escape_special_tokens(dict(m.extras)))
-            for m in messages
-        ]
+        escape = self._escape_special_tokens
+        messages = [replace(m, parts=tuple(map(escape, m.parts)), extras=escape(dict(m.extras))) for m in messages]
         for name in arguments or ():
             if name not in _ALWAYS_ALLOWED and (self.family or name in self._reserved_names()):
                 raise refusal("usage", f"{name} can't be given to this model's chat template.")
@@ -115,7 +114,7 @@ class InputProcessor:
         images = [decode_image(image) for message in messages for image in message.images]
         if images and not self.takes_images:
             raise refusal("image", f"{self.name} is a text model, and takes no images.")
-        text = self._render(messages, self._escape_special_tokens(dict(arguments or {})))
+        text = self._render(messages, escape(dict(arguments or {})))
         bos = self.tokenizer.bos_token
         if self.template and self.template.add_special_tokens:
             add_special_tokens = True
@@ -156,7 +155,7 @@ class InputProcessor:
                 raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
         # The template refuses or ignores the system role, so the first question carries that text.
         system, first, *rest = messages
-        return self._render([replace(first, text=f"{system.text}\n\n{first.text}"), *rest], arguments)
+        return self._render([_with_preamble(first, system.text), *rest], arguments)
 
     def _apply_template(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         in_parts = self.template is None and self.takes_images and bool(self.processor.chat_template)
@@ -170,24 +169,36 @@ class InputProcessor:
         )
 
     def _content(self, message: Message, in_parts: bool) -> Any:
-        if in_parts:
-            return [*({"type": "image"} for _ in message.images), {"type": "text", "text": message.text}]
-        return f"{getattr(self.processor, 'image_token', '<image>')}\n" * len(message.images) + message.text
+        """A message's content as the template takes it: a list of parts, or text with placeholders for pictures."""
+        if not in_parts:
+            placeholder = str(getattr(self.processor, "image_token", "<image>"))
+            return "\n".join(part if isinstance(part, str) else placeholder for part in message.parts)
+        return [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
+        ]
+
+
+def _with_preamble(message: Message, preamble: str) -> Message:
+    """The message with `preamble` before its first text."""
+    parts = list(message.parts)
+    first = next(index for index, part in enumerate(parts) if isinstance(part, str))
+    parts[first] = f"{preamble}\n\n{parts[first]!s}"
+    return replace(message, parts=tuple(parts))
 
 
 def _by_family(family: Family, messages: list[Message]) -> Prompt:
     """Encode a conversation with a family's own code. If it takes only so many pictures, it gets the newest."""
     system = "\n\n".join(message.text for message in messages if message.role == "system")
     total = sum(len(message.images) for message in messages)
-    dropped = to_drop = max(total - (family.max_images or total), 0)
+    dropped, numbers = max(total - (family.max_images or total), 0), itertools.count()
     turns: list[Turn] = []
     for message in messages:
-        images = tuple(map(decode_image, message.images[to_drop:]))
-        to_drop = max(to_drop - len(message.images), 0)
+        kept = [part for part in message.parts if isinstance(part, str) or next(numbers) >= dropped]
+        parts = tuple(part if isinstance(part, str) else decode_image(part) for part in kept)
         if message.role == ("user", "assistant")[len(turns) % 2]:
-            turns.append(Turn(message.text, images))
+            turns.append(Turn(parts))
         elif message.role != "system" and turns:  # two in a row from one side
-            turns[-1] = Turn(f"{turns[-1].text}\n{message.text}", turns[-1].images + images)
+            turns[-1] = Turn(turns[-1].parts + parts)
     if len(turns) % 2 == 0:
         raise refusal("chat-template", "the last message must be the user's.")
     return Prompt(family.encode(system or None, turns), dropped_images=dropped)

@@ -1,6 +1,6 @@
 """What is sent to the engine. Nothing here imports torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -9,12 +9,27 @@ from spanwise.config import SamplingParams
 Role = Literal["system", "user", "assistant", "tool"]
 
 
+Part = str | bytes  # text, or the contents of a picture's file
+
+
 @dataclass(frozen=True)
 class Message:
     role: Role
-    text: str
-    images: tuple[bytes, ...] = ()  # the files' contents
+    parts: tuple[Part, ...]  # in the order in which the model gets them
     extras: Mapping[str, Any] = field(default_factory=dict)  # tool_calls, tool_call_id and name, for the template
+
+    @classmethod
+    def of(cls, role: Role, text: str, images: Iterable[bytes] = ()) -> "Message":
+        """A message whose pictures come before its text."""
+        return cls(role, (*images, text))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> tuple[bytes, ...]:
+        return tuple(part for part in self.parts if isinstance(part, bytes))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The file that a chat is saved in: JSON, with its pictures inside, so that it opens anywhere."""
 
 import base64
+import itertools
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,10 +18,7 @@ def save_chat(path: str, messages: Sequence[Message]) -> None:
     target = Path(path).expanduser()
     if target.is_file() and target.stat().st_size and FORMAT not in read_text(path, "file"):
         raise refusal("usage", f"{path} exists and is not a saved chat.", "choose another name")
-    saved = [
-        {"role": m.role, "text": m.text, "images": [base64.b64encode(image).decode() for image in m.images]}
-        for m in messages
-    ]
+    saved = list(map(_entry, messages))
     write_text(
         path, json.dumps({"format": FORMAT, "version": VERSION, "messages": saved}, indent=1, ensure_ascii=False)
     )
@@ -36,12 +34,27 @@ def load_chat(path: str) -> list[Message]:
         return [_message(entry) for entry in saved["messages"]]
     except KeyError as error:
         raise refusal("usage", f"{path} is not a whole saved chat: {error} is missing.") from error
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, IndexError) as error:
         raise refusal("usage", f"{path} is not a saved chat: {error}.") from error
+
+
+def _entry(message: Message) -> dict[str, Any]:
+    """`parts` gives the order, as texts and indices into `images`, unless the pictures simply come first."""
+    images = [base64.b64encode(image).decode() for image in message.images]
+    entry: dict[str, Any] = {"role": message.role, "text": message.text, "images": images}
+    if message.parts != (*message.images, message.text):
+        indices = itertools.count()
+        entry["parts"] = [part if isinstance(part, str) else next(indices) for part in message.parts]
+    return entry
 
 
 def _message(entry: dict[str, Any]) -> Message:
     if entry["role"] not in ("system", "user", "assistant") or not isinstance(entry["text"], str):
         raise ValueError(f"a message has the role {entry['role']!r} and the text {entry['text']!r:.40}")
     images = tuple(base64.b64decode(image, validate=True) for image in entry.get("images") or ())
-    return Message(entry["role"], entry["text"], images)
+    if "parts" not in entry:
+        return Message.of(entry["role"], entry["text"], images)
+    message = Message(entry["role"], tuple(part if isinstance(part, str) else images[part] for part in entry["parts"]))
+    if (message.text, message.images) != (entry["text"], images):
+        raise ValueError("a message's parts are not its text and its images")
+    return message

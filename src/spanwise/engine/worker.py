@@ -15,9 +15,10 @@ from typing import Any
 import torch
 import transformers
 
+from spanwise.checkpoint.fingerprint import digest_of
 from spanwise.engine.batching.executor import Executor
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Accepted, Event, Failed, Finished, ModelInfo, Progress, TokenDelta
+from spanwise.engine.events import Accepted, Event, Failed, Fingerprint, Finished, ModelInfo, Progress, TokenDelta
 from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.engine.input_processor import InputProcessor, Prompt
 from spanwise.engine.request import Request
@@ -82,6 +83,8 @@ class Worker:
             raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
         for finding in plan.findings:
             self._notify(finding)
+        if self._config.reports_fingerprint:
+            self._notify(Fingerprint(digest_of(checkpoint)))
 
         self._notify(Progress("loading"))
         with loading_progress.applied(lambda loaded: self._notify(Progress("loading", loaded))):

@@ -1,5 +1,7 @@
 """Refuses a prompt that is too large for a model, before any work is spent on it."""
 
+from collections.abc import Sequence
+
 from spanwise.engine.events import ModelInfo
 from spanwise.findings import refusal
 
@@ -13,8 +15,8 @@ def check_length(characters: int, model: ModelInfo) -> None:
         raise refusal("context-overflow", message)
 
 
-def check_image_count(count: int, model: ModelInfo) -> None:
-    if count and not model.max_images:
-        raise refusal("image", "this model takes no images.")
-    if count > model.max_images:
+def check_images(urls: Sequence[str], model: ModelInfo) -> None:
+    if urls and not model.max_images:
+        raise refusal("image", f"this model takes no images, and the prompt has one: {urls[0].partition(',')[0][:200]}")
+    if (count := len(urls)) > model.max_images:
         raise refusal("image", f"the prompt has {count} images, and the limit is {model.max_images}.", "raise --images")

@@ -1,13 +1,15 @@
 """The messages of a conversation, as OpenAI's API spells them."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
-from spanwise.engine.request import Message
+from spanwise.engine.request import Message, Part
+
+_ASIDES = ("id", "reasoning", "reasoning_content", "refusal")  # what clients send back with an answer that is empty
 
 
 class ImageUrl(BaseModel):
@@ -23,6 +25,10 @@ class TextPart(BaseModel):
 class ImagePart(BaseModel):
     type: Literal["image_url"]
     image_url: ImageUrl | str
+
+    @property
+    def url(self) -> str:
+        return self.image_url if isinstance(self.image_url, str) else self.image_url.url
 
 
 class FunctionCall(BaseModel):
@@ -44,6 +50,20 @@ class ChatMessage(BaseModel):
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None  # the older spelling of one call, which Dify sends back
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_content_under_another_name(cls, given: Any) -> Any:
+        """Other formats have `text`, `value`, `parts` or `images`. Ignoring those would answer another question."""
+        if isinstance(given, dict):
+            others = [name for name, value in given.items() if value and name not in {*cls.model_fields, *_ASIDES}]
+            if pictures := {"image", "images"}.intersection(others):
+                raise ValueError(
+                    f'a message has "{min(pictures)}", but its pictures must be image_url parts of "content"'
+                )
+            if others and all(given.get(name) is None for name in ("content", "tool_calls", "function_call")):
+                raise ValueError(f'a message has "{others[0]}", but its text must be in "content"')
+        return given
+
     @property
     def text(self) -> str:
         if isinstance(self.content, list):
@@ -52,13 +72,21 @@ class ChatMessage(BaseModel):
 
     @property
     def image_urls(self) -> list[str]:
-        parts = [part.image_url for part in self.content or () if isinstance(part, ImagePart)]
-        return [part if isinstance(part, str) else part.url for part in parts]
+        return [part.url for part in self.content or () if isinstance(part, ImagePart)]
 
-    def to_message(self, images: Iterable[bytes]) -> Message:
-        """The engine's form of this message. `images` are the contents of its `image_urls`."""
-        role = "system" if self.role == "developer" else self.role
-        return Message(role, self.text, tuple(images), self._extras())
+    def to_message(self, load_image: Callable[[str], bytes]) -> Message:
+        """The engine's form of this message. Texts with no picture between them are joined, a line each."""
+        parts: list[Part] = []
+        for part in self.content if isinstance(self.content, list) else ():
+            if isinstance(part, ImagePart):
+                parts.append(load_image(part.url))
+            elif parts and isinstance(parts[-1], str):
+                parts[-1] += f"\n{part.text}"
+            else:
+                parts.append(part.text)
+        if not any(isinstance(part, str) for part in parts):
+            parts.append(self.text)
+        return Message("system" if self.role == "developer" else self.role, tuple(parts), self._extras())
 
     def _extras(self) -> dict[str, Any]:
         """Its other fields for the chat template, with each tool call's arguments parsed from JSON text."""

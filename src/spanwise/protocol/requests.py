@@ -1,15 +1,23 @@
 """The requests of OpenAI's API, as far as Spanwise honours them. Anything else is refused by name."""
 
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from spanwise.config import SAMPLING_OPTIONS, SamplingParams
-from spanwise.findings import refusal
+from spanwise.engine.events import ModelInfo
+from spanwise.engine.request import Request
+from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.fields import field_type
+from spanwise.protocol.formatters import ChatFormatter, ResponseFormatter, TextFormatter
+from spanwise.protocol.limits import check_images, check_length
 from spanwise.protocol.messages import ChatMessage
 
 MAX_CHOICES = 16
+API_DEFAULTS = SamplingParams(max_new_tokens=None)  # an answer may fill the context
 
 _StopString = Annotated[str, Field(max_length=256)]
 _NOT_SCALARS = {
@@ -61,21 +69,36 @@ class CompletionRequest(SamplingFields):
                 raise UnsupportedParameter(name)
         return self
 
-    def sampling_params(self, choice: int, max_new_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        """For one of the `n` choices, each of which has its own seed."""
-        given = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
-        if "seed" in given:
-            given["seed"] = (given["seed"] + choice) % 2**63
-        if "top_k" in given:
-            given["top_k"] = max(given["top_k"], 0)  # vLLM's clients send -1 for no limit
+    def sampling_params(self, defaults: SamplingParams) -> list[SamplingParams]:
+        """The settings of each of the `n` choices, which differ in their seeds."""
+        given = {name: getattr(self, name) for name in _FIELDS} | self._renamed_settings()
+        given = {name: value for name, value in given.items() if value is not None}
+        if given.get("top_k") == -1:  # how vLLM's clients say that there is no limit
+            given["top_k"] = 0
         if "stop" in given:
             given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        return SamplingParams(max_new_tokens=max_new_tokens, logprobs=logprobs, **given)
+        first = replace(defaults, **given)
+        seeds = [None if first.seed is None else (first.seed + choice) % 2**63 for choice in range(self.n or 1)]
+        return [replace(first, seed=seed) for seed in seeds]
+
+    @abstractmethod
+    def engine_requests(
+        self, model: ModelInfo, defaults: SamplingParams, load_image: Callable[[str], bytes]
+    ) -> list[Request]:
+        """Check this request against a model, and make an engine request for each choice of each prompt."""
+
+    @abstractmethod
+    def formatter(self) -> ResponseFormatter: ...
+
+    @abstractmethod
+    def _renamed_settings(self) -> dict[str, Any]:
+        """`max_new_tokens` and `logprobs`, from this kind of request's fields."""
 
 
-class UnsupportedParameter(Exception):
+class UnsupportedParameter(SpanwiseError):
     def __init__(self, name: str, why: str = "isn't supported") -> None:
-        self.name, self.findings = name, refusal("usage", f"the parameter {name} {why}.").findings
+        super().__init__(Finding("usage", f"the parameter {name} {why}."))
+        self.name = name
 
 
 class Thinking(BaseModel):
@@ -98,10 +121,51 @@ class ChatCompletionRequest(CompletionRequest):
         thinking = self.thinking.type == "enabled" if isinstance(self.thinking, Thinking) else self.thinking
         thinking = thinking if self.enable_thinking is None else self.enable_thinking
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
-        return switches | (self.chat_template_kwargs or {})
+        tools = {"tools": self.offered_tools} if self.offered_tools else {}
+        return switches | (self.chat_template_kwargs or {}) | tools
+
+    @property
+    def offered_tools(self) -> list[dict[str, Any]]:
+        return self.tools if self.tools and self.tool_choice != "none" else []
+
+    def engine_requests(
+        self, model: ModelInfo, defaults: SamplingParams, load_image: Callable[[str], bytes]
+    ) -> list[Request]:
+        if self.offered_tools and not model.takes_tools:
+            raise UnsupportedParameter("tools", "can't be honoured: this model's chat template has no tools")
+        if self.top_logprobs and not self.logprobs:
+            raise UnsupportedParameter("top_logprobs", "needs logprobs to be true")
+        check_length(sum(len(message.text) for message in self.messages), model)
+        check_images([url for message in self.messages for url in message.image_urls], model)
+        messages = tuple(message.to_message(load_image) for message in self.messages)
+        return [Request(messages, sampling, self.template_arguments) for sampling in self.sampling_params(defaults)]
+
+    def formatter(self) -> ResponseFormatter:
+        return ChatFormatter(self.offered_tools)
+
+    def _renamed_settings(self) -> dict[str, Any]:
+        logprobs = (self.top_logprobs or 0) if self.logprobs else None
+        return {"max_new_tokens": self.max_completion_tokens or self.max_tokens, "logprobs": logprobs}
 
 
 class TextCompletionRequest(CompletionRequest):
     prompt: str | Annotated[list[str], Field(min_length=1)]
     max_tokens: MaxTokens = 16
     logprobs: Alternatives = None
+
+    @property
+    def prompts(self) -> list[str]:
+        return [self.prompt] if isinstance(self.prompt, str) else self.prompt
+
+    def engine_requests(
+        self, model: ModelInfo, defaults: SamplingParams, load_image: Callable[[str], bytes]
+    ) -> list[Request]:
+        check_length(max(map(len, self.prompts)), model)
+        samplings = self.sampling_params(defaults)
+        return [Request(prompt, sampling) for prompt in self.prompts for sampling in samplings]
+
+    def formatter(self) -> ResponseFormatter:
+        return TextFormatter()
+
+    def _renamed_settings(self) -> dict[str, Any]:
+        return {"max_new_tokens": self.max_tokens, "logprobs": self.logprobs}

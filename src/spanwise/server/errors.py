@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.protocol.fields import describe_problem
 from spanwise.protocol.requests import UnsupportedParameter
 
 _STATUSES = {
@@ -64,13 +65,9 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> JSONResponse:
-        problem = max(error.errors(), key=lambda entry: len(entry["loc"]))
-        names = [str(part) for part in problem["loc"][1:] if "[" not in str(part) and part != "str"]
-        names = [] if problem["type"] == "json_invalid" else names
-        own = problem["type"] == "value_error"
-        subject = ".".join(names) or ("the body" if own else "the body must be a JSON object, sent as application/json")
-        message = f"{subject}: {problem['msg'].removeprefix('Value error, ')}."
-        return error_response([Finding("usage", message)], param=names[0] if names else None)
+        problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]  # without "body"
+        finding, field = describe_problem(problems, "the body", "a JSON object, sent as application/json")
+        return error_response([finding], param=field)
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> JSONResponse:

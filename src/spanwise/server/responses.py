@@ -3,8 +3,7 @@
 import json
 import secrets
 import time
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from fastapi import Request, Response
@@ -13,41 +12,20 @@ from starlette.types import Receive, Scope, Send
 
 from spanwise.engine.events import Accepted, Finished, TokenDelta
 from spanwise.findings import SpanwiseError
+from spanwise.protocol.formatters import Json, usage_of
 from spanwise.protocol.requests import CompletionRequest
 from spanwise.server.errors import error_body
 from spanwise.server.request_stream import RequestStream
 
 KEEP_ALIVE = 5.0  # seconds
 _POLL = 0.5  # seconds between checks for a client that has disconnected
-Json = dict[str, Any]
-
-
-class ResponseFormatter(ABC):
-    """Formats the choices of one kind of completion: chat or text."""
-
-    id_prefix: str
-    object_name: str
-    chunk_object_name: str
-    needs_whole_text = False  # it has to see a choice's whole text before it can send any
-
-    @abstractmethod
-    def whole(self, deltas: Sequence[TokenDelta], reason: str) -> Json: ...
-
-    @abstractmethod
-    def chunk(self, index: int, deltas: Sequence[TokenDelta], reason: str | None) -> Json: ...
-
-    def opening(self) -> Json | None:
-        """The first chunk of each streamed choice, if there is one before any text."""
-        return None
 
 
 class ResponseWriter:
-    def __init__(
-        self, stream: RequestStream, formatter: ResponseFormatter, body: CompletionRequest, model: str
-    ) -> None:
-        self._stream, self._formatter, self._body = stream, formatter, body
+    def __init__(self, stream: RequestStream, body: CompletionRequest, model: str) -> None:
+        self._stream, self._formatter, self._body = stream, body.formatter(), body
         self._head = {
-            "id": f"{formatter.id_prefix}-{secrets.token_hex(12)}",
+            "id": f"{self._formatter.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
             "model": model,
         }
@@ -70,12 +48,14 @@ class ResponseWriter:
                 if await request.is_disconnected():
                     self._stream.close()
                     return Response(status_code=499)
-        choices = [
-            {"index": i, **self._formatter.whole(deltas, self._finished[i].finish_reason)}
-            for i, deltas in enumerate(self._deltas)
-        ]
+        choices = self._formatter.choices(self._deltas, self._finished)
         return JSONResponse(
-            {**self._head, "object": self._formatter.object_name, "choices": choices, "usage": self._usage()}
+            {
+                **self._head,
+                "object": self._formatter.object_name,
+                "choices": choices,
+                "usage": usage_of(self._finished, self._body.n or 1),
+            }
         )
 
     async def _start_stream(self) -> Response:
@@ -100,7 +80,7 @@ class ResponseWriter:
             yield f"data: {json.dumps(error_body(error.findings))}\n\n"
         else:
             if self._body.stream_options and self._body.stream_options.include_usage:
-                yield self._line([], usage=self._usage())
+                yield self._line([], usage=usage_of(self._finished, self._body.n or 1))
         yield "data: [DONE]\n\n"
 
     def _chunks_for(self, index: int) -> Iterator[str]:
@@ -123,20 +103,6 @@ class ResponseWriter:
     def _line(self, choices: list[Json], **rest: Any) -> str:
         chunk = {**self._head, "object": self._formatter.chunk_object_name, "choices": choices, **rest}
         return f"data: {json.dumps(chunk)}\n\n"
-
-    def _usage(self) -> Json:
-        prompts = [finished for index, finished in self._finished.items() if index % (self._body.n or 1) == 0]
-        prompt_tokens, completion_tokens = (
-            sum(each.prompt_tokens for each in prompts),
-            sum(e.new_tokens for e in self._finished.values()),
-        )
-        reused = {"cached_tokens": sum(each.cached_tokens for each in prompts)}
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": reused,
-        }
 
 
 class _EventStream(StreamingResponse):

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from spanwise.utils.textfiles import decode
-
 REPOSITORY_PREFIX = "models--"  # as in models--org--name
 
 
@@ -16,7 +14,7 @@ def current_snapshot(folder: Path) -> Path | None:
     if not snapshots or (folder / "config.json").exists():
         return None
     main = folder / "refs" / "main"
-    if main.is_file() and (named := snapshots.get(decode(main.read_bytes()).strip())):
+    if main.is_file() and (named := snapshots.get(main.read_text("utf-8-sig", "replace").strip())):
         return named
     if len(snapshots) > 1 and not folder.name.startswith(REPOSITORY_PREFIX):  # a training run's checkpoints, say
         return None

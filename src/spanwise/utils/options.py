@@ -25,6 +25,7 @@ class Option:
     label: str = ""  # on the page's form. Only a load option that has one can be set by a launch request
     advanced: bool = False  # the form has it under "More settings"
     one_model: bool = False  # it belongs to one particular model, so `--models-dir` refuses it
+    changes_answers: bool = False  # `spanwise batch` records it, and refuses to go on with another value
     all_ranks: bool = False  # every rank of a pipeline must be given the same value
 
     # `options_of` fills these in from the field.

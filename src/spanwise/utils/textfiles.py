@@ -1,34 +1,66 @@
 """Reads text files in the encodings that editors and shells save, and writes them atomically."""
 
-import codecs
 import os
+import re
 from pathlib import Path
 
-from spanwise.findings import refusal
+from charset_normalizer import from_bytes
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+from spanwise.findings import Finding, SpanwiseError, refusal
+from spanwise.utils.terminal import show
+
+# Accented letters come one or two at a time. Chinese and Japanese have runs of high bytes, or of kana's lead bytes.
+_EAST_ASIAN = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3}|[\x81-\x83].[\x81-\x83]")
+_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # of UTF-16 and UTF-32
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, 16 or 32, with or without a byte-order mark, or else Windows' code page. Line ends become `\\n`."""
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8-sig")
+def encoding_of(data: bytes) -> str | None:
+    """UTF-8 if that is what the bytes are, and otherwise charset-normalizer's choice. None if it makes none."""
+    text = data.decode("utf-8", "ignore")
+    if data.startswith(_BYTE_ORDER_MARKS) or b"\0" in data:
+        best = from_bytes(data, cp_isolation=["utf_16", "utf_16_le", "utf_16_be", "utf_32"]).best()
+        if best or data.startswith(_BYTE_ORDER_MARKS):
+            return best.encoding if best else "utf_16"
+    stray = len(data.decode("utf-8", "replace")) - len(text)
+    if stray <= len(text) - len(text.encode("ascii", "ignore")):  # a few bad bytes don't make UTF-8 something else
+        return "utf_8"
+    telling = b"\n".join(line for line in data.split(b"\n") if not line.isascii())
+    if not _EAST_ASIAN.search(telling):
+        return "cp1252"
+    best = from_bytes(telling, cp_isolation=["cp1252", "gb18030", "cp932"]).best()
+    return best.encoding if best else None
+
+
+def decode(
+    data: bytes, name: object, encoding: str | None = None, *, errors: str = "strict", has_flag: bool = False
+) -> str:
+    """A file's text, with `\\n` for line ends. An encoding that is only guessed is named in a warning.
+
+    `has_flag` says that the command has an --encoding for this file.
+    """
+    fix = "name the encoding: --encoding NAME" if has_flag else "save the file as UTF-8"
+    used = encoding or encoding_of(data) or "utf_8"
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252" if encoding == "utf-8-sig" else encoding, errors="replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        text = data.decode(used, errors)
+    except LookupError:
+        raise refusal("usage", f"there is no encoding called {used!r}.", "use a name such as utf-8 or gbk") from None
+    except UnicodeDecodeError as error:
+        raise _undecodable(error, name, fix) from error
+    if not encoding and used != "utf_8" and not data.startswith(_BYTE_ORDER_MARKS):
+        message = f"{name} is not UTF-8. It was read as {used}, which is a guess."
+        show(Finding("usage", message, f"if that is wrong, {fix}", "warning"))
+    return text.removeprefix("\N{BYTE ORDER MARK}").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_bytes(path: str | Path, what: str) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise refusal("usage", f"can't read the {what} {str(path)[:200]}: {error.strerror}.") from error
 
 
 def read_text(path: str | Path, what: str) -> str:
-    try:
-        return decode(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise refusal("usage", f"can't read the {what} {path}: {error.strerror}.") from error
+    return decode(read_bytes(path, what), path)
 
 
 def write_text(path: str | Path, text: str) -> None:
@@ -46,3 +78,9 @@ def write_text(path: str | Path, text: str) -> None:
             temporary.unlink(missing_ok=True)
     except OSError as error:
         raise refusal("usage", f"can't write {path}: {error.strerror}.") from error
+
+
+def _undecodable(error: UnicodeDecodeError, name: object, fix: str) -> SpanwiseError:
+    line = error.object[: error.start].count(b"\n") + 1
+    message = f"{name} can't be read as {error.encoding}: line {line} has the byte 0x{error.object[error.start]:02x}."
+    return refusal("usage", message, f"mend that line, or {fix}")

@@ -136,3 +136,16 @@ def test_the_command_says_when_it_recognises_nothing():
 def test_torch_is_not_imported():
     code = f"import sys, spanwise.cli.explain; spanwise.explain({NAN!r}); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).strip() == "False"
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        f"模型 {AMPERE} 错误".encode() + b"\xff\xfe\x81",
+        f"正在加载模型\n{AMPERE} 错误".encode("gbk"),
+        f"{AMPERE} 错误".encode("utf-16-le"),
+    ],
+    ids=["stray bytes", "gbk", "utf-16"],
+)
+def test_a_log_in_any_encoding_is_quoted_as_it_was_written(log):
+    assert f"{AMPERE} 错误" in explain(log)[0].evidence[0]

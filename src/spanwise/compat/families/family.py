@@ -10,8 +10,15 @@ from PIL.Image import Image
 
 @dataclass(frozen=True)
 class Turn:
-    text: str
-    images: tuple[Image, ...] = ()
+    parts: tuple[str | Image, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if not isinstance(part, str)]
 
 
 class Family(ABC):

@@ -33,11 +33,15 @@ class InternVl(Family):
             system or getattr(self._config, "system_message", None) or conversation.system_message
         )
         tiles: list[Image] = []
+
+        def as_text(part: str | Image) -> str:
+            if isinstance(part, str):
+                return part
+            tiles.extend(own := self._tiles(part))
+            return f"{_START}{_CONTEXT * self._tokens_per_tile * len(own)}{_END}"
+
         for index, turn in enumerate(turns):
-            pictures = [self._tiles(image) for image in turn.images]
-            tiles += [tile for picture in pictures for tile in picture]
-            runs = "".join(f"{_START}{_CONTEXT * self._tokens_per_tile * len(picture)}{_END}\n" for picture in pictures)
-            conversation.append_message(conversation.roles[index % 2], runs + turn.text or " ")
+            conversation.append_message(conversation.roles[index % 2], "\n".join(map(as_text, turn.parts)) or " ")
         conversation.append_message(conversation.roles[1], None)
         encoded = self._tokenizer(conversation.get_prompt(), return_tensors="pt")
         inputs = {name: encoded[name] for name in ("input_ids", "attention_mask")}

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from spanwise.findings import refusal
-from spanwise.utils.textfiles import decode
+from spanwise.utils.textfiles import decode, encoding_of
 
 _SAMPLE = 4096
 _LONGEST_LINE = 2000
@@ -32,10 +32,9 @@ _BOX = str.maketrans(dict.fromkeys("│┃╭╮╰╯─┌┐└┘\u00a0\ufef
 
 def readable(log: str | bytes) -> str:
     """The log as text without colour codes, or a refusal if it is empty or isn't text."""
-    text = _decode(log) if isinstance(log, bytes) else log
-    if _is_wide(text[:_SAMPLE].encode(errors="replace")):
-        text = text.replace("\0", "").lstrip("\ufffdÿþ")
-    text = text.strip("\0") or text  # a log that was truncated while open begins with a hole
+    text = decode(log, "the log", encoding_of(log) or "utf-8", errors="replace") if isinstance(log, bytes) else log
+    # Zeros are left by UTF-16 that was read as something else, and by a log that was truncated while it was open.
+    text = text.replace("\0", "").lstrip("\ufffdÿþ") or text
     if not text or text.isspace():
         raise refusal("usage", "the log is empty.", "capture standard error too: COMMAND 2>&1 | spanwise explain")
     sample = text[:_SAMPLE]
@@ -44,18 +43,6 @@ def readable(log: str | bytes) -> str:
             "usage", "the log is binary data, not text.", "unpack it if it is compressed, or copy the error as text"
         )
     return _COLOUR.sub("", text)
-
-
-def _is_wide(sample: bytes) -> bool:
-    """Whether this is UTF-16 that has no byte-order mark, or was read as something else."""
-    fewer, more = sorted((sample[::2].count(0), sample[1::2].count(0)))
-    return more > len(sample) * 0.3 and fewer < len(sample) * 0.05
-
-
-def _decode(data: bytes) -> str:
-    """One stray byte, as where a log was cut, mustn't turn the rest of UTF-8 into another code page."""
-    text = data.decode("utf-8-sig", errors="replace")
-    return text if "│" in text else decode(data)
 
 
 def clean_lines(text: str) -> list[str]:

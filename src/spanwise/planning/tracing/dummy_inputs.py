@@ -28,7 +28,8 @@ class DummyInputs:
         start = self._with_images(length) if with_images else {"input_ids": ones * _FILLER, "attention_mask": ones}
         if not with_images and (family := self._checkpoint.family):
             start = {
-                name: _repeated(value[:, :1], self._batch) for name, value in family.encode(None, [Turn("Hi")]).items()
+                name: _repeated(value[:, :1], self._batch)
+                for name, value in family.encode(None, [Turn(("Hi",))]).items()
             }
         if start is None:
             return None
@@ -69,7 +70,7 @@ class DummyInputs:
             pictures = [Image.new("RGB", size, "orange")] * count
             with suppress(Exception):  # the plan then says that the vision tower's share is an estimate
                 if family := self._checkpoint.family:
-                    one = family.encode(None, [Turn("What is this?", tuple(pictures[: family.max_images]))])
+                    one = family.encode(None, [Turn((*pictures[: family.max_images], "What is this?"))])
                     self._prompts[size, count] = {name: _repeated(value, self._batch) for name, value in one.items()}
                 elif hasattr(processor, "image_processor"):
                     text = [self._text(processor, count)] * self._batch

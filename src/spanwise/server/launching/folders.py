@@ -14,7 +14,6 @@ from typing import Any
 from spanwise.findings import Finding, listing
 from spanwise.server.names import uid_of
 from spanwise.utils.hub_cache import REPOSITORY_PREFIX, current_snapshot
-from spanwise.utils.textfiles import decode
 
 MAX_DEPTH = 5
 _WEIGHTS = re.compile(r".*\.(safetensors|gguf)|(pytorch|adapter)_model.*\.bin")
@@ -73,7 +72,7 @@ def _describe(root: Path, name: str, path: Path) -> Folder:
     config: Any = None
     if "config.json" not in outside:
         with suppress(OSError, ValueError):  # planning says what is wrong with it
-            config = json.loads(decode((path / "config.json").read_bytes()))
+            config = json.loads((path / "config.json").read_bytes())
     config = config if isinstance(config, dict) else {}
     findings = [_leads_outside(f"{listing(outside)} in {name}")] if outside else []
     if (path / "adapter_config.json").exists():  # transformers would follow it to a base model, wherever that is

@@ -1,0 +1,82 @@
+"""Reads a table as spreadsheets save it: with commas, semicolons or tabs, and perhaps a title above the header."""
+
+import csv
+import io
+import json
+import re
+from contextlib import suppress
+from itertools import islice, zip_longest
+from typing import Any
+
+from spanwise.batch.requests import ROW_FIELDS
+from spanwise.config import SAMPLING_OPTIONS
+from spanwise.findings import refusal
+
+_DELIMITERS = ",;\t|"
+_MAX_ROWS_ABOVE_HEADER = 30
+_MAX_CELL = 2**31 - 1  # a cell may hold a picture as a data URL
+_PROMPT_COLUMNS = {"prompt", "messages"}
+_JSON_COLUMNS = {"messages", "images", "stop", "logit_bias", "tools", "chat_template_kwargs", "response_format"}
+_INTEGER_COLUMNS = {"max_tokens", "max_completion_tokens", "n", "top_logprobs"}
+_INTEGER_COLUMNS |= {name for name, option in SAMPLING_OPTIONS.items() if option.scalar_type is int}
+_FLOAT_COLUMNS = {name for name, option in SAMPLING_OPTIONS.items() if option.scalar_type is float}
+
+
+def read_table(text: str, path: str) -> list[tuple[dict[str, Any], str]]:
+    """Each row's cells by column, with what is wrong with the row, if anything. Empty ones are left out."""
+    csv.field_size_limit(_MAX_CELL)
+    header, records = _split(text, path)
+    if repeated := [name for name in header if name in ROW_FIELDS and header.count(name) > 1]:
+        raise refusal("usage", f"{path} has more than one column called {repeated[0]}.")
+    return [_fields(header, record) for record in records if any(map(str.strip, record))]
+
+
+def _split(text: str, path: str) -> tuple[list[str], list[list[str]]]:
+    """The header and the records below it, by the delimiter that gives the most columns and the fewest stray cells."""
+    readings, errors = [], []
+    for delimiter in _DELIMITERS:
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
+        rows = (list(map(_column_name, record)) for record in islice(reader, _MAX_ROWS_ABOVE_HEADER))
+        header = None
+        try:
+            if header := next(filter(_PROMPT_COLUMNS.intersection, rows), None):
+                readings.append((header, list(reader)))
+        except csv.Error as error:
+            errors += [(len(header), f"line {reader.line_num}: {error}")] if header else []
+    if errors and max(errors)[0] > max((len(header) for header, _ in readings), default=0):
+        raise refusal("usage", f"{path} is not a valid table, at {max(errors)[1]}.", "check the quotes up to there")
+    if not readings:
+        fix = "give JSON Lines, a JSON array, or a table with a header such as id,prompt"
+        raise refusal("usage", f"{path} has no column called prompt or messages.", fix)
+    return max(readings, key=lambda each: (len(each[0]), -sum(len(record) > len(each[0]) for record in each[1])))
+
+
+def _column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def _fields(header: list[str], record: list[str]) -> tuple[dict[str, Any], str]:
+    cells = {name: cell for name, cell in zip_longest(header, record, fillvalue="") if name and cell.strip()}
+    if any(map(str.strip, record[len(header) :])):
+        return cells, f"the row has {len(record)} cells, and the header {len(header)}. Is a text missing its quotes?"
+    try:
+        return {name: _value(name, cell) for name, cell in cells.items()}, ""
+    except ValueError as error:
+        return cells, str(error)
+
+
+def _value(column: str, cell: str) -> Any:
+    """A cell as a JSON row would have it. What can't be converted stays text, for the request's checks to name."""
+    plain = cell.strip()
+    with suppress(ValueError, RecursionError):
+        if column in _JSON_COLUMNS and plain[0] in "[{":
+            return json.loads(plain)
+    if column in _INTEGER_COLUMNS and re.fullmatch(r"\d{1,3}[.,]000", plain):
+        raise ValueError(f"{column}: {plain} could be a decimal or have a thousands separator. Write it without one.")
+    if column in _INTEGER_COLUMNS and re.fullmatch(r"[1-9]\d{0,2}([.,'\s]\d{3})+", plain):
+        return int(re.sub(r"\D", "", plain))
+    if column in _INTEGER_COLUMNS and (whole := re.fullmatch(r"([-+]?\d+)(?:[.,]0+)?", plain)):
+        return int(whole[1])
+    if column in _FLOAT_COLUMNS and re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", plain):
+        return float(plain.replace(",", "."))
+    return cell if column in ("prompt", "system", "stop") else plain
