@@ -60,7 +60,7 @@ def step_seconds(*batches, length=70):
     ]
     for chunk in chunks:
         packed.start(kv_cache, [chunk])()
-    chunks = [Chunk(QuerySpan(chunk.run.slots, 1), [100], chunk.positions[:, -1:]) for chunk in chunks]
+    chunks = [Chunk(QuerySpan(chunk.span.slots, 1), [100], chunk.positions[:, -1:]) for chunk in chunks]
 
     def once(batch):
         start = time.perf_counter()

@@ -25,6 +25,8 @@ def test_what_needs_no_guess(capsys, encoding, text):
         ("shift_jis", JAPANESE),
         ("utf-16-le", CHINESE),
         ("utf-16-be", "plain"),
+        ("gbk", "写一首诗"),
+        *(("cp1252", text) for text in ("Traduis «\xa0liberté\xa0»\xa0:", "Was bedeutet „Gruß“?", "©®™€")),
         *(("cp1252", text) for text in ("café", "Größe “zwölf” €", "¿Qué año?", "não é informação", "Blåbær på Ærø")),
     ],
 )
@@ -37,6 +39,11 @@ def test_a_guess_is_named(capsys, encoding, text):
 def test_a_stray_byte_is_refused_with_its_line(text):
     with pytest.raises(SpanwiseError, match=r"(?s)line 3 has the byte 0xe9.*--encoding"):
         decode(rows(text, text).encode() + b"\xe9\n", "in.jsonl", has_flag=True)
+
+
+def test_utf_8_with_a_line_of_windows_1252_is_refused():
+    with pytest.raises(SpanwiseError, match="line 2"):
+        decode(rows("法国").encode() + rows("“a” “test”").encode("cp1252"), "in.jsonl")
 
 
 def test_a_named_encoding_is_used(capsys):

@@ -215,8 +215,10 @@ def _in_own_spelling(keywords: dict[str, Any]) -> dict[str, Any]:
     if given.pop("use_flash_attention_2", False) and given.get("attention", "auto") == "auto":
         given["attention"] = "flash"
     for bits in QUANTIZATIONS:
-        if given.pop(f"load_in_{bits}", False):
-            given["quantize"] = bits
+        if not given.pop(f"load_in_{bits}", False):
+            continue
+        settings = {name: given.pop(name) for name in list(given) if name.startswith(("bnb_4bit_", "llm_int8_"))}
+        given |= {"quantization_config": {f"load_in_{bits}": True, **settings}} if settings else {"quantize": bits}
     if isinstance(given.get("device_map"), str) and given["device_map"] in _STRATEGIES:
         gpus = _STRATEGIES[given.pop("device_map")]
         given["gpus"] = gpus if given.get("gpus") is None else given["gpus"]

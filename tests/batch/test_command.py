@@ -82,9 +82,14 @@ def test_a_row_gets_the_answer_that_the_server_gives(tmp_path):
 
 def test_a_file_does_not_mix_models_or_settings_unless_told_to(llama_folder, tmp_path):
     other = tiny.save(tmp_path / "other", tiny.tiny_model(initializer_range=0.5))
+    retemplated = tiny.save(tmp_path / "retemplated", tokenizer=tiny.byte_tokenizer("{{ messages[0].content }}"))
     rows = [{"prompt": str(number), "max_tokens": 2} for number in range(3)]
     _, first = batch(llama_folder, tmp_path, rows[:1])
-    for model, flags, said in ((other, (), str(llama_folder)), (llama_folder, ("--top-k", "5"), "--top-k")):
+    for model, flags, said in (
+        (other, (), str(llama_folder)),
+        (retemplated, (), "not of"),
+        (llama_folder, ("--top-k", "5"), "--top-k"),
+    ):
         refused, records = batch(model, tmp_path, rows, *flags)
         assert (refused.returncode, records, said in refused.stderr) == (2, first, True)
     moved = shutil.copytree(llama_folder, tmp_path / "moved")
@@ -98,5 +103,6 @@ def test_errors_are_tried_again_only_when_asked(llama_folder, tmp_path):
     _, first = batch(llama_folder, tmp_path, rows, "--context", "64")
     assert first[1]["error"]["cause"] == "context-overflow"
     assert batch(llama_folder, tmp_path, rows)[1] == first
+    rows[1]["prompt"] = "B"
     _, records = batch(llama_folder, tmp_path, rows, "--retry-errors")
     assert (len(records), records[0], records[1]["usage"]["completion_tokens"]) == (2, first[0], 2)

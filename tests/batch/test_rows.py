@@ -45,6 +45,7 @@ def test_every_way_of_saving(tmp_path, name, encoding, newline):
     ("name", "text", "said"),
     [
         ("in.csv", "question\nWhy?", "no column called prompt"),
+        ("in.csv", "question,category\nWhy?,chat\nWrite one,prompt\nHow?,chat", "no column called prompt"),
         ("in.csv", "prompt,prompt\na,b", "more than one column"),
         ("in.csv", 'id,prompt\n1,"Why?\n2,How?', "line 3"),
         ("in.json", '[{"prompt": "a"},', "not a valid JSON array"),
@@ -74,3 +75,17 @@ def test_numbers_as_spreadsheets_show_them(tmp_path, column, cell, value):
     (tmp_path / "in.csv").write_text(f"prompt;{column}\nHi;{cell}", "utf-8")
     [row] = read_rows(tmp_path / "in.csv")
     assert (None if row.problem else row.fields[column]) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("prompt,stop\n    return x, END", {"prompt": "    return x", "stop": " END"}),
+        ('id, prompt, stop\n1, "Hi, you", "\n"', {"id": "1", "prompt": "Hi, you", "stop": "\n"}),
+        ("Prompt,\nid,prompt\n1,Hi", {"id": "1", "prompt": "Hi"}),
+        ("[no],prompt,thinking\n1,Hi,FALSE", {"[no]": "1", "prompt": "Hi", "thinking": False}),
+    ],
+)
+def test_a_cell_is_read_as_it_was_meant(tmp_path, text, fields):
+    (tmp_path / "in.csv").write_text(text)
+    assert [row.fields for row in read_rows(tmp_path / "in.csv")] == [fields]

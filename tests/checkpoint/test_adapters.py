@@ -25,6 +25,7 @@ METHODS = {
     "a saved head and norm": lambda: lora(modules_to_save=["lm_head", "norm"]),
     "LoRA on the embedding": lambda: lora(target_modules=["embed_tokens", "v_proj"]),
     "trainable tokens": lambda: lora(trainable_token_indices=[11, 52]),
+    "AdaLoRA": lambda: peft.AdaLoraConfig(target_modules=["q_proj"], total_step=9, **CAUSAL),
     "IA3": lambda: peft.IA3Config(**CAUSAL),
     "LoHa": lambda: peft.LoHaConfig(target_modules=["q_proj"], **CAUSAL),
     "VeRA": lambda: peft.VeraConfig(r=4, target_modules=["q_proj"], **CAUSAL),
@@ -61,13 +62,14 @@ def test_each_method(llama_folder, tmp_path, method):
     assert_same_answers(tmp_path, train(llama_folder, tmp_path, METHODS[method]()))
 
 
+@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"]], ids=str)
 @pytest.mark.parametrize("tied", [False, True])
-def test_added_tokens(tmp_path, tied):
+def test_added_tokens(tmp_path, tied, saved):
     base = tiny.save(tmp_path / "base", tiny.tiny_model(tie_word_embeddings=tied))
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens(["<plan>", "</plan>"])
     tokenizer.save_pretrained(tmp_path / "lora")
-    assert_same_answers(tmp_path / "lora", train(base, tmp_path / "lora", lora(), rows=262))
+    assert_same_answers(tmp_path / "lora", train(base, tmp_path / "lora", lora(modules_to_save=saved), rows=262))
 
 
 def rewrite(folder, change):
@@ -88,6 +90,8 @@ MISFITS = {
     ),
     "checkpoint-damaged.*size mismatch": lambda folder: configure(folder, r=4),
     "checkpoint-damaged.*not found": lambda folder: configure(folder, target_modules=["c_attn"]),
+    "model-unsupported.*adds layers": lambda folder: configure(folder, layer_replication=[[0, 8], [0, 2]]),
+    "quantization.*changes its base": lambda folder: configure(folder, init_lora_weights="pissa"),
     "version-mismatch.*LORA9": lambda folder: configure(folder, peft_type="LORA9"),
 }
 
@@ -97,7 +101,7 @@ def test_a_misfit_is_named_before_anything_loads(llama_folder, tmp_path, said):
     train(llama_folder, tmp_path, lora())
     MISFITS[said](tmp_path)
     with spanwise.simulate("T4") as rig, pytest.raises(spanwise.SpanwiseError, match=f"(?s){said}"):
-        spanwise.load(llama_folder, adapter=tmp_path)
+        spanwise.load(llama_folder, adapter=tmp_path, quantize="4bit")
     assert rig.peak_memory == {0: 0}
 
 

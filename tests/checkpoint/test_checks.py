@@ -171,7 +171,9 @@ def test_a_hub_model_is_planned_without_its_weights(name, tmp_path):
     assert not [*tmp_path.rglob("*.safetensors"), *tmp_path.rglob("*.bin")]
 
 
-@pytest.mark.parametrize(("option", "said"), [("train", "'train'"), ("quantise", "did you mean quantize")])
+@pytest.mark.parametrize(
+    ("option", "said"), [("train", "'train'"), ("model", "'model'"), ("quantise", "did you mean quantize")]
+)
 def test_an_option_that_nothing_knows_is_named(llama_folder, option, said):
     for function in (spanwise.plan, spanwise.load):
         with pytest.raises(spanwise.SpanwiseError, match=f"(?s)usage.*{said}"):

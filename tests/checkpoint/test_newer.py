@@ -13,6 +13,7 @@ from spanwise.utils.versions import TRANSFORMERS_5
 
 pytestmark = pytest.mark.transformers4
 only_4 = pytest.mark.skipif(TRANSFORMERS_5, reason="transformers 5 reads this itself")
+YARN = {"rope_type": "yarn", "factor": 4.0}
 LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -33,6 +34,11 @@ def causes(folder):
     [
         ("llama", {"rope_theta": 5e5}, {"rope_type": "default", "rope_theta": 5e5}),
         ("llama", {"rope_scaling": {"rope_type": "llama3", **LLAMA_3}}, {"rope_type": "llama3", **LLAMA_3}),
+        (
+            "llama",
+            {"rope_scaling": YARN, "max_position_embeddings": 64},
+            YARN | {"original_max_position_embeddings": 64},
+        ),
         ("phi", {"partial_rotary_factor": 0.25}, {"rope_type": "default", "partial_rotary_factor": 0.25}),
         ("gpt_neox", {"rotary_emb_base": 500, "rotary_pct": 0.5}, {"rope_theta": 500, "partial_rotary_factor": 0.5}),
     ],
@@ -50,6 +56,7 @@ def test_rope_parameters(tmp_path, family, old, new):
     "changes",
     [
         {"rope_parameters": {"full_attention": {"rope_theta": 1e6}, "sliding_attention": {"rope_theta": 1e4}}},
+        {"rope_parameters": YARN | {"truncate": False}},
         {"layer_types": ["sliding_attention", "full_attention"] * 4},
     ],
     ids=lambda changes: next(iter(changes)),

@@ -26,6 +26,13 @@ def test_a_stretch_of_zeros(tmp_path, dtype, start, stop):
     assert "model.safetensors" in finding.message
 
 
+@pytest.mark.parametrize("rows", [1, 4, 64])
+def test_a_tail_of_whole_rows(tmp_path, rows):
+    path = tiny.save(tmp_path, tiny.tiny_model(hidden_size=256)) / "model.safetensors"
+    path.write_bytes(path.read_bytes()[: -1024 * rows] + bytes(1024 * rows))
+    assert "zeros in place of weights" in findings(tmp_path)[0].message
+
+
 def prune(weight):
     weight[weight.abs() < 0.3] = 0
 

@@ -128,3 +128,19 @@ def test_8_bits_overflow_on_a_gpu_in_any_dtype(tmp_path):
         assert logits(spanwise.load(tmp_path, quantize="4bit")[0]).isfinite().all()
         with pytest.raises(spanwise.SpanwiseError, match=r"(?s)fp16-overflow.*layers.3.*--quantize 4bit"):
             logits(spanwise.load(tmp_path, quantize="8bit")[0])
+
+
+def test_bitsandbytes_settings_as_keywords(llama_folder):
+    with spanwise.simulate("T4"):
+        model, _ = spanwise.load(llama_folder, load_in_4bit=True, bnb_4bit_quant_type="fp4")
+        assert model.model.layers[0].mlp.up_proj.weight.quant_type == "fp4"
+
+
+@on_the_cpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_4_bits_that_are_stored_as_floats(llama_folder, tmp_path, dtype):
+    config = BitsAndBytesConfig(**NF4, bnb_4bit_quant_storage=torch.bfloat16)
+    model, tokenizer = spanwise.load(llama_folder, device_map="cpu", dtype="bfloat16", quantization_config=config)
+    with spanwise.simulate("2xA40"):
+        again, _ = spanwise.load(tiny.save(tmp_path, model, tokenizer), gpus="all", dtype=dtype)
+        assert torch.cosine_similarity(logits(again).float(), logits(model).float(), dim=-1).min() > 0.99

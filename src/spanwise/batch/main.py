@@ -31,7 +31,7 @@ class BatchConfig:
 
 def run_batch(batch: BatchConfig, config: EngineConfig) -> None:
     rows = read_rows(batch.source, batch.encoding)
-    with closing(Results(batch.output, rows)) as results:
+    with closing(Results(batch.output, rows, batch.retry_errors)) as results:
         _answer_the_rest(batch, config, rows, results)
     tell(f"{batch.output} has {counted(len(results.records), 'row')}.")
     if results.failed:
@@ -45,7 +45,7 @@ def _answer_the_rest(batch: BatchConfig, config: EngineConfig, rows: list[Row], 
     check_settings(answers, settings, batch.output)
     done = results.records.keys() - (results.failed if batch.retry_errors else ())
     left = [row for row in rows if row.line not in done]
-    if not left and all(record.get("model", config.model) == config.model for record in answers):
+    if not left and not any("fingerprint" in record for record in answers):
         return
     if any("fingerprint" not in record for record in answers):
         message = f"{batch.output} has answers that don't say which model gave them, so that can't be checked."

@@ -1,6 +1,7 @@
 """Turns a row into the request that the server would get, so that both are read by the same code."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ _ROUTES = {"/v1/chat/completions": _ChatRow, "/v1/completions": _TextRow}
 
 # Fields of a request that mean nothing here, so a column of that name is the user's own.
 _IGNORED = {"model", "user", "metadata", "stream", "stream_options"}
+# Data sets use these names too. A value of another kind, such as the text of some reasoning, is the user's own.
+_KINDS: dict[str, Any] = {"thinking": bool | dict, "logprobs": int, "response_format": dict}
 # Parameters that would change the answer, and that the server refuses by name.
 _UNSUPPORTED = {
     "best_of",
@@ -55,10 +58,10 @@ ROW_FIELDS = {*_REQUEST_FIELDS, *_Shorthands.model_fields, "id", "custom_id"}
 def request_of(fields: Any, model: ModelInfo) -> CompletionRequest:
     """`fields` is a row of Spanwise's own, a line of OpenAI's batch format, or just a prompt."""
     fields = {"prompt": fields} if isinstance(fields, str) else fields
+    if not isinstance(fields, dict):
+        raise refusal("usage", "the row must be a JSON object.")
     try:
-        if isinstance(fields, dict) and "custom_id" in fields and isinstance(fields.get("body"), dict):
-            return _from_openai_batch(fields)
-        return _from_columns(fields, model)
+        return _from_openai_batch(fields) if _is_openai_batch(fields) else _from_columns(fields, model)
     except ValidationError as error:
         raise SpanwiseError(describe_problem(error.errors(), "the row", "a JSON object")[0]) from error
 
@@ -70,20 +73,25 @@ def load_image(folder: Path, name: str) -> bytes:
     return read_image(folder / name if os.path.exists(folder / name) else name)  # noqa: PTH110 (never raises)
 
 
+def _is_openai_batch(fields: Mapping[str, Any]) -> bool:
+    return "custom_id" in fields and isinstance(fields.get("body"), dict) and not fields.keys() & {"prompt", "messages"}
+
+
 def _from_openai_batch(fields: dict[str, Any]) -> CompletionRequest:
     url = str(fields.get("url") or "/v1/chat/completions")
-    if url not in _ROUTES:
+    route = "/v1/" + url.removeprefix("/v1").lstrip("/")  # Azure's have no version
+    if route not in _ROUTES:
         raise refusal("usage", f"the url {url[:100]} isn't supported.", f"use {' or '.join(_ROUTES)}")
-    return _ROUTES[url].model_validate(fields["body"])
+    return _ROUTES[route].model_validate(fields["body"])
 
 
 def _from_columns(fields: Any, model: ModelInfo) -> CompletionRequest:
     row = _Shorthands.model_validate(fields)
     if (row.prompt is None) == (not row.messages):
         raise refusal("usage", "a row needs either a prompt or messages.")
-    body = {name: value for name, value in fields.items() if name in _REQUEST_FIELDS}
-    if isinstance(body.get("thinking"), str):  # a data set's reasoning, not the switch of that name
-        del body["thinking"]
+    body = {
+        name: value for name, value in fields.items() if name in _REQUEST_FIELDS and not _is_own_column(name, value)
+    }
     if row.max_new_tokens is not None:
         body["max_tokens"] = row.max_new_tokens
     images = [*filter(None, [row.image]), *([row.images] if isinstance(row.images, str) else row.images or ())]
@@ -93,6 +101,12 @@ def _from_columns(fields: Any, model: ModelInfo) -> CompletionRequest:
     messages = _with_images(row.messages or [{"role": "user", "content": row.prompt}], images)
     system = [{"role": "system", "content": row.system}] if row.system else []
     return _ChatRow.model_validate(body | {"messages": system + messages})
+
+
+def _is_own_column(name: str, value: Any) -> bool:
+    if name in ("tools", "functions"):
+        return not isinstance(value, list) or not any(isinstance(each, dict) for each in value)
+    return not isinstance(value, _KINDS.get(name, object))
 
 
 def _with_images(messages: list[dict[str, Any]], images: list[str]) -> list[dict[str, Any]]:

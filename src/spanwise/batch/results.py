@@ -23,7 +23,8 @@ Record = dict[str, Any]
 class Results:
     """An output file, which no other run can write until `close`."""
 
-    def __init__(self, name: str, rows: Sequence[Row]) -> None:
+    def __init__(self, name: str, rows: Sequence[Row], retries_errors: bool = False) -> None:
+        """With `retries_errors`, a row that has an error may have been mended since."""
         self._name, self._path = name, Path(name).expanduser()
         self._lines: dict[int, bytes] = {}  # as the file had them, by the input's line
         self.records: dict[int, Record] = {}  # by the input's line. Of one that is added, only an error is kept
@@ -32,7 +33,7 @@ class Results:
             self._file = self._open_locked(self._path)
             self._is_regular = self._path.is_file()  # not a pipe or a terminal
             if self._is_regular:
-                self._read(rows)
+                self._read(rows, retries_errors)
             self._files = files.pop_all()
 
     @property
@@ -75,7 +76,7 @@ class Results:
             raise refusal("usage", f"another run is writing {self._name}.") from None
         return file
 
-    def _read(self, rows: Sequence[Row]) -> None:
+    def _read(self, rows: Sequence[Row], retries_errors: bool) -> None:
         content = self._path.read_bytes()
         *lines, last = content.removeprefix(codecs.BOM_UTF8).split(b"\n")
         try:
@@ -90,7 +91,7 @@ class Results:
                     raise refusal(
                         "version-mismatch", f"{self._name} was written by a newer Spanwise.", "upgrade Spanwise"
                     )
-                if digests.get(record["line"]) != record["digest"]:
+                if digests.get(record["line"]) != record["digest"] and not (retries_errors and "error" in record):
                     message = f"{self._name} has results for another input: line {record['line']} is not what it was."
                     raise refusal("usage", message, "choose another name, or delete it to start again")
                 self.records[record["line"]], self._lines[record["line"]] = record, line

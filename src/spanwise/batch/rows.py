@@ -29,7 +29,7 @@ class Row:
 def read_rows(path: str, encoding: str | None = None) -> list[Row]:
     text = decode(read_bytes(path, "input"), path, encoding, has_flag=True)
     suffix, opening = Path(path).suffix.lower(), text.lstrip()[:1]
-    if opening not in "{[" and suffix not in (".jsonl", ".ndjson", ".json"):
+    if opening not in ("{" if suffix in (".csv", ".tsv") else "{[") and suffix not in (".jsonl", ".ndjson", ".json"):
         rows = [_row(number, *parsed) for number, parsed in enumerate(read_table(text, path), 1)]
     elif opening == "[":
         rows = [_row(number, item) for number, item in enumerate(_json_array(text, path), 1)]

@@ -5,7 +5,7 @@ import io
 import json
 import re
 from contextlib import suppress
-from itertools import islice, zip_longest
+from itertools import zip_longest
 from typing import Any
 
 from spanwise.batch.requests import ROW_FIELDS
@@ -13,7 +13,7 @@ from spanwise.config import SAMPLING_OPTIONS
 from spanwise.findings import refusal
 
 _DELIMITERS = ",;\t|"
-_MAX_ROWS_ABOVE_HEADER = 30
+_MAX_ROWS_ABOVE_HEADER, _HEAD = 30, 4096  # the header is within so many rows and characters
 _MAX_CELL = 2**31 - 1  # a cell may hold a picture as a data URL
 _PROMPT_COLUMNS = {"prompt", "messages"}
 _JSON_COLUMNS = {"messages", "images", "stop", "logit_bias", "tools", "chat_template_kwargs", "response_format"}
@@ -35,14 +35,19 @@ def _split(text: str, path: str) -> tuple[list[str], list[list[str]]]:
     """The header and the records below it, by the delimiter that gives the most columns and the fewest stray cells."""
     readings, errors = [], []
     for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-        rows = (list(map(_column_name, record)) for record in islice(reader, _MAX_ROWS_ABOVE_HEADER))
-        header = None
+        # A space after the delimiter is part of the cell, unless the header has one too.
+        spaced = f"{delimiter} " in next(iter(re.findall(r"(?im)^.*(?:prompt|messages).*", text[:_HEAD])), "")
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+        records: list[list[str]] = []
+        problem = ""
         try:
-            if header := next(filter(_PROMPT_COLUMNS.intersection, rows), None):
-                readings.append((header, list(reader)))
+            records.extend(reader)
         except csv.Error as error:
-            errors += [(len(header), f"line {reader.line_num}: {error}")] if header else []
+            problem = f"line {reader.line_num}: {error}"
+        if (at := _header_index(records[:_MAX_ROWS_ABOVE_HEADER])) is not None and problem:
+            errors.append((len(records[at]), problem))
+        elif at is not None:
+            readings.append((list(map(_column_name, records[at])), records[at + 1 :]))
     if errors and max(errors)[0] > max((len(header) for header, _ in readings), default=0):
         raise refusal("usage", f"{path} is not a valid table, at {max(errors)[1]}.", "check the quotes up to there")
     if not readings:
@@ -51,12 +56,27 @@ def _split(text: str, path: str) -> tuple[list[str], list[list[str]]]:
     return max(readings, key=lambda each: (len(each[0]), -sum(len(record) > len(each[0]) for record in each[1])))
 
 
+def _header_index(records: list[list[str]]) -> int | None:
+    """The fullest record that names a prompt column. One right below another as full is data, not under a title."""
+    filled = [sum(bool(cell.strip()) for cell in record) for record in records]
+    candidates = [
+        at
+        for at, record in enumerate(records)
+        if _PROMPT_COLUMNS.intersection(map(_column_name, record)) and not (at and filled[at - 1] >= max(filled[at], 2))
+    ]
+    return max(candidates, key=filled.__getitem__, default=None)
+
+
 def _column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
 def _fields(header: list[str], record: list[str]) -> tuple[dict[str, Any], str]:
-    cells = {name: cell for name, cell in zip_longest(header, record, fillvalue="") if name and cell.strip()}
+    cells = {
+        name: cell
+        for name, cell in zip_longest(header, record, fillvalue="")
+        if name and (cell.strip() or (cell and name == "stop"))
+    }
     if any(map(str.strip, record[len(header) :])):
         return cells, f"the row has {len(record)} cells, and the header {len(header)}. Is a text missing its quotes?"
     try:
@@ -69,8 +89,10 @@ def _value(column: str, cell: str) -> Any:
     """A cell as a JSON row would have it. What can't be converted stays text, for the request's checks to name."""
     plain = cell.strip()
     with suppress(ValueError, RecursionError):
-        if column in _JSON_COLUMNS and plain[0] in "[{":
+        if column in _JSON_COLUMNS and plain.startswith(("[", "{")):
             return json.loads(plain)
+    if column in ("thinking", "enable_thinking", "logprobs") and plain.lower() in ("true", "false"):
+        return plain.lower() == "true"
     if column in _INTEGER_COLUMNS and re.fullmatch(r"\d{1,3}[.,]000", plain):
         raise ValueError(f"{column}: {plain} could be a decimal or have a thousands separator. Write it without one.")
     if column in _INTEGER_COLUMNS and re.fullmatch(r"[1-9]\d{0,2}([.,'\s]\d{3})+", plain):

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import fields
+from itertools import filterfalse
 from typing import Any
 
 import torch
 
-from spanwise.checkpoint.headers import Headers
+from spanwise.checkpoint.headers import Headers, read_headers
 from spanwise.checkpoint.source import Source
 from spanwise.findings import Finding, SpanwiseError, listing, refusal, summary
 from spanwise.utils.units import counted
@@ -16,10 +17,13 @@ from spanwise.utils.versions import installed
 
 _PREFIX = "base_model.model."  # of a weight's name in an adapter's file
 _NAME = "default"
+_STORED_TWICE = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")  # with save_embedding_layers
+_NEVER_STORED = re.compile(r"\.ranknum\.")  # AdaLoRA's
+_CHANGES_THE_BASE = ("pissa", "corda")  # ways to initialize, which PEFT repeats as it loads
 _FIX = "use the base model that the adapter was trained on"
 
 
-def check_adapter(adapter: Source, headers: Headers, skeleton: Any) -> Iterator[Finding]:
+def check_adapter(adapter: Source, headers: Headers, skeleton: Any, quantized: bool) -> Iterator[Finding]:
     """Find weights that are missing, misshapen or unused. This leaves the adapter's layers in `skeleton`."""
     yield from headers.findings
     if not headers.files:
@@ -30,6 +34,7 @@ def check_adapter(adapter: Source, headers: Headers, skeleton: Any) -> Iterator[
         try:
             config = read_adapter_config(adapter)
             yield from _unread_settings(adapter, config)
+            _require_support(adapter, config, quantized)
             if hasattr(config, "init_lora_weights"):
                 config.init_lora_weights = True  # some ways to initialize need the base weights' values
             with torch.device("meta"):
@@ -114,12 +119,12 @@ def _current_name(name: str, model: Any, config: Any) -> str:
 
 
 def _unmatched(adapter: Source, wrapper: Any, result: Any) -> Iterator[Finding]:
-    tensors, missing = wrapper.state_dict(keep_vars=True), set(result.missing_keys)
+    tensors, missing = wrapper.state_dict(keep_vars=True), set(filterfalse(_NEVER_STORED.search, result.missing_keys))
     loaded = {id(tensor) for name, tensor in tensors.items() if name not in missing}  # a tied one has several names
     absent = [
         name.removeprefix(_PREFIX) for name in tensors if _NAME in name.split(".") and id(tensors[name]) not in loaded
     ]
-    if unused := [name.removeprefix(_PREFIX) for name in result.unexpected_keys]:
+    if unused := [name.removeprefix(_PREFIX) for name in result.unexpected_keys if not _STORED_TWICE.search(name)]:
         problem = f"The model has no place for {counted(len(unused), 'weight')}: {listing(unused)}."
         yield from _misfit(adapter, problem).findings
     elif absent:
@@ -127,6 +132,18 @@ def _unmatched(adapter: Source, wrapper: Any, result: Any) -> Iterator[Finding]:
         message = f"the adapter {adapter.name} lacks {count} that its config calls for: {listing(absent)}."
         only_vision = all(re.search(r"vision|visual", name) for name in absent)  # often removed on purpose
         yield Finding("checkpoint-damaged", message, f"copy it again, or {_FIX}", "warning" if only_vision else "error")
+
+
+def _require_support(adapter: Source, config: Any, quantized: bool) -> None:
+    merge = "merge it into its base model with PEFT, and load that"
+    if getattr(config, "layer_replication", None):
+        raise refusal("model-unsupported", f"the adapter {adapter.name} adds layers to its model.", merge)
+    if quantized and str(getattr(config, "init_lora_weights", "")).startswith(_CHANGES_THE_BASE):
+        message = f"the adapter {adapter.name} changes its base model's weights, so those can't be quantized."
+        raise refusal("quantization", message, merge)
+    if needs_wrapper(config) and read_headers(adapter).files:
+        message = f"transformers can't load {adapter.name} with an adapter of this kind beside its weights."
+        raise refusal("model-unsupported", message, "move the adapter's files to a folder of their own")
 
 
 def _unread_settings(adapter: Source, config: Any) -> Iterator[Finding]:

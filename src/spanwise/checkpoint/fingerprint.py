@@ -3,12 +3,14 @@
 import hashlib
 import inspect
 import json
+import re
 from pathlib import Path
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.own_code import is_own_code
 
 SAMPLES, SAMPLE_SIZE = 4096, 4096  # so a file of up to 16 MiB is read whole
+_PROMPT_FILE = re.compile(r"(tokenizer|chat_template|generation_config|(pre)?processor_config|vocab|merges)[\w.]*")
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "base_model_name_or_path")
 
 
@@ -39,8 +41,12 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def digest_of(checkpoint: Checkpoint) -> str:
-    """The whole `fingerprint` as a few characters."""
-    return hashlib.sha256(json.dumps(fingerprint(checkpoint), sort_keys=True).encode()).hexdigest()[:12]
+    """The `fingerprint`, and the files that prompts and answers depend on, as a few characters."""
+    facts = [fingerprint(checkpoint)]
+    for source in filter(None, (checkpoint.source, checkpoint.adapter)):
+        names = filter(_PROMPT_FILE.fullmatch, source.filenames)
+        facts.append({name: _digest(path) for name in names if (path := source.file(name))})
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def _digest(path: Path) -> str:

@@ -1,6 +1,8 @@
 """Refuses a keyword that neither Spanwise, `from_pretrained`, the config nor the model's constructor knows."""
 
 import inspect
+import re
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -10,7 +12,9 @@ from spanwise.config import LOAD_OPTIONS
 from spanwise.findings import refusal
 
 _OBSOLETE = {"resume_download"}  # transformers 4 took it without effect, and 5 would pass it to the constructor
-_ELSEWHERE = {"code_revision", "experts_implementation", "use_auth_token"}  # not every release names these
+# Not every release takes these by name.
+_ELSEWHERE = {"code_revision", "experts_implementation", "use_auth_token", "attn_implementation", "use_kernels"}
+_ELSEWHERE |= {"low_cpu_mem_usage", "offload_state_dict", "from_tf", "from_flax", "mirror"}
 
 
 def check_keywords(unused_by_config: dict[str, Any], model_class: Any, config: Any) -> None:
@@ -30,13 +34,11 @@ def without_obsolete(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def _keywords_of_from_pretrained(model_class: Any) -> set[str]:
-    """It takes most of them out of `**kwargs` by name, so they are found among the constants of its code."""
+    """It takes most of them out of `**kwargs` by name, so they are found in its source."""
     names: set[str] = set()
     for method in (vars(cls)["from_pretrained"] for cls in model_class.__mro__ if "from_pretrained" in vars(cls)):
         function = inspect.unwrap(method.__func__)
         names |= inspect.signature(function).parameters.keys()
-        for constant in function.__code__.co_consts:
-            names |= {
-                each for each in (constant if isinstance(constant, tuple) else [constant]) if isinstance(each, str)
-            }
-    return set(filter(str.isidentifier, names))
+        with suppress(OSError):  # a class that was typed in has no source
+            names.update(re.findall(r"""kwargs\.(?:pop|get)\(\s*["'](\w+)""", inspect.getsource(function)))
+    return names

@@ -1,5 +1,6 @@
 """Files that a newer transformers has saved: what the installed one would misread is translated, or reported."""
 
+import inspect
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import transformers
 from packaging.version import InvalidVersion, Version
 from transformers import PretrainedConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from spanwise.compat.legacy.classes import extends_a_native_model, source_mentions
 from spanwise.compat.own_code import is_own_code
@@ -65,7 +67,7 @@ def translate_config(config: Any) -> list[Finding]:
     for part in _parts(config):
         before = set(vars(part))
         _translate_names(part)
-        problems = [*_translate_rope(part), *_check_layer_types(part)]
+        problems = [*_translate_rope(part), *_translate_rope_scaling(part, saved_with), *_check_layer_types(part)]
         findings += [too_new(problem, saved_with) for problem in problems]
         unread += [name for name in before if _is_unread(part, name)]
     if unread and is_newer(saved_with):
@@ -145,15 +147,31 @@ def _translate_rope(config: Any) -> Iterator[str]:
             yield f"its {config.model_type} can't scale RoPE, as rope_parameters does."
 
 
+def _translate_rope_scaling(config: Any, saved_with: object) -> Iterator[str]:
+    """YaRN and LongRoPE have gained settings, which older releases pass over."""
+    scaling = vars(config).get("rope_scaling")
+    if TRANSFORMERS_5 or not is_newer(saved_with) or not isinstance(scaling, dict) or is_own_code(type(config)):
+        return
+    kind, original = scaling.get("rope_type", scaling.get("type")), scaling.get("original_max_position_embeddings")
+    if kind == "longrope" and original:
+        config.original_max_position_embeddings = original
+    elif kind == "yarn":
+        code = inspect.getsource(ROPE_INIT_FUNCTIONS[kind])
+        if original and "original_max_position_embeddings" not in code:
+            config.max_position_embeddings = original
+        changed = {"truncate": scaling.get("truncate") is False, "mscale_all_dim": scaling.get("mscale_all_dim")}
+        yield from (f"its YaRN has no {name}." for name, is_set in changed.items() if is_set and name not in code)
+
+
 def _check_layer_types(config: Any) -> Iterator[str]:
     """Older releases work out from other fields which layers have a sliding window."""
     kinds = vars(config).get("layer_types")
     if not isinstance(kinds, list) or is_own_code(type(config)) or _reads(config, "layer_types"):
         return
-    window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
+    # Qwen2, which has the switch, applied its window only with flash_attn, or else to every layer.
+    window = getattr(config, "sliding_window", None) and not hasattr(config, "use_sliding_window")
     hybrid = getattr(config, "cache_implementation", None) == "hybrid"
     period = getattr(config, "sliding_window_pattern", 2) if hybrid else len(kinds) + 1
-    first = getattr(config, "max_window_layers", 0)
-    sliding = [bool(window and layer >= first and (layer + 1) % period) for layer in range(len(kinds))]
+    sliding = [bool(window and (layer + 1) % period) for layer in range(len(kinds))]
     if kinds != ["sliding_attention" if each else "full_attention" for each in sliding]:
         yield "it can't arrange the layers as layer_types does."

@@ -80,7 +80,7 @@ def _compare(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], pac
         if not match.converted
         and match.names[0] in expected
         and match.stored.shape != tuple(expected[match.names[0]].shape)
-        and not (packed and len(expected[match.names[0]].shape) > 1 and match.stored.dtype not in _PLAIN_DTYPES)
+        and not (packed and len(expected[match.names[0]].shape) > 1 and _is_packed(match.stored))
     ]
     if misshapen:
         first = misshapen[0]
@@ -99,7 +99,9 @@ def _compare(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], pac
         yield Finding("checkpoint-damaged", message, fix, "warning")
 
 
-_PLAIN_DTYPES = ("bfloat16", "float16", "float32")
+def _is_packed(stored: StoredTensor) -> bool:
+    """bitsandbytes may store its bytes as one column of floats."""
+    return stored.dtype not in ("bfloat16", "float16", "float32") or stored.shape[1:] == (1,)
 
 
 def _left_random(model: Any, present: set[str], packed: bool) -> list[str]:

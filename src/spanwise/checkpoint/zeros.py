@@ -26,6 +26,11 @@ class Extent:
     stop: int
 
     @property
+    def kind(self) -> str:
+        """What it has in common with the same tensor of another layer."""
+        return "norm" if re.search(r"(norm|\bln_\w+)\.weight$", self.name) else re.sub(r"\d+", "#", self.name)
+
+    @property
     def is_matrix(self) -> bool:
         return len(self.shape) > 1 and min(self.shape[-2:]) > 1
 
@@ -51,8 +56,9 @@ def find_unwritten(file: BinaryIO, extents: Sequence[Extent]) -> tuple[int, str]
             continue
         start = _start_of_zeros(file, known, offset)
         index = bisect_right(extents, start, key=lambda each: each.start) - 1
-        is_tail = offset >= end - _SHORTEST
-        if _cuts_a_row(file, extents[index], start) or (is_tail and _covers_too_much(extents[index:], start)):
+        tail = extents[index:] if offset >= end - _SHORTEST else ()
+        unlike = any(_is_unlike_its_peers(file, each, start, extents[:index]) for each in tail)
+        if unlike or _cuts_a_row(file, extents[index], start) or _covers_too_much(tail, start):
             return start, extents[index].name
     return None
 
@@ -83,6 +89,14 @@ def _cuts_a_row(file: BinaryIO, extent: Extent, start: int) -> bool:
 
 def _share_of_zeros(file: BinaryIO, start: int, stop: int) -> float:
     return _read(file, start, stop - start).count(0) / (stop - start)
+
+
+def _is_unlike_its_peers(file: BinaryIO, extent: Extent, start: int, others: Sequence[Extent]) -> bool:
+    """Whether zeros from `start` take a norm's scale or a matrix's last rows, which no other layer has as zeros."""
+    is_cut = extent.is_matrix and extent.start < start <= extent.stop - 2 * extent.row_size
+    peers = [each for each in others if (each.kind, each.shape) == (extent.kind, extent.shape)]
+    ends = (_read(file, each.stop - _SHORTEST, _SHORTEST) for each in peers)
+    return (is_cut or extent.kind == "norm") and bool(peers) and all(map(any, ends))
 
 
 def _covers_too_much(extents: Sequence[Extent], start: int) -> bool:

@@ -135,7 +135,9 @@ class Conversation:
             raise refusal("image", f"{path} has pictures, and this is a text model.")
         self._messages, self._images = messages, []
         for message in messages:
-            tell(f"{message.role}: {'[picture] ' * len(message.images)}{message.text}")
+            tell(
+                f"{message.role}: {' '.join(part if isinstance(part, str) else '[picture]' for part in message.parts)}"
+            )
 
 
 def _read_message() -> str:

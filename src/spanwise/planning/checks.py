@@ -22,7 +22,9 @@ def check_checkpoint(checkpoint: Checkpoint, model: Any, matches: list[WeightMat
     yield from check_weights(checkpoint, model, matches, packed=bool(quantization and quantization.stored))
     yield from checkpoint.config_findings
     if checkpoint.adapter:
-        yield from check_adapter(checkpoint.adapter, checkpoint.adapter_headers, model)
+        yield from check_adapter(
+            checkpoint.adapter, checkpoint.adapter_headers, model, bool(quantization or options.quantize)
+        )
     try:
         yield from check_tokens(checkpoint, model)
     except SpanwiseError as error:

@@ -60,8 +60,14 @@ class ChatMessage(BaseModel):
                 raise ValueError(
                     f'a message has "{min(pictures)}", but its pictures must be image_url parts of "content"'
                 )
-            if others and all(given.get(name) is None for name in ("content", "tool_calls", "function_call")):
+            is_question, content = given.get("role") == "user", given.get("content")
+            is_empty = (
+                not content if is_question else content is None and not given.keys() & {"tool_calls", "function_call"}
+            )
+            if others and is_empty:
                 raise ValueError(f'a message has "{others[0]}", but its text must be in "content"')
+            if is_question and content is None:
+                raise ValueError('a user\'s message has no "content"')
         return given
 
     @property

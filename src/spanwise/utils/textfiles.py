@@ -10,25 +10,30 @@ from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.utils.terminal import show
 
 # Accented letters come one or two at a time. Chinese and Japanese have runs of high bytes, or of kana's lead bytes.
-_EAST_ASIAN = re.compile(rb"([\x80-\xff])(?!\1)[\x80-\xff]{3}|[\x81-\x83].[\x81-\x83]")
+_EAST_ASIAN = re.compile(rb"([\x81-\x9f\xb0-\xf7])(?!\1)[\x80-\x9f\xa1-\xff]{3}|[\x81-\x83].[\x81-\x83]")
 _BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # of UTF-16 and UTF-32
 
 
 def encoding_of(data: bytes) -> str | None:
     """UTF-8 if that is what the bytes are, and otherwise charset-normalizer's choice. None if it makes none."""
-    text = data.decode("utf-8", "ignore")
     if data.startswith(_BYTE_ORDER_MARKS) or b"\0" in data:
         best = from_bytes(data, cp_isolation=["utf_16", "utf_16_le", "utf_16_be", "utf_32"]).best()
         if best or data.startswith(_BYTE_ORDER_MARKS):
             return best.encoding if best else "utf_16"
-    stray = len(data.decode("utf-8", "replace")) - len(text)
-    if stray <= len(text) - len(text.encode("ascii", "ignore")):  # a few bad bytes don't make UTF-8 something else
+    lines = [line for line in data.splitlines() if not line.isascii()]
+    if _is_utf_8(lines):
         return "utf_8"
-    telling = b"\n".join(line for line in data.split(b"\n") if not line.isascii())
-    if not _EAST_ASIAN.search(telling):
+    if not _EAST_ASIAN.search(telling := b"\n".join(lines)):
         return "cp1252"
     best = from_bytes(telling, cp_isolation=["cp1252", "gb18030", "cp932"]).best()
     return best.encoding if best else None
+
+
+def _is_utf_8(lines: list[bytes]) -> bool:
+    """Whether more of these lines, or of their characters, are UTF-8 than chance would make. Some may be damaged."""
+    texts = [re.sub(r"[\0-\x7f]+", "", line.decode("utf-8", "surrogateescape")) for line in lines]
+    strays = [len(re.findall("[\udc80-\udcff]", text)) for text in texts]
+    return 3 * strays.count(0) >= len(lines) or 3 * sum(strays) <= sum(map(len, texts))
 
 
 def decode(
