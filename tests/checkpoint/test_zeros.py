@@ -33,6 +33,12 @@ def test_a_tail_of_whole_rows(tmp_path, rows):
     assert "zeros in place of weights" in findings(tmp_path)[0].message
 
 
+def test_a_shard_that_ends_in_a_layer_s_matrix(tmp_path):
+    path = sorted(tiny.save(tmp_path, tiny.tiny_model(hidden_size=256), max_shard_size="200KB").glob("model-*"))[2]
+    path.write_bytes(path.read_bytes()[:-4096] + bytes(4096))
+    assert "zeros in place of weights" in findings(tmp_path)[0].message
+
+
 def prune(weight):
     weight[weight.abs() < 0.3] = 0
 

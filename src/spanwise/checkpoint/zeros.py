@@ -96,7 +96,8 @@ def _is_unlike_its_peers(file: BinaryIO, extent: Extent, start: int, others: Seq
     is_cut = extent.is_matrix and extent.start < start <= extent.stop - 2 * extent.row_size
     peers = [each for each in others if (each.kind, each.shape) == (extent.kind, extent.shape)]
     ends = (_read(file, each.stop - _SHORTEST, _SHORTEST) for each in peers)
-    return (is_cut or extent.kind == "norm") and bool(peers) and all(map(any, ends))
+    is_in_a_layer = "#" in extent.kind  # so it isn't a padded vocabulary
+    return ((is_cut and is_in_a_layer) or (extent.kind == "norm" and bool(peers))) and all(map(any, ends))
 
 
 def _covers_too_much(extents: Sequence[Extent], start: int) -> bool:
