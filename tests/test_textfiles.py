@@ -41,6 +41,11 @@ def test_a_stray_byte_is_refused_with_its_line(text):
         decode(rows(text, text).encode() + b"\xe9\n", "in.jsonl", has_flag=True)
 
 
+def test_one_line_with_one_accent_and_one_stray_byte_is_refused():
+    with pytest.raises(SpanwiseError, match="line 1"):
+        decode("Café".encode() + b"\x92", "in.jsonl")
+
+
 def test_utf_8_with_a_line_of_windows_1252_is_refused():
     with pytest.raises(SpanwiseError, match="line 2"):
         decode(rows("法国").encode() + rows("“a” “test”").encode("cp1252"), "in.jsonl")

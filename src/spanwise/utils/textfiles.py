@@ -11,14 +11,16 @@ from spanwise.utils.terminal import show
 
 # Accented letters come one or two at a time. Chinese and Japanese have runs of high bytes, or of kana's lead bytes.
 _EAST_ASIAN = re.compile(rb"([\x81-\x9f\xb0-\xf7])(?!\1)[\x80-\x9f\xa1-\xff]{3}|[\x81-\x83].[\x81-\x83]")
+_WIDE = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # of UTF-16 and UTF-32
 
 
 def encoding_of(data: bytes) -> str | None:
     """UTF-8 if that is what the bytes are, and otherwise charset-normalizer's choice. None if it makes none."""
     if data.startswith(_BYTE_ORDER_MARKS) or b"\0" in data:
-        best = from_bytes(data, cp_isolation=["utf_16", "utf_16_le", "utf_16_be", "utf_32"]).best()
-        if best or data.startswith(_BYTE_ORDER_MARKS):
+        is_wide = data.startswith(_BYTE_ORDER_MARKS) or 8 * data.strip(b"\0").count(0) > len(data)
+        best = from_bytes(data, cp_isolation=_WIDE).best()
+        if best or is_wide:
             return best.encoding if best else "utf_16"
     lines = [line for line in data.splitlines() if not line.isascii()]
     if _is_utf_8(lines):
@@ -33,7 +35,8 @@ def _is_utf_8(lines: list[bytes]) -> bool:
     """Whether more of these lines, or of their characters, are UTF-8 than chance would make. Some may be damaged."""
     texts = [re.sub(r"[\0-\x7f]+", "", line.decode("utf-8", "surrogateescape")) for line in lines]
     strays = [len(re.findall("[\udc80-\udcff]", text)) for text in texts]
-    return 3 * strays.count(0) >= len(lines) or 3 * sum(strays) <= sum(map(len, texts))
+    western = sum(len(re.findall("[\xa0-\xff\u2010-\u20ac]", text)) for text in texts)  # which chance hardly makes
+    return 3 * strays.count(0) >= len(lines) or 3 * sum(strays) <= sum(map(len, texts)) + 5 * western
 
 
 def decode(
