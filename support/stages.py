@@ -1,6 +1,7 @@
 """Runs a checkpoint as a pipeline whose ranks are threads, and makes the prompts and logits to compare it with."""
 
 import pickle
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,14 +12,18 @@ from spanwise.config import LoadOptions, SamplingParams
 from spanwise.distributed.cache_check import check_cache_across_stages
 from spanwise.distributed.executor import PipelineExecutor
 from spanwise.distributed.stage import Stage
+from spanwise.engine import serial
+from spanwise.engine.batching import batcher
 from spanwise.engine.failures import failure_of
 from spanwise.engine.input_processor import InputProcessor, Prompt
 from spanwise.engine.request import Message, Request
+from spanwise.engine.sampler import sample
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.sequence import Sequence
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.pipeline import CPU, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
+from spanwise.utils.scoped import patched
 from support.shrunken import GROUPS, build
 
 STEPS, CONTEXT = 4, 1024
@@ -50,11 +55,18 @@ class InStages:
     @torch.inference_mode()
     def logits(self, prompts, steps=STEPS):
         """Those of each token of each greedy answer. The prompts are all sent at once."""
-        sequences = [_RecordingSequence(inputs, steps) for inputs in prompts]
+        sequences, seen = [_sequence(inputs, steps) for inputs in prompts], defaultdict(list)
+
+        def recording(logits, states):
+            for row, state in zip(logits, states, strict=True):
+                seen[state].append(row.float().cpu().clone())
+            return sample(logits, states)
+
         self.scheduler.waiting.extend(sequences)
-        while self.scheduler.busy:
-            self.scheduler.step()
-        return [torch.stack(sequence.seen) for sequence in sequences]
+        with patched(batcher, sample=recording), patched(serial, sample=recording):
+            while self.scheduler.busy:
+                self.scheduler.step()
+        return [torch.stack(seen[sequence.sampling]) for sequence in sequences]
 
     @torch.inference_mode()
     def _run_followers(self, microbatch):
@@ -67,16 +79,10 @@ class InStages:
         self.executor.on_returned(microbatch)
 
 
-class _RecordingSequence(Sequence):
-    def __init__(self, inputs, steps):
-        message = Message.of("user", "", (b"picture",) if len(inputs) > 2 else ())
-        request, input_processor = Request((message,), SamplingParams(steps)), InputProcessor("tiny", _NO_WORDS, None)
-        super().__init__(request, Prompt(inputs), input_processor, None, CONTEXT, lambda event: None)
-        self.seen = []
-
-    def sample_next(self, logits, argmax=None):
-        self.seen.append(logits.float().cpu().clone())
-        return super().sample_next(logits, argmax)
+def _sequence(inputs, steps):
+    message = Message.of("user", "", (b"picture",) if len(inputs) > 2 else ())
+    request, input_processor = Request((message,), SamplingParams(steps)), InputProcessor("tiny", _NO_WORDS, None)
+    return Sequence(request, Prompt(inputs), input_processor, None, CONTEXT, lambda event: None)
 
 
 def _reraise(error):

@@ -1,5 +1,6 @@
 """However requests are mixed, chunked and reused, each gets the tokens of `generate()`."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +14,7 @@ import tiny
 from spanwise.config import SamplingParams
 from spanwise.engine.batching import batcher
 from spanwise.engine.batching.slots import ImageSpan, PrefixEntry, SlotManager
+from spanwise.engine.failures import failure_of
 from spanwise.engine.input_processor import InputProcessor, Prompt
 from spanwise.engine.request import Message, Request
 from spanwise.engine.scheduler import Scheduler
@@ -20,6 +22,11 @@ from spanwise.engine.sequence import Sequence
 from support import shrunken
 
 INPUT_PROCESSOR = InputProcessor("tiny", tiny.byte_tokenizer(eos_token=None), None)
+
+
+def plan_of(context):
+    shares = [SimpleNamespace(index=index, available=2**24, weights=0, activations=0) for index in (0, 1)]
+    return SimpleNamespace(gpus=shares, context=context, longest_context=None, batch=1)
 
 
 def reraise(error):
@@ -35,8 +42,7 @@ def assert_answers_as_generate(model, prompts, monkeypatch, served_context=128, 
     expected = [model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, -5:].tolist() for inputs in prompts]
     notes, sequences, most = [], [], 0
     with spanwise.simulate("2xA40", ["peer-zeros"]) as rig:
-        shares = [SimpleNamespace(index=index, available=2**24, weights=0, activations=0) for index in (0, 1)]
-        plan = SimpleNamespace(gpus=shares, context=served_context, longest_context=None, batch=1)
+        plan = plan_of(served_context)
         scheduler = Scheduler(spanwise.place(model, "all"), plan, kv_cache_contexts, notes.append, reraise)
         for inputs in prompts:  # each joins a step after the one before
             message = Message.of("user", "", (b"picture",) if len(inputs) > 2 else ())
@@ -132,3 +138,30 @@ def test_a_slot_is_never_given_away_while_in_use(requests):
             assert [contents[slot] for slot in prefix.slots] == [
                 list(prefix.tokens[: n + 1]) for n in range(len(prefix.slots))
             ]
+
+
+@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize(("token", "cause"), [(99, "non-finite"), (999, "token-range")])
+@torch.no_grad()
+def test_a_bad_sequence_fails_alone(place, token, cause):
+    model, prompts, events = tiny.tiny_model(), text(3, 9, 5), [[], [], []]
+    model.generation_config.eos_token_id = None
+    expected = [model.generate(**inputs, max_new_tokens=5, do_sample=False)[0].tolist() for inputs in prompts]
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, ids, rows: rows.masked_fill(ids[0][..., None] == 99, torch.nan)
+    )
+    prompts[place] = {"input_ids": torch.tensor([[5, token, 6]])}
+    request = Request((Message.of("user", ""),), SamplingParams(5))
+    sequences = [
+        Sequence(request, Prompt(inputs), INPUT_PROCESSOR, None, 128, seen.append)
+        for inputs, seen in zip(prompts, events, strict=True)
+    ]
+    with spanwise.simulate("2xA40", ["peer-zeros"]):
+        scheduler = Scheduler(spanwise.place(model, "all"), plan_of(128), 4, print, partial(failure_of, debug=False))
+        scheduler.waiting.extend(sequences)
+        while scheduler.busy:
+            scheduler.step()
+    assert events[place][-1].findings[0].cause == cause
+    assert [each.tokens == tokens for each, tokens in zip(sequences, expected, strict=True)] == [
+        n != place for n in range(3)
+    ]

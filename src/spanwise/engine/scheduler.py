@@ -63,20 +63,14 @@ class Scheduler:
     def _step_batch(self, batcher: Batcher) -> None:
         """Remove finished sequences, preempt if the KV cache is full, admit waiting ones, and run the batch."""
         for entry in [each for each in batcher.running if each.sequence.done]:
-            batcher.remove(entry, cache_prefix=True)
+            batcher.remove(entry, cache_prefix=not entry.sequence.failed)
         self.waiting.extendleft(batcher.reserve_decode_slots())
         self._admit(batcher)
         if not batcher.busy:
             self._batcher = None if self._leaving_batching else batcher
             return
-        try:
-            batcher.step()
-        except Exception as error:
-            failure = self._as_failure(error)
-            for entry in list(batcher.running):
-                batcher.remove(entry, cache_prefix=False)
-                if not entry.sequence.done:
-                    entry.sequence.fail(failure)
+        for sequence, error in batcher.step():
+            sequence.fail(self._as_failure(error))
 
     def _admit(self, batcher: Batcher) -> None:
         """Start waiting sequences while there is room. Once batching is being left, only preempted ones come back."""

@@ -3,20 +3,16 @@
 from collections.abc import Callable
 from typing import Any, Literal
 
-import torch
-
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.events import Event, Failed, Finished, Logprob, TokenDelta
 from spanwise.engine.input_processor import InputProcessor, Prompt
 from spanwise.engine.request import Request
-from spanwise.engine.sampler import Sampler
+from spanwise.engine.sampler import Sample, SamplingState
 from spanwise.findings import refusal
-
-_MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 
 class Sequence:
-    """A prompt's tokens and those generated so far. It samples each next token, and emits the request's events."""
+    """A prompt's tokens and those generated so far. It emits the request's events."""
 
     def __init__(
         self,
@@ -31,8 +27,9 @@ class Sequence:
         self.request, self.prompt, self.emit = request, prompt, emit
         self.tokens: list[int] = prompt.inputs["input_ids"][0].tolist()
         self.max_new_tokens = min(request.sampling.max_new_tokens or served_context, served_context - prompt.length)
-        self.sampler = Sampler(request.sampling, generation_config, self.tokens)
+        self.sampling = SamplingState(request.sampling, generation_config, self.tokens)
         self.cached_tokens = 0
+        self.failed = False
         self.done = False  # also set from another thread, to cancel
         self._tokenizer = tokenizer = input_processor.tokenizer
         if unknown_tokens := [token for token in request.sampling.logit_bias if not 0 <= token < len(tokenizer)]:
@@ -54,25 +51,22 @@ class Sequence:
     def num_generated(self) -> int:
         return len(self.tokens) - self.prompt.length
 
-    def sample_next(self, logits: torch.Tensor, argmax: int | None = None) -> int:
-        """Sample a token from one position's logits, emit its text, and finish if the answer has ended.
-
-        `argmax` is the index of the highest logit, if the caller has found it for the whole batch already.
-        """
-        token = argmax if argmax is not None and self.sampler.is_plain_greedy else self.sampler.sample(logits)
+    def append(self, sample: Sample) -> None:
+        """Take the next token, emit its text, and finish if the answer has ended."""
+        token = sample.token
         self.tokens.append(token)
+        self.sampling.generated[token] += 1
         if token not in self._end_tokens:
-            delta = TokenDelta(self._detokenizer.add(token), self._logprob(logits, token))
+            delta = TokenDelta(self._detokenizer.add(token), self._logprob_of(sample))
             if delta.text or delta.logprob:
                 self.emit(delta)
         if token in self._end_tokens or self._detokenizer.stopped:
             self._finish("stop")
         elif self.num_generated == self.max_new_tokens:
             self._finish("length" if self.max_new_tokens == self.request.sampling.max_new_tokens else "context")
-        return token
 
     def fail(self, failure: Failed) -> None:
-        self.done = True
+        self.done = self.failed = True
         self.emit(failure)
 
     def _finish(self, reason: Literal["stop", "length", "context"]) -> None:
@@ -81,13 +75,8 @@ class Sequence:
         self.done = True
         self.emit(Finished(reason, self.prompt.length, self.num_generated, self.cached_tokens))
 
-    def _logprob(self, logits: torch.Tensor, token: int) -> Logprob | None:
-        """The token's log probability under the model itself, before penalties and temperature."""
-        if self.request.sampling.logprobs is None:
+    def _logprob_of(self, sample: Sample) -> Logprob | None:
+        if sample.logprob is None:
             return None
-        logprobs = logits.float().log_softmax(0).clamp(min=_MIN_LOGPROB)
-        values, tokens = (part.tolist() for part in logprobs.topk(self.request.sampling.logprobs))
-        others = tuple(
-            Logprob(self._tokenizer.decode([other]), value) for other, value in zip(tokens, values, strict=True)
-        )
-        return Logprob(self._tokenizer.decode([token]), float(logprobs[token]), others)
+        others = tuple(Logprob(self._tokenizer.decode([token]), value) for token, value in sample.alternatives)
+        return Logprob(self._tokenizer.decode([sample.token]), sample.logprob, others)

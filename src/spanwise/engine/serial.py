@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from spanwise.engine.sampler import sample
 from spanwise.engine.sequence import Sequence
+from spanwise.runtime.nan_tracker import NanReport
 from spanwise.utils.nested import map_leaves
 
-# The `Sequence` does all the sampling and stopping, as it does in a batch.
+# The engine does all the sampling and stopping, as it does in a batch.
 PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
 
 
@@ -27,12 +29,23 @@ def forcing(token: int, scores: torch.Tensor) -> torch.Tensor:
 
 
 def generate_alone(model: Any, sequence: Sequence) -> None:
+    report = NanReport()
+
     def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        return scores if sequence.done else forcing(sequence.sample_next(scores[0]), scores)
+        if sequence.done:
+            return scores
+        [chosen] = sample(scores, [sequence.sampling])
+        if chosen is None:
+            raise report.explain()
+        sequence.append(chosen)
+        return forcing(chosen.token, scores)
 
     def is_done(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         return input_ids.new_full((1,), sequence.done, dtype=torch.bool)
 
     hooks = {"logits_processor": LogitsProcessorList([choose]), "stopping_criteria": StoppingCriteriaList([is_done])}
-    model.generate(**model_inputs(model, sequence), **PLAIN_DECODING, **hooks, max_new_tokens=sequence.max_new_tokens)
+    with report.in_place_of_errors():
+        model.generate(
+            **model_inputs(model, sequence), **PLAIN_DECODING, **hooks, max_new_tokens=sequence.max_new_tokens
+        )
     assert sequence.done, "generate() stopped before the answer had ended"

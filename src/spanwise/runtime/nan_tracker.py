@@ -1,12 +1,30 @@
 """Refuses logits that are infinite or NaN, and names the first block that produced such values."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from spanwise.findings import SpanwiseError, refusal
+from spanwise.utils.scoped import scoped_value
+
+
+@dataclass
+class NanReport:
+    """For a caller that looks at the logits itself, so that one bad sequence needn't fail a whole batch."""
+
+    explain: Callable[[], SpanwiseError] = lambda: refusal("non-finite", "the logits are infinite or NaN.")
+
+    def in_place_of_errors(self) -> AbstractContextManager[None]:
+        """In this thread, a model's call then leaves its explanation here, and neither waits for a GPU nor raises."""
+        return scoped_value(_report, self)
+
+
+_report: ContextVar[NanReport | None] = ContextVar("nan_report", default=None)
 
 
 class NanTracker:
@@ -25,12 +43,18 @@ class NanTracker:
     def check(self, model: nn.Module, logits: torch.Tensor) -> None:
         """Raise unless the highest logit is finite. The others may be -inf, with which models mask tokens."""
         outputs, self._outputs = self._outputs, {}
+        dtypes = [dtype for _, dtype in outputs.values()] + [logits.dtype]
+
+        def explain() -> SpanwiseError:
+            block = next((block for block, (output, _) in outputs.items() if not output.isfinite().all()), None)
+            name = next((name for name, module in model.named_modules() if module is block), None)
+            return _not_finite(name, block or model, dtypes)
+
         last = logits[:, -1] if logits.dim() == 3 else logits
-        if not last.is_floating_point() or not last.numel() or last.amax(-1).isfinite().all():
-            return
-        block = next((block for block, (output, _) in outputs.items() if not output.isfinite().all()), None)
-        name = next((name for name, module in model.named_modules() if module is block), None)
-        raise _not_finite(name, block or model, [dtype for _, dtype in outputs.values()] + [logits.dtype])
+        if (report := _report.get()) is not None:
+            report.explain = explain
+        elif last.is_floating_point() and last.numel() and not last.amax(-1).isfinite().all():
+            raise explain()
 
 
 def _not_finite(name: str | None, culprit: nn.Module, dtypes: Iterable[torch.dtype]) -> SpanwiseError:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +18,12 @@ from spanwise.engine.batching.executor import Executor
 from spanwise.engine.batching.model_runner import Chunk, ModelRunner
 from spanwise.engine.batching.slots import ImageSpan, PrefixEntry, SlotManager, Slots
 from spanwise.engine.batching.vision import embed_prompt
+from spanwise.engine.failures import is_fatal
+from spanwise.engine.sampler import sample
 from spanwise.engine.sequence import Sequence
 from spanwise.engine.serial import model_inputs
 from spanwise.planning.plan import Plan
+from spanwise.runtime.nan_tracker import NanReport
 
 MAX_SEQUENCES = 64  # in one step
 # Prefill tokens in one step: few while other sequences are decoding, more when none is.
@@ -39,6 +42,7 @@ class RunningSequence:
     embeddings: Tensor | None = None  # of a prompt with pictures, on the CPU, until its prefill ends
     positions: Tensor | None = None
     in_flight: int = 0  # tokens after the computed ones, in steps that haven't finished
+    suspect: bool = False  # it was in a step that raised, and hasn't had one of its own since
 
     @property
     def pending(self) -> int:
@@ -47,6 +51,7 @@ class RunningSequence:
 
 
 Batch = list[tuple[RunningSequence, int]]  # with the number of tokens that each puts into a step
+Failure = tuple[Sequence, Exception]
 
 
 class Batcher:
@@ -57,7 +62,7 @@ class Batcher:
         size = min([_kv_cache_size(plan, *sizing), *executor.collective_rpc(_kv_cache_size, *sizing)])
         self._kv_cache, self._slots = KVCache(size, self._runner.windows), SlotManager(size)
         self._max_tokens = max(plan.context // executor.depth, 1)  # in one step: what the plan has activations for
-        self._in_flight: deque[tuple[Batch, Callable[[], Tensor]]] = deque()
+        self._in_flight: deque[tuple[Batch, Callable[[], Tensor], NanReport]] = deque()
         self.served_context = min(served_context, size)
         self.running: list[RunningSequence] = []
 
@@ -113,44 +118,72 @@ class Batcher:
                     entry.slots = np.concatenate([entry.slots, more])
         return preempted
 
-    def step(self) -> None:
-        """Start a forward pass. When as many are in flight as the executor allows, finish the oldest and sample."""
-        if batch := self._next_batch():
-            self._in_flight.append(
-                (batch, self._runner.start(self._kv_cache, [self._chunk(*entry) for entry in batch]))
-            )
-            for each, count in batch:
-                each.in_flight += count
-        if self._in_flight and (not batch or len(self._in_flight) == self._depth):
-            try:
-                self._finish(*self._in_flight.popleft())
-            except Exception:
-                while self._in_flight:  # later steps may need keys that the failed one didn't write
-                    with suppress(Exception):
-                        self._in_flight.popleft()[1]()
+    def step(self) -> list[Failure]:
+        """Start a forward pass. When as many are in flight as the executor allows, finish the oldest and sample.
+
+        Returns the sequences that have failed, each with its error.
+        """
+        batch, nans = self._next_batch(), NanReport()
+        try:
+            if batch:
+                finish = self._runner.start(self._kv_cache, [self._chunk(*entry) for entry in batch], nans)
+                self._in_flight.append((batch, finish, nans))
+                for each, count in batch:
+                    each.in_flight += count
+            if self._in_flight and (not batch or len(self._in_flight) == self._depth):
+                batch, finish, nans = self._in_flight.popleft()
+                return list(self._sample(batch, finish(), nans))
+        except Exception as error:
+            if is_fatal(error):
                 raise
+            return self._take_back(batch, error)
+        return []
+
+    def _take_back(self, batch: Batch, error: Exception) -> list[Failure]:
+        """Undo a step that has raised. Unless it had only one sequence, each tries alone, to show whose error it is."""
+        while self._in_flight:  # later steps may need keys that the failed one didn't write
+            with suppress(Exception):
+                self._in_flight.popleft()[1]()
+        for each in self.running:
+            each.in_flight = 0
+        for each, _ in batch:
+            each.suspect = True
+        return [(batch[0][0].sequence, error)] if len(batch) == 1 else []
 
     def _next_batch(self) -> Batch:
         """Choose decoding sequences, an equal share for each pipeline stage, and then chunks of prefill."""
-        decodes = sum(each.pending + each.in_flight == 1 for each in self.running)
-        decoding = [each for each in self.running if each.pending == 1][: math.ceil(max(decodes, 1) / self._depth)]
+        running = [each for each in self.running if each.suspect][:1] or self.running
+        decodes = sum(each.pending + each.in_flight == 1 for each in running)
+        decoding = [each for each in running if each.pending == 1][: math.ceil(max(decodes, 1) / self._depth)]
         batch = [(each, 1) for each in sorted(decoding, key=lambda each: -each.computed)]
         budget = min(
             PREFILL_CHUNK if decoding or self._depth > 1 else IDLE_PREFILL_CHUNK, self._max_tokens - len(decoding)
         )
-        for each in self.running:
+        for each in running:
             if each.pending > 1 and budget > 0:
                 batch.append((each, min(each.pending, budget)))
                 budget -= batch[-1][1]
         return batch
 
-    def _finish(self, batch: Batch, finish: Callable[[], Tensor]) -> None:
-        logits = finish()
-        for (each, count), row, argmax in zip(batch, logits, logits.argmax(-1).tolist(), strict=True):
-            each.computed, each.in_flight = each.computed + count, each.in_flight - count
-            if each.computed == len(each.sequence.tokens) and not each.sequence.done and each in self.running:
-                each.embeddings = each.positions = None
-                each.sequence.sample_next(row, argmax)
+    def _sample(self, batch: Batch, logits: Tensor, nans: NanReport) -> Iterator[Failure]:
+        """Give a token to each sequence that the step has read to its end. Yields those that fail instead."""
+        due = {
+            row: each
+            for row, (each, count) in enumerate(batch)
+            if each.computed + count == len(each.sequence.tokens) and not each.sequence.done and each in self.running
+        }
+        states = [each.sequence.sampling for each in due.values()]
+        samples = sample(logits if len(due) == len(batch) else logits[list(due)], states) if due else []
+        for each, count in batch:
+            each.computed, each.in_flight, each.suspect = each.computed + count, each.in_flight - count, False
+        for each, chosen in zip(due.values(), samples, strict=True):
+            each.embeddings = each.positions = None
+            try:
+                if chosen is None:
+                    raise nans.explain()
+                each.sequence.append(chosen)
+            except Exception as error:
+                yield each.sequence, error
 
     def remove(self, entry: RunningSequence, cache_prefix: bool) -> None:
         """Free a sequence's slots. With `cache_prefix`, its keys and values stay in the prefix cache."""

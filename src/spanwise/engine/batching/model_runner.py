@@ -1,7 +1,7 @@
 """Runs a model's own forward pass on a packed row, after checking at start-up that packing keeps its logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from spanwise.engine.batching.attention import (
 )
 from spanwise.engine.batching.executor import Executor
 from spanwise.findings import summary
+from spanwise.runtime.nan_tracker import NanReport
 from spanwise.utils.scoped import patched, scoped_value
 
 _NAME = "spanwise_packed"
@@ -52,8 +53,11 @@ class ModelRunner:
         except Exception as error:  # a model that isn't an ordinary decoder fails in any way
             raise Unbatchable(f"its code doesn't take packed sequences ({summary(error)})") from error
 
-    def start(self, kv_cache: KVCache, chunks: Sequence[Chunk]) -> Callable[[], Tensor]:
-        """Start a forward pass. Returns the function that finishes it and gives each chunk's last logits."""
+    def start(self, kv_cache: KVCache, chunks: Sequence[Chunk], nans: NanReport | None = None) -> Callable[[], Tensor]:
+        """Start a forward pass. Returns the function that finishes it and gives each chunk's last logits.
+
+        With `nans`, logits that aren't finite are returned like any others.
+        """
         device = self.model.device
         inputs = {"input_ids": torch.tensor([[token for chunk in chunks for token in chunk.tokens]], device=device)}
         if any(chunk.embeddings is not None for chunk in chunks):
@@ -65,9 +69,8 @@ class ModelRunner:
         positions = positions if axes == 1 else positions[:, None]
 
         def forward() -> Tensor:
-            with scoped_value(
-                current_metadata, AttentionMetadata(kv_cache, [chunk.span for chunk in chunks], self._served_context)
-            ):
+            metadata = AttentionMetadata(kv_cache, [chunk.span for chunk in chunks], self._served_context)
+            with scoped_value(current_metadata, metadata), nans.in_place_of_errors() if nans else nullcontext():
                 return self.model(**inputs, position_ids=positions, use_cache=False).logits[0]
 
         return self._executor.start(forward, lambda: self._packing(last))

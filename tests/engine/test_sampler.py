@@ -1,0 +1,86 @@
+"""A batch is sampled as transformers' processors sample each of its rows."""
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+import spanwise
+from spanwise.config import SamplingParams
+from spanwise.engine import sampler
+from spanwise.engine.sampler import SamplingState, penalized, probabilities, sample
+
+pytestmark = pytest.mark.transformers4
+VOCABULARY, PROMPT = 50, [3, 7, 7, 11]
+SETTINGS = st.builds(
+    SamplingParams,
+    temperature=st.sampled_from([0.3, 1.0, 1.7]),
+    top_k=st.sampled_from([0, 1, 5, 49, 500]),
+    top_p=st.sampled_from([0.0, 0.5, 0.9, 1.0]),
+    min_p=st.sampled_from([0.0, 0.1, 1.0]),
+    repetition_penalty=st.sampled_from([0.5, 1.0, 1.3]),
+    seed=st.integers(0, 9),
+)
+
+
+def logits(rows):
+    return 2 * torch.randn(rows, VOCABULARY, generator=torch.Generator().manual_seed(0))
+
+
+def states(settings):
+    made = [SamplingState(each, None, PROMPT) for each in settings]
+    for state in made:
+        state.generated.update([7, 20, 20])
+    return made
+
+
+def by_transformers(row, params):
+    processors = [
+        transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty),
+        transformers.TemperatureLogitsWarper(params.temperature),
+        transformers.TopKLogitsWarper(params.top_k or VOCABULARY),
+        transformers.TopPLogitsWarper(params.top_p),
+        transformers.MinPLogitsWarper(params.min_p),
+    ]
+    return transformers.LogitsProcessorList(processors)(torch.tensor([[*PROMPT, 7, 20]]), row[None])[0].softmax(0)
+
+
+@given(st.lists(SETTINGS, min_size=1, max_size=6))
+def test_each_row_has_its_own_settings_and_seed(settings):
+    rows = logits(len(settings))
+    expected = torch.stack([by_transformers(row, params) for row, params in zip(rows, settings, strict=True)])
+    shares = probabilities(penalized(rows, states(settings)), states(settings))
+    torch.testing.assert_close(shares / shares.sum(1, keepdim=True), expected)
+    for row, params, chosen in zip(expected, settings, sample(rows, states(settings)), strict=True):
+        assert chosen.token == torch.multinomial(row, 1, generator=torch.Generator().manual_seed(params.seed))
+
+
+def test_bias_presence_and_frequency():
+    params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={20: 3, 4: -1, VOCABULARY: 9})
+    change = penalized(torch.zeros(2, VOCABULARY), states([SamplingParams(), params]))
+    assert change.nonzero().tolist() == [[1, 4], [1, 7], [1, 20]]
+    assert change[1, [4, 7, 20]].tolist() == [-1, -0.75, 2]
+
+
+def test_without_a_seed_the_rows_are_drawn_apart():
+    rows = torch.tensor([0.7, 0.3, 0.0]).log().expand(2000, -1)
+    torch.manual_seed(0)
+    tokens = [each.token for each in sample(rows, [SamplingState(SamplingParams(temperature=1), None, [0])] * 2000)]
+    assert (set(tokens), tokens.count(1)) == ({0, 1}, pytest.approx(600, abs=60))
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_one_download_and_a_bad_row_fails_alone(monkeypatch, bad):
+    monkeypatch.setattr(sampler, "_LOGITS_AT_ONCE", 2 * VOCABULARY)
+    drawn = SamplingParams(temperature=1, top_p=0.9, top_k=9, seed=1, logprobs=0)
+    settings, rows = [drawn, drawn, SamplingParams(logprobs=3), SamplingParams(), SamplingParams()], logits(5)
+    rows[[1, 3], 5] = bad
+    with spanwise.simulate("T4") as rig:
+        samples = sample(rows.cuda(), states(settings))
+        assert rig.copies["cuda:0", "cpu"] == 1
+    assert [each is None for each in samples] == [False, True, False, True, False]
+    values, tokens = rows[2].log_softmax(0).topk(3)
+    assert samples[2].alternatives == tuple(zip(tokens.tolist(), values.tolist(), strict=True))
+    assert (samples[2].token, samples[2].logprob) == samples[2].alternatives[0]
+    assert (samples[0].alternatives, samples[4].logprob) == ((), None)
