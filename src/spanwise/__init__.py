@@ -7,11 +7,24 @@ from spanwise.findings import Finding, SpanwiseError
 
 if TYPE_CHECKING:
     from spanwise.api import doctor, load, place, plan, protect
+    from spanwise.batch.engine import Engine
     from spanwise.diagnostics.logs import explain
     from spanwise.planning.plan import Plan
     from spanwise.simulator.session import simulate
 
-__all__ = ["Finding", "Plan", "SpanwiseError", "doctor", "explain", "load", "place", "plan", "protect", "simulate"]
+__all__ = [
+    "Engine",
+    "Finding",
+    "Plan",
+    "SpanwiseError",
+    "doctor",
+    "explain",
+    "load",
+    "place",
+    "plan",
+    "protect",
+    "simulate",
+]
 
 # Imported on first use, so that `spanwise --help` doesn't wait for torch.
 _MODULES = {
@@ -21,6 +34,7 @@ _MODULES = {
     "protect": "spanwise.api",
     "doctor": "spanwise.api",
     "explain": "spanwise.diagnostics.logs",
+    "Engine": "spanwise.batch.engine",
     "Plan": "spanwise.planning.plan",
     "simulate": "spanwise.simulator.session",
 }

@@ -106,3 +106,11 @@ def test_errors_are_tried_again_only_when_asked(llama_folder, tmp_path):
     rows[1]["prompt"] = "B"
     _, records = batch(llama_folder, tmp_path, rows, "--retry-errors")
     assert (len(records), records[0], records[1]["usage"]["completion_tokens"]) == (2, first[0], 2)
+
+
+def test_in_stages_it_gives_one_process_s_answers(llama_folder, tmp_path):
+    rows = [{"prompt": "Hi" * number, "max_tokens": 6} for number in range(1, 9)]
+    _, expected = batch(llama_folder, tmp_path, rows)
+    (tmp_path / "out.jsonl").unlink()
+    run, records = batch(llama_folder, tmp_path, rows, "--stages", "2")
+    assert (records, "2 stages" in run.stderr) == (expected, True)

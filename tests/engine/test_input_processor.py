@@ -97,3 +97,27 @@ def test_texts_and_pictures_reach_the_model_in_their_order(red_circle):
         "After",
         "<global-img>",
     ]
+
+
+def test_a_text_far_too_long_is_not_tokenized_whole():
+    with pytest.raises(SpanwiseError, match=r"context-overflow.*over 65,536 tokens"):
+        InputProcessor("tiny", tiny.byte_tokenizer(), None).process(Request("a" * 10**6, SamplingParams()), 100)
+
+
+def test_whatever_a_template_raises_is_the_request_s_fault():
+    tokenizer = tiny.byte_tokenizer("{{ 1 / messages[0].content | length }}")
+    with pytest.raises(SpanwiseError, match=r"chat-template.*ZeroDivisionError"):
+        rendered([Message.of("user", "")], tokenizer=tokenizer)
+
+
+def test_a_picture_that_the_processor_refuses_is_the_request_s_fault(red_circle):
+    class Processor:
+        tokenizer, image_processor, chat_template = tiny.byte_tokenizer(), None, None
+
+        def __call__(self, text, images=None, **options):
+            if images:
+                raise ValueError("absolute aspect ratio must be smaller than 200")
+            return self.tokenizer(text, **options)
+
+    with pytest.raises(SpanwiseError, match=r"error\[image\].*aspect ratio"):
+        InputProcessor("tiny", Processor(), None).encode([Message.of("user", "A", [red_circle.read_bytes()])])

@@ -12,7 +12,7 @@ from spanwise.batch.results import Results
 from spanwise.batch.rows import Row, read_rows
 from spanwise.batch.runner import outcomes
 from spanwise.config import SamplingParams
-from spanwise.engine.client import EngineClient
+from spanwise.distributed.launch import running_engine
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding
 from spanwise.utils.terminal import show, tell
@@ -27,6 +27,7 @@ class BatchConfig:
     encoding: str | None = None
     retry_errors: bool = False
     allow_mixed: bool = False
+    stages: int = 1
 
 
 def run_batch(batch: BatchConfig, config: EngineConfig) -> None:
@@ -51,7 +52,7 @@ def _answer_the_rest(batch: BatchConfig, config: EngineConfig, rows: list[Row], 
         message = f"{batch.output} has answers that don't say which model gave them, so that can't be checked."
         show(Finding("usage", message, severity="note"))
 
-    with closing(EngineClient(replace(config, reports_fingerprint=True), show)) as engine:
+    with running_engine(replace(config, reports_fingerprint=True), batch.stages, show) as engine:
         fingerprint = engine.wait_for_fingerprint()
         check_model(answers, config.model, fingerprint, batch.output)
         if not left:

@@ -24,6 +24,7 @@ _ChatRow: Any = create_model("ChatRow", __base__=ChatCompletionRequest, **_WIDER
 _TextRow: Any = create_model("TextRow", __base__=TextCompletionRequest, max_tokens=(int | None, None), **_WIDER)
 _ROUTES = {"/v1/chat/completions": _ChatRow, "/v1/completions": _TextRow}
 
+_LENGTH_NAMES = {"max_tokens", "max_completion_tokens", "max_new_tokens"}
 # Fields of a request that mean nothing here, so a column of that name is the user's own.
 _IGNORED = {"model", "user", "metadata", "stream", "stream_options"}
 # Data sets use these names too. A value of another kind, such as the text of some reasoning, is the user's own.
@@ -64,6 +65,18 @@ def request_of(fields: Any, model: ModelInfo) -> CompletionRequest:
         return _from_openai_batch(fields) if _is_openai_batch(fields) else _from_columns(fields, model)
     except ValidationError as error:
         raise SpanwiseError(describe_problem(error.errors(), "the row", "a JSON object")[0]) from error
+
+
+def with_defaults(fields: Any, defaults: Mapping[str, Any]) -> Any:
+    """A row with `defaults` for what it leaves out. The longest answer is one setting, under any of its names."""
+    fields = {"prompt": fields} if isinstance(fields, str) else fields
+    if not isinstance(fields, Mapping):
+        return fields
+    if _is_openai_batch(fields):
+        return {**fields, "body": with_defaults(fields["body"], defaults)}
+    own = {name: value for name, value in fields.items() if value is not None}
+    overridden = _LENGTH_NAMES if own.keys() & _LENGTH_NAMES else ()
+    return {name: value for name, value in defaults.items() if name not in overridden} | own
 
 
 def load_image(folder: Path, name: str) -> bytes:

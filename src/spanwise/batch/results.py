@@ -20,6 +20,10 @@ _OPENING = b'{"version": '
 Record = dict[str, Any]
 
 
+def record_of(row: Row, outcome: Record) -> Record:
+    return {"version": VERSION, "line": row.line, "digest": row.digest, **row.identifiers, **outcome}
+
+
 class Results:
     """An output file, which no other run can write until `close`."""
 
@@ -41,7 +45,7 @@ class Results:
         return [line for line, record in self.records.items() if "error" in record]
 
     def add(self, row: Row, outcome: Record) -> None:
-        record = {"version": VERSION, "line": row.line, "digest": row.digest, **row.identifiers, **outcome}
+        record = record_of(row, outcome)
         with self._writing():
             self._write(self._file, json.dumps(record, ensure_ascii=False).encode("utf-8", "backslashreplace") + b"\n")
         self.records[row.line] = {"error": record["error"]} if "error" in record else {}

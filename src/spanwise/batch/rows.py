@@ -30,9 +30,9 @@ def read_rows(path: str, encoding: str | None = None) -> list[Row]:
     text = decode(read_bytes(path, "input"), path, encoding, has_flag=True)
     suffix, opening = Path(path).suffix.lower(), text.lstrip()[:1]
     if opening not in ("{" if suffix in (".csv", ".tsv") else "{[") and suffix not in (".jsonl", ".ndjson", ".json"):
-        rows = [_row(number, *parsed) for number, parsed in enumerate(read_table(text, path), 1)]
+        rows = [row_of(number, *parsed) for number, parsed in enumerate(read_table(text, path), 1)]
     elif opening == "[":
-        rows = [_row(number, item) for number, item in enumerate(_json_array(text, path), 1)]
+        rows = [row_of(number, item) for number, item in enumerate(_json_array(text, path), 1)]
     else:
         lines = [line.strip() for line in text.split("\n")]
         if next(filter(None, lines), "") == "{":
@@ -57,8 +57,8 @@ def _json_line(number: int, line: str) -> Row:
         return Row(number, _digest(line), problem=f"the row is not valid JSON: {error}.")
 
 
-def _row(number: int, fields: Any, problem: str = "") -> Row:
-    return Row(number, _digest(json.dumps(fields, sort_keys=True)), fields, problem)
+def row_of(number: int, fields: Any, problem: str = "") -> Row:
+    return Row(number, _digest(json.dumps(fields, sort_keys=True, default=str, skipkeys=True)), fields, problem)
 
 
 def _digest(text: str) -> str:

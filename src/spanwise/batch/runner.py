@@ -2,7 +2,7 @@
 
 import queue
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,14 +11,13 @@ from typing import Any
 from spanwise.batch.requests import load_image, request_of
 from spanwise.batch.rows import Row
 from spanwise.config import SamplingParams
-from spanwise.engine.client import EngineClient
+from spanwise.engine.client import Client, blamed_for
 from spanwise.engine.events import Event, Failed, Finished, TokenDelta
 from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.protocol.formatters import usage_of
 from spanwise.protocol.requests import CompletionRequest
 
 _AT_ONCE = 96  # more choices than a batch holds, so that the next is always waiting
-_MAX_TRIES = 3
 
 
 @dataclass(eq=False)
@@ -26,55 +25,76 @@ class _Attempt:
     """One try at a row, with what has come so far for each of its choices."""
 
     row: Row
-    number: int
+    is_alone: bool
     body: CompletionRequest
     deltas: list[list[TokenDelta]]
     endings: dict[int, Finished | Failed] = field(default_factory=dict)
+    cancels: list[Callable[[], None]] = field(default_factory=list)
+
+    @property
+    def failure(self) -> Failed | None:
+        return next((each for each in self.endings.values() if isinstance(each, Failed)), None)
+
+    def take(self, choice: int, event: Event) -> bool:
+        """Returns whether every choice has now ended."""
+        if isinstance(event, TokenDelta):
+            self.deltas[choice].append(event)
+        elif isinstance(event, Finished | Failed):
+            self.endings[choice] = event
+        return len(self.endings) == len(self.deltas)
 
 
 def outcomes(
-    engine: EngineClient, rows: Sequence[Row], defaults: SamplingParams, folder: Path
-) -> Iterator[tuple[Row, dict[str, Any]]]:
-    """Each row with its answer or its error, as they end. A row that is lost with the worker is tried again.
+    engine: Client, rows: Sequence[Row], defaults: SamplingParams, folder: Path
+) -> Generator[tuple[Row, dict[str, Any]], None, None]:
+    """Each row with its answer or its error, as they end. `folder` is where the rows' pictures are.
 
-    `folder` is where the rows' pictures are.
+    A row that is lost with the worker is tried again alone, which shows whether it was the cause.
     """
     model = engine.wait_until_ready()
     events: queue.SimpleQueue[tuple[_Attempt, int, Event]] = queue.SimpleQueue()
+    fresh, lost, running = deque(rows), deque[Row](), set[_Attempt]()
 
-    def submit(row: Row, number: int) -> int:
+    def submit(row: Row, is_alone: bool) -> None:
         if row.problem:
             raise refusal("usage", row.problem)
         body = request_of(row.fields, model)
         requests = body.engine_requests(model, defaults, partial(load_image, folder))
-        attempt = _Attempt(row, number, body, [[] for _ in requests])
+        running.add(attempt := _Attempt(row, is_alone, body, [[] for _ in requests]))
+        engine.wait_while_restarting()
         for index, request in enumerate(requests):
-            engine.submit(request, partial(lambda *item: events.put(item), attempt, index))
-        return len(requests)
+            attempt.cancels.append(engine.submit(request, partial(lambda *item: events.put(item), attempt, index)))
 
-    pending, running = deque((row, 1) for row in rows), 0
-    while pending or running:
-        if pending and running < _AT_ONCE:
-            row, number = pending.popleft()
-            try:
-                running += submit(row, number)
-            except SpanwiseError as error:
-                yield row, _error(error.findings[0])
-            continue
-        attempt, index, event = events.get()
-        if isinstance(event, TokenDelta):
-            attempt.deltas[index].append(event)
-        elif isinstance(event, Finished | Failed):
-            attempt.endings[index], running = event, running - 1
-            if len(attempt.endings) < len(attempt.deltas):
+    def has_room() -> bool:
+        if lost or any(attempt.is_alone for attempt in running):
+            return not running
+        return bool(fresh) and sum(len(attempt.deltas) for attempt in running) < _AT_ONCE
+
+    try:
+        while fresh or lost or running:
+            if has_room():
+                is_alone = bool(lost)
+                row = (lost or fresh).popleft()
+                try:
+                    submit(row, is_alone)
+                except SpanwiseError as error:
+                    yield row, _error(error.findings[0])
                 continue
-            failure = next((each for each in attempt.endings.values() if isinstance(each, Failed)), None)
-            if failure and engine.failure:  # no row's fault: leave the rest for a rerun
+            attempt, index, event = engine.next_from(events)
+            if not attempt.take(index, event):
+                continue
+            running.remove(attempt)
+            if (failure := attempt.failure) is None:
+                yield attempt.row, _answer(attempt)
+            elif engine.failure:  # no row's fault: leave the rest for a rerun
                 raise SpanwiseError(*engine.failure.findings)
-            if failure and failure.lost and attempt.number < _MAX_TRIES:
-                pending.append((attempt.row, attempt.number + 1))
+            elif failure.lost and not attempt.is_alone:
+                lost.append(attempt.row)
             else:
-                yield attempt.row, _error(failure.findings[0]) if failure else _answer(attempt)
+                yield attempt.row, _error((blamed_for(failure) if failure.lost else failure).findings[0])
+    finally:  # after an interrupt
+        for cancel in (cancel for attempt in running for cancel in attempt.cancels):
+            cancel()
 
 
 def _answer(attempt: _Attempt) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from spanwise.cli.command import Debug, Encoding
-from spanwise.cli.engine_flags import HangTimeout, ServingFlags, batching_config
+from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config, check_stages
 from spanwise.cli.flags import ChatTemplate, Simulation, simulated_in_children
 from spanwise.cli.option_flags import SamplingFlags
 
@@ -23,6 +23,7 @@ def batch(
     allow_mixed: Annotated[
         bool, typer.Option("--allow-mixed", help="Go on with an output of another model or other settings.")
     ] = False,
+    stages: Stages = None,
     hang_timeout: HangTimeout = 300,
     template: ChatTemplate,
     sampling: SamplingFlags,
@@ -34,5 +35,6 @@ def batch(
     from spanwise.batch.main import BatchConfig, run_batch
 
     config = batching_config(model, options, template, hang_timeout, debug)
+    check_stages(stages, None, None, options)
     with simulated_in_children(simulation):
-        run_batch(BatchConfig(source, output, sampling, encoding, retry_errors, allow_mixed), config)
+        run_batch(BatchConfig(source, output, sampling, encoding, retry_errors, allow_mixed, stages or 1), config)

@@ -6,14 +6,13 @@ from typing import Annotated
 import typer
 
 from spanwise.cli.command import Debug, flag
-from spanwise.cli.engine_flags import HangTimeout, ServingFlags, batching_config
+from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config, check_stages
 from spanwise.cli.flags import ChatTemplate, ModelIfAny, Simulation, simulated_in_children
 from spanwise.config import LOAD_OPTIONS, LoadOptions
 from spanwise.distributed.launch import as_rank
 from spanwise.engine.ranks import Rank
 from spanwise.findings import refusal
 
-_MAX_STAGES = 64
 _STATE = ".spanwise-state.json"
 
 
@@ -39,9 +38,7 @@ def serve(
     name: Annotated[str | None, flag("Server", "What clients call the model. Default: MODEL.", metavar="NAME")] = None,
     max_queue: Annotated[int, flag("Server", "Answers that may wait. Default: 256.", metavar="N")] = 256,
     fetch_images: Annotated[bool, flag("Server", "Fetch pictures from public URLs.", "--fetch-images")] = False,
-    stages: Annotated[
-        int | None, flag("Engine", "Run the model as a pipeline of N processes, which work at once.", metavar="N")
-    ] = None,
+    stages: Stages = None,
     hang_timeout: HangTimeout = 300,
     template: ChatTemplate,
     options: ServingFlags,
@@ -61,7 +58,7 @@ def serve(
         raise refusal("usage", "--state keeps the launches of --models-dir, and one MODEL has none.")
     config = batching_config(model or "", options, template, hang_timeout, debug)
     rank = Rank.from_torchrun()
-    _check_for_stages(stages, rank, models_dir, options)
+    check_stages(stages, rank, models_dir, options)
     server = ServerConfig(host, port, api_key or None, max_queue, fetch_images, str(simulation) if simulation else None)
     with simulated_in_children(simulation):
         if models_dir:
@@ -81,18 +78,3 @@ def _check_for_folder(folder: Path, name: str | None, options: LoadOptions) -> N
     of_one_model = {"--name": name, **declared, "--revision": options.hub}
     if given := next((flag for flag, value in of_one_model.items() if value), None):
         raise refusal("usage", f"{given} is for one MODEL, so it can't go with --models-dir.")
-
-
-def _check_for_stages(stages: int | None, rank: Rank | None, folder: Path | None, options: LoadOptions) -> None:
-    if stages is not None and not 1 <= stages <= _MAX_STAGES:
-        raise refusal("usage", f"--stages must be from 1 to {_MAX_STAGES}, not {stages}.")
-    if rank and stages not in (None, rank.count):
-        message = f"torchrun has started {rank.count} ranks, which are the stages, but --stages is {stages}."
-        raise refusal("usage", message, "leave --stages out")
-    clashes = {
-        "--models-dir": folder,
-        "--offload": options.offload,
-        "a --device-map other than cpu": options.device_map not in (None, "cpu"),
-    }
-    if (rank or (stages or 1) > 1) and (given := next((flag for flag, value in clashes.items() if value), None)):
-        raise refusal("usage", f"a pipeline can't be run with {given}.")

@@ -14,6 +14,7 @@ from spanwise.distributed.rank_info import attributed_to, name_of
 from spanwise.distributed.stage import Stage
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
+from spanwise.engine.core import reporting_progress
 from spanwise.engine.events import Failed, ModelInfo
 from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.findings import Finding
@@ -47,7 +48,9 @@ class Follower:
         assignment = self._inbox.get()
         assert isinstance(assignment, Assignment)
         plan = assignment.plan
-        stage = Stage(Loader.for_plan(self._checkpoint, assignment.machine, plan).load(self._notify), plan)
+        loader = Loader.for_plan(self._checkpoint, assignment.machine, plan)
+        with reporting_progress(self._notify):
+            stage = Stage(loader.load(self._notify), plan)
         self._transport.send(0, self._number)
         blocks = counted(sum(len(allocation.blocks) for allocation in plan.gpus), "block")
         self._notify(ModelInfo(f"{blocks} in {plan.dtype}", plan.context, 0, False, False))

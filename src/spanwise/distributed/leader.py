@@ -1,7 +1,8 @@
-"""The worker of rank 0. It plans for all the ranks, waits for them to load, and then serves requests as any worker."""
+"""The engine core of rank 0. It plans for all the ranks and waits for them to load, then serves as any other."""
 
 import queue
 import time
+from collections.abc import Callable
 from typing import Any
 
 from spanwise.distributed.cache_check import check_cache_across_stages
@@ -11,20 +12,19 @@ from spanwise.distributed.microbatch import Microbatch
 from spanwise.distributed.rank_info import name_of
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
+from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Failed, Progress
 from spanwise.engine.scheduler import Scheduler
-from spanwise.engine.worker import Worker
 from spanwise.findings import Finding, findings_of
 from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
-from spanwise.utils.subprocesses import Channel
 
 _REFUSAL_GRACE = 1.0  # seconds for a refusal to reach the other ranks before this process ends
 
 
-class Leader(Worker):
-    def __init__(self, channel: Channel, config: EngineConfig) -> None:
-        super().__init__(channel, config)
+class Leader(EngineCore):
+    def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
+        super().__init__(config, notify)
         self._checkpoint, self._ranks = join(config, self._notify)
         self._followers = range(1, len(self._ranks))
         self._loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # the numbers of the ranks that have

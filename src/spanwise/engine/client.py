@@ -3,12 +3,26 @@
 import itertools
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from types import NoneType
+from typing import Protocol, TypeVar
 
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Accepted, Event, Failed, Fingerprint, Finished, ModelInfo, Progress, Started, Waiting
+from spanwise.engine.events import (
+    Accepted,
+    Event,
+    Failed,
+    Fingerprint,
+    Finished,
+    ModelInfo,
+    Progress,
+    Started,
+    TokenDelta,
+    Waiting,
+)
 from spanwise.engine.ranks import RANK_TIMEOUT
 from spanwise.engine.request import Request
 from spanwise.findings import Finding, SpanwiseError, listing
@@ -16,7 +30,12 @@ from spanwise.utils.subprocesses import ChildProcess
 
 MAX_RESTARTS = 5  # in a row, with no answer finished in between
 _MAX_NOTES = 20
-_MAX_CRASHES = 2  # forgiven while one request is being tokenized; at the next, that request fails
+MAX_CRASHES = 2  # with one request, which is then taken to be their cause
+# What comes from the loop that loads and runs steps; None is its heartbeat. Another thread accepts requests.
+_SIGNS_OF_PROGRESS = (NoneType, TokenDelta, Progress, ModelInfo)
+
+
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -26,6 +45,22 @@ class _OpenRequest:
     accepted: bool = False
     started: bool = False
     crashes: int = 0
+
+
+class Client(Protocol):
+    """What `batch` needs of an engine, whether that is in a worker or in this process."""
+
+    @property
+    def failure(self) -> Failed | None: ...
+
+    def wait_until_ready(self) -> ModelInfo: ...
+
+    def wait_while_restarting(self) -> None: ...
+
+    def submit(self, request: Request, deliver: Callable[[Event], None]) -> Callable[[], None]: ...
+
+    def next_from(self, delivered: queue.SimpleQueue[Item]) -> Item:
+        """Wait for an item of a queue that requests deliver their events to."""
 
 
 class EngineClient:
@@ -60,6 +95,10 @@ class EngineClient:
             raise SpanwiseError(*(self.failure.findings if self.failure else ()))
         return self.model_info
 
+    def wait_while_restarting(self) -> None:
+        while not (self.ready or self.failure or self._closed.wait(0.1)):
+            pass
+
     def wait_for_fingerprint(self) -> str:
         """With `reports_fingerprint`, what identifies the model. It is known before the weights are loaded."""
         found = self._fingerprints.get()
@@ -91,6 +130,9 @@ class EngineClient:
                     self._send(request_id, None)
 
         return cancel
+
+    def next_from(self, delivered: queue.SimpleQueue[Item]) -> Item:
+        return delivered.get()
 
     def request_counts(self) -> tuple[int, int]:
         """How many requests are running, and how many are waiting."""
@@ -124,7 +166,7 @@ class EngineClient:
         while True:
             worker = self._worker
             failure = self._listen(worker)
-            self.ready, self.progress = False, Progress("starting")
+            was_ready, self.ready, self.progress = self.ready, False, Progress("starting")
             worker.stop()
             if self._closed.is_set():
                 return
@@ -135,7 +177,7 @@ class EngineClient:
             cause = failure.findings[0]
             warning = replace(cause, severity="warning", message=f"{cause.message}\nLoading the model again.")
             self._notify(warning, failure.local)
-            self._fail_those_in_flight(failure)
+            self._fail_those_in_flight(failure, was_ready)
             self.restarts += 1
             self._closed.wait(2 ** (min(self._crashes_in_a_row, MAX_RESTARTS) - 1) - 1)
             with self._lock:
@@ -151,20 +193,19 @@ class EngineClient:
 
     def _listen(self, worker: ChildProcess) -> Failed:
         """Deliver a worker's events until it fails, and return that failure."""
-        rank, timeout = self._config.rank, self._config.hang_timeout
-        if rank and rank.number == 0 and timeout:
-            timeout += RANK_TIMEOUT  # a rank that hangs holds this one up too, and is the one to be named
+        rank, last_progress = self._config.rank, time.monotonic()
         process = f"the process of rank {rank.number}" if rank else "the model's process"
         while True:
+            limit = self._limit_without_progress()
             try:
-                message = worker.receive(timeout if self.ready else None)
+                message = worker.receive(limit and max(last_progress + limit - time.monotonic(), 0))
             except TimeoutError:
-                what = f"{process} hung: one step took over {self._config.hang_timeout:g} seconds"
-                return _lost(what, "spanwise doctor tests the GPUs; if the model is only slow, raise --hang-timeout")
+                stuck = "one step took" if self.ready else "its loading stood still for"
+                fix = "spanwise doctor tests the GPUs; if the model is only slow, raise --hang-timeout"
+                return _lost(f"{process} hung: {stuck} over {self._config.hang_timeout:g} seconds", fix)
             except EOFError:
-                return _lost(
-                    f"{process} ended with status {worker.stop()}", "if it was killed for lack of memory, dmesg says so"
-                )
+                fix = "if it was killed for lack of memory, dmesg says so"
+                return _lost(f"{process} ended with status {worker.stop()}", fix)
             if isinstance(message, SpanwiseError):
                 return Failed(tuple(message.findings), lost=True)
             for request_id, event in message:
@@ -172,18 +213,32 @@ class EngineClient:
                     self._deliver(request_id, event)
                 elif isinstance(event, Failed):
                     return event
-                elif isinstance(event, Finding):
-                    self._notify(event)
-                elif isinstance(event, Waiting) and rank:
-                    absent = listing(f"rank {number}" for number in event.ranks)
-                    note = Finding("stages", f"rank {rank.number} is waiting for {absent}.", severity="note")
-                    self._notify(note, local=0 in event.ranks)
-                elif isinstance(event, Fingerprint):
-                    self._fingerprints.put(event.digest)
-                elif isinstance(event, Progress):
-                    self.progress = event
-                elif isinstance(event, ModelInfo):
-                    self._on_ready(event)
+                else:
+                    self._on_engine_event(event)
+                if isinstance(event, _SIGNS_OF_PROGRESS):
+                    last_progress = time.monotonic()
+
+    def _limit_without_progress(self) -> float | None:
+        """Seconds. A rank's loading is limited too, since the other ranks wait for it."""
+        rank, limit = self._config.rank, self._config.hang_timeout
+        if limit is None or not (self.ready or (rank and self.progress.step == "loading")):
+            return None
+        # A rank that hangs holds rank 0 up too, and is the one to be named.
+        return limit + RANK_TIMEOUT if rank and (rank.number == 0 or not self.ready) else limit
+
+    def _on_engine_event(self, event: object) -> None:
+        if isinstance(event, Finding):
+            self._notify(event)
+        elif isinstance(event, Waiting) and (rank := self._config.rank):
+            absent = listing(f"rank {number}" for number in event.ranks)
+            note = Finding("stages", f"rank {rank.number} is waiting for {absent}.", severity="note")
+            self._notify(note, local=0 in event.ranks)
+        elif isinstance(event, Fingerprint):
+            self._fingerprints.put(event.digest)
+        elif isinstance(event, Progress):
+            self.progress = event
+        elif isinstance(event, ModelInfo):
+            self._on_ready(event)
 
     def _on_ready(self, model_info: ModelInfo) -> None:
         """Send the new worker every request that is still open."""
@@ -209,18 +264,20 @@ class EngineClient:
                 self._crashes_in_a_row = 0
             entry.deliver(event)
 
-    def _fail_those_in_flight(self, failure: Failed) -> None:
-        """Fail the running requests, and keep the waiting ones, unless one seems to crash the worker as it is
-        tokenized.
-        """
+    def _fail_those_in_flight(self, failure: Failed, was_ready: bool) -> None:
+        """Fail the running requests, and keep the waiting ones. The one that was being tokenized is a suspect."""
         with self._lock:
             if self._config.rank and self._config.rank.number == 0:
                 down = Finding("overloaded", f"the pipeline is down: {failure.findings[0].message}", "try again later")
                 self._pipeline_down = Failed((down, *failure.findings), lost=True)
-            if suspect := next((entry for entry in self._requests.values() if not entry.accepted), None):
+            if was_ready and (
+                suspect := next((entry for entry in self._requests.values() if not entry.accepted), None)
+            ):
                 suspect.crashes += 1
             for request_id, entry in list(self._requests.items()):
-                if entry.started or self._pipeline_down or entry.crashes > _MAX_CRASHES:
+                if entry.crashes == MAX_CRASHES:
+                    self._deliver(request_id, blamed_for(failure))
+                elif entry.started or self._pipeline_down:
                     self._deliver(request_id, failure)
 
     def _give_up(self, failure: Failed) -> None:
@@ -235,6 +292,12 @@ class EngineClient:
             for request_id in list(self._requests):
                 self._deliver(request_id, failure)
         self._loaded_or_failed.set()
+
+
+def blamed_for(failure: Failed) -> Failed:
+    """The end of a request that mustn't be given to another worker."""
+    message = f"this request has brought the model's process down {MAX_CRASHES} times: {failure.findings[0].message}"
+    return Failed((Finding("worker-died", message, "make it smaller, or leave it out"),))
 
 
 def _lost(what: str, fix: str) -> Failed:

@@ -6,6 +6,9 @@ from spanwise.config import LoadOptions
 from spanwise.engine.ranks import Rank
 from spanwise.engine.templates import Template
 
+BATCHING_IMAGES = 4  # in one prompt, unless the options say otherwise
+_BATCHING_CONTEXTS = 16
+
 
 @dataclass(frozen=True)
 class EngineConfig:
@@ -22,3 +25,7 @@ class EngineConfig:
     rank: Rank | None = None  # for one stage of a pipeline
     only_local_findings: bool = False  # report only what rank 0 can't know, since the two share a terminal
     restarted: bool = False  # an earlier worker has loaded the model
+
+    @classmethod
+    def for_batching(cls, model: str, options: LoadOptions, template: Template | None) -> "EngineConfig":
+        return cls(model, options, template, kv_cache_contexts=max(_BATCHING_CONTEXTS, options.batch))

@@ -3,11 +3,10 @@
 import inspect
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
-
-from jinja2 import TemplateError
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
@@ -15,9 +14,11 @@ from spanwise.compat.families.family import Family, Turn
 from spanwise.engine.images import decode_image
 from spanwise.engine.request import Message, Request
 from spanwise.engine.templates import BUILT_IN, Template
-from spanwise.findings import refusal, summary
+from spanwise.findings import SpanwiseError, refusal, summary
 
 _ALWAYS_ALLOWED = ("tools", "thinking", "enable_thinking")  # some clients send these to every model
+_CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
+_QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 
 
 @dataclass(frozen=True)
@@ -71,16 +72,16 @@ class InputProcessor:
 
     def process(self, request: Request, served_context: int) -> Prompt:
         if isinstance(request.prompt, str):
+            self._check_start_fits(request.prompt, served_context)
             prompt = self._encode_text(request.prompt)
         elif request.drops_old_turns:
             prompt = self._drop_old_turns(
                 request.prompt, served_context, request.sampling.max_new_tokens or served_context
             )
         else:
-            prompt = self.encode(request.prompt, request.template_arguments)
+            prompt = self.encode(request.prompt, request.template_arguments, served_context)
         if prompt.length >= served_context:
-            message = f"the prompt takes {prompt.length:,} tokens, and the context holds {served_context:,}."
-            raise refusal("context-overflow", message, "shorten it, or raise --context if the model allows")
+            raise _too_long(f"{prompt.length:,}", served_context)
         if not prompt.length:
             raise refusal("usage", "the prompt is empty.")
         return prompt
@@ -97,12 +98,24 @@ class InputProcessor:
                 break
         return prompt
 
+    def _check_start_fits(self, text: str, served_context: int | None) -> None:
+        """Tokenizing takes seconds a megabyte, and other requests wait for it. So a long text's start goes first."""
+        if served_context and len(text) > (enough := max(_CHARACTERS_PER_TOKEN * served_context, _QUICK_CHARACTERS)):
+            start = text[:enough].encode("utf-8", "replace").decode()
+            if (count := len(self.tokenizer.tokenize(start))) > served_context:
+                raise _too_long(f"over {count:,}", served_context)
+
     def _encode_text(self, text: str) -> Prompt:
         encoded = self.tokenizer([self._escape_special_tokens(text)], return_tensors="pt")
         return Prompt({name: encoded[name] for name in ("input_ids", "attention_mask") if name in encoded})
 
-    def encode(self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None) -> Prompt:
-        """Encode a conversation. `arguments` are variables for the chat template, such as `tools`."""
+    def encode(
+        self, messages: Sequence[Message], arguments: Mapping[str, Any] | None = None, served_context: int | None = None
+    ) -> Prompt:
+        """Encode a conversation. `arguments` are variables for the chat template, such as `tools`.
+
+        With `served_context`, one that is far too long is refused early.
+        """
         self.require_template()
         escape = self._escape_special_tokens
         messages = [replace(m, parts=tuple(map(escape, m.parts)), extras=escape(dict(m.extras))) for m in messages]
@@ -110,18 +123,21 @@ class InputProcessor:
             if name not in _ALWAYS_ALLOWED and (self.family or name in self._reserved_names()):
                 raise refusal("usage", f"{name} can't be given to this model's chat template.")
         if self.family:
-            return _by_family(self.family, messages)
+            with _refusing_pictures(messages):
+                return _by_family(self.family, messages)
         images = [decode_image(image) for message in messages for image in message.images]
         if images and not self.takes_images:
             raise refusal("image", f"{self.name} is a text model, and takes no images.")
         text = self._render(messages, escape(dict(arguments or {})))
+        self._check_start_fits(text, served_context)
         bos = self.tokenizer.bos_token
         if self.template and self.template.add_special_tokens:
             add_special_tokens = True
         else:  # a processor's template may leave the first token to the tokenizer; a tokenizer's never does
             add_special_tokens = self.takes_images and not (bos and text.startswith(bos))
         content = {"images": [images]} if images else {}
-        inputs = self.processor(text=[text], **content, add_special_tokens=add_special_tokens, return_tensors="pt")
+        with _refusing_pictures(messages):
+            inputs = self.processor(text=[text], **content, add_special_tokens=add_special_tokens, return_tensors="pt")
         if not self.takes_images:
             inputs.pop("token_type_ids", None)
         return Prompt(dict(inputs))
@@ -150,7 +166,7 @@ class InputProcessor:
             text = self._apply_template(messages, arguments)
             if messages[0].role != "system" or messages[0].text.strip() in text or len(messages) == 1:
                 return text
-        except (TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template is a program, and can raise anything
             if messages[0].role != "system" or len(messages) == 1:
                 raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
         # The template refuses or ignores the system role, so the first question carries that text.
@@ -176,6 +192,22 @@ class InputProcessor:
         return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
         ]
+
+
+def _too_long(count: str, served_context: int) -> SpanwiseError:
+    message = f"the prompt takes {count} tokens, and the context holds {served_context:,}."
+    return refusal("context-overflow", message, "shorten it, or raise --context if the model allows")
+
+
+@contextmanager
+def _refusing_pictures(messages: Sequence[Message]) -> Iterator[None]:
+    """A processor has worked on text at start-up, so what it raises now is about the pictures."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, SpanwiseError) or not any(message.images for message in messages):
+            raise
+        raise refusal("image", f"the model's processor can't take these pictures. {summary(error)}") from error
 
 
 def _with_preamble(message: Message, preamble: str) -> Message:

@@ -30,7 +30,7 @@ class Sequence:
         self.sampling = SamplingState(request.sampling, generation_config, self.tokens)
         self.cached_tokens = 0
         self.failed = False
-        self.done = False  # also set from another thread, to cancel
+        self.done = False
         self._tokenizer = tokenizer = input_processor.tokenizer
         if unknown_tokens := [token for token in request.sampling.logit_bias if not 0 <= token < len(tokenizer)]:
             raise refusal("usage", f"logit_bias has the token {unknown_tokens[0]}, which the tokenizer doesn't.")
@@ -64,6 +64,10 @@ class Sequence:
             self._finish("stop")
         elif self.num_generated == self.max_new_tokens:
             self._finish("length" if self.max_new_tokens == self.request.sampling.max_new_tokens else "context")
+
+    def cancel(self) -> None:
+        """Any thread may call this."""
+        self.done = True
 
     def fail(self, failure: Failed) -> None:
         self.done = self.failed = True

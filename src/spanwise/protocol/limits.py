@@ -1,18 +1,36 @@
-"""Refuses a prompt that is too large for a model, before any work is spent on it."""
+"""Refuses a request that is too large for a model, before any work is spent on it."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 from spanwise.engine.events import ModelInfo
 from spanwise.findings import refusal
 
 _MAX_CHARACTERS_PER_TOKEN = 64
+_MAX_NESTING = 64  # templates, pickle and pydantic all recurse
 
 
-def check_length(characters: int, model: ModelInfo) -> None:
-    """Refuse a text too long for the context under any tokenizer, without tokenizing it."""
-    if characters > _MAX_CHARACTERS_PER_TOKEN * model.served_context:
-        message = f"the prompt has {characters:,} characters, and the context holds {model.served_context:,} tokens."
-        raise refusal("context-overflow", message)
+def check_length(texts: Sequence[str], model: ModelInfo, structured: Sequence[Any] = ()) -> None:
+    """Refuse a prompt too long for the context under any tokenizer, without tokenizing it.
+
+    `structured` is what the template gets beside the texts, such as tools.
+    """
+    context = model.served_context
+    characters = sum(map(len, texts)) + sum(len(json.dumps(each, ensure_ascii=False)) for each in structured if each)
+    if len(texts) > context or characters > _MAX_CHARACTERS_PER_TOKEN * context:
+        size = f"{len(texts):,} messages" if len(texts) > context else f"{characters:,} characters"
+        raise refusal("context-overflow", f"the prompt has {size}, and the context holds {context:,} tokens.")
+
+
+def check_nesting(value: Any, name: str) -> None:
+    level = [value]
+    for _ in range(_MAX_NESTING + 1):
+        level = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
+        if not level:
+            return
+        level = [item for container in level for item in container]
+    raise refusal("usage", f"{name} is nested more than {_MAX_NESTING} levels deep.")
 
 
 def check_images(urls: Sequence[str], model: ModelInfo) -> None:

@@ -3,11 +3,13 @@
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
 from spanwise.engine.request import Message, Part
+from spanwise.protocol.limits import check_nesting
 
 _ASIDES = ("id", "reasoning", "reasoning_content", "refusal")  # what clients send back with an answer that is empty
 
@@ -92,14 +94,16 @@ class ChatMessage(BaseModel):
                 parts.append(part.text)
         if not any(isinstance(part, str) for part in parts):
             parts.append(self.text)
-        return Message("system" if self.role == "developer" else self.role, tuple(parts), self._extras())
+        return Message("system" if self.role == "developer" else self.role, tuple(parts), self.extras)
 
-    def _extras(self) -> dict[str, Any]:
+    @cached_property
+    def extras(self) -> dict[str, Any]:
         """Its other fields for the chat template, with each tool call's arguments parsed from JSON text."""
         extras = self.model_dump(include={"name", "tool_calls", "tool_call_id"}, exclude_none=True)
         if self.function_call and not self.tool_calls:
             extras["tool_calls"] = [ToolCall(id=self.function_call.name, function=self.function_call).model_dump()]
         for call in extras.get("tool_calls", ()):
-            with suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError, RecursionError):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+        check_nesting(extras, "a tool call")
         return {name: value for name, value in extras.items() if value}

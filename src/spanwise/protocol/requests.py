@@ -13,7 +13,7 @@ from spanwise.engine.request import Request
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.fields import field_type
 from spanwise.protocol.formatters import ChatFormatter, ResponseFormatter, TextFormatter
-from spanwise.protocol.limits import check_images, check_length
+from spanwise.protocol.limits import check_images, check_length, check_nesting
 from spanwise.protocol.messages import ChatMessage
 
 MAX_CHOICES = 16
@@ -61,6 +61,13 @@ class CompletionRequest(SamplingFields):
     stream_options: StreamOptions | None = None
     user: str | None = None
     metadata: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_deep_nesting(cls, given: Any) -> Any:
+        for name, value in given.items() if isinstance(given, dict) else ():
+            check_nesting(value, name[:100])
+        return given
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> "CompletionRequest":
@@ -135,7 +142,9 @@ class ChatCompletionRequest(CompletionRequest):
             raise UnsupportedParameter("tools", "can't be honoured: this model's chat template has no tools")
         if self.top_logprobs and not self.logprobs:
             raise UnsupportedParameter("top_logprobs", "needs logprobs to be true")
-        check_length(sum(len(message.text) for message in self.messages), model)
+        texts = [message.text for message in self.messages]
+        check_length(texts, model)  # before any work on each message
+        check_length(texts, model, [self.template_arguments, *(message.extras for message in self.messages)])
         check_images([url for message in self.messages for url in message.image_urls], model)
         messages = tuple(message.to_message(load_image) for message in self.messages)
         return [Request(messages, sampling, self.template_arguments) for sampling in self.sampling_params(defaults)]
@@ -160,7 +169,7 @@ class TextCompletionRequest(CompletionRequest):
     def engine_requests(
         self, model: ModelInfo, defaults: SamplingParams, load_image: Callable[[str], bytes]
     ) -> list[Request]:
-        check_length(max(map(len, self.prompts)), model)
+        check_length([max(self.prompts, key=len)], model)
         samplings = self.sampling_params(defaults)
         return [Request(prompt, sampling) for prompt in self.prompts for sampling in samplings]
 

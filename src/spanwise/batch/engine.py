@@ -1,0 +1,67 @@
+"""`spanwise.Engine`: what `spanwise batch` does, for a script."""
+
+import gc
+import logging
+import os
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from spanwise.batch.requests import ROW_FIELDS, with_defaults
+from spanwise.batch.results import record_of
+from spanwise.batch.rows import row_of
+from spanwise.batch.runner import outcomes
+from spanwise.config import LoadOptions, SamplingParams
+from spanwise.engine.config import BATCHING_IMAGES, EngineConfig
+from spanwise.engine.in_process import InProcessClient
+from spanwise.engine.templates import find_template
+from spanwise.findings import refusal, unknown
+
+_log = logging.getLogger("spanwise")
+_SETTINGS = sorted(ROW_FIELDS - {"id", "custom_id", "prompt", "messages"})
+
+
+class Engine:
+    """Answers many prompts in batches, in this process. It takes the options of `spanwise.load`.
+
+    `chat_template` is the name of a built-in template, or a file.
+    """
+
+    def __init__(
+        self, name_or_path: str | os.PathLike[str], *, chat_template: str | None = None, **options: Any
+    ) -> None:
+        template = find_template(os.fspath(chat_template)) if chat_template else None
+        load_options = LoadOptions.of(**{"images": BATCHING_IMAGES} | options)
+        config = EngineConfig.for_batching(os.fspath(name_or_path), load_options, template)
+        self._client: InProcessClient | None = InProcessClient(config, _log.warning)
+        self._one_call_at_a_time = threading.Lock()
+
+    def generate(self, rows: Iterable[str | Mapping[str, Any]], **settings: Any) -> list[dict[str, Any]]:
+        """The result of each row, in their order. A row that fails has an `error`, and doesn't stop the others.
+
+        A row is a prompt or a row of `spanwise batch`. `settings` are for the rows that don't have their own.
+        """
+        if isinstance(rows, str | Mapping):
+            raise refusal("usage", "generate takes several rows, not one.", "put it in a list")
+        if name := next((name for name in settings if name not in _SETTINGS), None):
+            raise unknown("setting", name, _SETTINGS)
+        numbered = [row_of(number, with_defaults(row, settings)) for number, row in enumerate(rows, 1)]
+        with self._one_call_at_a_time:
+            if self._client is None:
+                raise refusal("usage", "this engine is closed.")
+            with closing(outcomes(self._client, numbered, SamplingParams(), Path())) as answers:
+                records = [record_of(row, outcome) for row, outcome in answers]
+        return sorted(records, key=lambda record: record["line"])
+
+    def close(self) -> None:
+        """Free the model and its KV cache."""
+        self._client = None
+        gc.collect()  # a placed model and its hooks refer to each other
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,40 @@
+"""An engine in its caller's own process and thread. It runs steps only while the caller waits for an event."""
+
+import queue
+from collections.abc import Callable
+
+from spanwise.engine.client import Item
+from spanwise.engine.config import EngineConfig
+from spanwise.engine.core import EngineCore
+from spanwise.engine.events import Event, Failed, ModelInfo
+from spanwise.engine.failures import failure_of
+from spanwise.engine.request import Request
+from spanwise.findings import Finding, SpanwiseError
+
+
+class InProcessClient:
+    def __init__(self, config: EngineConfig, notify: Callable[[Finding], None]) -> None:
+        self.failure: Failed | None = None  # set when the CUDA context is lost, which only a new process mends
+        self._core = EngineCore(config, lambda event: notify(event) if isinstance(event, Finding) else None)
+        self._model_info = self._core.load()
+
+    def wait_until_ready(self) -> ModelInfo:
+        if self.failure:
+            raise SpanwiseError(*self.failure.findings)
+        return self._model_info
+
+    def wait_while_restarting(self) -> None:
+        """It never restarts."""
+
+    def submit(self, request: Request, deliver: Callable[[Event], None]) -> Callable[[], None]:
+        sequence = self._core.add_request(request, deliver)
+        return sequence.cancel if sequence else lambda: None
+
+    def next_from(self, delivered: queue.SimpleQueue[Item]) -> Item:
+        try:
+            while delivered.empty():
+                self._core.step()
+        except Exception as error:
+            self.failure = failure_of(error, debug=False)
+            raise SpanwiseError(*self.failure.findings) from error
+        return delivered.get()

@@ -1,0 +1,84 @@
+import pytest
+import torch
+
+import spanwise
+import tiny
+from spanwise.engine.core import EngineCore
+from spanwise.engine.input_processor import InputProcessor
+
+pytestmark = pytest.mark.transformers4
+
+
+def greedy(question, count):
+    tokenizer = tiny.byte_tokenizer()
+    text = tokenizer.apply_chat_template([{"role": "user", "content": question}], tokenize=False)
+    ids = tokenizer(text, return_tensors="pt")["input_ids"]
+    tokens = tiny.tiny_model().generate(ids, max_new_tokens=count, do_sample=False)[0, ids.shape[1] :]
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def test_results_come_in_the_rows_order_and_closing_frees_the_gpus(llama_folder):
+    rows = ["A", {"id": 7, "prompt": "B", "max_tokens": 2}, {"question": "C"}, {"prompt": "D" * 300}, "E"]
+    with spanwise.simulate("2xT4", ["peer-zeros"]) as rig:
+        with spanwise.Engine(llama_folder, gpus="all") as engine:
+            results = engine.generate(iter(rows), max_completion_tokens=6, temperature=0)
+        assert (rig.peer_copies, rig.live_memory) == (0, {0: 0, 1: 0})
+    assert [each.get("answer") for each in results] == [greedy("A", 6), greedy("B", 2), None, None, greedy("E", 6)]
+    assert (results[1]["id"], results[3]["error"]["cause"]) == (7, "context-overflow")
+    with pytest.raises(spanwise.SpanwiseError, match="closed"):
+        engine.generate(["A"])
+
+
+@pytest.fixture
+def engine(llama_folder):
+    with spanwise.Engine(llama_folder, device_map="cpu") as engine:
+        yield engine
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "said"), [("Hi", {}, "in a list"), (["Hi"], {"temprature": 0}, "temperature")]
+)
+def test_a_mistake_in_the_call_is_named(engine, rows, settings, said):
+    with pytest.raises(spanwise.SpanwiseError, match=said):
+        engine.generate(rows, **settings)
+
+
+def test_it_goes_on_after_an_interrupt(engine, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("spanwise.engine.batching.batcher.sample", interrupt)
+        engine.generate(["A", "B"])
+    assert engine.generate(["A"], max_tokens=4, temperature=0)[0]["answer"] == greedy("A", 4)
+    assert torch.is_grad_enabled()
+
+
+def test_the_choices_of_a_row_share_one_prompt(engine, monkeypatch):
+    process, calls = InputProcessor.process, []
+    monkeypatch.setattr(InputProcessor, "process", lambda *args: calls.append(args) or process(*args))
+    [result] = engine.generate(["A"], n=16, temperature=1, seed=0, max_tokens=8)
+    assert (len(calls), len({choice["message"]["content"] for choice in result["choices"]})) == (1, 16)
+
+
+def nested(depth):
+    return {"a": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("row", "said"),
+    [
+        ({"prompt": "A", "chat_template_kwargs": nested(200)}, "nested more than 64"),
+        ({"prompt": "A", "chat_template_kwargs": {"documents": ["word"] * 10**5}}, "characters"),
+        ({"prompt": "A" * 30 * 2**20}, "characters"),
+        ({"messages": [{"role": "user", "content": ""}] * 300}, "300 messages"),
+        (
+            {"messages": [{"role": "assistant", "function_call": {"name": "f", "arguments": "[" * 99 + "]" * 99}}]},
+            "nested",
+        ),
+    ],
+    ids=["nesting", "arguments", "text", "messages", "tool call"],
+)
+def test_what_is_too_large_never_reaches_the_core(engine, monkeypatch, row, said):
+    monkeypatch.delattr(EngineCore, "add_request")
+    assert said in engine.generate([row])[0]["error"]["message"]
