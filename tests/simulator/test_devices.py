@@ -148,3 +148,25 @@ def test_a_matrix_product_into_a_wider_dtype(machine):
     assert torch.mm(row, column, out_dtype=torch.float32).item() == 2049
     assert torch.bmm(row[None], column[None], out_dtype=torch.float32).item() == 2049
     assert torch.addmm(column[:1], row, column, out_dtype=torch.float32, beta=2).item() == 2051
+
+
+@pytest.mark.parametrize(
+    ("work", "launches", "syncs"),
+    [
+        (lambda x: x.view(2, 2).T[0], 0, 0),
+        (lambda x: torch.empty_like(x), 0, 0),
+        (lambda x: (x + 1).exp(), 2, 0),
+        (lambda x: x.sum().item(), 2, 1),
+        (lambda x: x.tolist(), 1, 1),
+        (lambda x: x[x > 0], 2, 1),
+        (lambda x: x.copy_(torch.ones(4)), 1, 1),
+        (lambda x: x.copy_(torch.ones(4), non_blocking=True), 1, 0),
+        (lambda x: x.to("cuda:1"), 1, 0),
+        (lambda x: torch.cuda.current_stream().synchronize(), 0, 1),
+    ],
+)
+def test_launches_and_syncs(work, launches, syncs):
+    with spanwise.simulate("2xT4") as rig:
+        values, rig.launches, rig.syncs = torch.ones(4, device="cuda"), 0, 0
+        work(values)
+        assert (rig.launches, rig.syncs) == (launches, syncs)

@@ -100,8 +100,12 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
         tensor = as_bytes(storage, torch.empty(0, dtype=torch.uint8, device=host.device).set_(host))
         return tensor.to(device or storage.device, copy=True).untyped_storage()
 
+    def synchronize(device: Any = None) -> None:
+        rig.check_context()
+        rig.count(syncs=1)
+
     shared = {
-        "synchronize": lambda device=None: rig.check_context(),
+        "synchronize": synchronize,
         "empty_cache": lambda: None,
         "memory_allocated": live,
         "memory_reserved": live,
@@ -145,6 +149,8 @@ def usable_gpus(rig: Rig) -> Iterator[None]:
             }
             # torch.compile tells these functions from torch.cuda's by identity.
             stack.enter_context(patched(torch.accelerator, **{name: partial(twin) for name, twin in twins.items()}))
+        for kind in (_Event, _Stream):
+            stack.enter_context(patched(kind, synchronize=synchronize))
         stack.enter_context(patched(torch.UntypedStorage, clone=copy_storage, to=copy_storage))
         stack.enter_context(patched(torch.Tensor, pin_memory=lambda tensor, device=None: tensor.clone()))
         stack.enter_context(

@@ -12,7 +12,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spanwise.hardware.attention import sdpa_scratch
-from spanwise.simulator import links, memory
+from spanwise.simulator import costs, links, memory
 from spanwise.simulator.memory import CPU
 from spanwise.simulator.rig import Rig
 from spanwise.utils.nested import SEQUENCES, map_leaves
@@ -98,6 +98,7 @@ class Kernels:
             op = op or getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
             self.rig.check_context()
             with torch._C.DisableTorchFunction():
+                costs.count(self.rig, name, args, kwargs)
                 return run(op, *args, **kwargs)
 
         return kernel

@@ -23,6 +23,7 @@ class Rig:
 
     `copies` counts copies by `(source, target)`, named as in `("cuda:0", "cpu")`.
     `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
+    `launches` counts the kernels and copies that the host has started, and `syncs` its waits for a GPU.
     """
 
     def __init__(self, config: SimulatorConfig) -> None:
@@ -32,6 +33,7 @@ class Rig:
         self.copies: Counter[tuple[str, str]] = Counter()
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)
+        self.launches = self.syncs = 0
         self.flash_calls: Counter[int] = Counter()
         self.out_of_memory_errors: Counter[int] = Counter()
         self.poisoned = False
@@ -64,6 +66,11 @@ class Rig:
             return -1
         before, self.thread.device = self.thread.device, self.index(index)
         return before
+
+    def count(self, launches: int = 0, syncs: int = 0) -> None:
+        with self._lock:
+            self.launches += launches
+            self.syncs += syncs
 
     def count_copy(self, source: torch.device, target: torch.device) -> None:
         with self._lock:
