@@ -12,7 +12,7 @@ def rows(*texts):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-@pytest.mark.parametrize("text", [CHINESE, "Ã©", "plain"])
+@pytest.mark.parametrize("text", [CHINESE, "Ã©", "plain", "ends in zero\0"])
 def test_what_needs_no_guess(capsys, encoding, text):
     assert decode(rows(text).encode(encoding), "in.jsonl") == rows(text)
     assert capsys.readouterr().err == ""

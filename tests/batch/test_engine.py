@@ -1,9 +1,18 @@
+from datetime import date
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import spanwise
 import tiny
+from spanwise.batch.python_rows import row_from
+from spanwise.batch.requests import load_image
 from spanwise.engine.core import EngineCore
+from spanwise.engine.images import decode_image
 from spanwise.engine.input_processor import InputProcessor
 
 pytestmark = pytest.mark.transformers4
@@ -36,11 +45,33 @@ def engine(llama_folder):
 
 
 @pytest.mark.parametrize(
-    ("rows", "settings", "said"), [("Hi", {}, "in a list"), (["Hi"], {"temprature": 0}, "temperature")]
+    ("rows", "settings", "said"),
+    [
+        ("Hi", {}, "in a list"),
+        (SimpleNamespace(columns=["prompt"]), {}, "to_dict"),
+        (["Hi"], {"temprature": 0}, "temperature"),
+        (["Hi"], {"temperature": -1}, "temperature"),
+        (["Hi"], {"tools": [print]}, "tools"),
+    ],
 )
 def test_a_mistake_in_the_call_is_named(engine, rows, settings, said):
     with pytest.raises(spanwise.SpanwiseError, match=said):
         engine.generate(rows, **settings)
+
+
+def test_values_that_scripts_have(engine):
+    plain = {"messages": [{"role": "system", "content": "Own"}, {"role": "user", "content": "A"}]}
+    own = {0: 1, "meta": {1: 1, "day": date(2020, 1, 1)}, "system": float("nan"), "logit_bias": {70: np.float32(0)}}
+    first, second, neither = engine.generate([plain, plain | own, None], system="Other", max_tokens=np.int64(3))
+    assert (first["answer"], first["usage"]) == (second["answer"], second["usage"])
+    assert first["usage"] == engine.generate([plain], max_tokens=3)[0]["usage"]
+    assert "NoneType" in neither["error"]["message"]
+
+
+def test_a_picture_as_a_path_as_bytes_and_from_pillow(red_circle):
+    pictures = [red_circle, red_circle.read_bytes(), Image.open(red_circle)]
+    names = row_from(1, {"images": pictures}, {}).fields["images"]
+    assert {decode_image(load_image(Path(), name)).tobytes() for name in names} == {pictures[2].tobytes()}
 
 
 def test_it_goes_on_after_an_interrupt(engine, monkeypatch):

@@ -9,18 +9,16 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from spanwise.batch.requests import ROW_FIELDS, with_defaults
+from spanwise.batch.python_rows import checked_settings, row_from
 from spanwise.batch.results import record_of
-from spanwise.batch.rows import row_of
 from spanwise.batch.runner import outcomes
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import BATCHING_IMAGES, EngineConfig
 from spanwise.engine.in_process import InProcessClient
 from spanwise.engine.templates import find_template
-from spanwise.findings import refusal, unknown
+from spanwise.findings import refusal
 
 _log = logging.getLogger("spanwise")
-_SETTINGS = sorted(ROW_FIELDS - {"id", "custom_id", "prompt", "messages"})
 
 
 class Engine:
@@ -45,12 +43,13 @@ class Engine:
         """
         if isinstance(rows, str | Mapping):
             raise refusal("usage", "generate takes several rows, not one.", "put it in a list")
-        if name := next((name for name in settings if name not in _SETTINGS), None):
-            raise unknown("setting", name, _SETTINGS)
-        numbered = [row_of(number, with_defaults(row, settings)) for number, row in enumerate(rows, 1)]
+        if hasattr(rows, "columns"):  # going through a data frame gives its columns
+            raise refusal("usage", "generate takes rows, not a data frame.", 'give frame.to_dict("records")')
         with self._one_call_at_a_time:
             if self._client is None:
                 raise refusal("usage", "this engine is closed.")
+            settings = checked_settings(settings, self._client.wait_until_ready())
+            numbered = [row_from(number, row, settings) for number, row in enumerate(rows, 1)]
             with closing(outcomes(self._client, numbered, SamplingParams(), Path())) as answers:
                 records = [record_of(row, outcome) for row, outcome in answers]
         return sorted(records, key=lambda record: record["line"])

@@ -24,7 +24,6 @@ _ChatRow: Any = create_model("ChatRow", __base__=ChatCompletionRequest, **_WIDER
 _TextRow: Any = create_model("TextRow", __base__=TextCompletionRequest, max_tokens=(int | None, None), **_WIDER)
 _ROUTES = {"/v1/chat/completions": _ChatRow, "/v1/completions": _TextRow}
 
-_LENGTH_NAMES = {"max_tokens", "max_completion_tokens", "max_new_tokens"}
 # Fields of a request that mean nothing here, so a column of that name is the user's own.
 _IGNORED = {"model", "user", "metadata", "stream", "stream_options"}
 # Data sets use these names too. A value of another kind, such as the text of some reasoning, is the user's own.
@@ -54,6 +53,7 @@ class _Shorthands(BaseModel):
 
 _REQUEST_FIELDS = {*_ChatRow.model_fields, *_UNSUPPORTED} - _IGNORED
 ROW_FIELDS = {*_REQUEST_FIELDS, *_Shorthands.model_fields, "id", "custom_id"}
+SETTINGS = sorted(ROW_FIELDS - _UNSUPPORTED - {"id", "custom_id", "prompt", "messages"})
 
 
 def request_of(fields: Any, model: ModelInfo) -> CompletionRequest:
@@ -62,21 +62,9 @@ def request_of(fields: Any, model: ModelInfo) -> CompletionRequest:
     if not isinstance(fields, dict):
         raise refusal("usage", "the row must be a JSON object.")
     try:
-        return _from_openai_batch(fields) if _is_openai_batch(fields) else _from_columns(fields, model)
+        return _from_openai_batch(fields) if is_openai_batch(fields) else _from_columns(fields, model)
     except ValidationError as error:
         raise SpanwiseError(describe_problem(error.errors(), "the row", "a JSON object")[0]) from error
-
-
-def with_defaults(fields: Any, defaults: Mapping[str, Any]) -> Any:
-    """A row with `defaults` for what it leaves out. The longest answer is one setting, under any of its names."""
-    fields = {"prompt": fields} if isinstance(fields, str) else fields
-    if not isinstance(fields, Mapping):
-        return fields
-    if _is_openai_batch(fields):
-        return {**fields, "body": with_defaults(fields["body"], defaults)}
-    own = {name: value for name, value in fields.items() if value is not None}
-    overridden = _LENGTH_NAMES if own.keys() & _LENGTH_NAMES else ()
-    return {name: value for name, value in defaults.items() if name not in overridden} | own
 
 
 def load_image(folder: Path, name: str) -> bytes:
@@ -86,7 +74,7 @@ def load_image(folder: Path, name: str) -> bytes:
     return read_image(folder / name if os.path.exists(folder / name) else name)  # noqa: PTH110 (never raises)
 
 
-def _is_openai_batch(fields: Mapping[str, Any]) -> bool:
+def is_openai_batch(fields: Mapping[str, Any]) -> bool:
     return "custom_id" in fields and isinstance(fields.get("body"), dict) and not fields.keys() & {"prompt", "messages"}
 
 
@@ -102,21 +90,22 @@ def _from_columns(fields: Any, model: ModelInfo) -> CompletionRequest:
     row = _Shorthands.model_validate(fields)
     if (row.prompt is None) == (not row.messages):
         raise refusal("usage", "a row needs either a prompt or messages.")
-    body = {
-        name: value for name, value in fields.items() if name in _REQUEST_FIELDS and not _is_own_column(name, value)
-    }
+    body = {name: value for name, value in fields.items() if name in _REQUEST_FIELDS and not is_own_column(name, value)}
     if row.max_new_tokens is not None:
         body["max_tokens"] = row.max_new_tokens
     images = [*filter(None, [row.image]), *([row.images] if isinstance(row.images, str) else row.images or ())]
     if row.prompt is not None and not (model.has_template or images or row.system):
         body["max_tokens"] = body.pop("max_completion_tokens", None) or body.get("max_tokens")
+        if isinstance(body.get("logprobs"), bool):  # as a chat request has it
+            alternatives = body.pop("top_logprobs", None) or 0
+            body["logprobs"] = alternatives if body["logprobs"] else None
         return _TextRow.model_validate(body | {"prompt": row.prompt, "messages": None})
     messages = _with_images(row.messages or [{"role": "user", "content": row.prompt}], images)
     system = [{"role": "system", "content": row.system}] if row.system else []
     return _ChatRow.model_validate(body | {"messages": system + messages})
 
 
-def _is_own_column(name: str, value: Any) -> bool:
+def is_own_column(name: str, value: Any) -> bool:
     if name in ("tools", "functions"):
         return not isinstance(value, list) or not any(isinstance(each, dict) for each in value)
     return not isinstance(value, _KINDS.get(name, object))

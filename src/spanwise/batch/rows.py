@@ -58,7 +58,7 @@ def _json_line(number: int, line: str) -> Row:
 
 
 def row_of(number: int, fields: Any, problem: str = "") -> Row:
-    return Row(number, _digest(json.dumps(fields, sort_keys=True, default=str, skipkeys=True)), fields, problem)
+    return Row(number, _digest(json.dumps(fields, sort_keys=True)), fields, problem)
 
 
 def _digest(text: str) -> str:

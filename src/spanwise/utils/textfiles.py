@@ -17,14 +17,14 @@ _BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff", b"\0\0\xfe\xff")  # of UTF-16 and
 
 def encoding_of(data: bytes) -> str | None:
     """UTF-8 if that is what the bytes are, and otherwise charset-normalizer's choice. None if it makes none."""
-    if data.startswith(_BYTE_ORDER_MARKS) or b"\0" in data:
-        is_wide = data.startswith(_BYTE_ORDER_MARKS) or 8 * data.strip(b"\0").count(0) > len(data)
-        best = from_bytes(data, cp_isolation=_WIDE).best()
-        if best or is_wide:
-            return best.encoding if best else "utf_16"
     lines = [line for line in data.splitlines() if not line.isascii()]
-    if _is_utf_8(lines):
+    is_wide = data.startswith(_BYTE_ORDER_MARKS) or 8 * data.strip(b"\0").count(0) > len(data)
+    if not is_wide and _is_utf_8(lines):
         return "utf_8"
+    if (is_wide or b"\0" in data) and (best := from_bytes(data, cp_isolation=_WIDE).best()):
+        return best.encoding
+    if is_wide:
+        return "utf_16"
     if not _EAST_ASIAN.search(telling := b"\n".join(lines)):
         return "cp1252"
     best = from_bytes(telling, cp_isolation=["cp1252", "gb18030", "cp932"]).best()
