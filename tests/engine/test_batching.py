@@ -165,3 +165,13 @@ def test_a_bad_sequence_fails_alone(place, token, cause):
     assert [each.tokens == tokens for each, tokens in zip(sequences, expected, strict=True)] == [
         n != place for n in range(3)
     ]
+
+
+def test_a_request_that_has_to_wait_leaves_the_prefix_cache_alone():
+    table, nothing = SlotManager(10), np.array([], dtype=np.int64)
+    table.cache_prefix(PrefixEntry(np.arange(4), finished := table.allocate(nothing, 4), ImageSpan()))
+    table.release(finished)
+    table.allocate(nothing, 5)
+    assert table.allocate(nothing, 6) is None
+    assert len(table.match_prefix([0, 1, 2, 3, 4], ()).slots) == 4
+    assert len(table.allocate(nothing, 5)) == 5

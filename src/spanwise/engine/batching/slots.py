@@ -46,15 +46,19 @@ class SlotManager:
         return best
 
     def allocate(self, shared: Slots, total: int) -> Slots | None:
-        """`shared`, then free slots up to `total`, evicting old prefixes if need be. None if too few are left."""
-        self._ref_counts[shared] += 1
-        while len(free := np.flatnonzero(self._ref_counts == 0)) < total - len(shared):
-            if not self._prefixes:
-                self.release(shared)
+        """`shared`, then free slots up to `total`. Old prefixes are evicted only if that makes enough; else None."""
+        ref_counts, evictions = self._ref_counts.copy(), 0
+        ref_counts[shared] += 1
+        while len(free := np.flatnonzero(ref_counts == 0)) < total - len(shared):
+            if evictions == len(self._prefixes):
                 return None
-            self.release(self._prefixes.popleft().slots)
+            ref_counts[self._prefixes[evictions].slots] -= 1
+            evictions += 1
+        for _ in range(evictions):
+            self._prefixes.popleft()
         fresh = free[: total - len(shared)]
-        self._ref_counts[fresh] = 1
+        ref_counts[fresh] = 1
+        self._ref_counts = ref_counts
         return np.concatenate([shared, fresh])
 
     def release(self, slots: Slots) -> None:
