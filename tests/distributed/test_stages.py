@@ -50,9 +50,9 @@ def test_one_process_s_logits(tmp_path, family, stages, batches):
 def test_steps_overlap_and_each_rank_holds_only_its_own(llama_folder, monkeypatch):
     monkeypatch.setattr(batcher, "PREFILL_CHUNK", 7)
     staged, flights = InStages(llama_folder), []
-    finish = batcher.Batcher._finish
+    finish = batcher.Batcher._sample
     monkeypatch.setattr(
-        batcher.Batcher, "_finish", lambda self, *step: (flights.append(len(self._in_flight) + 1), finish(self, *step))
+        batcher.Batcher, "_sample", lambda self, *step: flights.append(len(self._in_flight) + 1) or finish(self, *step)
     )
     for prompts in (text(60), text(1, 1, 1, 2, 3, 4)):  # the chunks of one prompt, then several answers
         flights.clear()

@@ -74,8 +74,9 @@ def test_the_command_fails_when_a_transfer_is_wrong(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_flan_t5_answers_with_the_cpus_tokens(machine):
+def test_flan_t5_answers_with_the_cpus_tokens(machine, caplog):
     model, tokenizer = spanwise.load("google/flan-t5-small", gpus="all", dtype="float32")
+    assert "where the plan has" not in caplog.text  # its head has been counted
     inputs = tokenizer("Answer the question. What is the capital of France?", return_tensors="pt")
     on_cpu = AutoModelForSeq2SeqLM.from_pretrained("google/flan-t5-small", dtype=torch.float32, use_kernels=False)
     for beams in (1, 3):

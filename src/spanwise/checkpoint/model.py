@@ -103,6 +103,12 @@ class Checkpoint:
             return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope.get("factor", 1)))
         return limit
 
+    @property
+    def _has_own_head(self) -> bool:
+        """transformers 5 calls every T5's head tied, and unties it only when it sees that the weights differ."""
+        said = (self.source.json("config.json") or {}).get("tie_word_embeddings")
+        return said is False and self.config.is_encoder_decoder and "lm_head.weight" in self.headers.tensors
+
     def skeleton(self, dtype: str, attention: str | None = None) -> Any:
         """The model on the meta device: every shape, and no memory. `attention` is as transformers names it."""
         own = inspect.signature(self.model_class.__init__).parameters
@@ -121,6 +127,8 @@ class Checkpoint:
         finally:
             torch.set_default_dtype(default_dtype)  # transformers 4 leaves it changed when a constructor fails
         model.tie_weights()
+        if self._has_own_head and isinstance(head := getattr(model, "lm_head", None), torch.nn.Linear):
+            head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
         return model.eval()
 
 

@@ -1,6 +1,6 @@
 """Compares a model that has been loaded with its plan: the dtype, the placement, the tied weights and the bytes."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import torch
@@ -63,11 +63,13 @@ def _check_ties(model: nn.Module, needs: MemoryNeeds) -> Iterator[Finding]:
     """A weight that no file has must be the stored one that it is tied to. Otherwise it holds anything."""
     planned = dict(needs.model.named_parameters(remove_duplicate=False))
     loaded = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name in planned}
-    stored = {planned[name]: weight for name, weight in loaded.items() if name in needs.stored_names}
+    stored = defaultdict(list)  # transformers unties stored weights that differ, so there may be several
+    for name in loaded.keys() & needs.stored_names:
+        stored[planned[name]].append(loaded[name])
     if untied := [
         name
         for name, weight in loaded.items()
-        if name not in needs.stored_names and not _is_same(weight, stored.get(planned[name], weight))
+        if not any(_is_same(weight, each) for each in stored.get(planned[name], [weight]))
     ]:
         message = (
             f"transformers {installed('transformers')} has left weights empty that should be tied: {listing(untied)}."
