@@ -16,7 +16,7 @@ import transformers
 
 from spanwise import SpanwiseError
 from support.shrunken import GROUPS, reason
-from support.stages import Piped, saved
+from support.stages import InStages, saved
 
 
 def outcome(name, group, folder):
@@ -26,13 +26,13 @@ def outcome(name, group, folder):
         return "not built", reason(error)
     try:
         try:
-            piped = Piped(folder)
+            staged = InStages(folder)
         except SpanwiseError:
-            piped = Piped(folder, 2)
+            staged = InStages(folder, 2)
     except SpanwiseError as error:
         return "refused", error.findings[0].message.replace(folder, name)
-    torch.testing.assert_close(piped.logits(prompts), expected, rtol=1e-3, atol=1e-3)
-    return "matches", "batched" if piped.scheduler.batches else "one at a time"
+    torch.testing.assert_close(staged.logits(prompts), expected, rtol=1e-3, atol=1e-3)
+    return "matches", "batched" if staged.scheduler.batches else "one at a time"
 
 
 def main(names):

@@ -1,7 +1,8 @@
 """Finds, by sampling, the stretches of zeros that an interrupted download leaves in a file of the right length.
 
 Weights can be zero on purpose: a bias, an untrained LoRA matrix, the rows that pad a vocabulary. But those zeros begin
-where a tensor or a row begins, and a download stops anywhere.
+where a tensor or a row begins, and a download stops anywhere. Where a file's zeros do begin with a row, they are
+compared with the same tensor in other layers.
 """
 
 import math
