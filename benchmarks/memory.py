@@ -21,9 +21,7 @@ def main():
     print("plan / peak on each of three simulated GPUs")
     for architecture in options.architectures:
         with tempfile.TemporaryDirectory() as folder, quiet_libraries.held():
-            plan, sizes = compare(
-                save_tiny(architecture, folder, options.requested_context), options.requested_context, options.batch
-            )
+            plan, sizes = compare(save_tiny(architecture, folder, options.context), options.context, options.batch)
         estimate = any(finding.cause == "estimate" for finding in plan.findings)
         print(f"{architecture:<14}", *(f"{planned / peak:.3f}" for planned, peak in sizes), "(estimate)" * estimate)
 
