@@ -6,6 +6,8 @@ Every answer has 48 tokens, and every question is new to the server. Prompts beg
 prompt, which a server may reuse; in the "unshared" runs each has another. Each figure is the best of its rounds.
 """
 
+import base64
+import io
 import itertools
 import os
 import socket
@@ -17,6 +19,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import openai
+from PIL import Image
 
 from support.servers import is_healthy, serving, wait_for
 
@@ -54,13 +57,21 @@ def question(number):
     return {"role": "user", "content": f"{number}. Write a long story about a lighthouse keeper and the sea."}
 
 
-def throughput(client, model, clients, shared=True):
+def with_picture(message, number):
+    Image.new("RGB", (256, 256), (number % 256, number // 256, 0)).save(file := io.BytesIO(), "PNG")
+    picture = {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+    return message | {
+        "content": [{"type": "image_url", "image_url": picture}, {"type": "text", "text": message["content"]}]
+    }
+
+
+def throughput(client, model, clients, shared=True, pictures=False):
     """New tokens a second, by the server's own count."""
 
     def ask(_):
         number = next(_numbers)
         messages = [] if shared else [{"role": "system", "content": f"{number}. You are a helpful assistant."}]
-        messages.append(question(number))
+        messages.append(with_picture(question(number), number) if pictures else question(number))
         reply = client.chat.completions.create(model=model, messages=messages, max_tokens=NEW_TOKENS, temperature=0)
         assert reply.usage.completion_tokens == NEW_TOKENS
         return NEW_TOKENS

@@ -109,6 +109,8 @@ def _images(config, takes):
         (1, frames, PATCH, PATCH, 3),
         (1, 3, PATCH, side * side * PATCH),
     ]
+    if "target_sizes" in takes:  # its forward pass would take other forms too, by dropping all but their first patch
+        patches.reverse()
     in_patches = {"image_grid_thw", "image_grid_hw", "image_position_ids", "spatial_shapes", "target_sizes"} & set(
         takes
     )

@@ -34,6 +34,7 @@ def test_results_come_in_the_rows_order_and_closing_frees_the_gpus(llama_folder)
         assert (rig.peer_copies, rig.live_memory) == (0, {0: 0, 1: 0})
     assert [each.get("answer") for each in results] == [greedy("A", 6), greedy("B", 2), None, None, greedy("E", 6)]
     assert (results[1]["id"], results[3]["error"]["cause"]) == (7, "context-overflow")
+    assert (results[0]["model"], results[0]["settings"]["temperature"]) == (str(llama_folder), 0)
     with pytest.raises(spanwise.SpanwiseError, match="closed"):
         engine.generate(["A"])
 
@@ -79,7 +80,7 @@ def test_it_goes_on_after_an_interrupt(engine, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("spanwise.engine.batching.batcher.sample", interrupt)
+        patch.setattr("spanwise.engine.loop.sample", interrupt)
         engine.generate(["A", "B"])
     assert engine.generate(["A"], max_tokens=4, temperature=0)[0]["answer"] == greedy("A", 4)
     assert torch.is_grad_enabled()

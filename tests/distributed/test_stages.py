@@ -15,44 +15,47 @@ from spanwise import SpanwiseError
 from spanwise.config import LoadOptions
 from spanwise.distributed.microbatch import pack, unpack
 from spanwise.distributed.rank_info import RankInfo, check_agreement
-from spanwise.engine.batching import batcher
+from spanwise.engine.loop import EngineLoop
 from spanwise.engine.ranks import Rank
+from spanwise.engine.scheduling import policy
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.tracing.split_points import find_split_points
 from spanwise.runtime.loader import Loader
-from support.stages import InStages, reference, saved, text
+from support.engines import as_inputs, reference, saved, text
+from support.stages import InStages
 
 
 def assert_same(staged, prompts, expected, tolerance=1e-4):
-    torch.testing.assert_close(staged.logits(prompts), expected, rtol=tolerance, atol=tolerance)
+    answers = staged.answer(prompts, staggered=False)
+    torch.testing.assert_close(answers.logits, expected, rtol=tolerance, atol=tolerance)
+    return answers
 
 
 @pytest.mark.parametrize(
-    ("family", "stages", "batches"),
+    ("family", "stages"),
     [
-        ("gpt2", 3, True),
-        ("qwen2_5_vl", 3, True),
-        ("qwen3_vl", 3, False),  # the outer code adds to the hidden state between blocks
-        ("gemma3", 3, False),
-        ("qwen3_next", 3, False),
-        ("gemma4", 2, False),
+        ("gpt_oss", 2),
+        ("qwen3_vl", 3),  # the outer code adds to the hidden state between blocks
+        ("gemma3", 3),
+        ("qwen3_5", 3),
+        ("gemma4", 2),
     ],
 )
-def test_one_process_s_logits(tmp_path, family, stages, batches):
+def test_one_process_s_logits(tmp_path, family, stages):
     prompts, expected = saved(family, tmp_path)
     staged = InStages(tmp_path, stages)
-    assert_same(staged, prompts, expected)
-    assert staged.scheduler.batches == batches
+    answers = assert_same(staged, prompts, expected)
+    assert (len(answers.batched) > 3, answers.alone) == (True, set())
 
 
 @pytest.mark.transformers4
 def test_steps_overlap_and_each_rank_holds_only_its_own(llama_folder, monkeypatch):
-    monkeypatch.setattr(batcher, "PREFILL_CHUNK", 7)
+    monkeypatch.setattr(policy, "PREFILL_CHUNK", 7)
     staged, flights = InStages(llama_folder), []
-    finish = batcher.Batcher._sample
+    finish = EngineLoop._sample
     monkeypatch.setattr(
-        batcher.Batcher, "_sample", lambda self, *step: flights.append(len(self._in_flight) + 1) or finish(self, *step)
+        EngineLoop, "_sample", lambda self, *step: flights.append(len(self._in_flight) + 1) or finish(self, *step)
     )
     for prompts in (text(60), text(1, 1, 1, 2, 3, 4)):  # the chunks of one prompt, then several answers
         flights.clear()
@@ -70,14 +73,15 @@ def test_steps_overlap_and_each_rank_holds_only_its_own(llama_folder, monkeypatc
 def test_a_model_s_own_code_with_a_cache_of_tuples(tmp_path):
     folder = habits.save(tmp_path / "habits")
     staged, ids = InStages(folder, trust_remote_code=True), [11, 52, 93]
-    inputs = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, 3).long()}
-    assert staged.logits([inputs], steps=6)[0].argmax(-1).tolist() == habits.answer(ids)
+    prompts = [ids, [*ids, 7, 8], [5]]
+    answers = staged.answer(list(map(as_inputs, prompts)))
+    assert [each.argmax(-1).tolist() for each in answers.logits] == list(map(habits.answer, prompts))
 
 
 def test_the_other_ranks_forget_an_answer_s_cache(tmp_path):
-    prompts, _ = saved("bloom", tmp_path)
+    prompts, _ = saved("bart", tmp_path)
     staged = InStages(tmp_path)
-    staged.logits(prompts)
+    assert staged.answer(prompts).alone
     gc.collect()
     staged.executor.collective_rpc(repr)
     assert [stage._kept for stage in staged.stages] == [{}, {}]
@@ -121,14 +125,14 @@ def test_code_that_changes_a_block_as_it_runs_gets_no_answer(llama_folder):
     for layer in staged.model.model.layers:
         layer.self_attn.scaling = 0.1
     with pytest.raises(SpanwiseError, match=r"changes the settings of model\.layers\.7"):
-        staged.logits(text(5))
+        staged.answer(text(5))
 
 
 def test_a_failure_names_the_block_on_another_rank(llama_folder):
     staged = InStages(llama_folder)
     staged.others[-1].model.layers[7].mlp.up_proj.weight.data.fill_(torch.nan)
     with pytest.raises(SpanwiseError, match=r"first block to produce them is model\.layers\.7"):
-        staged.logits(text(5))
+        staged.answer(text(5))
 
 
 @pytest.mark.parametrize(

@@ -1,177 +1,168 @@
-"""However requests are mixed, chunked and reused, each gets the tokens of `generate()`."""
+"""However requests are mixed, chunked and reused, each gets the logits of `generate()`."""
 
-from functools import partial
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import spanwise
 import tiny
-from spanwise.config import SamplingParams
-from spanwise.engine.batching import batcher
-from spanwise.engine.batching.slots import ImageSpan, PrefixEntry, SlotManager
-from spanwise.engine.failures import failure_of
-from spanwise.engine.input_processor import InputProcessor, Prompt
-from spanwise.engine.request import Message, Request
-from spanwise.engine.scheduler import Scheduler
-from spanwise.engine.sequence import Sequence
+from spanwise.engine.runners.executor import Executor
+from spanwise.engine.scheduling import policy, scheduler
 from support import shrunken
-
-INPUT_PROCESSOR = InputProcessor("tiny", tiny.byte_tokenizer(eos_token=None), None)
-
-
-def plan_of(context):
-    shares = [SimpleNamespace(index=index, available=2**24, weights=0, activations=0) for index in (0, 1)]
-    return SimpleNamespace(gpus=shares, context=context, longest_context=None, batch=1)
+from support.engines import TinyEngine, as_inputs, other_picture, reference, sequence_of, text
 
 
-def reraise(error):
-    raise error
+@pytest.fixture(autouse=True)
+def _small_chunks(monkeypatch):
+    monkeypatch.setattr(policy, "PREFILL_CHUNK", 13)
+    monkeypatch.setattr(policy, "IDLE_PREFILL_CHUNK", 20)
 
 
-@torch.no_grad()
-def assert_answers_as_generate(model, prompts, monkeypatch, served_context=128, kv_cache_contexts=4):
-    """Returns the notes, the sequences, and the most that ran at once."""
-    monkeypatch.setattr(batcher, "PREFILL_CHUNK", 7)
-    monkeypatch.setattr(batcher, "IDLE_PREFILL_CHUNK", 16)
-    model.generation_config.eos_token_id = None
-    expected = [model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, -5:].tolist() for inputs in prompts]
-    notes, sequences, most = [], [], 0
+@pytest.fixture
+def rig():
     with spanwise.simulate("2xA40", ["peer-zeros"]) as rig:
-        plan = plan_of(served_context)
-        scheduler = Scheduler(spanwise.place(model, "all"), plan, kv_cache_contexts, notes.append, reraise)
-        for inputs in prompts:  # each joins a step after the one before
-            message = Message.of("user", "", (b"picture",) if len(inputs) > 2 else ())
-            sequences.append(
-                Sequence(
-                    Request((message,), SamplingParams(5)),
-                    Prompt(inputs),
-                    INPUT_PROCESSOR,
-                    None,
-                    served_context,
-                    lambda event: None,
-                )
-            )
-            scheduler.waiting.append(sequences[-1])
-            scheduler.step()
-            most = max(most, sum(0 < sequence.num_generated < 5 for sequence in sequences))
-            while len(sequences) >= len(prompts) - 1 and scheduler.busy:  # the last comes when the others have ended
-                scheduler.step()
+        yield rig
         assert rig.peer_copies == 0
-    assert [sequence.tokens[-5:] for sequence in sequences] == expected
-    return notes, sequences, most
 
 
-def text(*lengths):
-    ids = torch.randint(4, 50, (1, max(lengths)), generator=torch.Generator().manual_seed(0))
-    return [{"input_ids": ids[:, :n], "attention_mask": torch.ones(1, n, dtype=torch.long)} for n in lengths]
+def engine_of(model, context=128, contexts=4):
+    """With no plan, which takes longer than the rest, and ample memory."""
+    model.generation_config.eos_token_id = None
+    ample = {"available": 2**34, "weights": 0, "activations": 1, "longest_activations": None}
+    gpus = [SimpleNamespace(index=index, **ample) for index in (0, 1)]
+    plan = SimpleNamespace(gpus=gpus, context=context, longest_context=None, batch=1, images=1)
+    return TinyEngine(spanwise.place(model, "all"), Executor(plan), contexts=contexts)
+
+
+def checked_answers(model, prompts, steps=6, **options):
+    expected, engine = reference(model, prompts, steps), engine_of(model, **options)
+    answers = engine.answer(prompts, steps)
+    torch.testing.assert_close(answers.logits, expected, rtol=1e-3, atol=1e-3)
+    return engine, answers
+
+
+def with_picture(family):
+    model, inputs = shrunken.build(family)
+    return model, {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
+
+
+def mixed_prompts():
+    prompts = text(3, 50, 1)
+    return [*prompts, as_inputs([*prompts[1]["input_ids"][0, :37].tolist(), 7, 8])]
+
+
+@pytest.mark.transformers4
+@pytest.mark.parametrize(
+    ("family", "settings"), [("llama", {}), ("gpt2", {}), ("bloom", {}), ("mistral", {"sliding_window": 6})]
+)
+def test_plain_decoders(family, settings, rig):
+    engine, answers = checked_answers(tiny.tiny_model(family, num_hidden_layers=4, **settings), mixed_prompts())
+    assert (engine.notes, len(answers.batched), answers.sequences[-1].cached_tokens) == ([], 4, 37)
 
 
 @pytest.mark.parametrize(
-    ("family", "settings"),
+    "family",
     [
-        ("llama", {}),
-        ("gpt2", {}),
-        ("mistral", {"sliding_window": 6}),
-        ("gemma2", {"sliding_window": 40, "head_dim": 8}),
-        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "head_dim": 8}),
+        "qwen3_5_text",  # linear attention
+        "mamba2",  # states alone
+        "gpt_oss",  # sinks
+        "llama4_text",  # chunks
+        "gemma4_text",  # shared keys
+        "qwen4_text",  # sparse attention, with an indexer that pools its keys
     ],
 )
-def test_batched(family, settings, monkeypatch):
-    model = tiny.tiny_model(family, num_hidden_layers=4, **settings)
-    notes, sequences, most = assert_answers_as_generate(model, text(3, 5, 1, 50, 70), monkeypatch)
-    assert (notes, most > 1, sequences[-1].cached_tokens >= 50) == ([], True, True)
+def test_other_kinds_of_layer(family, rig):
+    engine, answers = checked_answers(shrunken.build(family, "text")[0], mixed_prompts())
+    assert (engine.notes, len(answers.batched), answers.sequences[-1].cached_tokens) == ([], 4, 37)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2_5_vl"])
-def test_in_a_full_kv_cache_the_newest_answer_is_preempted_and_goes_on_later(family, monkeypatch):
-    model, inputs = shrunken.build(family)
-    late = {"attention_mask": torch.ones_like(inputs["input_ids"][:1])} | inputs if family != "llama" else text(9)[0]
-    first = {name: value.flip(1) for name, value in text(40)[0].items()}
-    reserve_decode_slots, preempted = batcher.Batcher.reserve_decode_slots, []
-    monkeypatch.setattr(batcher, "DECODE_RESERVE", 1)
+@pytest.mark.parametrize("family", ["internvl", "qwen3_vl", "gemma3"])
+def test_a_picture_is_read_once_and_told_from_another(family, rig):
+    model, inputs = with_picture(family)
+    engine, answers = checked_answers(model, [*text(9), inputs, other_picture(inputs), inputs])
+    assert (engine.notes, len(answers.batched)) == ([], 4)
+    *_, other, again = answers.sequences
+    assert other.cached_tokens == 0 < again.head <= again.cached_tokens
+
+
+def test_pictures_that_cannot_be_batched_do_not_end_batching(rig):
+    model, inputs = with_picture("mllama")
+    engine, answers = checked_answers(model, [inputs, *text(5, 9)])
+    assert "requests with pictures one at a time" in engine.notes[0].message
+    assert answers.batched == {1, 2}
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_in_a_full_kv_cache_the_newest_answer_is_preempted_and_goes_on_later(family, rig, monkeypatch):
+    preempt, midway = scheduler.Scheduler._preempt, []
+    monkeypatch.setattr(scheduler, "DECODE_RESERVE", 1)
     monkeypatch.setattr(
-        batcher.Batcher,
-        "reserve_decode_slots",
-        lambda self: preempted.append(reserve_decode_slots(self)) or preempted[-1],
+        scheduler.Scheduler,
+        "_preempt",
+        lambda self, entry: midway.append(not entry.sequence.done) or preempt(self, entry),
     )
-    assert_answers_as_generate(
-        model, [first, late, late], monkeypatch, 45 + late["input_ids"].shape[1], kv_cache_contexts=1
+    checked_answers(shrunken.build(family, "text")[0], text(30, 29, 12), context=64, contexts=1)
+    assert any(midway)
+
+
+@pytest.mark.parametrize(("family", "why"), [("bart", "padding a sequence"), ("xlstm", "a cache of its own kind")])
+def test_one_at_a_time_with_a_note(family, why, rig):
+    engine, _ = checked_answers(shrunken.build(family, "text")[0], text(3, 9))
+    assert "one request at a time, because" in engine.notes[0].message
+    assert why in engine.notes[0].message
+
+
+def test_a_sequence_goes_on_alone_from_where_it_would_change_the_others(rig):
+    """Beyond `floor_scale` tokens, Llama 4 scales its queries by the length of the cache, which includes padding."""
+    model = shrunken.build("llama4_text", floor_scale=40, attn_scale=1.0)[0]
+    engine, answers = checked_answers(model, text(5, 30, 9, 60))
+    assert "requests of over 32 tokens one at a time" in engine.notes[0].message
+    assert answers.batched == {0, 1, 2}
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 0.002), (torch.float16, 0.02), (torch.bfloat16, 0.1)])
+def test_the_trial_notices_an_error_just_beyond_rounding(dtype, error, rig):
+    def skew_batches(module, args, logits):
+        return logits * (1 + error) if len(logits) > 1 else logits
+
+    sound, skewed = (tiny.tiny_model(num_hidden_layers=2).to(dtype) for _ in range(2))
+    skewed.lm_head.register_forward_hook(skew_batches)
+    assert [engine_of(model).loop.batching is not None for model in (sound, skewed)] == [True, False]
+
+
+def test_a_checkpoint_with_its_cache_turned_off_batches(rig):
+    assert engine_of(tiny.tiny_model(num_hidden_layers=2, use_cache=False)).notes == []
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_chosen_attention_holds_in_a_batch(attention, llama_folder, monkeypatch):
+    engine = TinyEngine.load(llama_folder, attention=attention, gpus=None)
+    sdpa, rows = torch.nn.functional.scaled_dot_product_attention, set()
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda query, *args, **kwargs: rows.add(len(query)) or sdpa(query, *args, **kwargs),
     )
-    assert any(sequence.num_generated for sequences in preempted for sequence in sequences)
+    assert len(engine.answer(text(5, 5), staggered=False).batched) == 2
+    assert rows == ({2} if attention == "sdpa" else set())
 
 
-@pytest.mark.parametrize("family", ["mamba2", "lfm2", "bloom", "gpt_oss"])
-def test_one_at_a_time_with_a_note(family, monkeypatch):
-    notes, _, _ = assert_answers_as_generate(shrunken.build(family, "text")[0], text(3, 9), monkeypatch)
-    assert "one request at a time" in notes[0].message
-
-
-@pytest.mark.parametrize(
-    ("family", "batches"), [("llava", True), ("qwen2_5_vl", True), ("gemma3", False), ("qwen3_vl", False)]
-)
-def test_with_pictures(family, batches, monkeypatch):
-    model, inputs = shrunken.build(family)
-    inputs = {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
-    notes, sequences, _ = assert_answers_as_generate(model, [*text(4), inputs, *text(9), inputs], monkeypatch)
-    assert (not notes, sequences[-1].cached_tokens > 4) == (batches, batches)
-
-
-@given(st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=2, max_size=8), st.booleans()), max_size=30))
-def test_a_slot_is_never_given_away_while_in_use(requests):
-    table, contents, running = SlotManager(16), {}, []
-    for tokens, others_end in requests:
-        while others_end and running:
-            table.cache_prefix(prefix := running.pop())
-            table.release(prefix.slots)
-        shared = table.match_prefix(tokens, ()).slots
-        slots = table.allocate(shared, len(tokens))
-        assert slots is not None or running
-        if slots is not None:
-            contents |= {slots[index]: tokens[: index + 1] for index in range(len(shared), len(tokens))}
-            running.append(PrefixEntry(np.array(tokens), slots, ImageSpan()))
-        for prefix in running:
-            assert [contents[slot] for slot in prefix.slots] == [
-                list(prefix.tokens[: n + 1]) for n in range(len(prefix.slots))
-            ]
-
-
-@pytest.mark.parametrize("place", [0, 1, 2])
+@pytest.mark.parametrize(("family", "place"), [("llama", 0), ("llama", 2), ("lfm2", 1)])
 @pytest.mark.parametrize(("token", "cause"), [(99, "non-finite"), (999, "token-range")])
-@torch.no_grad()
-def test_a_bad_sequence_fails_alone(place, token, cause):
-    model, prompts, events = tiny.tiny_model(), text(3, 9, 5), [[], [], []]
-    model.generation_config.eos_token_id = None
-    expected = [model.generate(**inputs, max_new_tokens=5, do_sample=False)[0].tolist() for inputs in prompts]
+def test_a_bad_sequence_fails_alone(family, place, token, cause, rig):
+    model, prompts, events = shrunken.build(family, "text")[0], text(5, 9, 5), [[], [], []]
+    expected = [logits.argmax(-1).tolist() for logits in reference(model, prompts, 4)]
     model.model.embed_tokens.register_forward_hook(
         lambda _, ids, rows: rows.masked_fill(ids[0][..., None] == 99, torch.nan)
     )
-    prompts[place] = {"input_ids": torch.tensor([[5, token, 6]])}
-    request = Request((Message.of("user", ""),), SamplingParams(5))
-    sequences = [
-        Sequence(request, Prompt(inputs), INPUT_PROCESSOR, None, 128, seen.append)
-        for inputs, seen in zip(prompts, events, strict=True)
-    ]
-    with spanwise.simulate("2xA40", ["peer-zeros"]):
-        scheduler = Scheduler(spanwise.place(model, "all"), plan_of(128), 4, print, partial(failure_of, debug=False))
-        scheduler.waiting.extend(sequences)
-        while scheduler.busy:
-            scheduler.step()
+    prompts[place] = as_inputs([*prompts[1]["input_ids"][0, :3].tolist(), token, 6])
+    sequences = [sequence_of(inputs, 4, seen.append) for inputs, seen in zip(prompts, events, strict=True)]
+    loop = engine_of(model).loop
+    for sequence in sequences:
+        loop.add(sequence)
+    while loop.busy:
+        loop.step()
     assert events[place][-1].findings[0].cause == cause
-    assert [each.tokens == tokens for each, tokens in zip(sequences, expected, strict=True)] == [
-        n != place for n in range(3)
-    ]
-
-
-def test_a_request_that_has_to_wait_leaves_the_prefix_cache_alone():
-    table, nothing = SlotManager(10), np.array([], dtype=np.int64)
-    table.cache_prefix(PrefixEntry(np.arange(4), finished := table.allocate(nothing, 4), ImageSpan()))
-    table.release(finished)
-    table.allocate(nothing, 5)
-    assert table.allocate(nothing, 6) is None
-    assert len(table.match_prefix([0, 1, 2, 3, 4], ()).slots) == 4
-    assert len(table.allocate(nothing, 5)) == 5
+    right = [each.tokens[-4:] == tokens for each, tokens in zip(sequences, expected, strict=True)]
+    assert right == [number != place for number in range(3)]

@@ -6,9 +6,11 @@ import os
 import threading
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from spanwise.batch.provenance import provenance_of, settings_of
 from spanwise.batch.python_rows import checked_settings, row_from
 from spanwise.batch.results import record_of
 from spanwise.batch.runner import outcomes
@@ -32,8 +34,8 @@ class Engine:
     ) -> None:
         template = find_template(os.fspath(chat_template)) if chat_template else None
         load_options = LoadOptions.of(**{"images": BATCHING_IMAGES} | options)
-        config = EngineConfig.for_batching(os.fspath(name_or_path), load_options, template)
-        self._client: InProcessClient | None = InProcessClient(config, _log.warning)
+        self._config = EngineConfig.for_batching(os.fspath(name_or_path), load_options, template)
+        self._client: InProcessClient | None = InProcessClient(self._config, _log.warning)
         self._one_call_at_a_time = threading.Lock()
 
     def generate(self, rows: Iterable[str | Mapping[str, Any]], **settings: Any) -> list[dict[str, Any]]:
@@ -50,8 +52,11 @@ class Engine:
                 raise refusal("usage", "this engine is closed.")
             settings = checked_settings(settings, self._client.wait_until_ready())
             numbered = [row_from(number, row, settings) for number, row in enumerate(rows, 1)]
+            provenance = provenance_of(
+                self._config, self._client.fingerprint, settings_of(self._config, SamplingParams()) | settings
+            )
             with closing(outcomes(self._client, numbered, SamplingParams(), Path())) as answers:
-                records = [record_of(row, outcome) for row, outcome in answers]
+                records = [record_of(row, outcome | deepcopy(provenance)) for row, outcome in answers]
         return sorted(records, key=lambda record: record["line"])
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from spanwise.batch.provenance import check_model, check_settings, settings_of
+from spanwise.batch.provenance import check_model, check_settings, provenance_of, settings_of
 from spanwise.batch.results import Results
 from spanwise.batch.rows import Row, read_rows
 from spanwise.batch.runner import outcomes
@@ -60,7 +60,7 @@ def _answer_the_rest(batch: BatchConfig, config: EngineConfig, rows: list[Row], 
         engine.wait_until_ready()
         if batch.retry_errors:
             results.drop_errors()
-        provenance = {"model": config.model, "fingerprint": fingerprint, "settings": settings}
+        provenance = provenance_of(config, fingerprint, settings)
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
             task = bar.add_task("Answering", total=len(rows), completed=len(done))
             for row, outcome in outcomes(engine, left, batch.sampling, Path(batch.source).expanduser().parent):

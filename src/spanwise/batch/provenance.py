@@ -12,6 +12,10 @@ from spanwise.findings import SpanwiseError, refusal
 Record = dict[str, Any]
 
 
+def provenance_of(config: EngineConfig, fingerprint: str, settings: dict[str, Any]) -> Record:
+    return {"model": config.model, "fingerprint": fingerprint, "settings": settings}
+
+
 def settings_of(config: EngineConfig, sampling: SamplingParams) -> dict[str, Any]:
     """The flags that change answers and aren't at their defaults, as JSON has them."""
     values = [

@@ -25,7 +25,14 @@ from spanwise.config import DTYPES, LoadOptions
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
 from spanwise.utils.versions import DTYPE_ARGUMENT, installed
 
-_LIMIT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length", "seq_length")
+_LIMIT_NAMES = (
+    "max_position_embeddings",
+    "n_positions",
+    "max_target_positions",
+    "max_seq_len",
+    "max_sequence_length",
+    "seq_length",
+)
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,12 @@ from spanwise.distributed.microbatch import (
     unpack,
 )
 from spanwise.distributed.remote_cache import RemoteCaches
-from spanwise.engine.batching.attention import current_metadata
-from spanwise.engine.batching.executor import Around, Executor, Result
+from spanwise.engine.cache.views import current_view
+from spanwise.engine.runners.executor import Executor, Result
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.planning.blocks import place_of
 from spanwise.planning.pipeline import OTHER_RANK
-from spanwise.planning.plan import DeviceMap
+from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import MethodHook
 from spanwise.utils.scoped import scoped_value
 
@@ -44,7 +44,8 @@ _yield_turn: ContextVar[Callable[[], None]] = ContextVar("yield_turn", default=l
 class PipelineExecutor(Executor):
     """Runs each step in a thread of its own, which pauses while its microbatch is away. One thread runs at a time."""
 
-    def __init__(self, depth: int, send: Callable[[Microbatch], None]) -> None:
+    def __init__(self, plan: Plan, depth: int, send: Callable[[Microbatch], None]) -> None:
+        super().__init__(plan)
         self.depth, self._send = depth, send
         self._threads = ThreadPoolExecutor(depth)
         self._in_flight: deque[Future[Microbatch]] = deque()
@@ -54,12 +55,12 @@ class PipelineExecutor(Executor):
         self._calls: list[tuple[BlockCall, set[int]]] = []  # not sent yet, each with the results that it uses
         self._last_local_call: Any = None  # the shape of its hidden state, and the `TensorSpec`s of its result
 
-    def attach(self, model: Any, stack: Sequence[str], device_map: DeviceMap) -> None:
+    def attach(self, model: Any, stack: Sequence[str]) -> None:
         """Hook the model's blocks. `stack` names those that are divided among the ranks."""
         for module in model.modules():
             if getattr(module, "generation_config", None):
                 module.generation_config.cache_implementation = None  # only a dynamic cache can be split among ranks
-        local_blocks = sum(place_of(name, device_map) != OTHER_RANK for name in stack)
+        local_blocks = sum(place_of(name, self.plan.device_map) != OTHER_RANK for name in stack)
         self._device = model.forward.device
         self._remote_caches = RemoteCaches(local_blocks, self._numbers, self._released.append)
         for layer, name in enumerate(stack):
@@ -69,7 +70,7 @@ class PipelineExecutor(Executor):
             else:
                 _RemoteBlockHook(block, self, name, layer, is_last=layer == len(stack) - 1)
 
-    def start(self, work: Callable[[], Result], around: Around) -> Callable[[], Result]:
+    def start(self, work: Callable[[], Result]) -> Callable[[], Result]:
         paused, resumed = threading.Event(), threading.Event()
 
         def yield_turn() -> None:
@@ -84,17 +85,18 @@ class PipelineExecutor(Executor):
                 paused.set()
 
         def finish() -> Result:
-            with around():
-                resumed.set()
-                return outcome.result()
+            resumed.set()
+            return outcome.result()
 
-        with around():
-            outcome = self._threads.submit(run)
-            paused.wait()
+        outcome = self._threads.submit(run)
+        paused.wait()
         return finish
 
     def collective_rpc(self, rpc: Callable[..., Result], *args: Any) -> list[Result]:
-        return self._send_microbatch(set(), (rpc, *args)).result().rpc_results
+        returned = self._send_microbatch(set(), (rpc, *args)).result()
+        if returned.failure:
+            raise SpanwiseError(*returned.failure)
+        return [rpc(self.plan, *args), *returned.rpc_results]
 
     def on_returned(self, microbatch: Microbatch) -> None:
         self._in_flight.popleft().set_result(microbatch)
@@ -113,7 +115,7 @@ class PipelineExecutor(Executor):
             return made[-1]
 
         for value in (*args, *kwargs.values()):
-            if isinstance(value, Cache):
+            if isinstance(value, Cache) and value is not current_view.get():
                 self._remote_caches.note_use(value, layer)
         (before, spec), now = self._last_local_call, _hidden_shape(args, kwargs)
         spec = map_arguments(
@@ -121,9 +123,7 @@ class PipelineExecutor(Executor):
         )
         result = map_arguments(spec, TensorSpec, defer)
         args, kwargs = map_arguments((args, kwargs), DeferredTensor, refer)
-        self._calls.append(
-            (BlockCall(block, args, kwargs, current_metadata.get(None), spec, [p.number for p in made]), used)
-        )
+        self._calls.append((BlockCall(block, args, kwargs, current_view.get(), spec, [p.number for p in made]), used))
         if not is_last:
             return result
         self._last_local_call = None
@@ -173,7 +173,7 @@ class _RemoteBlockHook(MethodHook):
 
         A batched step checks only the last block, to save time.
         """
-        if (self._is_last or current_metadata.get(None) is None) and _settings_of(self.module) != self._settings:
+        if (self._is_last or current_view.get() is None) and _settings_of(self.module) != self._settings:
             raise refusal("split-block", f"its code changes the settings of {self._name} as it runs")
         return self._executor.call(self._name, self._layer, args, kwargs, self._is_last)
 

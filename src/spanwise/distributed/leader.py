@@ -14,7 +14,6 @@ from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Failed, Progress
-from spanwise.engine.scheduler import Scheduler
 from spanwise.findings import Finding, findings_of
 from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
@@ -28,9 +27,6 @@ class Leader(EngineCore):
         self._checkpoint, self._ranks = join(config, self._notify)
         self._followers = range(1, len(self._ranks))
         self._loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # the numbers of the ranks that have
-        self._executor: PipelineExecutor = PipelineExecutor(
-            len(self._ranks), lambda microbatch: self._transport.send(1, microbatch)
-        )
         peers = {number: name_of(number, self._ranks) for number in self._followers}
         self._transport = Transport(peers, self._deliver, lambda finding: self._deliver(Failed((finding,), lost=True)))
 
@@ -53,14 +49,15 @@ class Leader(EngineCore):
             self._transport.send(number, Assignment(plan_for_rank(whole.plan, gpus_by_rank, number), machine))
         return Loader(self._checkpoint, plan_for_rank(whole.plan, gpus_by_rank, 0), whole.needs)
 
-    def _start_scheduler(self, loader: Loader, model: Any) -> Scheduler:
-        self._executor.attach(model, loader.needs.stack_names, loader.plan.device_map)
+    def _start_executor(self, loader: Loader, model: Any) -> PipelineExecutor:
+        self._executor = PipelineExecutor(
+            loader.plan, len(self._ranks), lambda microbatch: self._transport.send(1, microbatch)
+        )
+        self._executor.attach(model, loader.needs.stack_names)
         for _ in self._followers:
             self._loaded.get()
-        scheduler = super()._start_scheduler(loader, model)
-        if self._input_processor.takes_images or not scheduler.batches:  # a picture may end the batching
-            check_cache_across_stages(model, loader.checkpoint.name, scheduler.served_context)
-        return scheduler
+        check_cache_across_stages(model, self._input_processor.example, loader.checkpoint.name, loader.plan.context)
+        return self._executor
 
     def _deliver(self, message: Microbatch | Failed | int) -> None:
         if isinstance(message, Microbatch):

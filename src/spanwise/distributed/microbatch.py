@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.engine.batching.attention import AttentionMetadata
+from spanwise.engine.cache.views import CacheView
 from spanwise.findings import Finding
 from spanwise.utils.nested import map_leaves
 
@@ -37,7 +37,7 @@ class BlockCall:
     block: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    metadata: AttentionMetadata | None
+    view: CacheView | None  # of the KV cache, in a batched step
     spec: Any  # the result that rank 0 expects, with a `TensorSpec` for each tensor
     results: list[int]  # those tensors' numbers
     needed_later: frozenset[int] = frozenset()  # results that a later call, or rank 0, will use

@@ -11,7 +11,8 @@ from torch import nn
 from transformers import Cache, DynamicCache
 
 from spanwise.distributed.microbatch import pack
-from spanwise.engine.batching.attention import KVCache
+from spanwise.engine.cache.kv_cache import KVCache
+from spanwise.engine.cache.views import CacheView
 from spanwise.findings import refusal
 from spanwise.planning.tracing.split_points import kind_of_layer
 
@@ -32,7 +33,7 @@ class RemoteCaches:
 
     def placeholder_for(self, value: Any) -> tuple[int, bytes] | None:
         """What is sent in place of a cache: its number, and an empty copy to start from. None for any other value."""
-        if isinstance(value, KVCache | Cache | UserDict):
+        if isinstance(value, KVCache | Cache | UserDict) and not isinstance(value, CacheView):
             remote = self._remote_cache(value)
             return remote.number, remote.empty
         if isinstance(value, nn.Module):
@@ -66,7 +67,7 @@ class RemoteCaches:
         if isinstance(value, UserDict):  # in which blocks leave keys and values for later ones
             return value
         if isinstance(value, KVCache):
-            return KVCache(value.size, value.windows)
+            return KVCache(value.spec, value.size)
         if type(value) is not DynamicCache:
             raise refusal("split-block", f"it has a cache of its own kind, {type(value).__name__}")
         if not hasattr(value, "layers"):  # transformers 4

@@ -1,7 +1,6 @@
 """A follower's part in a microbatch: it makes the calls of its own blocks."""
 
 from collections import ChainMap
-from contextlib import ExitStack
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +15,7 @@ from spanwise.distributed.microbatch import (
     pack,
     unpack,
 )
-from spanwise.engine.batching.attention import current_metadata
-from spanwise.engine.batching.model_runner import using_packed_attention
+from spanwise.engine.cache.views import current_view, hook_blocks
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded
@@ -30,6 +28,7 @@ class Stage:
         self._model, self._plan = model, plan
         self._blocks = {name: model.get_submodule(name) for allocation in plan.gpus for name in allocation.blocks}
         self._kept: dict[int, Any] = {}  # results and KV caches, until rank 0 releases them
+        hook_blocks(model)
 
     def serve(self, microbatch: Microbatch) -> None:
         for number in microbatch.released:
@@ -61,10 +60,7 @@ class Stage:
 
     def _call_block(self, call: BlockCall, known: ChainMap[int, Tensor]) -> dict[int, Tensor]:
         args, kwargs = map_arguments((call.args, call.kwargs), ResultRef, lambda ref: known[ref.number])
-        with ExitStack() as stack:
-            if call.metadata:
-                stack.enter_context(scoped_value(current_metadata, call.metadata))
-                stack.enter_context(using_packed_attention(self._model))
+        with scoped_value(current_view, call.view):
             result = self._blocks[call.block].forward(*args, **kwargs)  # its PyTorch hooks have run on rank 0
         if map_arguments(result, Tensor, TensorSpec.of) != call.spec:
             raise refusal("split-block", f"the result of {call.block} isn't like those of the blocks before it")

@@ -1,34 +1,37 @@
 """The engine without its process: loads the model, takes requests, and runs steps."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 
 from spanwise.checkpoint.fingerprint import digest_of
-from spanwise.engine.batching.executor import Executor
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Accepted, Event, Failed, Fingerprint, ModelInfo, Progress
-from spanwise.engine.failures import failure_of, is_fatal
-from spanwise.engine.input_processor import InputProcessor, Prompt
+from spanwise.engine.failures import failure_of
+from spanwise.engine.input_processor import InputProcessor
+from spanwise.engine.loop import EngineLoop
+from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import Request
-from spanwise.engine.scheduler import Scheduler
+from spanwise.engine.runners.executor import Executor
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, refusal
 from spanwise.patches import loading_progress
 from spanwise.runtime.loader import Loader
-from spanwise.utils.units import counted
+from spanwise.utils.units import MiB, counted
+
+WAITING_PIXELS = 512 * MiB  # the pictures of further waiting requests are processed again when their turn comes
 
 
 class EngineCore:
-    """Runs a model in this one process. A pipeline's `Leader` replaces its executor, and how it plans and starts."""
+    """Runs a model in this one process. A pipeline's `Leader` replaces how it plans, and its executor."""
 
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         """`notify` gets the findings and events that are about the engine as a whole."""
         self._config, self._notify = config, notify
-        self._executor = Executor()
+        self._with_pixels: weakref.WeakSet[Prompt] = weakref.WeakSet()
         self._last_input: tuple[Any, Prompt | Failed] | None = None
 
     @torch.no_grad()
@@ -51,13 +54,16 @@ class EngineCore:
         if checkpoint.family:
             checkpoint.family.prepare(model)
         self._generation_config = getattr(model, "generation_config", None)
-        self.scheduler = self._start_scheduler(loader, model)
+        contexts = self._config.kv_cache_contexts
+        notify = self._notify if contexts > 1 else lambda finding: None  # a single chat needs no news of batching
+        executor = self._start_executor(loader, model)
+        self.loop = EngineLoop(model, inputs.example, contexts, executor, notify, self._config.debug)
 
         places, rank = ", ".join(map(str, dict.fromkeys(plan.device_map.values()))), self._config.rank
         where = f"in {rank.count} stages" if rank else "on the CPU" if places == "cpu" else f"on GPU {places}"
         return ModelInfo(
             placement=f"{plan.dtype} {where}",
-            served_context=self.scheduler.served_context,
+            served_context=self.loop.served_context,
             max_images=plan.images * inputs.takes_images,
             has_template=inputs.has_template,
             takes_tools=inputs.takes_tools,
@@ -65,7 +71,7 @@ class EngineCore:
 
     def add_request(self, request: Request, emit: Callable[[Event], None]) -> Sequence | None:
         """Tokenize a request and queue it, or emit why not. One thread may do this while another runs steps."""
-        served_context, prompt = self.scheduler.served_context, self._prompt_of(request)
+        served_context, prompt = self.loop.served_context, self._prompt_of(request)
         if isinstance(prompt, Failed):
             emit(prompt)
             return None
@@ -77,13 +83,12 @@ class EngineCore:
         emit(Accepted())
         for note in _notes_on(prompt, served_context):
             emit(note)
-        self.scheduler.waiting.append(sequence)
+        self.loop.add(sequence)
         return sequence
 
-    @torch.inference_mode()
     def step(self) -> None:
-        self.scheduler.step()
-        if not self.scheduler.busy:
+        self.loop.step()
+        if not self.loop.busy:
             self._last_input = None
 
     def _prompt_of(self, request: Request) -> Prompt | Failed:
@@ -92,9 +97,13 @@ class EngineCore:
         if (last := self._last_input) and last[0] == key:
             return last[1]
         try:
-            prompt: Prompt | Failed = self._input_processor.process(request, self.scheduler.served_context)
+            prompt: Prompt | Failed = self._input_processor.process(request, self.loop.served_context)
         except Exception as error:
             prompt = failure_of(error, self._config.debug)
+        if isinstance(prompt, Prompt) and prompt.image_digest:
+            self._with_pixels.add(prompt)
+            if sum(each.nbytes for each in self._with_pixels) > WAITING_PIXELS:
+                prompt.unload_pictures()
         self._last_input = key, prompt
         return prompt
 
@@ -102,11 +111,8 @@ class EngineCore:
         self._notify(Progress("planning"))
         return Loader.prepare(self._config.model, self._config.options)
 
-    def _start_scheduler(self, loader: Loader, model: Any) -> Scheduler:
-        contexts = self._config.kv_cache_contexts
-        notify = self._notify if contexts > 1 else lambda finding: None  # a single chat needs no news of batching
-        as_failure = partial(_failure_unless_fatal, debug=self._config.debug)
-        return Scheduler(model, loader.plan, contexts, notify, as_failure, self._executor)
+    def _start_executor(self, loader: Loader, model: Any) -> Executor:
+        return Executor(loader.plan)
 
 
 @contextmanager
@@ -116,12 +122,6 @@ def reporting_progress(notify: Callable[[Progress], None]) -> Iterator[None]:
     with loading_progress.applied(lambda loaded: notify(Progress("loading", loaded))):
         yield
     notify(Progress("checking", 1))
-
-
-def _failure_unless_fatal(error: Exception, debug: bool) -> Failed:
-    if is_fatal(error):
-        raise error
-    return failure_of(error, debug)
 
 
 def _notes_on(prompt: Prompt, served_context: int) -> list[Finding]:

@@ -2,11 +2,12 @@
 
 import queue
 from collections.abc import Callable
+from dataclasses import replace
 
 from spanwise.engine.client import Item
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import EngineCore
-from spanwise.engine.events import Event, Failed, ModelInfo
+from spanwise.engine.events import Event, Failed, Fingerprint, ModelInfo
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import Request
 from spanwise.findings import Finding, SpanwiseError
@@ -15,8 +16,17 @@ from spanwise.findings import Finding, SpanwiseError
 class InProcessClient:
     def __init__(self, config: EngineConfig, notify: Callable[[Finding], None]) -> None:
         self.failure: Failed | None = None  # set when the CUDA context is lost, which only a new process mends
-        self._core = EngineCore(config, lambda event: notify(event) if isinstance(event, Finding) else None)
+        digests: list[str] = []
+
+        def on_event(event: object) -> None:
+            if isinstance(event, Finding):
+                notify(event)
+            elif isinstance(event, Fingerprint):
+                digests.append(event.digest)
+
+        self._core = EngineCore(replace(config, reports_fingerprint=True), on_event)
         self._model_info = self._core.load()
+        [self.fingerprint] = digests
 
     def wait_until_ready(self) -> ModelInfo:
         if self.failure:

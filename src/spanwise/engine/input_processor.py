@@ -1,17 +1,20 @@
 """Turns a request into a model's inputs: applies the chat template, decodes the pictures, and tokenizes."""
 
+import hashlib
 import inspect
 import itertools
 import re
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.families.family import Family, Turn
 from spanwise.engine.images import decode_image
+from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import Message, Request
 from spanwise.engine.templates import BUILT_IN, Template
 from spanwise.findings import SpanwiseError, refusal, summary
@@ -21,31 +24,19 @@ _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
 _QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 
 
-@dataclass(frozen=True)
-class Prompt:
-    """The keyword arguments for the model, and how much of the conversation had to be left out of them."""
-
-    inputs: dict[str, Any]
-    dropped_turns: int = 0
-    dropped_images: int = 0
-
-    @property
-    def length(self) -> int:
-        return self.inputs["input_ids"].shape[-1]
-
-
 class InputProcessor:
     def __init__(self, name: str, processor: Any, template: Template | None, family: Family | None = None) -> None:
         self.name, self.processor, self.template, self.family = name, processor, template, family
         self.tokenizer = tokenizer_of(processor)
+        self._one_at_a_time = threading.Lock()  # a tokenizer's settings change with each call
         if family and template:
             raise refusal("usage", f"{name} builds its prompts with its own code, so --chat-template can't be used.")
         self._special = _special_token_pattern(processor, family.placeholders if family else ())
         own = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
         self.has_template = bool(family or template or own)
         self.takes_tools = not family and "tools" in str(template.jinja if template else own)
-        if self.has_template:
-            self.encode([Message.of("user", "Hello")])  # a template that doesn't work is reported before loading
+        # A text prompt's inputs. With this, a template that doesn't work is reported before loading.
+        self.example = self.encode([Message.of("user", "Hello")]).inputs if self.has_template else {}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, template: Template | None) -> "InputProcessor":
@@ -71,6 +62,14 @@ class InputProcessor:
         return self.template.stop if self.template else self.family.stop if self.family else ()
 
     def process(self, request: Request, served_context: int) -> Prompt:
+        """Any thread may call this."""
+        with self._one_at_a_time:
+            prompt = self._process(request, served_context)
+        if prompt.image_digest:
+            prompt.reload = lambda: self.process(request, served_context).inputs
+        return prompt
+
+    def _process(self, request: Request, served_context: int) -> Prompt:
         if isinstance(request.prompt, str):
             self._check_start_fits(request.prompt, served_context)
             prompt = self._encode_text(request.prompt)
@@ -128,7 +127,8 @@ class InputProcessor:
         images = [decode_image(image) for message in messages for image in message.images]
         if images and not self.takes_images:
             raise refusal("image", f"{self.name} is a text model, and takes no images.")
-        text = self._render(messages, escape(dict(arguments or {})))
+        arguments = escape(dict(arguments or {}))
+        text = self._render(messages, arguments)
         self._check_start_fits(text, served_context)
         bos = self.tokenizer.bos_token
         if self.template and self.template.add_special_tokens:
@@ -140,7 +140,11 @@ class InputProcessor:
             inputs = self.processor(text=[text], **content, add_special_tokens=add_special_tokens, return_tensors="pt")
         if not self.takes_images:
             inputs.pop("token_type_ids", None)
-        return Prompt(dict(inputs))
+        prompt = Prompt(dict(inputs), image_digest=_digest_of(messages))
+        with suppress(SpanwiseError):
+            opening = text.removeprefix(self._render(messages, {**arguments, "add_generation_prompt": False}))
+            prompt.turn_end = 0 if opening == text else prompt.length - len(self.tokenizer.tokenize(opening))
+        return prompt
 
     def _reserved_names(self) -> set[str]:
         """The arguments that a request may not set, because they would replace the template or change how it is
@@ -179,9 +183,8 @@ class InputProcessor:
         return (self.processor if in_parts else self.tokenizer).apply_chat_template(
             chat,
             chat_template=self.template.jinja if self.template else None,
-            add_generation_prompt=True,
             tokenize=False,
-            **arguments,
+            **{"add_generation_prompt": True} | arguments,
         )
 
     def _content(self, message: Message, in_parts: bool) -> Any:
@@ -192,6 +195,10 @@ class InputProcessor:
         return [
             {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
         ]
+
+
+def _digest_of(messages: Sequence[Message]) -> bytes:
+    return b"".join(hashlib.sha256(image).digest() for message in messages for image in message.images)
 
 
 def _too_long(count: str, served_context: int) -> SpanwiseError:
@@ -233,7 +240,7 @@ def _by_family(family: Family, messages: list[Message]) -> Prompt:
             turns[-1] = Turn(turns[-1].parts + parts)
     if len(turns) % 2 == 0:
         raise refusal("chat-template", "the last message must be the user's.")
-    return Prompt(family.encode(system or None, turns), dropped_images=dropped)
+    return Prompt(family.encode(system or None, turns), dropped_images=dropped, image_digest=_digest_of(messages))
 
 
 def _special_token_pattern(processor: Any, placeholders: tuple[str, ...]) -> re.Pattern[str]:

@@ -31,7 +31,7 @@ class SamplingState:
         self.top_k, self.top_p, self.min_p = setting("top_k", 0), setting("top_p", 1.0), setting("min_p", 0.0)
         self.repetition_penalty = setting("repetition_penalty", 1.0)
         self.generated: Counter[int] = Counter()
-        self._prompt = np.unique(prompt)
+        self._prompt = np.unique(np.asarray(prompt, np.int64))
         self._generator: torch.Generator | None = None
 
     def repeats(self) -> np.ndarray:

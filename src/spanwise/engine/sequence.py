@@ -5,7 +5,8 @@ from typing import Any, Literal
 
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.events import Event, Failed, Finished, Logprob, TokenDelta
-from spanwise.engine.input_processor import InputProcessor, Prompt
+from spanwise.engine.input_processor import InputProcessor
+from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import Request
 from spanwise.engine.sampler import Sample, SamplingState
 from spanwise.findings import refusal
@@ -24,11 +25,14 @@ class Sequence:
         emit: Callable[[Event], None],
     ) -> None:
         """`emit` sends an event to the client."""
-        self.request, self.prompt, self.emit = request, prompt, emit
+        self.prompt, self.emit = prompt, emit
         self.tokens: list[int] = prompt.inputs["input_ids"][0].tolist()
         self.max_new_tokens = min(request.sampling.max_new_tokens or served_context, served_context - prompt.length)
         self.sampling = SamplingState(request.sampling, generation_config, self.tokens)
         self.cached_tokens = 0
+        self.head = 0  # how many of the first tokens must be read in one step, as those up to a picture's end must
+        self.position_shift: tuple[int, ...] = ()  # of later tokens, if a picture has fewer positions than tokens
+        self.runs_alone = False
         self.failed = False
         self.done = False
         self._tokenizer = tokenizer = input_processor.tokenizer
@@ -63,15 +67,16 @@ class Sequence:
         if token in self._end_tokens or self._detokenizer.stopped:
             self._finish("stop")
         elif self.num_generated == self.max_new_tokens:
-            self._finish("length" if self.max_new_tokens == self.request.sampling.max_new_tokens else "context")
+            self._finish("length" if self.max_new_tokens == self.sampling.params.max_new_tokens else "context")
 
     def cancel(self) -> None:
         """Any thread may call this."""
         self.done = True
 
     def fail(self, failure: Failed) -> None:
+        if not self.done:
+            self.emit(failure)
         self.done = self.failed = True
-        self.emit(failure)
 
     def _finish(self, reason: Literal["stop", "length", "context"]) -> None:
         if rest := self._detokenizer.finish():

@@ -57,7 +57,7 @@ class Worker:
         threading.Thread(target=self._receive_requests, daemon=True).start()
         while True:
             self._request_arrived.clear()
-            if self._core.scheduler.busy:
+            if self._core.loop.busy:
                 self._core.step()
             else:
                 self._request_arrived.wait(1)
@@ -77,6 +77,6 @@ class Worker:
         """A batch's token deltas wait for the heartbeat that ends their step, so that the client wakes only once."""
         with self._sending:
             self._outbox.append((request_id, event))
-            if not (isinstance(event, TokenDelta) and self._core.scheduler.batches):
+            if not isinstance(event, TokenDelta) or self._core.loop.is_alone:
                 self._channel.send(self._outbox)
                 self._outbox = []

@@ -1,7 +1,7 @@
 """Lays a model's blocks out over given GPUs, at a given context."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from spanwise.config import LoadOptions
 from spanwise.hardware.gpus import Gpu
@@ -84,6 +84,10 @@ class PlacementProblem:
                 GpuAllocation(gpu.index, gpu.name, own_weights, usage.cache, needs.peak(usage), *capacity, names)
             )
         return Layout(dict(device_map), tuple(allocations), on_cpu, tuple(sorted(caveats)))
+
+    def with_longest_activations(self, layout: Layout, longest: int) -> Layout:
+        pairs = zip(layout.allocations, self.measure(layout.device_map, longest).allocations, strict=True)
+        return replace(layout, allocations=tuple(replace(own, longest_activations=at.activations) for own, at in pairs))
 
     def longest_context(self, fitting: int, limit: int, device_map: DeviceMap | None = None) -> int:
         """Search for the longest context up to `limit` that fits, starting from `fitting`, which does."""

@@ -23,6 +23,7 @@ class GpuAllocation:
     available: int
     reserve: int
     blocks: tuple[str, ...]
+    longest_activations: int | None = None  # at the plan's `longest_context`
 
     @property
     def needed(self) -> int:

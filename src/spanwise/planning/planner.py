@@ -50,6 +50,8 @@ class Planner:
         if longest and longest > self._planned_context and not self._keeps_split(problem) and problem.gpus:
             # Take the split that also holds the longest context.
             layout = problem.measure(problem.lay_out(longest).device_map, self._planned_context)
+        if longest and problem.gpus:
+            layout = problem.with_longest_activations(layout, longest)
         if problem.gpus or self._options.device_map is None:
             self._findings += check_kernels(self._machine, problem.gpus, self._options)
         self._findings += check_layout(self._checkpoint, problem, layout)

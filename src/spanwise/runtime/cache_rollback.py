@@ -11,6 +11,13 @@ Rollback = Callable[[], None]
 _APPENDING_LAYERS = frozenset({"DynamicLayer", "DynamicSlidingWindowLayer"})
 
 
+class Reversible:
+    """A cache that knows how to undo a block's call itself."""
+
+    def rollback(self) -> Rollback | None:
+        raise NotImplementedError
+
+
 def layer_index(block: nn.Module) -> int | None:
     """The layer of a transformers cache that this block uses, if it uses exactly one."""
     indices = {index for module in block.modules() if isinstance(index := getattr(module, "layer_idx", None), int)}
@@ -19,6 +26,8 @@ def layer_index(block: nn.Module) -> int | None:
 
 def rollback_for(cache: Any, layer: int | None) -> Rollback | None:
     """A function that restores `cache` to its present state. None for any object that isn't known to allow that."""
+    if isinstance(cache, Reversible):
+        return cache.rollback()
     if type(cache).__name__ != "DynamicCache" or layer is None:
         return None
     if not hasattr(cache, "layers"):  # transformers 4 keeps lists of tensors

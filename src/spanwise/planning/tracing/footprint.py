@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
+SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
+
 
 @dataclass(frozen=True)
 class MemoryUse:
@@ -14,6 +16,7 @@ class MemoryUse:
     on_main_gpu: int = 0  # what the non-block code holds on the main GPU meanwhile
     shared: int = 0  # the inputs that blocks share, of which each GPU gets a copy
     input_copy: int = 0  # the copy of a hidden state from the non-block code, which lasts as long as the original
+    state: int = 0  # the part of the cache that is a recurrent state
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,18 @@ class Footprint:
         return Footprint(
             both(self.non_block, other.non_block) or MemoryUse(), blocks, in_order, (*self.caveats, *other.caveats)
         )
+
+    def as_the_engine_reads_pictures(self, batch: int) -> "Footprint":
+        """The whole KV cache is there before, and a block copies its part into it.
+
+        The engine reads text in chunks, and has further sequences' states in the memory that this saves. A prompt with
+        pictures may need all its activations, so here those states are counted.
+        """
+        blocks = tuple(
+            use and replace(use, working=use.working + use.cache, cache=use.cache + use.state // batch * SPARE_STATES)
+            for use in self.blocks
+        )
+        return replace(self, blocks=blocks, in_order=False)
 
     def noting(self, caveat: str) -> "Footprint":
         return replace(self, caveats=(*self.caveats, caveat))

@@ -47,6 +47,8 @@ class MemoryProfiler:
         if key not in self._footprints:
             with quiet_libraries.held():
                 found = self._measure(context, capability)
+            if self._dummy_inputs.images:
+                found = found.as_the_engine_reads_pictures(self._checkpoint.options.batch)
             vocabulary = getattr(self._checkpoint.text_config, "vocab_size", None) or 0
             sampling = self._checkpoint.options.batch * 4 * vocabulary * _SAMPLING_COPIES
             non_block = replace(

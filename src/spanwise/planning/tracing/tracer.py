@@ -88,6 +88,9 @@ def _footprint(trace: AllocationTrace, calls: list[_Call], cache: Any, blocks: i
     for tensor in {id(tensor): tensor for tensor in leaves(cache, object_depth=3)}.values():
         if allocation := trace.allocation_of(tensor):
             cached[allocation] = min(cached[allocation] + tensor.nbytes, allocation.size)
+    layers = getattr(cache, "layers", ())
+    kept = [getattr(layer, kind, None) for layer in layers for kind in ("conv_states", "recurrent_states")]
+    states = {trace.allocation_of(tensor) for tensor in leaves(kept)}
     by_block = defaultdict(list)
     for allocation in trace.allocations:
         by_block[allocation.block].append(allocation)
@@ -108,7 +111,8 @@ def _footprint(trace: AllocationTrace, calls: list[_Call], cache: Any, blocks: i
         lasts = {allocation for allocation in own if allocation in cached or allocation.freed > horizon}
         lasting |= lasts
         working = peak(own) - sum(allocation.size for allocation in lasts)
-        use = inside[call.copy_of.start] if call.copy_of else MemoryUse(*cache_and_held(lasts - call.outputs), working)
+        measured = MemoryUse(*cache_and_held(lasts - call.outputs), working, state=cache_and_held(lasts & states)[0])
+        use = inside[call.copy_of.start] if call.copy_of else measured
         inside[call.start] = use
         output_cache, output_held = cache_and_held(lasts & call.outputs)
         # The caller may hold more than it passes.
@@ -123,6 +127,7 @@ def _footprint(trace: AllocationTrace, calls: list[_Call], cache: Any, blocks: i
             on_main_gpu=max(before.on_main_gpu, peak(by_block[None], call.start, call.stop)),
             shared=max(before.shared, peak(shared, call.start, call.stop)),
             input_copy=call.hidden if input_copy else 0,
+            state=before.state + use.state,
         )
 
     passing = {*by_block[None], *(allocation for call in calls for allocation in call.outputs)} - lasting

@@ -1,44 +1,42 @@
-"""Generates one answer at a time with the model's own `generate()`, for a model that can't be batched."""
+"""Generates one answer at a time with the model's own `generate()`, for a model or a request that can't be batched."""
 
-import math
+import itertools
 from typing import Any
 
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from spanwise.engine.events import TokenDelta
+from spanwise.engine.runners.recording import PLAIN_DECODING, forcing
 from spanwise.engine.sampler import sample
 from spanwise.engine.sequence import Sequence
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.utils.nested import map_leaves
 
-# The engine does all the sampling and stopping, as it does in a batch.
-PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
+_SIGN_OF_LIFE = 64  # tokens
 
 
 def model_inputs(model: Any, sequence: Sequence) -> dict[str, Any]:
-    return map_leaves(
-        sequence.prompt.inputs, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor
-    )
-
-
-def forcing(token: int, scores: torch.Tensor) -> torch.Tensor:
-    """Scores like these, from which `generate()` can choose only `token`."""
-    forced = torch.full_like(scores, -math.inf)
-    forced[0, token] = 0
-    return forced
+    inputs = sequence.prompt.with_pictures()
+    return map_leaves(inputs, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor)
 
 
 def generate_alone(model: Any, sequence: Sequence) -> None:
-    report = NanReport()
+    """A sequence that began in a batch first goes through the tokens that it has."""
+    report, positions = NanReport(), itertools.count(sequence.prompt.length)
 
     def choose(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        position = next(positions)
         if sequence.done:
             return scores
-        [chosen] = sample(scores, [sequence.sampling])
-        if chosen is None:
-            raise report.explain()
-        sequence.append(chosen)
-        return forcing(chosen.token, scores)
+        if position == len(sequence.tokens):
+            [chosen] = sample(scores, [sequence.sampling])
+            if chosen is None:
+                raise report.explain()
+            sequence.append(chosen)
+        elif position % _SIGN_OF_LIFE == 0:
+            sequence.emit(TokenDelta(""))
+        return forcing(sequence.tokens[position], scores)
 
     def is_done(input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         return input_ids.new_full((1,), sequence.done, dtype=torch.bool)

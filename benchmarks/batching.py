@@ -1,0 +1,76 @@
+"""Every architecture in the installed transformers, through the engine, compared with `generate()` on the CPU.
+
+    python -m benchmarks.batching [NAME ...] [--group text|vision] [--stages]
+
+The model is on three simulated GPUs with broken links, or with `--stages` in a pipeline of three or else two ranks,
+which are threads on the CPU. Requests join at different steps, and some share a prefix. An architecture batches if
+they shared steps, and none was answered alone. Exits 1 if any answers wrongly or crashes.
+"""
+
+import argparse
+import sys
+import tempfile
+import warnings
+from collections import Counter
+
+import torch
+import transformers
+
+import spanwise
+from spanwise.engine.scheduling import policy
+from support.engines import TinyEngine, context_for, saved
+from support.shrunken import GROUPS, reason
+from support.stages import InStages
+
+
+def in_stages(folder):
+    try:
+        return InStages(folder, 3, context=context_for(folder))
+    except spanwise.SpanwiseError:
+        return InStages(folder, 2, context=context_for(folder))
+
+
+def outcome(name, group, folder, start):
+    try:
+        prompts, expected = saved(name, folder, group)
+    except Exception as error:
+        return "not built", reason(error)
+    with spanwise.simulate("3xA40", ["peer-stale"]) as rig:
+        try:
+            engine = start(folder)
+        except spanwise.SpanwiseError as error:
+            return "refused", error.findings[0].message.replace(folder, name)
+        copies = engine.loop._depth  # each stage takes a share of the requests
+        answers, expected = engine.answer(prompts * copies), expected * copies
+        assert rig.peer_copies == 0, "a copy went straight from GPU to GPU"
+    assert [each.argmax(-1).tolist() for each in answers.logits] == [each.argmax(-1).tolist() for each in expected]
+    torch.testing.assert_close(answers.logits, expected, rtol=1e-3, atol=1e-3)
+    notes = " ".join(note.message for note in engine.notes)
+    return "batches" if answers.batched and not answers.alone else "one at a time", notes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help="model types, such as llama (default: all)")
+    parser.add_argument("--group", choices=("text", "vision"))
+    parser.add_argument("--stages", action="store_true")
+    options, counts = parser.parse_args(), Counter()
+    policy.PREFILL_CHUNK = policy.IDLE_PREFILL_CHUNK = 20  # so that these short prompts are read in parts too
+    for group in [options.group] if options.group else ("text", "vision"):
+        for name in [name for name in GROUPS[group] if name in options.names or not options.names]:
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    verdict, detail = outcome(name, group, folder, in_stages if options.stages else TinyEngine.load)
+                except Exception as error:
+                    verdict, detail = "FAILS", reason(error)
+            counts[group, verdict] += 1
+            print(f"{group} {name}: {verdict}{': ' if detail else ''}{detail}", flush=True)
+    print(*(f"{group} {verdict}: {count}" for (group, verdict), count in sorted(counts.items())), sep="\n")
+    return any(verdict == "FAILS" for _, verdict in counts)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    sys.exit(main())

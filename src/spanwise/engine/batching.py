@@ -1,0 +1,66 @@
+"""Sets batching up for a loaded model: the trial, the memory budget, and the KV cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from spanwise.engine.budget import Budget, Budgeter
+from spanwise.engine.cache.spec import Unbatchable
+from spanwise.engine.failures import is_fatal
+from spanwise.engine.prompt import Prompt
+from spanwise.engine.runners.executor import Executor
+from spanwise.engine.runners.model_runner import ModelRunner
+from spanwise.engine.runners.pictures import PictureRunner
+from spanwise.engine.runners.recording import language_model_of
+from spanwise.engine.runners.trial import LONG, Trial
+from spanwise.findings import summary
+from spanwise.utils.versions import TRANSFORMERS_5
+
+
+@dataclass(frozen=True)
+class Batching:
+    runner: ModelRunner
+    pictures: PictureRunner
+    budget: Budget
+    served_context: int
+    longest_sequence: int  # in a batch
+    is_causal: bool
+
+    def head_length(self, prompt: Prompt) -> int:
+        """How many of a prompt's first tokens must be read in one step. Others with that head can go on from it."""
+        pictures = self.pictures.head_length(prompt.inputs) if prompt.image_digest else 0
+        return pictures if self.budget.limits.chunks else max(pictures, prompt.length - self.is_causal)
+
+
+@torch.inference_mode()
+def start_batching(model: Any, example: dict[str, Any], contexts: int, executor: Executor) -> Batching:
+    """`example` has the inputs of a text prompt. The cache holds `contexts` full ones at most. Raises `Unbatchable`."""
+    if hasattr(model, "active_peft_config"):
+        raise Unbatchable("its adapter works on each prompt as a whole")
+    if language_model_of(model).config.is_encoder_decoder:
+        raise Unbatchable("it has an encoder")
+    if executor.plan.context <= len(LONG):
+        raise Unbatchable("its context is tiny")
+    _ask_for_dynamic_cache(model)
+    try:
+        trial = Trial(model, example, executor)
+        chunks, budgeter = trial.takes_chunks(), Budgeter(trial.runner, contexts)
+        longest = trial.longest_batched(budgeter.served_context)
+        budget = budgeter.divide(longest, chunks, reads_heads=bool(executor.plan.images) or not chunks)
+    except Exception as error:  # a model that isn't an ordinary decoder fails in any way
+        if isinstance(error, Unbatchable | torch.cuda.OutOfMemoryError) or is_fatal(error):
+            raise
+        raise Unbatchable(f"its code fails in a batch ({summary(error)})") from error
+    trial.runner.resize_cache(budget.size)
+    pictures = PictureRunner(trial.runner, trial.tolerance)
+    return Batching(trial.runner, pictures, budget, budgeter.served_context, longest, trial.is_causal)
+
+
+def _ask_for_dynamic_cache(model: Any) -> None:
+    """Training often leaves `use_cache` off in a checkpoint. In transformers 4, a window needs the cache named."""
+    for owner in (model, language_model_of(model)):
+        if settings := getattr(owner, "generation_config", None):
+            settings.use_cache = True
+            if TRANSFORMERS_5:
+                settings.cache_implementation = None

@@ -1,0 +1,26 @@
+"""How far apart two computations of the same logits are, and how far rounding alone may take them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOAT32_TOLERANCE = 1e-4
+_ROUNDINGS = 4  # in 16 bits, in units of the dtype's precision
+_NOISE_MARGIN = 2
+_LARGEST_NOISE = 4  # times the dtype's own tolerance. A larger difference isn't rounding
+
+
+def logits_error(actual: Tensor, expected: Tensor) -> float:
+    """The spread of the differences, as a share of the logits' own spread. NaN if either has NaN."""
+    actual, expected = (
+        each.cpu().float().clamp(min=-1e4).log_softmax(-1).clamp(min=-100) for each in (actual, expected)
+    )
+    return float(((actual - expected).std(-1) / expected.std(-1).clamp(min=1e-30)).max())
+
+
+def tolerance_for(model: Any, noise: float) -> float:
+    """`noise` is the error between two of the model's own ways to the same logits: with its cache, and without."""
+    quantized = any(weight.dtype.itemsize == 1 for weight in model.parameters())  # whose kernels compute in 16 bits
+    rounding = max(_ROUNDINGS * torch.finfo(torch.bfloat16 if quantized else model.dtype).eps, _FLOAT32_TOLERANCE)
+    return max(rounding, _NOISE_MARGIN * noise) if noise <= _LARGEST_NOISE * rounding else rounding

@@ -1,0 +1,115 @@
+"""Reads the head of a prompt, which has its pictures, by whatever road the model's own `generate()` takes.
+
+Its first forward pass is given a view of the KV cache. From its second come the positions of the tokens to follow.
+"""
+
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.engine.cache.spec import Unbatchable
+from spanwise.engine.cache.views import current_view, view_of
+from spanwise.engine.prompt import is_per_token
+from spanwise.engine.runners.agreement import logits_error
+from spanwise.engine.runners.convention import Shift, shift_of
+from spanwise.engine.runners.model_runner import ModelRunner
+from spanwise.engine.runners.recording import PLAIN_DECODING, force_next
+from spanwise.engine.runners.serial import model_inputs
+from spanwise.engine.scheduling.metadata import AttentionMetadata
+from spanwise.engine.scheduling.scheduler import Batch
+from spanwise.runtime.nan_tracker import NanReport
+from spanwise.utils.scoped import scoped_value
+
+_PLACEHOLDER_NAMES = ("image_token_id", "image_token_index", "img_context_token_id")
+_AFTER_PICTURE = 2  # tokens: one that closes it, and one of text
+_NEXT_TOKEN = 10  # an ordinary one, in any vocabulary
+
+
+class _SeenEnough(Exception):
+    pass
+
+
+@dataclass
+class _Seen:
+    calls: int = 0
+    logits: Tensor | None = None  # of the head's last token
+    shift: Shift = ()
+    next_logits: Tensor | None = None
+
+
+class PictureRunner:
+    def __init__(self, runner: ModelRunner, tolerance: float) -> None:
+        self._runner, self._tolerance = runner, tolerance
+        self._proven = False
+        ids = (
+            getattr(owner, name, None) for owner in (runner.model, runner.model.config) for name in _PLACEHOLDER_NAMES
+        )
+        self._placeholders = torch.tensor([each for each in ids if isinstance(each, int)], dtype=torch.long)
+
+    def head_length(self, inputs: dict[str, Any]) -> int:
+        """Up to the end of the last picture. If that can't be told, or text may attend both ways, the whole prompt."""
+        ids = inputs["input_ids"][0]
+        in_picture = inputs["token_type_ids"][0] if "token_type_ids" in inputs else torch.isin(ids, self._placeholders)
+        if not in_picture.any():
+            return len(ids)
+        return min(int(in_picture.nonzero().max()) + 1 + _AFTER_PICTURE, len(ids))
+
+    def read_head(self, batch: Batch, nans: NanReport) -> Tensor:
+        """The last logits. The first head also shows whether a step gives what `generate()` does after a picture."""
+        [sequence], [row], length = [row.sequence for row in batch.rows], batch.metadata.rows, batch.metadata.count
+        inputs = model_inputs(self._runner.model, sequence)
+        inputs = {name: value[:, :length] if is_per_token(value, inputs) else value for name, value in inputs.items()}
+        next_step = AttentionMetadata((replace(row, start=length, state_from=row.state_to or 0, state_to=None),), 1)
+        with nans.in_place_of_errors():
+            seen = self._generate(inputs, batch.metadata, next_step)
+        assert seen.logits is not None
+        if seen.next_logits is not None and seen.next_logits.amax().isfinite():
+            ours = self._runner.forward([[_NEXT_TOKEN]], next_step, [seen.shift])
+            if not logits_error(ours, seen.next_logits) <= self._tolerance:
+                raise Unbatchable("its pictures act on later tokens by other ways than its cache")
+            self._proven = True
+        sequence.position_shift = seen.shift
+        sequence.prompt.unload_pictures()
+        return seen.logits
+
+    def _generate(self, inputs: dict[str, Any], head: AttentionMetadata, next_step: AttentionMetadata) -> _Seen:
+        runner, seen = self._runner, _Seen()
+        views = [view_of(runner.kv_cache, metadata) for metadata in (head, next_step)]
+
+        def before(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            view = views[seen.calls]
+            seen.calls += 1
+            if seen.calls == 2:
+                note_positions(module, args, kwargs)
+            current_view.set(view)
+            return args, kwargs | {runner.convention.cache_name: view.as_argument()}
+
+        def note_positions(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+            if seen.calls == 2 and not seen.shift and kwargs.get("position_ids") is not None:
+                seen.shift = shift_of(kwargs["position_ids"], head.count)
+                if self._proven:
+                    raise _SeenEnough
+
+        def after(module: Any, args: Any, output: Any) -> None:
+            views[seen.calls - 1].end_step()
+            if seen.calls == 2:
+                seen.next_logits = output.logits[:, -1]
+                raise _SeenEnough
+            seen.logits = output.logits[:, -1]
+            force_next(output, _NEXT_TOKEN)
+
+        model = runner.language_model
+        table = model.get_input_embeddings()
+        decoder = next(module for module in model.modules() if table in module.children())
+        with ExitStack() as stack, scoped_value(current_view, None), suppress(_SeenEnough):
+            stack.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
+            # Older vision models work their positions out on the way to their decoder.
+            stack.enter_context(decoder.register_forward_pre_hook(note_positions, with_kwargs=True))
+            stack.enter_context(model.register_forward_hook(after))
+            runner.model.generate(**inputs, **PLAIN_DECODING, max_new_tokens=2, eos_token_id=None)
+        if seen.calls < 2:
+            raise Unbatchable("its generate() doesn't call its forward pass")
+        return seen

@@ -1,0 +1,60 @@
+"""Watches the model's own `generate()`, to learn how it calls the forward pass and what logits it gets."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.engine.prompt import is_per_token
+
+# The engine does all the sampling and stopping.
+PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+@dataclass
+class Recording:
+    logits: list[Tensor] = field(default_factory=list)  # of each step
+    last_call: dict[str, Any] = field(default_factory=dict)  # the forward pass's keyword arguments
+    cache: Any = None
+
+
+def language_model_of(model: Any) -> Any:
+    """The module that has the language head: the model itself, or the language model inside it."""
+    inner = getattr(model, "language_model", None)
+    return inner if hasattr(inner, "generate") else model
+
+
+def forcing(token: int, scores: Tensor) -> Tensor:
+    """Scores like these, from which `generate()` can choose only `token`."""
+    forced = torch.full_like(scores, -math.inf)
+    forced[0, token] = 0
+    return forced
+
+
+def force_next(output: Any, token: int) -> None:
+    """Replace a forward pass's logits. A logits processor would do, but some models' `generate()` drops them."""
+    output.logits = forcing(token, output.logits[:, -1])[:, None]
+
+
+def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int) -> Recording:
+    """Generate for `steps` steps, the last of which reads the last of `tokens`. The others are the prompt.
+
+    `example` has the inputs of some text prompt, whose further entries, such as token types, this prompt gets too.
+    """
+    recording, length, inner = Recording(), len(tokens) - steps + 1, language_model_of(model)
+    further = {name: value for name, value in example.items() if inner is model and is_per_token(value, example)}
+    inputs = {name: value[:, -1:].repeat_interleave(length, dim=1) for name, value in further.items()}
+    inputs |= {"input_ids": torch.tensor([tokens[:length]]), "attention_mask": torch.ones(1, length, dtype=torch.long)}
+
+    def note(module: Any, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        recording.logits.append(output.logits[0, -1].float().cpu())
+        recording.last_call = kwargs
+        recording.cache = next((each[name] for each in (output, kwargs) for name in CACHE_NAMES if name in each), None)
+        force_next(output, tokens[min(length + len(recording.logits), len(tokens)) - 1])
+
+    with inner.register_forward_hook(note, with_kwargs=True):
+        inner.generate(**inputs, **PLAIN_DECODING, max_new_tokens=steps, eos_token_id=None)
+    return recording

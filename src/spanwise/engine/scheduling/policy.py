@@ -1,0 +1,72 @@
+"""Chooses a step's rectangle: its sequences, and the number of tokens that each of them reads."""
+
+import math
+from dataclasses import dataclass
+
+from spanwise.engine.scheduling.entry import Entry
+
+MAX_SEQUENCES = 64  # in one step
+# Prefill tokens in one step: few while other sequences are decoding, more when none is.
+PREFILL_CHUNK, IDLE_PREFILL_CHUNK = 256, 1024
+_CHEAP_PADDING = 8192  # keys. Gathering about this many takes as long as a step of their own
+
+
+@dataclass(frozen=True)
+class StepLimits:
+    """The largest step that there is memory for. Keys are counted for all rows together, padding included."""
+
+    prefill_tokens: int
+    prefill_rows: int
+    prefill_keys: int
+    decode_rows: int
+    decode_keys: int
+    chunks: bool = True  # if not, a sequence that has begun reads only one token at a time
+
+
+def choose(running: list[Entry], limits: StepLimits, depth: int, prefill_first: bool) -> tuple[list[Entry], int]:
+    """`running` is in the order of arrival. `depth` steps may be in flight at once."""
+    ready = [entry for entry in running if entry.pending]
+    decoding = [entry for entry in ready if entry.scheduled and (entry.pending == 1 or not limits.chunks)]
+    prefilling = [entry for entry in ready if entry not in decoding]
+    if prefilling and (prefill_first or not decoding):
+        chunk = PREFILL_CHUNK if decoding or depth > 1 else IDLE_PREFILL_CHUNK
+        return _prefill(prefilling, limits, min(chunk, limits.prefill_tokens))
+    share = math.ceil(max(len(running) - len(prefilling), 1) / depth)  # an equal one for each stage of a pipeline
+    decoding.sort(key=lambda entry: entry.last_step)
+    return _with_neighbours(decoding, 1, min(share, limits.decode_rows), limits.decode_keys), 1
+
+
+def _prefill(prefilling: list[Entry], limits: StepLimits, budget: int) -> tuple[list[Entry], int]:
+    """The largest rectangle that has the oldest sequence."""
+    oldest = prefilling[0]
+    if oldest.at_head:
+        return [oldest], oldest.sequence.head
+    alike = [entry for entry in prefilling if bool(entry.scheduled) == bool(oldest.scheduled) and not entry.at_head]
+
+    def rectangle(count: int) -> tuple[list[Entry], int]:
+        long_enough = [entry for entry in alike if entry.pending >= count]
+        return _with_neighbours(
+            long_enough, count, min(budget // count, limits.prefill_rows), limits.prefill_keys
+        ), count
+
+    counts = sorted({min(entry.pending, oldest.pending, budget) for entry in alike}, reverse=True)
+    return max(map(rectangle, counts), key=lambda shape: len(shape[0]) * shape[1])
+
+
+def _with_neighbours(entries: list[Entry], count: int, max_rows: int, max_keys: int) -> list[Entry]:
+    """The first entry, and as many others as fit without much padding, in their order."""
+    if not entries or entries[0].is_suspect:
+        return entries[:1]
+    rows, longest, total = entries[:1], entries[0].scheduled + count, entries[0].scheduled + count
+    magnitude = entries[0].scheduled.bit_length()
+    for entry in sorted(entries[1:], key=lambda entry: abs(entry.scheduled.bit_length() - magnitude)):
+        length = entry.scheduled + count
+        keys = (len(rows) + 1) * max(longest, length)
+        if (
+            len(rows) < max_rows
+            and keys <= min(max_keys, 2 * (total + length) + _CHEAP_PADDING)
+            and not entry.is_suspect
+        ):
+            rows.append(entry)
+            longest, total = max(longest, length), total + length
+    return rows

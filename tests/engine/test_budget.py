@@ -1,0 +1,50 @@
+"""The engine stays within the plan on the GPUs, and within bounds on the host."""
+
+import pytest
+from PIL import Image
+
+import spanwise
+from spanwise.engine import core
+from spanwise.engine.loop import EngineLoop
+from support import random_vlms
+from support.tight import mixed_rows, run_on_tight_cards
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    return random_vlms.save(tmp_path_factory.mktemp("hybrid"), "qwen3_5")
+
+
+def test_mixed_requests_on_cards_that_are_just_large_enough(hybrid):
+    results, sizes = run_on_tight_cards(hybrid, mixed_rows(24, 512, pictures=2), context=512, images=2)
+    assert [each["error"] for each in results if "error" in each] == []
+    assert all(peak <= planned for planned, peak in sizes)
+
+
+def test_the_cache_is_there_before_the_first_request(llama_folder):
+    with spanwise.simulate("T4") as rig, spanwise.Engine(llama_folder) as engine:
+        ready = rig.live_memory[0]
+        assert ready >= spanwise.plan(llama_folder).gpus[0].weights + 16 * spanwise.plan(llama_folder).gpus[0].cache
+        engine.generate(["A"], max_tokens=2)
+        assert rig.live_memory[0] == ready
+
+
+def test_waiting_pictures_take_bounded_memory_and_are_read_once(hybrid, monkeypatch):
+    add, waiting, towers = EngineLoop.add, [], []
+    monkeypatch.setattr(
+        EngineLoop, "add", lambda self, sequence: waiting.append(sequence.prompt.nbytes) or add(self, sequence)
+    )
+    rows = [{"prompt": "What?", "images": [Image.new("RGB", (256, 256), (shade, 0, 0))]} for shade in (0, 99, 250)]
+    settings = {"n": 4, "temperature": 0, "max_tokens": 2, "logprobs": True}
+    with spanwise.Engine(hybrid, device_map="cpu", context=512) as engine:
+        tower = engine._client._core.loop.batching.runner.model.model.visual
+        tower.register_forward_hook(lambda *_: towers.append(1))
+        monkeypatch.setattr(core, "WAITING_PIXELS", 2**21)
+        unloaded = engine.generate(rows, **settings)
+        assert ([size > 2**20 for size in waiting[::4]], len(towers)) == ([True, False, False], 3)
+        engine._client._core.loop.scheduler.empty_cache()
+        [kept] = engine.generate(rows[2:], **settings)
+    logprobs = [each["choices"][0]["logprobs"]["content"][0]["logprob"] for each in (*unloaded, kept)]
+    assert logprobs[3] == pytest.approx(logprobs[2], abs=1e-4) != logprobs[0]
