@@ -16,7 +16,8 @@ from spanwise.engine.scheduling.scheduler import Batch, Scheduler
 from support.engines import as_inputs, sequence_of
 
 CONTEXT, WINDOW, CHUNK = 112, 20, 24
-LIMITS = StepLimits(CHUNK, 4, 3 * CONTEXT, 6, 4 * CONTEXT)
+ALONE = 77  # a length that can't be batched
+LIMITS = StepLimits(CHUNK, 4, 3 * CONTEXT, 6, 4 * CONTEXT, CONTEXT)
 
 
 def request(tokens, steps=3, head=0, picture=b"", turn_end=0):
@@ -58,8 +59,9 @@ class Rig:
 
     def _run(self, batch, garbled):
         rows, count = list(zip(batch.rows, batch.metadata.rows, strict=True)), batch.metadata.count
+        assert all(row.sequence.head <= row.stop for row, _ in rows)
         assert len({bool(placed.start) for _, placed in rows}) == 1
-        assert len(rows) * count <= CHUNK or (len(rows), count) == (1, rows[0][0].sequence.head)
+        assert len(rows) * count <= CHUNK or (len(rows) == 1 and count <= rows[0][0].sequence.head + CHUNK)
         self.tokens_read += len(rows) * count
         self.shapes.append((len(rows), count))
         for window, pages in self.pages.items():
@@ -115,7 +117,9 @@ def test_no_page_is_lost_or_shared_wrongly_and_no_request_starves(seed, monkeypa
     monkeypatch.setattr(scheduling, "DECODE_RESERVE", chance.choice([1, 8]))  # so that answers run out of room
     windows, depth = chance.choice([[None], [None, WINDOW], [WINDOW], []]), chance.choice([1, 1, 3])
     states = chance.choice([1, 3, 12] if not windows else [0, 0, 1, 3, 12])
-    rig = Rig(size_for(windows, states, chance.choice([0, 3, 20]), depth), depth, lambda each: len(each.tokens) != 77)
+    rig = Rig(
+        size_for(windows, states, chance.choice([0, 3, 20]), depth), depth, lambda each: len(each.tokens) != ALONE
+    )
     sequences, oldest, since = [], None, 0
     for now in range(300):  # more arrive than can be served, so a request that can be passed over will be
         if chance.random() < 0.4:
@@ -132,7 +136,9 @@ def test_no_page_is_lost_or_shared_wrongly_and_no_request_starves(seed, monkeypa
             chance.choice(sequences).cancel()
         rig.step(failing=chance.random() < 0.02)
         first = next((each for each in sequences if not each.done), None)
-        if (progress := (first, first and len(first.tokens))) != oldest or not first:
+        length = first and len(first.tokens)
+        ahead = [len(entry.sequence.tokens) for entry in rig.scheduler.running if length == ALONE]  # it waits for them
+        if (progress := (first, length, ahead)) != oldest or not first:
             oldest, since = progress, now
         assert now - since < 80
     for sequence in sequences[20:]:

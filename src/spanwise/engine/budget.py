@@ -32,7 +32,6 @@ class _Device:
 class Budget:
     size: CacheSize
     limits: StepLimits
-    longest_head: int  # that there is room to read in one step
 
 
 class Budgeter:
@@ -50,14 +49,14 @@ class Budgeter:
     def divide(self, context: int, chunks: bool, reads_heads: bool) -> Budget:
         """`context` is the longest sequence in a batch."""
         typical, rows = min(context, _TYPICAL_LENGTH), self._rows
-        limits = StepLimits(self._chunk, rows, context, rows, max(rows * typical, context), chunks)
-        reserved, longest_head = np.zeros(0), context
+        limits = StepLimits(self._chunk, rows, context, rows, max(rows * typical, context), context, chunks)
+        reserved = np.zeros(0)
         if self._gpus:
             spare = self._left_by(self._size(context, 0))
             limits, reserved = self._measure_limits(limits, spare, context)
             if reads_heads:
                 for_heads, longest_head = self._room_for_heads(spare)
-                reserved = np.maximum(reserved, for_heads)
+                limits, reserved = replace(limits, head_tokens=longest_head), np.maximum(reserved, for_heads)
 
         def fits(further: int) -> bool:
             size, least = self._size(context, further), self._size(context, 0)
@@ -65,7 +64,7 @@ class Budgeter:
             taken = self._left_by(least) - self._left_by(size)
             return on_host and bool((taken <= _USABLE * np.maximum(self._left_by(least) - reserved, 0)).all())
 
-        return Budget(self._size(context, _last_true(fits, self._most_further(context))), limits, longest_head)
+        return Budget(self._size(context, _last_true(fits, self._most_further(context))), limits)
 
     def _measure_limits(self, most: StepLimits, spare: Bytes, context: int) -> tuple[StepLimits, Bytes]:
         """A prefill step takes no more than one long row and several short ones together."""

@@ -46,7 +46,7 @@ class EngineLoop:
         except Unbatchable as reason:
             self._report("one request at a time", reason)
             self.served_context = executor.plan.longest_context or executor.plan.context
-            self.scheduler = Scheduler(CacheSize(), StepLimits(0, 0, 0, 0, 0), 1, self._batches)
+            self.scheduler = Scheduler(CacheSize(), StepLimits(0, 0, 0, 0, 0, 0), 1, self._batches)
             return
         self.served_context = batching.served_context
         self.scheduler = Scheduler(batching.budget.size, batching.budget.limits, self._depth, self._batches)
@@ -62,7 +62,7 @@ class EngineLoop:
         """One thread may do this while another runs steps."""
         if batching := self.batching:
             sequence.head = batching.head_length(sequence.prompt)
-            sequence.runs_alone = sequence.head > batching.budget.longest_head
+            sequence.runs_alone = sequence.head > batching.budget.limits.head_tokens
         self.scheduler.add(sequence)
 
     @torch.inference_mode()

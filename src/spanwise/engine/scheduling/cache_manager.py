@@ -25,7 +25,7 @@ class Allocation:
 
 def window_pages(window: int, chunk: int) -> int:
     """The most pages that a sequence holds in a window's group, with `chunk` tokens in flight."""
-    return pages_for(window + chunk) + 1
+    return pages_for(window + chunk + 1) + 1
 
 
 class KVCacheManager:
@@ -71,15 +71,16 @@ class KVCacheManager:
         enough_states = not self.states or states <= self.states.free
         return enough_states and all(pages[window] <= pool.free for window, pool in self.pools.items())
 
-    def extend(self, allocation: Allocation, count: int, is_head: bool = False) -> RowMetadata | None:
+    def extend(self, allocation: Allocation, count: int, head: int = 0) -> RowMetadata | None:
         """Make room for a step that reads `count` more tokens. None, with nothing changed, if there isn't any.
 
-        A head may be far longer than a window, so only its end is kept there. It gets room for one token more.
+        If they begin with a `head`, which may be far longer than a window, only its end is kept there. That step gets
+        room for one token more.
         """
         start, stop = allocation.scheduled, allocation.scheduled + count
-        wanted = pages_for(stop + is_head)
+        wanted = pages_for(stop + bool(head))
         first_new = {
-            window: _first_page(stop, window) if is_head else len(table) for window, table in allocation.tables.items()
+            window: _first_page(head, window) if head else len(table) for window, table in allocation.tables.items()
         }
         for window, pool in self.pools.items():
             copied = allocation.shares_last_page and pool.users[allocation.tables[window][-1]] > 1

@@ -8,6 +8,7 @@ from spanwise.engine.scheduling.entry import Entry
 MAX_SEQUENCES = 64  # in one step
 # Prefill tokens in one step: few while other sequences are decoding, more when none is.
 PREFILL_CHUNK, IDLE_PREFILL_CHUNK = 256, 1024
+_PREFILL_STEPS = 4  # between two decode steps, however short
 _CHEAP_PADDING = 8192  # keys. Gathering about this many takes as long as a step of their own
 
 
@@ -20,27 +21,43 @@ class StepLimits:
     prefill_keys: int
     decode_rows: int
     decode_keys: int
+    head_tokens: int  # in the one step that reads a head
     chunks: bool = True  # if not, a sequence that has begun reads only one token at a time
 
 
-def choose(running: list[Entry], limits: StepLimits, depth: int, prefill_first: bool) -> tuple[list[Entry], int]:
-    """`running` is in the order of arrival. `depth` steps may be in flight at once."""
-    ready = [entry for entry in running if entry.pending]
-    decoding = [entry for entry in ready if entry.scheduled and (entry.pending == 1 or not limits.chunks)]
-    prefilling = [entry for entry in ready if entry not in decoding]
-    if prefilling and (prefill_first or not decoding):
-        chunk = PREFILL_CHUNK if decoding or depth > 1 else IDLE_PREFILL_CHUNK
-        return _prefill(prefilling, limits, min(chunk, limits.prefill_tokens))
-    share = math.ceil(max(len(running) - len(prefilling), 1) / depth)  # an equal one for each stage of a pipeline
-    decoding.sort(key=lambda entry: entry.last_step)
-    return _with_neighbours(decoding, 1, min(share, limits.decode_rows), limits.decode_keys), 1
+class StepPolicy:
+    """Prefill goes first, since it fills the batch, but for only about a chunk between two decode steps."""
+
+    def __init__(self, limits: StepLimits, depth: int) -> None:
+        """`depth` steps may be in flight at once."""
+        self._limits, self._depth = limits, depth
+        self._prefilled = 0  # tokens since the last decode step
+
+    def choose(self, running: list[Entry]) -> tuple[list[Entry], int]:
+        """`running` is in the order of arrival."""
+        limits, ready = self._limits, [entry for entry in running if entry.pending]
+        decoding = [entry for entry in ready if entry.scheduled and (entry.pending == 1 or not limits.chunks)]
+        prefilling = [entry for entry in ready if entry not in decoding]
+        if prefilling and (self._prefilled < min(PREFILL_CHUNK, limits.prefill_tokens) or not decoding):
+            chunk = PREFILL_CHUNK if decoding or self._depth > 1 else IDLE_PREFILL_CHUNK
+            rows, count = _prefill(prefilling, limits, min(chunk, limits.prefill_tokens))
+            self._prefilled += max(len(rows) * count, PREFILL_CHUNK // _PREFILL_STEPS)
+            return rows, count
+        self._prefilled = 0
+        share = math.ceil(max(len(running) - len(prefilling), 1) / self._depth)  # for each stage of a pipeline
+        decoding.sort(key=lambda entry: entry.last_step)
+        return _with_neighbours(decoding, 1, min(share, limits.decode_rows), limits.decode_keys), 1
 
 
 def _prefill(prefilling: list[Entry], limits: StepLimits, budget: int) -> tuple[list[Entry], int]:
     """The largest rectangle that has the oldest sequence."""
     oldest = prefilling[0]
     if oldest.at_head:
-        return [oldest], oldest.sequence.head
+        head = oldest.sequence.head  # a chunk of the prompt may follow in the same step
+        with_chunk = min(
+            head + budget * limits.chunks, oldest.pending, oldest.sequence.prompt.length, limits.head_tokens
+        )
+        return [oldest], max(head, with_chunk)
     alike = [entry for entry in prefilling if bool(entry.scheduled) == bool(oldest.scheduled) and not entry.at_head]
 
     def rectangle(count: int) -> tuple[list[Entry], int]:

@@ -11,7 +11,7 @@ from spanwise.engine.events import Started
 from spanwise.engine.scheduling.cache_manager import Allocation, KVCacheManager
 from spanwise.engine.scheduling.entry import Entry
 from spanwise.engine.scheduling.metadata import PAGE_SIZE, AttentionMetadata, CacheSize
-from spanwise.engine.scheduling.policy import MAX_SEQUENCES, StepLimits, choose
+from spanwise.engine.scheduling.policy import MAX_SEQUENCES, StepLimits, StepPolicy
 from spanwise.engine.sequence import Sequence
 
 DECODE_RESERVE = 128  # tokens of each answer that there must be room for before another sequence is admitted
@@ -47,7 +47,7 @@ class Scheduler:
         self._size, self._limits, self._depth, self._batches = size, limits, depth, batches
         self._arrivals: deque[Sequence] = deque()  # another thread adds to it
         self._clock = itertools.count(1)
-        self._prefilled_last = False
+        self._policy = StepPolicy(limits, depth)
         self._head_shifts: OrderedDict[bytes, tuple[int, ...]] = OrderedDict()  # by a head's hash
         self.waiting: list[Entry] = []  # both are in the order of arrival
         self.running: list[Entry] = []
@@ -71,12 +71,11 @@ class Scheduler:
             self.waiting[0].sequence.emit(Started())
             return self.waiting.pop(0).sequence
         self._admit()
-        entries, count = choose(self.running, self._limits, self._depth, prefill_first=not self._prefilled_last)
-        self._prefilled_last = count > 1
+        entries, count = self._policy.choose(self.running)
         rows, placed, step = [], [], next(self._clock)
         for entry in sorted(entries, key=_by_arrival):
             while (allocation := entry.allocation) is not None:
-                if metadata := self.cache.extend(allocation, count, entry.at_head):
+                if metadata := self.cache.extend(allocation, count, entry.sequence.head if entry.at_head else 0):
                     entry.last_step = step
                     rows.append(Row(entry, allocation, allocation.scheduled))
                     placed.append(metadata)
@@ -94,8 +93,8 @@ class Scheduler:
             self.cache.commit(row.allocation, batch.metadata.count)
             if row.stop in entry.snapshots or sequence.done:
                 self.cache.snapshot(row.allocation)
-            if row.stop == sequence.head:
-                self._head_shifts[hashes[row.stop - 1]] = sequence.position_shift
+            if sequence.head and not batch.metadata.past:
+                self._head_shifts[hashes[sequence.head - 1]] = sequence.position_shift
                 if len(self._head_shifts) > _REMEMBERED_HEADS:
                     self._head_shifts.popitem(last=False)
             if sequence.done:
