@@ -1,9 +1,10 @@
-"""The engine stays within the plan on the GPUs, and within bounds on the host."""
+"""The engine stays within the plan on the GPUs and within bounds on the host, and reads nothing twice."""
 
 import pytest
 from PIL import Image
 
 import spanwise
+import tiny
 from spanwise.engine import core
 from spanwise.engine.loop import EngineLoop
 from support import random_vlms
@@ -48,3 +49,32 @@ def test_waiting_pictures_take_bounded_memory_and_are_read_once(hybrid, monkeypa
         [kept] = engine.generate(rows[2:], **settings)
     logprobs = [each["choices"][0]["logprobs"]["content"][0]["logprob"] for each in (*unloaded, kept)]
     assert logprobs[3] == pytest.approx(logprobs[2], abs=1e-4) != logprobs[0]
+
+
+def test_a_prompt_of_the_whole_advertised_context(tmp_path):
+    folder = tiny.save(tmp_path, tiny.tiny_model(num_hidden_layers=2, max_position_embeddings=2**16))
+    with spanwise.simulate("T4:10MiB") as rig:
+        plan = spanwise.plan(folder)
+        assert 4096 < plan.longest_context < 2**16
+        with spanwise.Engine(folder) as engine:
+            long, short = engine.generate(["A" * (plan.longest_context - 22), "B"], max_tokens=2, temperature=0)
+        assert rig.peak_memory[0] <= plan.gpus[0].available
+    assert (long["usage"]["total_tokens"], "answer" in short) == (plan.longest_context - 1, True)
+
+
+def test_a_hybrid_reuses_a_question_whose_answer_comes_back_changed(hybrid, red_circle):
+    question = {
+        "role": "user",
+        "content": [tiny.picture_part(red_circle.read_bytes()), {"type": "text", "text": "What is this shape?"}],
+    }
+    follow_up = {
+        "messages": [question, {"role": "assistant", "content": "A circle."}, {"role": "user", "content": "Why?"}]
+    }
+    settings = {"temperature": 0, "max_tokens": 3}
+    with spanwise.Engine(hybrid, device_map="cpu", context=512) as engine:
+        [fresh] = engine.generate([follow_up], **settings)
+        engine._client._core.loop.scheduler.empty_cache()
+        [first], [second] = (engine.generate([row], **settings) for row in ({"messages": [question]}, follow_up))
+    opening = 4  # <|im_start|>, two for "assistant", and a line end
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == first["usage"]["prompt_tokens"] - opening
+    assert second["answer"] == fresh["answer"]

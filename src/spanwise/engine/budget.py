@@ -9,7 +9,7 @@ import psutil
 
 from spanwise.engine.cache.kv_cache import CacheCost, KVCache
 from spanwise.engine.runners.model_runner import ModelRunner
-from spanwise.engine.runners.profiling import Bytes, largest_fitting, step_peak
+from spanwise.engine.runners.profiling import Bytes, StepProfiler
 from spanwise.engine.scheduling.cache_manager import window_pages
 from spanwise.engine.scheduling.metadata import PAGE_SIZE, CacheSize, pages_for
 from spanwise.engine.scheduling.policy import IDLE_PREFILL_CHUNK, MAX_SEQUENCES, StepLimits
@@ -18,7 +18,6 @@ from spanwise.planning.tracing.footprint import SPARE_STATES
 
 _TYPICAL_LENGTH = 2048  # spare memory is spent as if on further sequences of this length
 _USABLE = 0.95  # of that memory, since the allocator's blocks fragment
-_SHORT_ROW = 8  # tokens
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,11 @@ class _Device:
 class Budget:
     size: CacheSize
     limits: StepLimits
+
+    @property
+    def rows(self) -> int:
+        """How many answers a step can write."""
+        return min(self.limits.decode_rows, self.size.states or MAX_SEQUENCES)
 
 
 class Budgeter:
@@ -47,63 +51,32 @@ class Budgeter:
         self.served_context = self._host_context()
 
     def divide(self, context: int, chunks: bool, reads_heads: bool) -> Budget:
-        """`context` is the longest sequence in a batch."""
-        typical, rows = min(context, _TYPICAL_LENGTH), self._rows
+        """`context` is the longest sequence in a batch. With `reads_heads`, some prompts are read in one step."""
+        rows, typical = self._rows, min(context, _TYPICAL_LENGTH)
         limits = StepLimits(self._chunk, rows, context, rows, max(rows * typical, context), context, chunks)
-        reserved = np.zeros(0)
+        most_further = SPARE_STATES + max(self._contexts * -(-context // _TYPICAL_LENGTH), self._most_sequences)
+        spare, for_steps = self._left_by(self._size(context, 0)), np.zeros(0)
         if self._gpus:
-            spare = self._left_by(self._size(context, 0))
-            limits, reserved = self._measure_limits(limits, spare, context)
-            if reads_heads:
-                for_heads, longest_head = self._room_for_heads(spare)
-                limits, reserved = replace(limits, head_tokens=longest_head), np.maximum(reserved, for_heads)
+            plenty = self._left_by(self._size(context, most_further)) / 2
+            profiler = StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty)
+            limits, for_steps = profiler.limits_within(spare, limits, context, typical)
+        if self._gpus and reads_heads:
+            for_heads, head_tokens = self._room_for_heads(spare)
+            limits, for_steps = replace(limits, head_tokens=head_tokens), np.maximum(for_steps, for_heads)
+        for_cache = _USABLE * np.maximum(spare - for_steps, 0)
 
         def fits(further: int) -> bool:
-            size, least = self._size(context, further), self._size(context, 0)
-            on_host = all(each.cost.of(size) <= each.room for each in self._devices if not each.activations)
-            taken = self._left_by(least) - self._left_by(size)
-            return on_host and bool((taken <= _USABLE * np.maximum(self._left_by(least) - reserved, 0)).all())
+            size = self._size(context, further)
+            return self._fits_hosts(size) and bool((spare - self._left_by(size) <= for_cache).all())
 
-        return Budget(self._size(context, _last_true(fits, self._most_further(context))), limits)
-
-    def _measure_limits(self, most: StepLimits, spare: Bytes, context: int) -> tuple[StepLimits, Bytes]:
-        """A prefill step takes no more than one long row and several short ones together."""
-        runner, typical, rows = self._runner, min(context, _TYPICAL_LENGTH), range(1, self._rows + 1)
-        bounds = (
-            self._left_by(runner.kv_cache.size),
-            self._left_by(self._size(context, self._most_further(context))) / 2,
-        )
-        count, chunks = 2 if most.chunks else 1, range(2, min(self._chunk, context // 2) + 1)
-        tokens, long_row = self._chunk, step_peak(runner, 1, 1, context)
-        if most.chunks:
-            tokens, long_chunk = largest_fitting(
-                lambda size: step_peak(runner, 1, size, context, sampled=False), chunks, spare, 1 / 3, *bounds
-            )
-        else:
-            long_chunk = long_row
-        prefill_rows, short_rows = largest_fitting(
-            lambda size: step_peak(runner, size, count, _SHORT_ROW), rows, spare - long_chunk, 1 / 4, *bounds
-        )
-        decode_rows, decode = largest_fitting(
-            lambda size: step_peak(runner, size, 1, typical), rows, spare, 1 / 2, *bounds
-        )
-        limits = replace(
-            most,
-            prefill_tokens=tokens,
-            prefill_rows=prefill_rows,
-            decode_rows=decode_rows,
-            decode_keys=decode_rows * typical,
-        )
-        return limits, np.max([long_row, long_chunk + short_rows, decode], axis=0)
+        return Budget(self._size(context, _last_true(fits, most_further)), limits)
 
     def _room_for_heads(self, spare: Bytes) -> tuple[Bytes, int]:
-        """Always that of the planned context, and as much more as half of the spare memory gives."""
+        """The bytes and the tokens: those of the planned context, and as many more as half the spare memory gives."""
         planned, longest = np.transpose([gpu.activations for gpu in self._gpus])
-        part = np.clip(
-            np.where(longest > planned, (spare / 2 - planned) / np.maximum(longest - planned, 1), 1), 0, 1
-        ).min()
-        tokens = self._plan.context + part * (self.served_context - self._plan.context)
-        return planned + part * np.maximum(longest - planned, 0), int(tokens)
+        growth = np.maximum(longest - planned, 0)
+        part = max(min([1, *(spare / 2 - planned)[growth > 0] / growth[growth > 0]]), 0)
+        return planned + part * growth, self._plan.context + int(part * (self.served_context - self._plan.context))
 
     def _size(self, context: int, further: int) -> CacheSize:
         """For the plan's sequences of `context` tokens, and `further` typical ones.
@@ -122,23 +95,17 @@ class Budgeter:
         windows = {window for device in self._devices for window in device.cost.page}
         return CacheSize({window: windowed(window) if window else full for window in windows}, states)
 
-    def _most_further(self, context: int) -> int:
-        return SPARE_STATES + max(self._contexts * -(-context // _TYPICAL_LENGTH), self._most_sequences)
-
     def _left_by(self, size: CacheSize) -> Bytes:
         return np.array([gpu.room - gpu.cost.of(size) for gpu in self._gpus])
 
+    def _fits_hosts(self, size: CacheSize) -> bool:
+        return all(host.cost.of(size) <= host.room for host in self._devices if not host.activations)
+
     def _host_context(self) -> int:
         """The plan's longest context, as far as the host's memory holds it."""
-        longest, hosts = (
-            self._plan.longest_context or self._plan.context,
-            [d for d in self._devices if not d.activations],
-        )
-
-        def fits(pages: int) -> bool:
-            return all(host.cost.of(self._size(pages * PAGE_SIZE, 0)) <= host.room for host in hosts)
-
-        return max(min(_last_true(fits, pages_for(longest)) * PAGE_SIZE, longest), self._plan.context)
+        longest = self._plan.longest_context or self._plan.context
+        pages = _last_true(lambda pages: self._fits_hosts(self._size(pages * PAGE_SIZE, 0)), pages_for(longest))
+        return max(min(pages * PAGE_SIZE, longest), self._plan.context)
 
 
 def _last_true(holds: Callable[[int], bool], most: int) -> int:

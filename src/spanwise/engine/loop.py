@@ -21,7 +21,9 @@ from spanwise.engine.scheduling.scheduler import Batch, Scheduler
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding
 from spanwise.runtime.nan_tracker import NanReport
+from spanwise.utils.units import counted
 
+_FEW_ROWS = 8
 _GREEDY = SamplingState(SamplingParams(), None, ())  # for a row within its prompt, whose logits must only be finite
 
 
@@ -53,6 +55,9 @@ class EngineLoop:
         if batching.longest_sequence < self.served_context:
             beyond = f"requests of over {batching.longest_sequence:,} tokens one at a time"
             self._report(beyond, "there the longest sequence of a batch would change the others")
+        if batching.budget.rows < _FEW_ROWS:
+            message = f"the GPUs have room for only {counted(batching.budget.rows, 'answer')} in a step."
+            notify(Finding("batching", message, "a shorter --context, a higher --batch or more GPUs", "note"))
 
     @property
     def busy(self) -> bool:
@@ -86,7 +91,8 @@ class EngineLoop:
 
     def _start(self, batch: Batch, nans: NanReport) -> Callable[[], Tensor]:
         assert self.batching
-        self.batching.runner.resize_cache(self.batching.budget.size)
+        if self.batching.runner.kv_cache.size != self.batching.budget.size:
+            self.batching.runner.resize_cache(self.batching.budget.size)
         if batch.rows[0].sequence.prompt.image_digest and not batch.metadata.past:
             logits = self.batching.pictures.read_head(batch, nans)
             return lambda: logits

@@ -46,8 +46,7 @@ class ModelRunner:
         return logits
 
     def resize_cache(self, size: CacheSize) -> None:
-        if size != self.kv_cache.size:
-            self.executor.collective_rpc(_resize, self.kv_cache, size)
+        self.executor.collective_rpc(_resize, self.kv_cache, size)
 
 
 def _only_last_token(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from spanwise.engine.prompt import is_per_token
 from spanwise.engine.runners.agreement import logits_error
 from spanwise.engine.runners.convention import Shift, shift_of
 from spanwise.engine.runners.model_runner import ModelRunner
-from spanwise.engine.runners.recording import PLAIN_DECODING, force_next
+from spanwise.engine.runners.recording import ORDINARY_TOKEN, PLAIN_DECODING, force_next
 from spanwise.engine.runners.serial import model_inputs
 from spanwise.engine.scheduling.metadata import AttentionMetadata
 from spanwise.engine.scheduling.scheduler import Batch
@@ -25,7 +25,6 @@ from spanwise.utils.scoped import scoped_value
 
 _PLACEHOLDER_NAMES = ("image_token_id", "image_token_index", "img_context_token_id")
 _AFTER_PICTURE = 2  # tokens: one that closes it, and one of text
-_NEXT_TOKEN = 10  # an ordinary one, in any vocabulary
 
 
 class _SeenEnough(Exception):
@@ -67,7 +66,7 @@ class PictureRunner:
             seen = self._generate(inputs, batch.metadata, next_step)
         assert seen.logits is not None
         if seen.next_logits is not None and seen.next_logits.amax().isfinite():
-            ours = self._runner.forward([[_NEXT_TOKEN]], next_step, [seen.shift])
+            ours = self._runner.forward([[ORDINARY_TOKEN]], next_step, [seen.shift])
             if not logits_error(ours, seen.next_logits) <= self._tolerance:
                 raise Unbatchable("its pictures act on later tokens by other ways than its cache")
             self._proven = True
@@ -99,7 +98,7 @@ class PictureRunner:
                 seen.next_logits = output.logits[:, -1]
                 raise _SeenEnough
             seen.logits = output.logits[:, -1]
-            force_next(output, _NEXT_TOKEN)
+            force_next(output, ORDINARY_TOKEN)
 
         model = runner.language_model
         table = model.get_input_embeddings()

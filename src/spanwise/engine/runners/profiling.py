@@ -1,56 +1,89 @@
 """Measures the GPU memory that steps take, and finds the largest of each shape that fits a budget."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from spanwise.config import SamplingParams
 from spanwise.engine.runners.model_runner import ModelRunner
-from spanwise.engine.runners.trial import LONG
+from spanwise.engine.runners.recording import ORDINARY_TOKEN
 from spanwise.engine.sampler import SamplingState, sample
 from spanwise.engine.scheduling.metadata import AttentionMetadata, RowMetadata, pages_for
+from spanwise.engine.scheduling.policy import StepLimits
 from spanwise.planning.plan import Plan
 
 Bytes = np.ndarray  # for each GPU of each rank, in their order
 _GROWTH = 8
+_SHORT_ROW = 8  # tokens
 
 
-def step_peak(runner: ModelRunner, rows: int, count: int, length: int, sampled: bool = True) -> Bytes:
-    """What a step that is padded to `length` takes beside the weights and the cache. It uses only the first page."""
-    row = RowMetadata(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
-    before = runner.executor.collective_rpc(_restart_peaks)
-    logits = runner.forward([LONG[:1] * count] * rows, AttentionMetadata((row,) * rows, count, length - count - 1))
-    if sampled:
-        costliest = SamplingParams(
-            top_p=0.5, top_k=logits.shape[1] - 1, min_p=0.5, repetition_penalty=2, seed=0, logprobs=20
+@dataclass(frozen=True)
+class StepProfiler:
+    """A step that is twice as large takes at most twice as much. That is known of a step before it is tried."""
+
+    runner: ModelRunner
+    room: Bytes  # no step is tried that might take more
+    plenty: Bytes  # and none has to be that is sure to take less
+
+    def limits_within(self, spare: Bytes, most: StepLimits, context: int, typical: int) -> tuple[StepLimits, Bytes]:
+        """Limits up to `most` whose steps take about half of `spare`, and what they take.
+
+        A prefill step takes no more than one long chunk and several short rows together.
+        """
+        long_row = self._peak(1, 1, context)
+        tokens, long_chunk = most.prefill_tokens, long_row
+        if most.chunks:
+            sizes = range(2, min(most.prefill_tokens, context // 2) + 1)
+            tokens, long_chunk = self._largest(
+                lambda size: self._peak(1, size, context, sampled=False), sizes, spare, 1 / 3
+            )
+        sizes = range(1, most.decode_rows + 1)
+        prefill_rows, short_rows = self._largest(
+            lambda size: self._peak(size, 1 + most.chunks, _SHORT_ROW), sizes, spare - long_chunk, 1 / 4
         )
-        sample(logits, [SamplingState(costliest, None, range(length))] * rows)
-    return np.concatenate(runner.executor.collective_rpc(_peaks)) - np.concatenate(before)
+        rows, decode = self._largest(lambda size: self._peak(size, 1, typical), sizes, spare, 1 / 2)
+        limits = replace(
+            most, prefill_tokens=tokens, prefill_rows=prefill_rows, decode_rows=rows, decode_keys=rows * typical
+        )
+        return limits, np.max([long_row, long_chunk + short_rows, decode], axis=0)
+
+    def _largest(self, measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float) -> tuple[int, Bytes]:
+        """The largest of `sizes` that adds at most `share` of what the smallest leaves of `spare`, and its bytes."""
+        size, peak, target = sizes[0], measure(sizes[0]), sizes[-1]
+        budget = peak + share * np.maximum(spare - peak, 0)
+        while size < target:
+            if (peak * target / size <= self.plenty).all():
+                return target, peak * target / size
+            larger = min(int(size * min(_GROWTH, *self.room / np.maximum(peak, 1))), target)
+            if larger <= size:
+                break
+            more = measure(larger)
+            if (over := more > budget).any():  # a peak is convex in the size, so it is below the line between two
+                part = min((budget - peak)[over] / (more - peak)[over])
+                return size + int(part * (larger - size)), peak + part * np.maximum(more - peak, 0)
+            size, peak = larger, more
+        return size, peak
+
+    def _peak(self, rows: int, count: int, length: int, sampled: bool = True) -> Bytes:
+        """What a step that is padded to `length` takes beside the weights and the cache. It uses only one page."""
+        runner = self.runner
+        row = RowMetadata(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
+        before = runner.executor.collective_rpc(_restart_peaks)
+        metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - 1)
+        logits = runner.forward([[ORDINARY_TOKEN] * count] * rows, metadata)
+        if sampled:
+            _sample_at_most_cost(logits, length)
+        return np.concatenate(runner.executor.collective_rpc(_peaks)) - np.concatenate(before)
 
 
-def largest_fitting(
-    measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float, room: Bytes, plenty: Bytes
-) -> tuple[int, Bytes]:
-    """The largest of `sizes` that takes at most `share` of the `spare` bytes that the smallest leaves, and its bytes.
-
-    A step that is twice as large takes at most twice as much. So no step that is tried takes more than `room`, and none
-    has to be tried if the largest is sure to fit in `plenty`.
-    """
-    size, peak, target = sizes[0], measure(sizes[0]), sizes[-1]
-    budget = peak + share * np.maximum(spare - peak, 0)
-    while size < target:
-        if (peak * target / size <= plenty).all():
-            return target, peak * target / size
-        larger = min(int(size * min(_GROWTH, *room / np.maximum(peak, 1))), target)
-        if larger <= size:
-            break
-        more = measure(larger)
-        if (more > budget).any():  # a peak is convex in the size, so it lies below the line between two others
-            part = min((budget - peak)[more > budget] / (more - peak)[more > budget])
-            return size + int(part * (larger - size)), peak + part * np.maximum(more - peak, 0)
-        size, peak = larger, more
-    return size, peak
+def _sample_at_most_cost(logits: Tensor, length: int) -> None:
+    settings = SamplingParams(
+        top_p=0.5, top_k=logits.shape[1] - 1, min_p=0.5, repetition_penalty=2, seed=0, logprobs=20
+    )
+    sample(logits, [SamplingState(settings, None, range(length))] * len(logits))
 
 
 def _restart_peaks(plan: Plan) -> list[int]:

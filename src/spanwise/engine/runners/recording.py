@@ -11,6 +11,7 @@ from spanwise.engine.prompt import is_per_token
 
 # The engine does all the sampling and stopping.
 PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
+ORDINARY_TOKEN = 10  # in any vocabulary
 CACHE_NAMES = ("cache", "past_key_values")
 
 
