@@ -72,7 +72,7 @@ class TinyEngine:
 def sequence_of(inputs, steps=STEPS, emit=None):
     """Without `emit`, its failure is raised."""
     prompt = inputs if isinstance(inputs, Prompt) else Prompt(inputs)
-    further = [value for value in prompt.inputs.values() if not is_per_token(value, prompt.inputs)]
+    further = [value for name, value in prompt.inputs.items() if not is_per_token(name)]
     prompt.image_digest = b"".join(hashlib.sha256(each.numpy().tobytes()).digest() for each in leaves(further))
     input_processor = InputProcessor("tiny", _NO_WORDS, None)
     return Sequence(Request("", SamplingParams(steps)), prompt, input_processor, None, CONTEXT, emit or _raise_failure)

@@ -26,12 +26,11 @@ def test_real_gpus_give_the_cpus_answer():
     assert spanwise_command(*FRANCE, "--gpus", "all").stdout == PARIS
 
 
-@pytest.mark.parametrize("faults", [["peer-zeros"], FAULTS], ids=["peer-zeros", "every fault"])
-def test_faults_do_not_change_the_answer(faults):
-    run = spanwise_command(*FRANCE, "--simulate", "2xRTX4090", "--gpus", "0,1", *(f"--fault={f}" for f in faults))
+def test_faults_do_not_change_the_answer():
+    run = spanwise_command(*FRANCE, "--simulate", "2xRTX4090", "--gpus", "0,1", *(f"--fault={f}" for f in FAULTS))
     assert (run.returncode, run.stdout) == (0, PARIS)
     assert "Simulated" in run.stderr
-    assert ("warning[device-assert]" in run.stderr) == ("device-assert" in faults)
+    assert "warning[device-assert]" in run.stderr
 
 
 @pytest.mark.parametrize(

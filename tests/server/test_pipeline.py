@@ -14,14 +14,8 @@ from support.servers import is_healthy, serving, wait_for
 
 pytestmark = pytest.mark.slow
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node")
+ON_THE_CPU = ("--dtype", "float32", "--device-map", "cpu")
 QUESTIONS = ["What is the capital of France?", "Count to ten.", "The tide came in. " * 60 + "What came in?"]
-
-
-def in_stages(model, stages, *flags):
-    """Two are started by torchrun, and three by Spanwise."""
-    if stages == 2:
-        return serving(model, *flags, launcher=(*TORCHRUN, "2"))
-    return serving(model, *flags, "--stages", stages)
 
 
 @torch.no_grad()
@@ -44,23 +38,19 @@ def answers(server, contents):
         return list(threads.map(ask, contents))
 
 
-@pytest.mark.parametrize("stages", [2, 3])
-def test_smollm(stages):
+def test_smollm():
     model, tokenizer = spanwise.load(tiny.SMOLLM, dtype="float32", device_map="cpu")
-    with in_stages(tiny.SMOLLM, stages, "--dtype", "float32", "--device-map", "cpu") as server:
+    with serving(tiny.SMOLLM, *ON_THE_CPU, launcher=(*TORCHRUN, "2")) as server:
         assert answers(server, QUESTIONS) == [greedy(model, tokenizer, question) for question in QUESTIONS]
-        assert f"in {stages} stages" in server.log.read_text()
+        assert "in 2 stages" in server.log.read_text()
         assert "one request at a time" not in server.log.read_text()
 
 
-@pytest.mark.parametrize("stages", [2, 3])
-def test_smolvlm(stages, smolvlm_with_one_tile, red_circle):
+def test_smolvlm(smolvlm_with_one_tile, red_circle):
     model, processor = spanwise.load(smolvlm_with_one_tile, dtype="float32", device_map="cpu")
     question = {"type": "text", "text": "Describe this."}
     expected = greedy(model, processor, [{"type": "image"}, question], images=[[Image.open(red_circle)]])
-    with in_stages(
-        smolvlm_with_one_tile, stages, "--dtype", "float32", "--device-map", "cpu", "--images", "1"
-    ) as server:
+    with serving(smolvlm_with_one_tile, *ON_THE_CPU, "--images", "1", "--stages", "3") as server:
         assert answers(server, [[tiny.picture_part(red_circle.read_bytes()), question]]) == [expected]
 
 

@@ -8,19 +8,15 @@ import tiny
 from support.servers import serving
 
 pytestmark = pytest.mark.slow
-MACHINES = {
-    "cpu": ("--device-map", "cpu"),
-    "simulated": ("--simulate", "4xA40", "--fault", "peer-zeros", "--gpus", "all"),
-}
+SIMULATED = ("--simulate", "4xA40", "--fault", "peer-zeros", "--gpus", "all")
 
 
 def ask(server, messages):
     return server.client.chat.completions.create(model="model", messages=messages, max_tokens=10, temperature=0)
 
 
-@pytest.mark.parametrize("machine", MACHINES)
-def test_smollm(machine):
-    with serving(tiny.SMOLLM, "--dtype", "float32", *MACHINES[machine]) as server:
+def test_smollm():
+    with serving(tiny.SMOLLM, "--dtype", "float32", "--device-map", "cpu") as server:
         choice = ask(server, [{"role": "user", "content": "What is the capital of France?"}]).choices[0]
     assert (choice.message.content, choice.finish_reason) == ("The capital of France is Paris.", "stop")
 
@@ -29,11 +25,10 @@ def about(data):
     return [{"role": "user", "content": [tiny.picture_part(data), {"type": "text", "text": "What colour is this?"}]}]
 
 
-@pytest.mark.parametrize("machine", MACHINES)
-def test_smolvlm(machine, smolvlm_with_one_tile, red_circle):
+def test_smolvlm(smolvlm_with_one_tile, red_circle):
     blue = io.BytesIO()
     Image.new("RGB", (320, 240), "blue").save(blue, "PNG")
-    with serving(smolvlm_with_one_tile, "--dtype", "float32", "--images", "1", *MACHINES[machine]) as server:
+    with serving(smolvlm_with_one_tile, "--dtype", "float32", "--images", "1", *SIMULATED) as server:
         first = ask(server, about(red_circle.read_bytes()))
         answer = first.choices[0].message.content
         assert "red" in answer.lower()

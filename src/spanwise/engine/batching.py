@@ -13,7 +13,7 @@ from spanwise.engine.runners.executor import Executor
 from spanwise.engine.runners.model_runner import ModelRunner
 from spanwise.engine.runners.pictures import PictureRunner
 from spanwise.engine.runners.recording import language_model_of
-from spanwise.engine.runners.trial import LONG, Trial
+from spanwise.engine.runners.trial import TRIAL_LENGTH, Trial
 from spanwise.findings import summary
 from spanwise.utils.versions import TRANSFORMERS_5
 
@@ -29,7 +29,7 @@ class Batching:
 
     def head_length(self, prompt: Prompt) -> int:
         """How many of a prompt's first tokens must be read in one step. Others with that head can go on from it."""
-        pictures = self.pictures.head_length(prompt.inputs) if prompt.image_digest else 0
+        pictures = self.pictures.head_length(prompt) if prompt.image_digest else 0
         return pictures if self.budget.limits.chunks else max(pictures, prompt.length - self.is_causal)
 
 
@@ -40,7 +40,7 @@ def start_batching(model: Any, example: dict[str, Any], contexts: int, executor:
         raise Unbatchable("its adapter works on each prompt as a whole")
     if language_model_of(model).config.is_encoder_decoder:
         raise Unbatchable("it has an encoder")
-    if executor.plan.context <= len(LONG):
+    if executor.plan.context <= TRIAL_LENGTH:
         raise Unbatchable("its context is tiny")
     _ask_for_dynamic_cache(model)
     try:

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from spanwise.utils.nested import leaves
 
 
@@ -19,7 +17,12 @@ class Prompt:
     image_digest: bytes = b""  # of all its pictures, which their placeholder tokens don't tell apart
     turn_end: int = 0  # the tokens before the template opens the answer, with which a follow-up begins too
     reload: Callable[[], dict[str, Any]] | None = None  # makes `inputs` again from the pictures' files
-    _unloaded: bool = False
+
+    def __post_init__(self) -> None:
+        self._unloaded = False
+        others = leaves([value for name, value in self.inputs.items() if not is_per_token(name)])
+        # Another input that is as long as the prompt may or may not have to be cut with it.
+        self.can_be_cut = not any(tensor.shape[:2] == (1, self.length) for tensor in others)
 
     @property
     def length(self) -> int:
@@ -33,12 +36,12 @@ class Prompt:
         """Free the pixels, which can take a thousand times as much as their files."""
         if self.reload:
             self._unloaded = True
-            self.inputs = {name: value for name, value in self.inputs.items() if is_per_token(value, self.inputs)}
+            self.inputs = {name: value for name, value in self.inputs.items() if is_per_token(name)}
 
     def with_pictures(self) -> dict[str, Any]:
         return self.reload() if self.reload and self._unloaded else self.inputs
 
 
-def is_per_token(value: Any, inputs: dict[str, Any]) -> bool:
-    """Whether one of a prompt's inputs has an entry for each token."""
-    return isinstance(value, Tensor) and value.shape[:2] == inputs["input_ids"].shape
+def is_per_token(name: str) -> bool:
+    """Whether one of a prompt's inputs is known to have an entry for each token."""
+    return name in ("input_ids", "attention_mask", "position_ids") or name.endswith("token_type_ids")

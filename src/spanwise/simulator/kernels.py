@@ -1,7 +1,7 @@
 """What a virtual GPU does with an op: check it as CUDA would, then run the CPU's kernel on the same bytes."""
 
 import re
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -29,7 +29,8 @@ _SELECT_ASSERT = "Indexing.cu: indexSelectLargeIndex", "srcIndex < srcSelectDimS
 _INDEX_ASSERT = "IndexKernel.cu: operator()", 'index >= -sizes[i] && index < sizes[i] && "index out of bounds"'
 _SAMPLING_ASSERT = "TensorCompare.cu", "probability tensor contains either `inf`, `nan` or element < 0"
 _OUT_OF_RANGE = re.compile(r"(?<!dimension )(?<!dim )out of (range|bounds|DATA bounds)", re.IGNORECASE)
-# The `device-assert` fault strikes at this lookup of a few ids in one table: some tokens into an answer.
+# The `device-assert` fault strikes a few tokens into an answer: once this many lookups of a few ids have been made in a
+# table, and the last three were of one shape.
 _FATAL_LOOKUP, _FEW_IDS = 4, 32
 
 
@@ -68,7 +69,7 @@ class _Operands:
 class Kernels:
     def __init__(self, rig: Rig) -> None:
         self.rig = rig
-        self._lookups: Counter[int] = Counter()
+        self._lookups: defaultdict[int, list[torch.Size]] = defaultdict(list)
 
     def for_op(self, qualified_name: str) -> Kernel:
         """The CUDA kernel of an op such as `aten::add.Tensor`."""
@@ -194,8 +195,9 @@ class Kernels:
 
     def _embedding(self, op: Any, table: torch.Tensor, ids: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         if "device-assert" in self.rig.faults and ids.numel() <= _FEW_IDS:
-            self._lookups[table.data_ptr()] += 1
-            if self._lookups[table.data_ptr()] == _FATAL_LOOKUP and self.rig.config.claim("device-assert"):
+            shapes = self._lookups[table.data_ptr()]
+            shapes.append(ids.shape)
+            if len(shapes) >= _FATAL_LOOKUP and len(set(shapes[-3:])) == 1 and self.rig.config.claim("device-assert"):
                 self.rig.fail_assertion(*_SELECT_ASSERT)
         return self._compute(op, table, ids, *args, **kwargs)
 

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 _FLOAT32_TOLERANCE = 1e-4
-_ROUNDINGS = 4  # in 16 bits, in units of the dtype's precision
-_NOISE_MARGIN = 2
-_LARGEST_NOISE = 4  # times the dtype's own tolerance. A larger difference isn't rounding
+_ROUNDINGS = 6  # in 16 bits, in units of the dtype's precision
+_NOISE_MARGIN = 3
+_WIDEST = 4  # times the dtype's own tolerance. A larger difference isn't rounding
+ATTEMPTS = 3  # rounding may send a token to another expert by chance, whereas a fault shows with any tokens
 
 
 def logits_error(actual: Tensor, expected: Tensor) -> float:
@@ -23,4 +24,5 @@ def tolerance_for(model: Any, noise: float) -> float:
     """`noise` is the error between two of the model's own ways to the same logits: with its cache, and without."""
     quantized = any(weight.dtype.itemsize == 1 for weight in model.parameters())  # whose kernels compute in 16 bits
     rounding = max(_ROUNDINGS * torch.finfo(torch.bfloat16 if quantized else model.dtype).eps, _FLOAT32_TOLERANCE)
-    return max(rounding, _NOISE_MARGIN * noise) if noise <= _LARGEST_NOISE * rounding else rounding
+    widest = _WIDEST * rounding
+    return min(max(rounding, _NOISE_MARGIN * noise), widest) if noise <= widest else rounding

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spanwise.engine.cache.spec import Unbatchable
 from spanwise.engine.cache.views import current_view, view_of
-from spanwise.engine.prompt import is_per_token
+from spanwise.engine.prompt import Prompt, is_per_token
 from spanwise.engine.runners.agreement import logits_error
 from spanwise.engine.runners.convention import Shift, shift_of
 from spanwise.engine.runners.model_runner import ModelRunner
@@ -48,19 +48,19 @@ class PictureRunner:
         )
         self._placeholders = torch.tensor([each for each in ids if isinstance(each, int)], dtype=torch.long)
 
-    def head_length(self, inputs: dict[str, Any]) -> int:
+    def head_length(self, prompt: Prompt) -> int:
         """Up to the end of the last picture. If that can't be told, or text may attend both ways, the whole prompt."""
-        ids = inputs["input_ids"][0]
-        in_picture = inputs["token_type_ids"][0] if "token_type_ids" in inputs else torch.isin(ids, self._placeholders)
-        if not in_picture.any():
-            return len(ids)
-        return min(int(in_picture.nonzero().max()) + 1 + _AFTER_PICTURE, len(ids))
+        ids, types = prompt.inputs["input_ids"][0], prompt.inputs.get("token_type_ids")
+        in_picture = torch.isin(ids, self._placeholders) if types is None else types[0]
+        if not in_picture.any() or not prompt.can_be_cut:
+            return prompt.length
+        return min(int(in_picture.nonzero().max()) + 1 + _AFTER_PICTURE, prompt.length)
 
     def read_head(self, batch: Batch, nans: NanReport) -> Tensor:
         """The last logits. The first head also shows whether a step gives what `generate()` does after a picture."""
         [sequence], [row], length = [row.sequence for row in batch.rows], batch.metadata.rows, batch.metadata.count
         inputs = model_inputs(self._runner.model, sequence)
-        inputs = {name: value[:, :length] if is_per_token(value, inputs) else value for name, value in inputs.items()}
+        inputs = {name: value[..., :length] if is_per_token(name) else value for name, value in inputs.items()}
         next_step = AttentionMetadata((replace(row, start=length, state_from=row.state_to or 0, state_to=None),), 1)
         with nans.in_place_of_errors():
             seen = self._generate(inputs, batch.metadata, next_step)

@@ -46,7 +46,7 @@ def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int) -
     `example` has the inputs of some text prompt, whose further entries, such as token types, this prompt gets too.
     """
     recording, length, inner = Recording(), len(tokens) - steps + 1, language_model_of(model)
-    further = {name: value for name, value in example.items() if inner is model and is_per_token(value, example)}
+    further = {name: value for name, value in example.items() if inner is model and is_per_token(name)}
     inputs = {name: value[:, -1:].repeat_interleave(length, dim=1) for name, value in further.items()}
     inputs |= {"input_ids": torch.tensor([tokens[:length]]), "attention_mask": torch.ones(1, length, dtype=torch.long)}
 
