@@ -4,9 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 import spanwise
 import tiny
+from spanwise.engine.prompt import is_per_token
 from spanwise.engine.runners.executor import Executor
 from spanwise.engine.scheduling import policy, scheduler
 from support import shrunken
@@ -42,8 +44,8 @@ def checked_answers(model, prompts, steps=6, **options):
     return engine, answers
 
 
-def with_picture(family):
-    model, inputs = shrunken.build(family)
+def with_picture(family, **settings):
+    model, inputs = shrunken.build(family, **settings)
     return model, {"attention_mask": torch.ones_like(inputs["input_ids"])} | inputs
 
 
@@ -106,7 +108,7 @@ def test_in_a_full_kv_cache_the_newest_answer_is_preempted_and_goes_on_later(fam
     assert any(midway)
 
 
-@pytest.mark.parametrize(("family", "why"), [("bart", "padding a sequence"), ("xlstm", "a cache of its own kind")])
+@pytest.mark.parametrize(("family", "why"), [("bart", "in a padded batch"), ("xlstm", "a cache of its own kind")])
 def test_one_at_a_time_with_a_note(family, why, rig):
     engine, _ = checked_answers(shrunken.build(family, "text")[0], text(3, 9))
     assert "one request at a time, because" in engine.notes[0].message
@@ -117,7 +119,7 @@ def test_a_sequence_goes_on_alone_from_where_it_would_change_the_others(rig):
     """Beyond `floor_scale` tokens, Llama 4 scales its queries by the length of the cache, which includes padding."""
     model = shrunken.build("llama4_text", floor_scale=40, attn_scale=1.0)[0]
     engine, answers = checked_answers(model, text(5, 30, 9, 60))
-    assert "requests of over 32 tokens one at a time" in engine.notes[0].message
+    assert "requests of 32 tokens or more one at a time" in engine.notes[0].message
     assert answers.batched == {0, 1, 2}
 
 
@@ -166,3 +168,40 @@ def test_a_bad_sequence_fails_alone(family, place, token, cause, rig):
     assert events[place][-1].findings[0].cause == cause
     right = [each.tokens[-4:] == tokens for each, tokens in zip(sequences, expected, strict=True)]
     assert right == [number != place for number in range(3)]
+
+
+def test_an_indexer_that_counts_the_padding_is_not_batched(rig):
+    layers = {"layer_types": ["indexed_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
+    model = shrunken.build("minimax_m3_vl_text", "text", num_hidden_layers=2, **layers)[0]
+    assert "which keys its sparse attention selects" in engine_of(model).notes[0].message
+
+
+def test_pixels_with_as_many_rows_as_the_prompt_has_tokens_are_not_cut(rig):
+    model, inputs = with_picture("gemma4")
+    rows = inputs["pixel_values"].shape[1]
+    longer = torch.arange(rows).clamp(max=inputs["input_ids"].shape[1] - 1)
+    inputs = {name: value[:, longer] if is_per_token(name) else value for name, value in inputs.items()}
+    assert checked_answers(model, [inputs], steps=2)[1].sequences[0].head == rows == inputs["input_ids"].shape[1]
+
+
+def test_a_picture_prompt_at_the_limit_of_batching_is_answered(rig):
+    model, inputs = with_picture("llama4", floor_scale=40, attn_scale=1.0)
+    longer = as_inputs((inputs["input_ids"][0].tolist() + [11] * 32)[:32])
+    assert checked_answers(model, [inputs | longer], steps=2, contexts=1)[1].alone == {0}
+
+
+@pytest.mark.transformers4
+def test_a_wrapper_that_attends_both_ways(rig):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    gemma = sizes | {
+        "model_type": "gemma",
+        "vocab_size": 99,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "initializer_range": 0.2,
+    }
+    siglip = sizes | {"model_type": "siglip_vision_model", "image_size": 8, "patch_size": 4}
+    config = PaliGemmaConfig(
+        text_config=gemma, vision_config=siglip, image_token_index=98, projection_dim=32, hidden_size=32
+    )
+    checked_answers(PaliGemmaForConditionalGeneration(config).eval(), text(40, 9), steps=2)

@@ -52,14 +52,14 @@ def test_waiting_pictures_take_bounded_memory_and_are_read_once(hybrid, monkeypa
 
 
 def test_a_prompt_of_the_whole_advertised_context(tmp_path):
-    folder = tiny.save(tmp_path, tiny.tiny_model(num_hidden_layers=2, max_position_embeddings=2**16))
-    with spanwise.simulate("T4:10MiB") as rig:
-        plan = spanwise.plan(folder)
-        assert 4096 < plan.longest_context < 2**16
-        with spanwise.Engine(folder) as engine:
+    folder = tiny.save(tmp_path, tiny.tiny_model(num_hidden_layers=2, hidden_size=64, max_position_embeddings=8192))
+    with spanwise.simulate("T4:16MiB") as rig:
+        plan = spanwise.plan(folder, quantize="8bit")
+        assert 4096 < plan.longest_context < 8192
+        with spanwise.Engine(folder, quantize="8bit") as engine:
             long, short = engine.generate(["A" * (plan.longest_context - 22), "B"], max_tokens=2, temperature=0)
         assert rig.peak_memory[0] <= plan.gpus[0].available
-    assert (long["usage"]["total_tokens"], "answer" in short) == (plan.longest_context - 1, True)
+    assert (long["usage"]["prompt_tokens"], "answer" in short) == (plan.longest_context - 3, True)
 
 
 def test_a_hybrid_reuses_a_question_whose_answer_comes_back_changed(hybrid, red_circle):

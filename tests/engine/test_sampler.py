@@ -5,11 +5,12 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import GenerationConfig
 
 import spanwise
 from spanwise.config import SamplingParams
 from spanwise.engine import sampler
-from spanwise.engine.sampler import SamplingState, penalized, probabilities, sample
+from spanwise.engine.sampler import SamplingState, penalized, probabilities, sample, unapplied_settings
 
 pytestmark = pytest.mark.transformers4
 VOCABULARY, PROMPT = 50, [3, 7, 7, 11]
@@ -84,3 +85,10 @@ def test_one_download_and_a_bad_row_fails_alone(monkeypatch, bad):
     assert samples[2].alternatives == tuple(zip(tokens.tolist(), values.tolist(), strict=True))
     assert (samples[2].token, samples[2].logprob) == samples[2].alternatives[0]
     assert (samples[0].alternatives, samples[4].logprob) == ((), None)
+
+
+def test_a_token_that_the_model_suppresses_is_never_chosen():
+    config = GenerationConfig(suppress_tokens=[2], no_repeat_ngram_size=3)
+    state = SamplingState(SamplingParams(logit_bias={2: 100}), config, [0])
+    assert sample(torch.tensor([[0.0, 1.0, 2.0]]), [state])[0].token == 1
+    assert unapplied_settings(config) == ["no_repeat_ngram_size"]

@@ -33,7 +33,9 @@ class RemoteCaches:
 
     def placeholder_for(self, value: Any) -> tuple[int, bytes] | None:
         """What is sent in place of a cache: its number, and an empty copy to start from. None for any other value."""
-        if isinstance(value, KVCache | Cache | UserDict) and not isinstance(value, CacheView):
+        if isinstance(value, CacheView):  # which is sent as its metadata
+            return None
+        if isinstance(value, KVCache | Cache | UserDict):
             remote = self._remote_cache(value)
             return remote.number, remote.empty
         if isinstance(value, nn.Module):

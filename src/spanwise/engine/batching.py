@@ -24,7 +24,7 @@ class Batching:
     pictures: PictureRunner
     budget: Budget
     served_context: int
-    longest_sequence: int  # in a batch
+    context: int  # a sequence in a batch is shorter
     is_causal: bool
 
     def head_length(self, prompt: Prompt) -> int:

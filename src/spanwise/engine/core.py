@@ -16,6 +16,7 @@ from spanwise.engine.loop import EngineLoop
 from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import Request
 from spanwise.engine.runners.executor import Executor
+from spanwise.engine.sampler import unapplied_settings
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, refusal
 from spanwise.patches import loading_progress
@@ -58,6 +59,10 @@ class EngineCore:
         notify = self._notify if contexts > 1 else lambda finding: None  # a single chat needs no news of batching
         executor = self._start_executor(loader, model)
         self.loop = EngineLoop(model, inputs.example, contexts, executor, notify, self._config.debug)
+
+        if self.loop.batching and (unapplied := unapplied_settings(self._generation_config)):
+            message = f"the engine doesn't apply {', '.join(unapplied)} from the model's generation config."
+            self._notify(Finding("batching", message, "use spanwise.load and generate() if that matters", "warning"))
 
         places, rank = ", ".join(map(str, dict.fromkeys(plan.device_map.values()))), self._config.rank
         where = f"in {rank.count} stages" if rank else "on the CPU" if places == "cpu" else f"on GPU {places}"

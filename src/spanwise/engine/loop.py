@@ -52,8 +52,8 @@ class EngineLoop:
             return
         self.served_context = batching.served_context
         self.scheduler = Scheduler(batching.budget.size, batching.budget.limits, self._depth, self._batches)
-        if batching.longest_sequence < self.served_context:
-            beyond = f"requests of over {batching.longest_sequence:,} tokens one at a time"
+        if batching.context < self.served_context:
+            beyond = f"requests of {batching.context:,} tokens or more one at a time"
             self._report(beyond, "there the longest sequence of a batch would change the others")
         if batching.budget.rows < _FEW_ROWS:
             message = f"the GPUs have room for only {counted(batching.budget.rows, 'answer')} in a step."
@@ -134,7 +134,7 @@ class EngineLoop:
             self.scheduler.abort(batch, suspect=False)
 
     def _batches(self, sequence: Sequence) -> bool:
-        if not self.batching or sequence.runs_alone or len(sequence.tokens) > self.batching.longest_sequence:
+        if not self.batching or sequence.runs_alone or len(sequence.tokens) >= self.batching.context:
             return False
         return self._batches_pictures or not sequence.prompt.image_digest
 

@@ -12,9 +12,18 @@ from torch import Tensor
 
 from spanwise.config import SamplingParams
 
+_UNAPPLIED = (
+    *("no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "begin_suppress_tokens"),
+    *("forced_bos_token_id", "forced_eos_token_id", "min_length", "exponential_decay_length_penalty"),
+)
 _GREEDY_BELOW = 1e-5
 _MIN_LOGPROB = -9999.0  # JSON has no -inf
 _LOGITS_AT_ONCE = 2**21  # sorting takes about 30 bytes for each, so a large batch is sampled in slices
+
+
+def unapplied_settings(generation_config: Any) -> list[str]:
+    """Those of a model's settings that change what `generate()` chooses, and that sampling here doesn't know."""
+    return [name for name in _UNAPPLIED if getattr(generation_config, name, None)]
 
 
 class SamplingState:
@@ -30,6 +39,7 @@ class SamplingState:
         self.params, self.temperature = params, setting("temperature", 1.0) if samples else 0.0
         self.top_k, self.top_p, self.min_p = setting("top_k", 0), setting("top_p", 1.0), setting("min_p", 0.0)
         self.repetition_penalty = setting("repetition_penalty", 1.0)
+        self._suppressed = dict.fromkeys(getattr(generation_config, "suppress_tokens", None) or (), -math.inf)
         self.generated: Counter[int] = Counter()
         self._prompt = np.unique(np.asarray(prompt, np.int64))
         self._generator: torch.Generator | None = None
@@ -41,8 +51,8 @@ class SamplingState:
         return np.concatenate([self._prompt, np.fromiter(self.generated, self._prompt.dtype)])
 
     def shifts(self) -> dict[int, float]:
-        """What the bias and the presence and frequency penalties add to logits, by token."""
-        params, shifts = self.params, dict(self.params.logit_bias)
+        """What the bias, the presence and frequency penalties, and the model's ban on a token add to its logit."""
+        params, shifts = self.params, {**self.params.logit_bias, **self._suppressed}
         for token, count in self.generated.items() if params.presence_penalty or params.frequency_penalty else ():
             shifts[token] = shifts.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
         return shifts

@@ -54,6 +54,16 @@ class CacheAccess:
         slots = self._slots(("groups", length), name, lambda: np.minimum(np.arange(length), last))
         return self._entries(name).index_select(0, slots).unflatten(0, (len(self._starts), -1))
 
+    def check_counts(self, name: Name, counts: Tensor) -> None:
+        """In its first padded step, refuse an indexer that counts the padding among a row's tokens.
+
+        Padding would change which keys it selects, but only in rows that are too long for the trial.
+        """
+        if name not in self.kv_cache.checked and self._starts.min() < self.past:
+            if counts[:, -1:].tolist() != (self._starts + self.count).tolist():
+                raise Unbatchable("padding changes which keys its sparse attention selects")
+            self.kv_cache.checked.add(name)
+
     def read_state(self, name: Name) -> Tensor | None:
         states, written = self.kv_cache.states.get(name), name in self._touched
         if states is None or not (self.past or written):

@@ -84,6 +84,7 @@ class DynamicCacheView(DynamicCache, Reversible):
         groups: Tensor | None = None,
     ) -> Tensor:
         """The keys of sparse attention's indexer: one for each group of tokens, and a state for the unfinished one."""
+        self._access.check_counts((layer_idx, name), attention_mask)
         if tail is not None:
             layer: Any = self.layers[layer_idx]
             layer.compression_tails[name] = tail

@@ -34,6 +34,7 @@ class KVCache:
     pages: dict[Name, Tensor] = field(default_factory=dict)  # (pages, entries in a page, ...)
     windows: dict[Name, Window] = field(default_factory=dict)  # of each of those
     states: dict[Name, Tensor] = field(default_factory=dict)  # (slots, ...)
+    checked: set[Name] = field(default_factory=set)  # by `CacheAccess.check_counts`
 
     def resize(self, size: CacheSize) -> None:
         """Allocate every tensor afresh. The contents are lost."""

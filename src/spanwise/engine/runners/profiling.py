@@ -69,7 +69,7 @@ class StepProfiler:
 
     def _peak(self, rows: int, count: int, length: int, sampled: bool = True) -> Bytes:
         """What a step that is padded to `length` takes beside the weights and the cache. It uses only one page."""
-        runner = self.runner
+        runner, length = self.runner, length - 1 + length % 2  # SDPA copies a mask whose rows aren't aligned
         row = RowMetadata(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
         before = runner.executor.collective_rpc(_restart_peaks)
         metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - 1)

@@ -40,13 +40,15 @@ def force_next(output: Any, token: int) -> None:
     output.logits = forcing(token, output.logits[:, -1])[:, None]
 
 
-def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int) -> Recording:
+def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int, outer: bool = False) -> Recording:
     """Generate for `steps` steps, the last of which reads the last of `tokens`. The others are the prompt.
 
     `example` has the inputs of some text prompt, whose further entries, such as token types, this prompt gets too.
+    The language model's calls are recorded. With `outer`, they are made by any model that is wrapped around it.
     """
     recording, length, inner = Recording(), len(tokens) - steps + 1, language_model_of(model)
-    further = {name: value for name, value in example.items() if inner is model and is_per_token(name)}
+    caller = model if outer else inner
+    further = {name: value for name, value in example.items() if caller is model and is_per_token(name)}
     inputs = {name: value[:, -1:].repeat_interleave(length, dim=1) for name, value in further.items()}
     inputs |= {"input_ids": torch.tensor([tokens[:length]]), "attention_mask": torch.ones(1, length, dtype=torch.long)}
 
@@ -57,5 +59,5 @@ def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int) -
         force_next(output, tokens[min(length + len(recording.logits), len(tokens)) - 1])
 
     with inner.register_forward_hook(note, with_kwargs=True):
-        inner.generate(**inputs, **PLAIN_DECODING, max_new_tokens=steps, eos_token_id=None)
+        caller.generate(**inputs, **PLAIN_DECODING, max_new_tokens=steps, eos_token_id=None)
     return recording

@@ -51,7 +51,7 @@ class Trial:
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), executor)
         if not self._passes(lambda reference: self._reads_prompts(reference) and self._decodes(reference)):
-            raise Unbatchable("padding a sequence in a batch changes its logits")
+            raise Unbatchable("its logits in a padded batch are not those of generate()")
 
     def takes_chunks(self) -> bool:
         """Whether a prompt may be read in parts, and beside others."""
@@ -105,8 +105,16 @@ class Trial:
 
 def _reference(model: Any, example: dict[str, Any], variant: int) -> _Reference:
     sequences = [trial_tokens(length + _DECODED, variant) for length in (_LONG, _SHORT)]
-    logits = [torch.stack(record(model, example, tokens, _DECODED + 1).logits) for tokens in sequences]
-    return _Reference(sequences, torch.stack(logits))
+
+    def logits(outer: bool) -> Tensor:
+        return torch.stack(
+            [torch.stack(record(model, example, each, _DECODED + 1, outer).logits) for each in sequences]
+        )
+
+    try:
+        return _Reference(sequences, logits(outer=True))  # a wrapper may bring a mask or positions of its own
+    except (TypeError, ValueError, AssertionError):  # it takes no prompt without a picture
+        return _Reference(sequences, logits(outer=False))
 
 
 def _rope_limit(config: Any) -> int | None:

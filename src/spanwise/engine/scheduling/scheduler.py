@@ -80,6 +80,7 @@ class Scheduler:
                     rows.append(Row(entry, allocation, allocation.scheduled))
                     placed.append(metadata)
                     break
+                assert self.running != [entry], "the KV cache has no room for one sequence"
                 self._preempt(self.running[-1])
         return Batch(tuple(rows), AttentionMetadata(tuple(placed), count)) if rows else None
 
