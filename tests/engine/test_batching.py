@@ -178,7 +178,7 @@ def test_an_indexer_that_counts_the_padding_is_not_batched(rig):
 
 def test_pixels_with_as_many_rows_as_the_prompt_has_tokens_are_not_cut(rig):
     model, inputs = with_picture("gemma4")
-    rows = inputs["pixel_values"].shape[1]
+    rows = inputs["image_position_ids"].shape[1]
     longer = torch.arange(rows).clamp(max=inputs["input_ids"].shape[1] - 1)
     inputs = {name: value[:, longer] if is_per_token(name) else value for name, value in inputs.items()}
     assert checked_answers(model, [inputs], steps=2)[1].sequences[0].head == rows == inputs["input_ids"].shape[1]

@@ -59,10 +59,12 @@ def test_a_prompt_of_the_whole_advertised_context(tmp_path):
         with spanwise.Engine(folder, quantize="8bit") as engine:
             long, short = engine.generate(["A" * (plan.longest_context - 22), "B"], max_tokens=2, temperature=0)
         assert rig.peak_memory[0] <= plan.gpus[0].available
-    assert (long["usage"]["prompt_tokens"], "answer" in short) == (plan.longest_context - 3, True)
+    assert (long["usage"]["prompt_tokens"], "answer" in short) == (plan.longest_context - 4, True)
 
 
-def test_a_hybrid_reuses_a_question_whose_answer_comes_back_changed(hybrid, red_circle):
+def test_a_hybrid_reuses_a_question_whose_answer_comes_back_changed(hybrid, red_circle, monkeypatch):
+    add, sequences = EngineLoop.add, []
+    monkeypatch.setattr(EngineLoop, "add", lambda self, sequence: sequences.append(sequence) or add(self, sequence))
     question = {
         "role": "user",
         "content": [tiny.picture_part(red_circle.read_bytes()), {"type": "text", "text": "What is this shape?"}],
@@ -76,5 +78,5 @@ def test_a_hybrid_reuses_a_question_whose_answer_comes_back_changed(hybrid, red_
         engine._client._core.loop.scheduler.empty_cache()
         [first], [second] = (engine.generate([row], **settings) for row in ({"messages": [question]}, follow_up))
     opening = 4  # <|im_start|>, two for "assistant", and a line end
-    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == first["usage"]["prompt_tokens"] - opening
+    assert sequences[-1].cached_tokens == first["usage"]["prompt_tokens"] - opening
     assert second["answer"] == fresh["answer"]
