@@ -21,11 +21,9 @@ import psutil
 import torch
 import transformers
 
-import spanwise
 from benchmarks.serving import MODEL, NEW_TOKENS, ROUNDS, question, throughput
-from spanwise.engine.batching.attention import KVCache, QuerySpan
-from spanwise.engine.batching.executor import Executor
-from spanwise.engine.batching.model_runner import Chunk, ModelRunner
+from spanwise.engine.scheduling.metadata import AttentionMetadata, RowMetadata, pages_for
+from support.engines import TinyEngine
 from support.servers import serving
 
 CLIENTS = 64
@@ -52,19 +50,20 @@ def served(turns=3):
 @torch.inference_mode()
 def step_seconds(*batches, length=70):
     """Of one token for each of so many answers, halfway through, on one core."""
-    packed = ModelRunner(spanwise.load(MODEL, dtype="float32")[0], 4096, Executor())
-    kv_cache = KVCache(max(batches) * length, packed.windows)
-    chunks = [
-        Chunk(QuerySpan(np.arange(length) + n * length, length), [100] * length, torch.arange(length)[None])
-        for n in range(max(batches))
-    ]
-    for chunk in chunks:
-        packed.start(kv_cache, [chunk])()
-    chunks = [Chunk(QuerySpan(chunk.span.slots, 1), [100], chunk.positions[:, -1:]) for chunk in chunks]
+    runner, pages = (
+        TinyEngine.load(MODEL, dtype="float32", gpus=None, contexts=16).loop.batching.runner,
+        pages_for(length + 1),
+    )
+    tables = [{None: list(range(row * pages, (row + 1) * pages))} for row in range(max(batches))]
+    runner.forward(
+        [[100] * length] * len(tables), AttentionMetadata(tuple(RowMetadata(0, each) for each in tables), length)
+    )
 
     def once(batch):
         start = time.perf_counter()
-        packed.start(kv_cache, chunks[:batch])()
+        runner.forward(
+            [[100]] * batch, AttentionMetadata(tuple(RowMetadata(length, each) for each in tables[:batch]), 1)
+        )
         return time.perf_counter() - start
 
     return np.median([[once(batch) for batch in batches] for _ in range(9)], axis=0)

@@ -35,7 +35,7 @@ def assert_same(staged, prompts, expected, tolerance=1e-4):
 @pytest.mark.parametrize(
     ("family", "stages"),
     [
-        ("gpt_oss", 2),
+        ("longcat_flash", 2),  # two cache layers in each block
         ("qwen3_vl", 3),  # the outer code adds to the hidden state between blocks
         ("gemma3", 3),
         ("qwen3_5", 3),

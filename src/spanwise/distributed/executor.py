@@ -62,7 +62,8 @@ class PipelineExecutor(Executor):
                 module.generation_config.cache_implementation = None  # only a dynamic cache can be split among ranks
         local_blocks = sum(place_of(name, self.plan.device_map) != OTHER_RANK for name in stack)
         self._device = model.forward.device
-        self._remote_caches = RemoteCaches(local_blocks, self._numbers, self._released.append)
+        self._layers_per_block = _layers_per_block([model.get_submodule(name) for name in stack])
+        self._remote_caches = RemoteCaches(local_blocks * self._layers_per_block, self._numbers, self._released.append)
         for layer, name in enumerate(stack):
             block = model.get_submodule(name)
             if layer < local_blocks:
@@ -116,7 +117,8 @@ class PipelineExecutor(Executor):
 
         for value in (*args, *kwargs.values()):
             if isinstance(value, Cache) and value is not current_view.get():
-                self._remote_caches.note_use(value, layer)
+                for within in range(self._layers_per_block):
+                    self._remote_caches.note_use(value, layer * self._layers_per_block + within)
         (before, spec), now = self._last_local_call, _hidden_shape(args, kwargs)
         spec = map_arguments(
             spec, TensorSpec, lambda each: TensorSpec(now, each.dtype) if each.shape == before else each
@@ -154,6 +156,15 @@ class PipelineExecutor(Executor):
         self._in_flight.append(arrival := Future[Microbatch]())
         self._send(Microbatch(call_list, [self._released.popleft() for _ in range(len(self._released))]))
         return arrival
+
+
+def _layers_per_block(blocks: list[nn.Module]) -> int:
+    """How many of the cache's layers each block has. LongCat's have a list of two attention modules."""
+    used = [
+        {getattr(part, "layer_idx", None) for part in block.modules() if part is not block} - {None} for block in blocks
+    ]
+    count = len(used[0])
+    return count if count and used == [set(range(at * count, (at + 1) * count)) for at in range(len(used))] else 1
 
 
 def _hidden_shape(args: Any, kwargs: dict[str, Any]) -> tuple[int, ...]:

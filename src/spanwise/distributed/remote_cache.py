@@ -27,8 +27,8 @@ class _RemoteCache:
 class RemoteCaches:
     """Rank 0's record of those caches. When one of its own is collected, the other ranks are told to drop theirs."""
 
-    def __init__(self, local_blocks: int, numbers: Iterator[int], release: Callable[[int], None]) -> None:
-        self._local_blocks, self._numbers, self._release = local_blocks, numbers, release
+    def __init__(self, local_layers: int, numbers: Iterator[int], release: Callable[[int], None]) -> None:
+        self._local_layers, self._numbers, self._release = local_layers, numbers, release
         self._known: dict[int, _RemoteCache] = {}
 
     def placeholder_for(self, value: Any) -> tuple[int, bytes] | None:
@@ -45,13 +45,13 @@ class RemoteCaches:
     def note_use(self, cache: Cache, layer: int) -> None:
         """Point a remote layer of rank 0's cache at a local one of its kind, since masks are sized by its length."""
         remote, layers = self._remote_cache(cache), getattr(cache, "layers", [])
-        if layer == self._local_blocks and not remote.has_lengths:
+        if layer == self._local_layers and not remote.has_lengths:
             raise refusal(
                 "split-block", "the first stage would need a layer of each kind, which fewer stages may allow"
             )
         if layer < len(layers) and kind_of_layer(layers[layer]):
             same_kind = [
-                each for each in layers[: self._local_blocks] if kind_of_layer(each) == kind_of_layer(layers[layer])
+                each for each in layers[: self._local_layers] if kind_of_layer(each) == kind_of_layer(layers[layer])
             ]
             layers[layer] = same_kind[0] if same_kind else layers[layer]
             remote.has_lengths &= bool(same_kind)
@@ -76,5 +76,5 @@ class RemoteCaches:
             return DynamicCache()
         empty = copy.copy(value)
         # A block that reads one of rank 0's layers fails on the None, where an empty layer would mislead it.
-        empty.layers = [None if index < self._local_blocks else layer for index, layer in enumerate(value.layers)]
+        empty.layers = [None if index < self._local_layers else layer for index, layer in enumerate(value.layers)]
         return empty
