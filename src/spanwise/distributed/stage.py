@@ -16,6 +16,7 @@ from spanwise.distributed.microbatch import (
     unpack,
 )
 from spanwise.engine.cache.views import current_view, hook_blocks
+from spanwise.engine.runners.cpu_linear import multiply_weight_first
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded
@@ -29,6 +30,7 @@ class Stage:
         self._blocks = {name: model.get_submodule(name) for allocation in plan.gpus for name in allocation.blocks}
         self._kept: dict[int, Any] = {}  # results and KV caches, until rank 0 releases them
         hook_blocks(model)
+        multiply_weight_first(model)
 
     def serve(self, microbatch: Microbatch) -> None:
         for number in microbatch.released:

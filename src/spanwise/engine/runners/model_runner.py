@@ -8,6 +8,7 @@ from torch import Tensor
 from spanwise.engine.cache.kv_cache import KVCache
 from spanwise.engine.cache.views import current_view, hook_blocks, view_of
 from spanwise.engine.runners.convention import CallConvention, Shift
+from spanwise.engine.runners.cpu_linear import multiply_weight_first
 from spanwise.engine.runners.executor import Executor
 from spanwise.engine.runners.recording import language_model_of
 from spanwise.engine.scheduling.metadata import AttentionMetadata, CacheSize
@@ -22,6 +23,7 @@ class ModelRunner:
         self.language_model = language_model_of(model)
         self._device = self.language_model.device
         hook_blocks(model)
+        multiply_weight_first(model)
         if (head := self.language_model.get_output_embeddings()) is not None:
             head.register_forward_pre_hook(_only_last_token)
 
