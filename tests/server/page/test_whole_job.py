@@ -1,66 +1,23 @@
-"""The page in headless Chromium. Set SCREENSHOTS to a folder to keep pictures of it."""
+"""From the doctor to an answer about a picture, in the page, with real weights."""
 
 import json
-import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import tiny
+from support.browser import IN_CHROMIUM, MARKUP, button, choose, look
 from support.servers import wait_for
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.xdist_group("offline"),
-    pytest.mark.skipif(CHROMIUM is None, reason="Chromium isn't installed"),
-]
-MARKUP = "<img src=x onerror=alert(1)>"
-expect.set_options(timeout=120_000)
+pytestmark = IN_CHROMIUM
 
 
-@pytest.fixture
-def page(offline_server):
+@pytest.fixture(autouse=True)
+def nothing_running(offline_server):
     for entry in offline_server.call("/api/models").json()["models"]:
         offline_server.call(f"/api/models/{entry['uid']}/stop", {})
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
-        page, surprises = browser.new_page(viewport={"width": 1180, "height": 820}), []
-        page.set_default_timeout(120_000)
-        page.on("pageerror", surprises.append)
-        page.on("dialog", surprises.append)
-        page.on("request", lambda each: each.url.startswith((offline_server.url, "data:")) or surprises.append(each))
-        page.goto(offline_server.url)
-        for key in ("wrong", offline_server.key):
-            page.get_by_label("API key").fill(key)
-            page.get_by_role("button", name="Open").click()
-            expect(page.get_by_text("That key is wrong")).to_be_visible(visible=key == "wrong")
-        yield page
-        browser.close()
-    assert surprises == []
-
-
-def look(page, name):
-    """Nothing may stick out at a phone's width."""
-    wide = page.viewport_size
-    for scheme, label, size in (("dark", "phone", {"width": 360, "height": 740}), ("light", "wide", wide)):
-        page.emulate_media(color_scheme=scheme)
-        page.set_viewport_size(size)
-        assert page.evaluate("() => document.documentElement.scrollWidth") <= size["width"]
-        if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=Path(folder, f"{name}-{label}.png"), full_page=True)
-
-
-def choose(page, name):
-    page.get_by_role("navigation").get_by_role("link", name="Models").click()
-    page.locator("button.model", has_text=name).click()
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_the_whole_job(page, offline_server, red_circle):

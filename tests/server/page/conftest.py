@@ -1,0 +1,33 @@
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.browser import CHROMIUM, DESKTOP
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-gpu", "--disable-quic"])
+
+
+@pytest.fixture
+def locked_page(browser, offline_server):
+    """A tab with nothing stored. An uncaught error, a dialog or a request to another host fails the test."""
+    context = browser.new_context(viewport=DESKTOP, permissions=["clipboard-read", "clipboard-write"])
+    context.set_default_timeout(60_000)
+    surprises, own = [], (offline_server.url, "data:", "blob:")
+    context.on("weberror", lambda each: surprises.append(each.error))
+    context.on("dialog", lambda each: (surprises.append(each.message), each.dismiss()))
+    context.on("request", lambda each: each.url.startswith(own) or surprises.append(each.url))
+    yield context.new_page()
+    context.close()
+    assert surprises == []
+
+
+@pytest.fixture
+def page(locked_page, offline_server):
+    locked_page.context.add_init_script(f"sessionStorage.setItem('spanwise-key', {offline_server.key!r})")
+    locked_page.goto(offline_server.url)
+    return locked_page
