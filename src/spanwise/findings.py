@@ -28,6 +28,7 @@ Cause = Literal[
     "gpu-faulty",
     "image",
     "model-missing",
+    "model-stopped",
     "model-unsupported",
     "non-finite",
     "offload",

@@ -18,7 +18,7 @@ from spanwise.protocol.fields import describe_problem
 _STATUSES = {
     **dict.fromkeys(("usage", "context-overflow", "image", "chat-template", "token-range"), 400),
     "model-missing": 404,
-    "overloaded": 503,
+    **dict.fromkeys(("overloaded", "model-stopped"), 503),
 }
 _CODES = {"context-overflow": "context_length_exceeded", "model-missing": "model_not_found"}
 _ANTHROPIC_TYPES = {

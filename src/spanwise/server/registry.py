@@ -20,7 +20,7 @@ class ModelRegistry:
 
     def remove(self, served_model: ServedModel) -> None:
         self._models = tuple(each for each in self._models if each is not served_model)
-        served_model.engine.close(Failed((Finding("overloaded", f"{served_model.name} was stopped."),)))
+        served_model.engine.close(Failed((Finding("model-stopped", f"{served_model.name} was stopped."),)))
 
     def find(self, name: str | None) -> ServedModel:
         """The model that has this name or alias. With no name, the only one that is running."""
