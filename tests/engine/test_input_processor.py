@@ -82,6 +82,18 @@ def test_a_full_context_drops_whole_turns_and_keeps_the_system_prompt():
         input_processor.process(request, served_context=20)
 
 
+def test_as_few_turns_are_dropped_as_leave_room_and_the_template_keeps_its_arguments():
+    tokenizer = tiny.byte_tokenizer("{{ flavour }}" + tiny.CHATML)
+    input_processor = InputProcessor("tiny", tokenizer, None)
+    messages = [Message.of(role, "x" * (n % 7)) for n in range(20) for role in ("user", "assistant")][:-1]
+    request = Request(tuple(messages), SamplingParams(max_new_tokens=4), {"flavour": "mint"}, drops_old_turns=True)
+    lengths = [input_processor.encode(messages[2 * n :], {"flavour": "mint"}).length for n in range(20)]
+    for dropped, length in enumerate(lengths):
+        prompt = input_processor.process(request, served_context=length + 4)
+        assert (prompt.dropped_turns, prompt.length) == (dropped, length)
+    assert input_processor.process(request, served_context=lengths[-1] + 1).dropped_turns == 19
+
+
 @pytest.mark.slow
 def test_texts_and_pictures_reach_the_model_in_their_order(red_circle):
     picture = tiny.picture_part(red_circle.read_bytes())

@@ -49,6 +49,17 @@ def test_sixteen_at_once_equal_generate_one_at_a_time(server):
     assert "one request at a time" not in server.log.read_text()
 
 
+def test_truncation_drops_the_oldest_turns_and_says_so_once(server):
+    messages = [{"role": role, "content": "word " * 10} for role in ("user", "assistant") * 3] + HELLO
+    with pytest.raises(openai.BadRequestError, match="the prompt takes 386 tokens"):
+        chat(server, messages)
+    whole = chat(server, messages, extra_body={"truncation": "auto"})
+    assert whole.choices[0].message.content == greedy(rendered(messages[4:]), 8)
+    assert "the oldest 2 turns" in whole.findings[0]["message"]
+    chunks = chat(server, messages, n=2, stream=True, extra_body={"truncation": "auto"})
+    assert [chunk.findings for chunk in chunks if not chunk.choices] == [whole.findings]
+
+
 def test_a_stream_has_the_same_text_and_usage(server):
     whole, chunks = chat(server), list(chat(server, stream=True, stream_options={"include_usage": True}))
     assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == whole.choices[0].message.content

@@ -4,9 +4,11 @@ import hashlib
 import itertools
 import re
 import threading
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -83,9 +85,7 @@ class InputProcessor:
         elif isinstance(request.prompt, list):
             prompt = self._from_ids(request.prompt)
         elif request.drops_old_turns and served_context:
-            prompt = self._drop_old_turns(
-                request.prompt, served_context, request.sampling.max_new_tokens or served_context
-            )
+            prompt = self._drop_old_turns(request.prompt, request, served_context)
         else:
             prompt = self.encode(request.prompt, request.template_arguments, served_context, request.ending)
         if served_context and prompt.length >= served_context:
@@ -94,17 +94,22 @@ class InputProcessor:
             raise refusal("usage", "the prompt is empty.")
         return prompt
 
-    def _drop_old_turns(self, messages: Sequence[Message], served_context: int, max_new_tokens: int) -> Prompt:
+    def _drop_old_turns(self, messages: Sequence[Message], request: Request, served_context: int) -> Prompt:
         """Encode a conversation without as many of its oldest turns as it takes to leave room for an answer."""
         system = [message for message in messages[:1] if message.role == "system"]
         turns = list(messages[len(system) :])
         starts = [0] + [index for index, message in enumerate(turns) if index and message.role == "user"]
-        reserved = min(max_new_tokens, max(served_context // 4, 1))
-        for dropped, start in enumerate(starts):
-            prompt = replace(self.encode(system + turns[start:]), dropped_turns=dropped)
-            if prompt.length + reserved <= served_context:
-                break
-        return prompt
+        reserved = min(request.sampling.max_new_tokens or served_context, max(served_context // 4, 1))
+
+        @lru_cache(maxsize=1)  # a prompt's pictures are large
+        def without(dropped: int) -> Prompt:
+            prompt = self.encode(system + turns[starts[dropped] :], request.template_arguments, ending=request.ending)
+            return replace(prompt, dropped_turns=dropped)
+
+        def fits(dropped: int) -> bool:
+            return without(dropped).length + reserved <= served_context
+
+        return without(0 if fits(0) else bisect_left(range(len(starts) - 1), True, key=fits))
 
     def _check_start_fits(self, text: str, served_context: int | None) -> None:
         """Tokenizing takes seconds a megabyte, and other requests wait for it. So a long text's start goes first."""

@@ -114,6 +114,7 @@ class ChatCompletionRequest(CompletionRequest):
     reasoning_effort: ReasoningEffort | None = None
     continue_final_message: bool | None = None
     add_generation_prompt: bool | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     enable_thinking: bool | None = None  # this and the next are how Dify's providers spell that argument
     thinking: bool | Thinking | None = None
@@ -156,7 +157,14 @@ class ChatCompletionRequest(CompletionRequest):
         check_length(texts, model, [self.template_arguments, *(message.extras for message in self.messages)])
         check_images([url for message in self.messages for url in message.image_urls], model)
         messages = tuple(message.to_message(load_image) for message in self.messages)
-        request = Request(messages, defaults, self.template_arguments, output=output, ending=self._ending(output))
+        request = Request(
+            messages,
+            defaults,
+            self.template_arguments,
+            drops_old_turns=self.truncation == "auto",
+            output=output,
+            ending=self._ending(output),
+        )
         return [replace(request, sampling=sampling) for sampling in self.sampling_params(defaults)]
 
     def _ending(self, output: OutputSpec) -> Ending:

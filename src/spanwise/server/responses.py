@@ -8,7 +8,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from spanwise.engine.events import Accepted, Finished, TokenDelta
-from spanwise.findings import SpanwiseError
+from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.formatters.base import Formatter, Json
 from spanwise.server.errors import AsciiJson, error_body
 from spanwise.server.request_stream import RequestStream
@@ -38,6 +38,8 @@ class ResponseWriter:
                     deltas[index].append(delta)
                 case index, Finished() as ending:
                     finished[index] = ending
+                case _, Finding() as note:
+                    self._formatter.note(note)
             if time.monotonic() - checked >= _POLL:
                 checked = time.monotonic()
                 if await self._request.is_disconnected():
@@ -60,6 +62,8 @@ class ResponseWriter:
                 match await self._stream.next(_POLL):
                     case index, TokenDelta() | Finished() as event:
                         text = self._text_of(formatter.events(index, event))
+                    case _, Finding() as note:
+                        text = self._text_of(formatter.note(note))
                     case _:
                         text = ""
                 if text or time.monotonic() - last_sent >= KEEP_ALIVE:

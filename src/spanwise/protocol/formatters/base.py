@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from spanwise.engine.events import Finished, TokenDelta
+from spanwise.findings import Finding
 
 Json = dict[str, Any]
 
@@ -27,6 +28,10 @@ class Formatter(ABC):
     @abstractmethod
     def failure(self, error: Json) -> Iterable[Json]:
         """`error` is the body that the response would have had, had the stream not begun."""
+
+    def note(self, finding: Finding) -> Iterable[Json]:
+        """Take a note on the prompt, before the answer. Returns its events, if the format has a place for it."""
+        return ()
 
     def line(self, event: Json) -> str:
         return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"

@@ -5,8 +5,10 @@ import time
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
 
 from spanwise.engine.events import Finished, Logprob, TokenDelta, ToolCall
+from spanwise.findings import Finding
 from spanwise.protocol.formatters.base import Formatter, Json, new_id
 
 
@@ -19,10 +21,12 @@ class CompletionFormatter(Formatter):
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._n, self._streams_usage = n, streams_usage
         self._finished: dict[int, Finished] = {}
+        self._notes: Json = {}
 
     def whole(self, deltas: Sequence[Sequence[TokenDelta]], finished: Mapping[int, Finished]) -> Json:
         choices = [self._whole_choice(index, each, finished[index]) for index, each in enumerate(deltas)]
-        return {**self._head, "object": self.object_name, "choices": choices, "usage": self._usage(finished)}
+        usage = self._usage(finished)
+        return {**self._head, "object": self.object_name, "choices": choices, "usage": usage, **self._notes}
 
     def opening(self, choices: int, prompt_tokens: int) -> Iterable[Json]:
         self._choices = choices
@@ -36,6 +40,13 @@ class CompletionFormatter(Formatter):
         yield self._chunk(self._choice(index, [], event))
         if self._streams_usage and len(self._finished) == self._choices:
             yield self._chunk() | {"usage": self._usage(self._finished)}
+
+    def note(self, finding: Finding) -> Iterable[Json]:
+        """Only dropped turns are told of, which a client has asked for, and once for all the choices."""
+        if finding.cause != "context-overflow" or self._notes:
+            return ()
+        self._notes = {"findings": [asdict(finding)]}
+        return [self._chunk() | self._notes]
 
     def failure(self, error: Json) -> Iterable[Json]:
         return [error]
