@@ -32,6 +32,8 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
         shutil.copytree(llama_folder, tmp_path / name)
     with running("--models-dir", tmp_path, *FLAGS) as server, ThreadPoolExecutor() as threads:
         assert server.call("/v1/cluster/auth").json() == {"auth": False}
+        defaults = server.call("/api/models").json()["defaults"]
+        assert (defaults["gpus"], defaults["images"], defaults["dtype"]) == (None, 4, "auto")
         large = {"gpus": [0], "batch": 5}
         alone = server.call("/api/models/two/plan", large).json()
         assert alone["fits"]
@@ -49,6 +51,8 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
 
         (tmp_path / loser.replace("--", "/") / "tokenizer.json").unlink()
         assert "tokenizer" in server.call(f"/api/models/{loser}/plan", {}).json()["findings"][0]["message"]
+
+        assert "tokenizer" in server.entry(loser)["damage"]  # which only a plan finds
 
         worker_started_by(server, lambda: server.call("/api/models/two/launch", {})).kill()
         assert server.settled("two")["findings"][0]["cause"] == "worker-died"

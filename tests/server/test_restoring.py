@@ -1,6 +1,7 @@
 """The launcher with real plans, and engines that only pretend to run."""
 
 import json
+import os
 import shutil
 import threading
 from contextlib import closing, contextmanager
@@ -11,13 +12,15 @@ import pytest
 
 import spanwise
 from spanwise.config import LoadOptions
+from spanwise.engine.client import EngineClient
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import refusal
-from spanwise.server import planner_worker
+from spanwise.server import launches, planner_worker
 from spanwise.server.launching import launcher as launching
 from spanwise.server.launching import state
 from spanwise.server.launching.budget import claim_of
 from spanwise.server.launching.settings import LaunchSettings
+from spanwise.server.served_model import ServedModel
 from support.servers import wait_for
 
 
@@ -75,3 +78,22 @@ def test_a_stop_on_a_full_disk_is_recorded_later(server, tmp_path, monkeypatch):
             with pytest.raises(spanwise.SpanwiseError, match="No space"):
                 launcher.stop("a")
         wait_for(lambda: json.loads((tmp_path / "state.json").read_text())["launches"] == [], seconds=20)
+
+
+DIES_ONCE = """
+from spanwise.engine.events import ModelInfo
+
+def main(channel, config):
+    channel.send([(None, ModelInfo("on the CPU", 8, 0, True, False))])
+    if config.restarted:
+        channel.receive()
+"""
+
+
+def test_a_model_that_has_recovered_no_longer_says_that_it_is_loading(tmp_path, monkeypatch):
+    (tmp_path / "dies_once.py").write_text(DIES_ONCE)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    with closing(EngineClient(EngineConfig("", LoadOptions(), worker="dies_once:main"), Mock())) as engine:
+        wait_for(lambda: engine.restarts and engine.ready, seconds=60)
+        [entry] = launches.models(Mock(launcher=None, registry=[ServedModel(engine, ["a"], 1)]))["models"]
+    assert [each["message"].splitlines()[-1] for each in entry["findings"]] == ["The model was restarted."]

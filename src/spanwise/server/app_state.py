@@ -26,6 +26,7 @@ class AppState:
     allowed_origins: Sequence[str]
     launcher: Launcher | None = None  # None for a server of one model
     report: Report | None = None  # the doctor's last
+    doctor_running: threading.Lock = field(default_factory=threading.Lock)
     closing: threading.Event = field(default_factory=threading.Event)
 
 

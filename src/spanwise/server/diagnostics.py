@@ -1,6 +1,5 @@
 """/api/machine, /api/doctor and /api/explain."""
 
-import threading
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -14,7 +13,6 @@ from spanwise.server.app_state import State
 from spanwise.server.errors import AsciiJson
 
 router = APIRouter(prefix="/api", default_response_class=AsciiJson)
-_doctor_running = threading.Lock()
 
 
 class DoctorRequest(BaseModel):
@@ -29,19 +27,21 @@ class ExplainRequest(BaseModel):
 @router.get("/machine")
 def machine(state: State) -> dict[str, Any]:
     gpus = state.launcher.gpus() if state.launcher else state.planner.gpus()
-    return {"simulated": state.simulated, "gpus": gpus, "doctor": state.report and state.report.as_dict()}
+    running = state.doctor_running.locked()  # read first, so that a doctor that has ended comes with its report
+    report = state.report and state.report.as_dict()
+    return {"simulated": state.simulated, "gpus": gpus, "doctor": report, "doctor_running": running}
 
 
 @router.post("/doctor")
 def doctor(body: Annotated[DoctorRequest, Body(default_factory=DoctorRequest)], state: State) -> dict[str, Any]:
-    if not _doctor_running.acquire(blocking=False):
+    if not state.doctor_running.acquire(blocking=False):
         raise refusal("overloaded", "the doctor is at work already.", "its report will be in GET /api/machine")
     try:
         allowed = [gpu["index"] for gpu in state.launcher.gpus()] if state.launcher else None
         report = diagnose(not body.skip_links, lambda risk: None, allowed)  # the page and the manual tell the risk
+        state.report = report = report.as_simulated() if state.simulated else report
     finally:
-        _doctor_running.release()
-    state.report = report = report.as_simulated() if state.simulated else report
+        state.doctor_running.release()
     return report.as_dict()
 
 

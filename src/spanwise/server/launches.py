@@ -1,11 +1,12 @@
 """/api/models: list, plan, launch and stop."""
 
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Response
 
-from spanwise.findings import SpanwiseError, by_severity, refusal
+from spanwise.findings import Finding, SpanwiseError, by_severity, refusal
 from spanwise.server.app_state import AppState, State
 from spanwise.server.errors import AsciiJson, error_response
 from spanwise.server.launching.folders import Folder
@@ -24,8 +25,8 @@ def models(state: State) -> dict[str, Any]:
         listed = [{"uid": uid_of(each.name), "name": each.name} | _running(each) for each in state.registry]
         return {"can_launch": False, "models": listed}
     folders, launches = state.launcher.folders(), dict(state.launcher.launches)
-    listed = [_entry(uid, folders.get(uid), launches.get(uid)) for uid in folders | launches]
-    return {"can_launch": True, "models": listed}
+    listed = [_entry(state.launcher, uid, folders.get(uid), launches.get(uid)) for uid in folders | launches]
+    return {"can_launch": True, "models": listed, "defaults": state.launcher.default_settings}
 
 
 @router.post("/{uid}/plan", response_model=None)
@@ -44,14 +45,14 @@ def launch(uid: str, settings: Chosen, state: State) -> dict[str, Any] | Respons
         launcher.launch(uid, settings)
     except SpanwiseError as error:
         return _refused(error)
-    return _entry(uid, launcher.folders().get(uid), launcher.launches.get(uid))
+    return _entry(launcher, uid, launcher.folders().get(uid), launcher.launches.get(uid))
 
 
 @router.post("/{uid}/stop")
 def stop(uid: str, state: State) -> dict[str, Any]:
     launcher = _launcher(state)
     launcher.stop(uid)
-    return _entry(uid, launcher.folders().get(uid), None)
+    return _entry(launcher, uid, launcher.folders().get(uid), None)
 
 
 def _launcher(state: AppState) -> Launcher:
@@ -66,11 +67,12 @@ def _refused(error: SpanwiseError) -> Response:
     return error_response(error.findings, None if is_servers else 422)
 
 
-def _entry(uid: str, folder: Folder | None, launch: Launch | None) -> dict[str, Any]:
+def _entry(launcher: Launcher, uid: str, folder: Folder | None, launch: Launch | None) -> dict[str, Any]:
     entry: dict[str, Any] = {"uid": uid, "name": uid, "status": "stopped", "findings": []}
     if folder:
         entry |= {"name": folder.name, "size": folder.size, "model_type": folder.model_type, "vision": folder.vision}
         entry |= {"task": folder.task, "changed": folder.changed, "findings": [*map(asdict, folder.findings)]}
+        entry["damage"] = launcher.damage.of(folder)
     if launch:
         failure = {"status": "failed", "findings": [*map(asdict, launch.refused)]}
         entry |= {"settings": launch.settings.chosen, "plan": launch.plan}
@@ -79,12 +81,21 @@ def _entry(uid: str, folder: Folder | None, launch: Launch | None) -> dict[str, 
 
 
 def _running(served_model: ServedModel) -> dict[str, Any]:
-    engine = served_model.engine
-    findings = by_severity([*(engine.failure.findings if engine.failure else ()), *engine.notes])
-    entry: dict[str, Any] = {"status": served_model.status, "findings": [*map(asdict, findings)]}
-    if served_model.status in ("loading", "restarting"):
+    engine, status = served_model.engine, served_model.status
+    is_loading, notes = status in ("loading", "restarting"), list(engine.notes)
+    failure = engine.failure.findings if engine.failure else ()
+    findings = by_severity([*failure, *(notes if is_loading else _in_hindsight(notes))])
+    entry: dict[str, Any] = {"status": status, "findings": [*map(asdict, findings)]}
+    if is_loading:
         entry["progress"] = asdict(engine.progress)
     if loaded := engine.model_info:
         entry |= {"placement": loaded.placement, "context": loaded.served_context, "abilities": loaded.abilities}
         entry["images"] = loaded.max_images
     return entry
+
+
+def _in_hindsight(notes: Iterable[Finding]) -> Iterator[Finding]:
+    """An engine's notes are a log, worded as things happen. These are the ones that still hold once loading is over."""
+    for note in notes:
+        if not (note.cause == "stages" and " is waiting for " in note.message):
+            yield replace(note, message=note.message.replace("\nLoading the model again", "\nThe model was restarted"))

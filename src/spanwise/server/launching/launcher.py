@@ -11,8 +11,9 @@ from spanwise.engine.config import EngineConfig
 from spanwise.engine.templates import BUILT_IN
 from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal
 from spanwise.server.launching.budget import MemoryBudget, claim_of, pinned_to, place_of, within
+from spanwise.server.launching.damage import DamageRecord
 from spanwise.server.launching.folders import Folder, find_models
-from spanwise.server.launching.settings import LaunchSettings
+from spanwise.server.launching.settings import LaunchSettings, default_settings
 from spanwise.server.launching.state import Entry, Place, StateFile
 from spanwise.server.names import aliases_of
 from spanwise.server.planner_client import PlannerClient
@@ -57,6 +58,8 @@ class Launcher:
         self._budget = MemoryBudget(defaults.options)
         self._lock = threading.RLock()  # no two launches may be planned into the same memory
         self.launches: dict[str, Launch] = {}
+        self.default_settings = default_settings(defaults)
+        self.damage = DamageRecord()
         self._retry: threading.Timer | None = None  # while the state file is out of date
 
     def folders(self) -> dict[str, Folder]:
@@ -128,7 +131,13 @@ class Launcher:
         template = BUILT_IN[settings.chat_template] if settings.chat_template else self._defaults.template
         options = self._budget.limited_to_free(options, self._planner.gpus())
         options = within(place, options) if place else options
-        plan = self._planner.plan(str(folder.path), options, template) | {"model": folder.name}
+        try:
+            plan = self._planner.plan(str(folder.path), options, template)
+        except SpanwiseError as error:
+            self.damage.learn(folder, error.findings)
+            raise
+        plan["model"] = folder.name
+        self.damage.learn(folder, (Finding(**finding) for finding in plan["findings"]))
         return replace(
             self._defaults, model=str(folder.path), options=pinned_to(options, plan), template=template
         ), plan

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, Field, create_model, model_validator
 
 from spanwise.config import LOAD_OPTIONS, LoadOptions
+from spanwise.engine.config import EngineConfig
 from spanwise.engine.templates import BUILT_IN
 from spanwise.protocol.fields import field_type
 from spanwise.utils.options import Option
@@ -49,6 +50,16 @@ class LaunchSettings(_Fields):
 
     def applied_to(self, options: LoadOptions) -> LoadOptions:
         return options.updated(**self.model_dump(exclude_unset=True, exclude={_CHAT_TEMPLATE.name}))
+
+
+def default_settings(operator: EngineConfig) -> dict[str, Any]:
+    """What the operator's flags make of each setting that is left out. None, like "auto", leaves it to the plan."""
+    values = {each.name: getattr(operator.options, each.attribute) for each in _OPTIONS if each is not _CHAT_TEMPLATE}
+    built_in = (name for name, template in BUILT_IN.items() if template == operator.template)
+    return values | {
+        "gpus": "all" if operator.options.gpus == "all" else None,  # a list only limits the choice
+        _CHAT_TEMPLATE.name: next(built_in, "file") if operator.template else None,
+    }
 
 
 def form_fields() -> list[dict[str, Any]]:
