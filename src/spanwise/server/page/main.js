@@ -1,11 +1,12 @@
 // Switches between the views, and says when the GPUs are simulated.
 
 import "./chat.js";
+import "./doctor.js";
 import "./explain.js";
 import "./machine.js";
 import "./models.js";
 import { byId } from "./dom.js";
-import { startPolling, subscribe } from "./store.js";
+import { startPolling, subscribe, update } from "./store.js";
 
 function showView() {
   const links = [...document.querySelectorAll("nav a")];
@@ -14,6 +15,7 @@ function showView() {
     link.ariaCurrent = link.hash === current ? "page" : null;
     byId(`view-${link.hash.slice(1)}`).hidden = link.hash !== current;
   }
+  update({});
 }
 
 subscribe(({ machine }) => {

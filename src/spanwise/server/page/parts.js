@@ -13,20 +13,29 @@ export const cardName = (name) => name.replace(/^NVIDIA (GeForce )?/, "");
 
 export const pill = (tone, text = tone, title = "") => make(`span.pill.${tone}`, { title }, text);
 
-export const findings = (list) =>
-  list.map(({ severity, cause, message, evidence, confirm, fix }) =>
-    make(
-      `div.finding.${severity}`,
-      {},
-      make("code", {}, `${severity}[${cause}]`),
-      make("p", {}, message),
-      evidence?.length > 0 && make("pre", {}, evidence.join("\n")),
-      confirm && make("p", {}, make("b", {}, "Confirm: "), confirm),
-      fix && make("p", {}, make("b", {}, "Fix: "), fix),
-    ),
+/** Text, with what stands between backticks as code. */
+export const withCode = (text) => text.split(/`([^`\n]+)`/).map((part, at) => (at % 2 ? make("code", {}, part) : part));
+
+export const finding = ({ severity, cause, message, evidence, confirm, fix }, ...more) =>
+  make(
+    `div.finding.${severity}`,
+    {},
+    make("code", {}, `${severity}[${cause}]`),
+    make("p", {}, withCode(message)),
+    evidence?.length > 0 && make("pre", {}, evidence.join("\n")),
+    confirm && make("p", {}, make("b", {}, "Confirm: "), withCode(confirm)),
+    fix && make("p", {}, make("b", {}, "Fix: "), withCode(fix)),
+    more,
   );
 
-/** `parts` are `{ kind, label, bytes }`. What goes beyond `room` is hatched. */
+export const findings = (list) => list.map((each) => finding(each));
+
+function painted(element, colour) {
+  if (colour) element.style.background = colour;
+  return element;
+}
+
+/** `parts` are `{ kind, label, bytes }`, and may have a `colour` in place of their kind's. What goes beyond `room` is hatched. */
 export function bar(parts, room) {
   const used = parts.reduce((sum, part) => sum + part.bytes, 0);
   const stretch = (selector, bytes, title) => {
@@ -37,7 +46,7 @@ export function bar(parts, room) {
   return make(
     "div.bar",
     {},
-    parts.map(({ kind, label, bytes }) => stretch(`span.${kind}`, bytes, `${label}: ${size(bytes)}`)),
+    parts.map(({ kind, label, bytes, colour }) => painted(stretch(`span.${kind}`, bytes, `${label}: ${size(bytes)}`), colour)),
     used > room && stretch("span.excess", used - room, `${size(used - room)} too much`),
   );
 }
@@ -46,5 +55,5 @@ export const legend = (parts) =>
   make(
     "div.row.legend",
     {},
-    parts.map(({ kind, label, bytes }) => make("span", {}, make(`i.${kind}`), `${label} ${size(bytes)}`)),
+    parts.map(({ kind, label, bytes, colour }) => make("span", {}, painted(make(`i.${kind}`), colour), `${label} ${size(bytes)}`)),
   );

@@ -1,16 +1,18 @@
 // A plan, for reading: its verdict, a bar for each GPU, and its reasons.
 
 import { make } from "./dom.js";
-import { bar, cardName, count, legend, pill, size } from "./parts.js";
+import { bar, cardName, count, legend, pill, size, withCode } from "./parts.js";
 
-const KINDS = ["weights", "cache", "activations"];
+const KINDS = ["weights", "cache", "activations", "draft"];
 const partsOf = (...shares) =>
-  KINDS.map((kind) => ({ kind, label: kind, bytes: shares.reduce((sum, share) => sum + share[kind], 0) }));
+  KINDS.map((kind) => ({ kind, label: kind, bytes: shares.reduce((sum, share) => sum + share[kind], 0) })).filter(
+    (part) => part.bytes > 0,
+  );
 
 export const canLaunch = (plan) => !plan.findings.some((finding) => finding.severity === "error");
 
 function shareBar(share) {
-  const needed = share.weights + share.cache + share.activations;
+  const needed = KINDS.reduce((sum, kind) => sum + share[kind], 0);
   const holds = share.blocks.length === 1 ? "1 block" : `${share.blocks.length} blocks`;
   return make(
     "div.memory",
@@ -41,10 +43,12 @@ export const memory = (plan) =>
     plan.cpu_weights > 0 && make("p", {}, make("b", {}, "CPU"), ` ${size(plan.cpu_weights)} of weights`),
   );
 
+let showsReasons = false; // stays as it is from one plan to the next
+
 export const reasons = (plan) =>
   make(
     "details",
-    {},
+    { open: showsReasons, ontoggle: ({ target }) => (showsReasons = target.open) },
     make("summary", {}, "Why this plan"),
-    make("dl.reasons", {}, Object.entries(plan.reasons).map(([topic, why]) => [make("dt", {}, topic), make("dd", {}, why)])),
+    make("dl.reasons", {}, Object.entries(plan.reasons).map(([topic, why]) => [make("dt", {}, topic), make("dd", {}, withCode(why))])),
   );

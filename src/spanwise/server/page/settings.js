@@ -1,46 +1,60 @@
 // The form that says how a model is launched. An empty field leaves the choice to the server.
 
-import { byId, draw, make } from "./dom.js";
+import { byId, make } from "./dom.js";
+import { parseGpus } from "./gpu-order.js";
+import { count } from "./parts.js";
 
 export const form = byId("settings");
-const FIELDS = await (await fetch("page/form.json")).json();
+const DECLARED = await (await fetch("page/form.json")).json();
+export const FIELDS = new Map([{ name: "gpus", label: "GPUs" }, ...DECLARED].map((field) => [field.name, field]));
 const LITERALS = { none: null, true: true, false: false }; // the values that an <option> can hold only as text
-const WORDS = { true: "yes", false: "no" };
-const boxes = () => [...form.querySelectorAll("[name=gpus]")];
+const WORDS = { true: "yes", false: "no", null: "none" };
+
+/** A setting's value as the form shows it. */
+export const inWords = (value) => (typeof value === "number" ? count(value) : (WORDS[value] ?? String(value)));
 
 function control({ name, choices, input }) {
-  if (!choices) return make("input", { name, placeholder: "default", ...input });
-  const options = choices.map((choice) => String(choice ?? "none")).map((value) => make("option", { value }, WORDS[value] ?? value));
-  return make("select", { name }, make("option", { value: "" }, "default"), options);
+  if (!choices) return make("input", { name, ...input });
+  const options = choices.map((choice) => make("option", { value: String(choice ?? "none") }, inWords(choice)));
+  return make("select", { name }, make("option", { value: "" }), options);
 }
 
-for (const field of FIELDS) {
+for (const field of DECLARED) {
   byId(field.advanced ? "more-settings" : "main-settings").append(make("label", { title: field.help }, field.label, control(field)));
 }
 
-export function offerGpus(gpus) {
-  const fieldset = byId("gpu-choice");
-  fieldset.hidden = !gpus.length;
-  draw(fieldset.lastElementChild, gpus.map(({ index, name }) => ({ index, name })), (offered) => [
-    offered.map(({ index, name }) =>
-      make("label.chip", { title: name }, make("input", { type: "checkbox", name: "gpus", value: index }), `GPU ${index}`),
-    ),
-    make("span.muted", {}, "With none ticked, Spanwise chooses."),
-  ]);
-}
+const filled = () => [...FIELDS.keys()].map((name) => form.elements[name]).filter(({ value, disabled }) => value.trim() && !disabled);
 
-export function readSettings() {
-  const settings = {};
-  const gpus = boxes().filter((box) => box.checked);
-  if (gpus.length) settings.gpus = gpus.map((box) => Number(box.value));
-  for (const { name } of FIELDS) {
-    const { value, type } = form.elements[name];
-    if (value) settings[name] = type === "number" ? Number(value) : value in LITERALS ? LITERALS[value] : value;
+export const readTexts = () => Object.fromEntries(filled().map(({ name, value }) => [name, value]));
+
+/** Sets the fields that `texts` names, and brings them into view if they are folded away. */
+export function changeTexts(texts) {
+  for (const [name, text] of Object.entries(texts).filter(([each]) => FIELDS.has(each))) {
+    form.elements[name].value = text;
+    if (text && FIELDS.get(name).advanced) form.querySelector("details").open = true;
   }
-  return settings;
 }
 
-export function writeSettings(settings) {
-  for (const box of boxes()) box.checked = settings.gpus === "all" || Boolean(settings.gpus?.includes(Number(box.value)));
-  for (const { name } of FIELDS) form.elements[name].value = name in settings ? (settings[name] ?? "none") : "";
+export function writeTexts(texts) {
+  form.reset();
+  changeTexts(texts);
 }
+
+export const asTexts = (settings) =>
+  Object.fromEntries(Object.entries(settings).map(([name, value]) => [name, String(value ?? (FIELDS.get(name)?.choices ? "none" : ""))]));
+
+function valueOf({ name, type, value }) {
+  if (name === "gpus") return parseGpus(value);
+  return type === "number" ? Number(value) : value in LITERALS ? LITERALS[value] : value;
+}
+
+export const readSettings = () =>
+  Object.fromEntries(filled().map((field) => [field.name, valueOf(field)]).filter(([, value]) => value?.length !== 0));
+
+/** A finding for each field that holds what the server wouldn't take. */
+export const mistakes = () =>
+  [...form.querySelectorAll("[name]:invalid")].map(({ name, validationMessage }) => ({
+    cause: "usage",
+    severity: "error",
+    message: `${FIELDS.get(name).label}: ${validationMessage}`,
+  }));
