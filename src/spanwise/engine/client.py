@@ -74,6 +74,7 @@ class EngineClient:
         self.progress = Progress("starting")
         self.on_progress: Callable[[Progress], None] = lambda progress: None
         self.notes: deque[Finding] = deque(maxlen=_MAX_NOTES)  # the latest that `notify` was given
+        self._once_ready: dict[Finding, Finding | None] = {}  # what becomes of the notes that tell of loading
         self.restarts = 0
         self.failure: Failed | None = None  # set when the engine has failed for good
         self._pipeline_down: Failed | None = None  # for new requests, while a pipeline is down
@@ -173,15 +174,16 @@ class EngineClient:
             if self._closed.is_set():
                 return
             self._crashes_in_a_row += 1
-            again = "Loading the model again"
+            how = ""
             if self._may_blame_fast_paths(failure):
                 self._config = replace(self._config, options=replace(self._config.options, enforce_eager=True))
-                again += ", with the plain paths in place of its graphs and fast kernels"
+                how = ", with the plain paths in place of its graphs and fast kernels"
             elif not self._should_restart(failure):
                 self._give_up(failure)
                 return
             cause = failure.findings[0]
-            warning = replace(cause, severity="warning", message=f"{cause.message}\n{again}.")
+            warning = replace(cause, severity="warning", message=f"{cause.message}\nLoading the model again{how}.")
+            self._once_ready[warning] = replace(warning, message=f"{cause.message}\nThe model was restarted{how}.")
             self._notify(warning, failure.local)
             self._fail_those_in_flight(failure, was_ready)
             self.restarts += 1
@@ -245,6 +247,7 @@ class EngineClient:
         elif isinstance(event, Waiting) and (rank := self._config.rank):
             absent = listing(f"rank {number}" for number in event.ranks)
             note = Finding("stages", f"rank {rank.number} is waiting for {absent}.", severity="note")
+            self._once_ready[note] = None
             self._notify(note, local=0 in event.ranks)
         elif isinstance(event, Fingerprint):
             self._fingerprints.put(event.digest)
@@ -260,6 +263,8 @@ class EngineClient:
             self._crashes_in_a_row = 0
         if self._pipeline_down:
             self._notify(Finding("stages", "the pipeline is whole again.", severity="note"))
+        self.notes = deque(filter(None, (self._once_ready.get(note, note) for note in self.notes)), _MAX_NOTES)
+        self._once_ready.clear()
         with self._lock:
             self.model_info, self.ready, self._pipeline_down = model_info, True, None
             for request_id, entry in self._requests.items():

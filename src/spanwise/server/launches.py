@@ -1,12 +1,11 @@
 """/api/models: list, plan, launch and stop."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Response
 
-from spanwise.findings import Finding, SpanwiseError, by_severity, refusal
+from spanwise.findings import SpanwiseError, by_severity, refusal
 from spanwise.server.app_state import AppState, State
 from spanwise.server.errors import AsciiJson, error_response
 from spanwise.server.launching.folders import Folder
@@ -82,20 +81,11 @@ def _entry(launcher: Launcher, uid: str, folder: Folder | None, launch: Launch |
 
 def _running(served_model: ServedModel) -> dict[str, Any]:
     engine, status = served_model.engine, served_model.status
-    is_loading, notes = status in ("loading", "restarting"), list(engine.notes)
-    failure = engine.failure.findings if engine.failure else ()
-    findings = by_severity([*failure, *(notes if is_loading else _in_hindsight(notes))])
+    findings = by_severity([*(engine.failure.findings if engine.failure else ()), *engine.notes])
     entry: dict[str, Any] = {"status": status, "findings": [*map(asdict, findings)]}
-    if is_loading:
+    if status in ("loading", "restarting"):
         entry["progress"] = asdict(engine.progress)
     if loaded := engine.model_info:
         entry |= {"placement": loaded.placement, "context": loaded.served_context, "abilities": loaded.abilities}
         entry["images"] = loaded.max_images
     return entry
-
-
-def _in_hindsight(notes: Iterable[Finding]) -> Iterator[Finding]:
-    """An engine's notes are a log, worded as things happen. These are the ones that still hold once loading is over."""
-    for note in notes:
-        if not (note.cause == "stages" and " is waiting for " in note.message):
-            yield replace(note, message=note.message.replace("\nLoading the model again", "\nThe model was restarted"))
