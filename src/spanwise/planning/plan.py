@@ -59,6 +59,7 @@ class Plan:
     findings: tuple[Finding, ...] = ()
     experts_kernel: str | None = None  # None where there is none to choose
     remedies: tuple[Remedy, ...] = ()  # if it doesn't fit, the cheapest first
+    max_tiles: int | None = None  # None for a model that has no such setting
 
     def as_dict(self) -> dict[str, Any]:
         """What `spanwise plan --json` prints."""

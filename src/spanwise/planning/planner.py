@@ -61,6 +61,7 @@ class Planner:
             context=self._planned_context,
             batch=self._options.batch,
             images=self._sizer.images(self._options),
+            max_tiles=self._checkpoint.max_tiles,
             device_map=layout.device_map,
             gpus=layout.allocations,
             cpu_weights=layout.cpu_weights,
