@@ -73,8 +73,9 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
         stream = answer(server, first.removeprefix("acme--"), max_tokens=250, stream=True)
         next(stream)
         assert server.call(f"/api/models/{first}/stop", {}).json()["status"] == "stopped"
-        with pytest.raises(openai.APIError, match="was stopped"):
+        with pytest.raises(openai.APIError, match="was stopped") as stopped:
             list(stream)
+        assert stopped.value.code == "model-stopped"
         assert server.call("/api/machine").json()["gpus"][0]["claims"] == {}
     kept = json.loads((tmp_path / ".spanwise-state.json").read_text())
     assert kept == {"version": 1, "launches": [{"uid": "two", "settings": {"context": 100}}]}

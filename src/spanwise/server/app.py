@@ -9,7 +9,17 @@ import uvicorn
 from fastapi import FastAPI
 
 from spanwise.findings import refusal
-from spanwise.server import completions, diagnostics, launches, model_cards, monitoring, pages, pooling, tokenizing
+from spanwise.server import (
+    completions,
+    diagnostics,
+    launches,
+    markdown,
+    model_cards,
+    monitoring,
+    pages,
+    pooling,
+    tokenizing,
+)
 from spanwise.server.app_state import AppState
 from spanwise.server.auth import AuthMiddleware
 from spanwise.server.errors import handle_errors
@@ -36,7 +46,7 @@ def run(state: AppState) -> None:
     """Serve until SIGTERM, Ctrl-C or `state.closing`, then finish the open requests."""
     app = FastAPI(openapi_url=None)
     app.state.spanwise = state
-    for routes in (completions, tokenizing, pooling, model_cards, monitoring, launches, diagnostics, pages):
+    for routes in (completions, tokenizing, pooling, model_cards, monitoring, launches, diagnostics, markdown, pages):
         app.include_router(routes.router)
     handle_errors(app)
     config = uvicorn.Config(

@@ -15,7 +15,8 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-FILES = {"/": _FOLDER / "index.html"} | {f"/page/{file.name}": file for file in _FOLDER.iterdir()}
+FILES = {f"/page/{file.relative_to(_FOLDER).as_posix()}": file for file in _FOLDER.rglob("*.*")}
+FILES["/"] = _FOLDER / "index.html"
 FORM = "/page/form.json"
 
 router = APIRouter()
@@ -31,7 +32,7 @@ async def form() -> JSONResponse:
     return JSONResponse(form_fields(), headers=_HEADERS)
 
 
-@router.get("/page/{name}")
+@router.get("/page/{name:path}")
 async def part(name: str) -> FileResponse:
     if (file := FILES.get(f"/page/{name}")) is None:
         raise HTTPException(404)

@@ -17,6 +17,7 @@ def locked_page(browser, offline_server):
     """A tab with nothing stored. An uncaught error, a dialog or a request to another host fails the test."""
     context = browser.new_context(viewport=DESKTOP, permissions=["clipboard-read", "clipboard-write"])
     context.set_default_timeout(60_000)
+    context.add_init_script("if (location.host) sessionStorage['spanwise-chosen'] ??= 'tiny-llama'")  # quick to plan
     surprises, own = [], (offline_server.url, "data:", "blob:")
     context.on("weberror", lambda each: surprises.append(each.error))
     context.on("dialog", lambda each: (surprises.append(each.message), each.dismiss()))
@@ -28,6 +29,6 @@ def locked_page(browser, offline_server):
 
 @pytest.fixture
 def page(locked_page, offline_server):
-    locked_page.context.add_init_script(f"sessionStorage.setItem('spanwise-key', {offline_server.key!r})")
+    locked_page.context.add_init_script(f"if (location.host) sessionStorage['spanwise-key'] = {offline_server.key!r}")
     locked_page.goto(offline_server.url)
     return locked_page

@@ -14,13 +14,6 @@ pytestmark = IN_CHROMIUM
 
 
 @pytest.fixture
-def locked_page(locked_page):
-    """It opens on a model that is quick to plan."""
-    locked_page.context.add_init_script("sessionStorage['spanwise-chosen'] ??= 'tiny-llama'")
-    return locked_page
-
-
-@pytest.fixture
 def add_model(offline_server):
     added = []
 

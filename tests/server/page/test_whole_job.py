@@ -49,13 +49,13 @@ def test_the_whole_job(page, offline_server, red_circle):
     expect(page.locator(".attachment")).to_contain_text("circle.png")
     page.get_by_label("Message").fill("What colour is this?")
     button(page, "Send").click()
-    expect(page.locator(".turn.assistant")).to_contain_text("red", ignore_case=True)
-    expect(button(page, "Send")).to_be_visible()
+    expect(page.locator(".turn > .markdown")).to_contain_text("red", ignore_case=True)
+    expect(button(page, "Send")).to_be_enabled()
     look(page, "chat")
 
     page.get_by_label("Message").fill("Describe it in great detail, then tell a long story about it.")
     page.keyboard.press("Enter")
-    expect(page.locator(".turn.assistant").nth(1)).not_to_be_empty()
+    expect(page.locator(".turn > .markdown").nth(1)).not_to_be_empty()
     button(page, "Stop").click()
     cancelled = 'answers_total{model="SmolVLM-256M-Instruct",outcome="cancelled"}'
     wait_for(lambda: "cancelled" in offline_server.call("/metrics").text and offline_server.metric(cancelled) == 1)

@@ -1,6 +1,6 @@
 // Switches between the views, and says when the GPUs are simulated.
 
-import "./chat.js";
+import "./chat/view.js";
 import "./doctor.js";
 import "./explain.js";
 import "./machine.js";

@@ -1,0 +1,45 @@
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from spanwise.server.markdown import MarkdownRequest, markdown
+
+TAGS = {"p", "br", "hr", "a", "em", "strong", "s", "code", "pre", "blockquote", "ul", "ol", "li"}
+TAGS |= {"table", "thead", "tbody", "tr", "th", "td", "h1", "h2", "h3", "h4", "h5", "h6"}
+PIECES = [
+    *("<script>", "<img src=x onerror=y>", "<!--", "&#106;avascript:x", "JavaScript:x", "data:text/html,x", "//host"),
+    *("http://host/", "[a](", "![a](", "![", "](", "[a]: ", "```", "|a|\n|-:|\n", "\n\n", "> ", "1. ", "# "),
+    *"<>()[]\"'`*_\\ \n\t",
+]
+
+
+def html(text):
+    return markdown(MarkdownRequest(text=text))["html"]
+
+
+class Checker(HTMLParser):
+    def handle_starttag(self, tag, attributes):
+        attributes = dict(attributes)
+        assert tag in TAGS
+        assert attributes.keys() <= {"href", "target", "rel", "title", "class", "start"}
+        assert not attributes.get("href") or attributes["href"].startswith("http://")
+
+
+@settings(derandomize=True, max_examples=500, deadline=None)
+@given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join))
+def test_no_text_becomes_anything_that_runs_or_fetches(text):
+    Checker().feed(html(text))
+
+
+@pytest.mark.parametrize(
+    "text", ["[a](javascript:x)", "[a](/api/models)", "<data:text/html,x>", "![a](data:image/png,x)", "[1]: http://a/"]
+)
+def test_what_isnt_a_link_to_the_web_is_left_as_text(text):
+    assert html(text) == f"<p>{text.replace('<', '&lt;').replace('>', '&gt;')}</p>\n"
+
+
+def test_a_picture_is_a_link():
+    link = '<a href="http://a/?b=%22" target="_blank" rel="noopener noreferrer">Picture: &lt;c&gt;</a>'
+    assert html('![<c>](http://a/?b=")') == f"<p>{link}</p>\n"
