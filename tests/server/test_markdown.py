@@ -11,6 +11,7 @@ TAGS |= {"table", "thead", "tbody", "tr", "th", "td", "h1", "h2", "h3", "h4", "h
 PIECES = [
     *("<script>", "<img src=x onerror=y>", "<!--", "&#106;avascript:x", "JavaScript:x", "data:text/html,x", "//host"),
     *("http://host/", "[a](", "![a](", "![", "](", "[a]: ", "```", "|a|\n|-:|\n", "\n\n", "> ", "1. ", "# "),
+    *("$", "$$", "\\[", "\\]", "\\(", "\\)"),
     *"<>()[]\"'`*_\\ \n\t",
 ]
 
@@ -24,7 +25,7 @@ class Checker(HTMLParser):
         attributes = dict(attributes)
         assert tag in TAGS
         assert attributes.keys() <= {"href", "target", "rel", "title", "class", "start"}
-        assert not attributes.get("href") or attributes["href"].startswith("http://")
+        assert not attributes.get("href") or attributes["href"].lower().startswith("http://")
 
 
 @settings(derandomize=True, max_examples=500, deadline=None)
@@ -34,7 +35,7 @@ def test_no_text_becomes_anything_that_runs_or_fetches(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["[a](javascript:x)", "[a](/api/models)", "<data:text/html,x>", "![a](data:image/png,x)", "[1]: http://a/"]
+    "text", ["[a](javascript:x)", "[a](/api/models)", "<data:text/html,x>", "![a](data:image/png,x)", "[1]: main.py"]
 )
 def test_what_isnt_a_link_to_the_web_is_left_as_text(text):
     assert html(text) == f"<p>{text.replace('<', '&lt;').replace('>', '&gt;')}</p>\n"
@@ -43,3 +44,23 @@ def test_what_isnt_a_link_to_the_web_is_left_as_text(text):
 def test_a_picture_is_a_link():
     link = '<a href="http://a/?b=%22" target="_blank" rel="noopener noreferrer">Picture: &lt;c&gt;</a>'
     assert html('![<c>](http://a/?b=")') == f"<p>{link}</p>\n"
+
+
+def test_a_bare_address_is_a_link():
+    assert 'href="https://example.org/a_b_c"' in html("See https://example.org/a_b_c.")
+
+
+@pytest.mark.parametrize("formula", ["$a*b*c$", r"\( a_1 \)", r"\[ x^2 \\[2pt] y \]", r"$$\{x\} \\ y$$"])
+def test_a_formula_is_shown_as_it_was_written(formula):
+    assert html(f"So {formula}, *yes*") == f"<p>So <code>{formula}</code>, <em>yes</em></p>\n"
+
+
+def test_a_formula_on_its_own_lines_is_no_list():
+    block = '<pre><code class="language-tex">$$\na\n- b\n$$\n</code></pre>'
+    assert html("So:\n$$\na\n- b\n$$\nyes") == f"<p>So:</p>\n{block}\n<p>yes</p>\n"
+
+
+@pytest.mark.parametrize("text", ["$5 or **$10**", "**$5**-$10", "$HOME/$USER and **`$x$`**", "${a}$ and **b**"])
+def test_prices_and_variables_are_no_formulas(text):
+    assert "<strong>" in html(text)
+    assert html(text).count("<code>") == text.count("`") / 2

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from fastapi import APIRouter
+from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token
@@ -12,6 +13,7 @@ from markdown_it.utils import EnvType, OptionsDict
 from pydantic import BaseModel, Field
 
 from spanwise.server.errors import AsciiJson
+from spanwise.server.formulas import formulas
 
 MAX_CHARACTERS = 100_000
 _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
@@ -44,8 +46,10 @@ class _Markdown(MarkdownIt):
         return bool(_WEB_ADDRESS.match(url))
 
 
-# A reference's definition would be hidden, and each use would repeat it, however long.
-_MARKDOWN = _Markdown("js-default", {"breaks": True, "maxNesting": 40}, renderer_cls=_Renderer).disable("reference")
+_MARKDOWN = _Markdown("js-default", {"breaks": True, "linkify": True, "maxNesting": 40}, renderer_cls=_Renderer)
+_MARKDOWN.use(formulas)
+_MARKDOWN.disable("reference")  # its definition would be hidden, and each use would repeat it, however long
+_MARKDOWN.linkify = LinkifyIt(options={"fuzzy_link": False, "fuzzy_email": False})  # or main.py would be a site
 
 
 class MarkdownRequest(BaseModel):

@@ -75,7 +75,7 @@ function settingsIn({ cause, message, fix }) {
 const isChange = (settings) => Object.entries(asTexts(settings)).some(([name, text]) => (readTexts()[name] ?? "") !== text);
 
 function reworded({ message, fix = "", ...rest }) {
-  const possible = fix.replace(", or name one: --tokenizer PATH", ""); // a server of a folder refuses that flag
+  const possible = fix.replace(/, or name \w+: --tokenizer PATH/, ""); // a server of a folder refuses that flag
   const where = SERVER_FLAG.test(fix) ? " (a flag for starting the server, which this page can't set)" : "";
   return { ...rest, message: inFormWords(message), fix: inFormWords(possible) + where };
 }

@@ -35,6 +35,7 @@ def test_markdown_reasoning_speed_and_copying(chat, script):
     chat.send("How do I greet?")
     script.write(f"Let me think. {MARKUP}", "reasoning_content")
     expect(chat.answers).to_contain_text("Reasoning…")
+    page.route("**/api/markdown", lambda route: route.abort(), times=1)  # it is asked for again
     script.finish(RICH)
     expect(chat.answers.locator(".facts")).to_have_text(re.compile(r"Seer · 7 tokens · [\d.]+ tokens/s"))
     expect(chat.words.locator("pre")).to_have_css("font-family", re.compile("monospace"))
@@ -90,11 +91,13 @@ def test_every_ending_stays_on_its_answer(chat, script):
     chat.ask("Failed")
     page.route("**/v1/chat/completions", lambda route: route.fulfill(status=502, body="<h1>Bad Gateway</h1>"), times=1)
     chat.ask("Behind a proxy")
+    script.finish("")
+    chat.ask("Empty")
     script.finish("Whole")
     chat.ask("Fine")
     assert sent_texts(script.requests[-1]) == ["Stopped", "So", "Broken", "Half", "Failed", "Part", "Fine"]
     chat.reload()
-    endings = ["You stopped", "broke off", r"failed.*non-finite", r"failed.*502", "^$"]
+    endings = ["You stopped", "broke off", r"failed.*non-finite", r"failed.*502", "without writing", "^$"]
     expect(page.locator(".ending")).to_have_text([re.compile(each) for each in endings])
     expect(page.locator("#turns")).not_to_contain_text("JSON")
     look(page, "chat-endings")

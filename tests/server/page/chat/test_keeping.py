@@ -55,6 +55,9 @@ def test_the_list_opens_deletes_and_restores(chat, script):
     expect(chat.words).to_have_text("One, written unseen.")
     button(page, "Delete First").dblclick()
     expect(chat.titles).to_have_text(["Never sent"])
+    button(page, "New chat").click()
+    chat.box.fill("Erased")
+    chat.box.fill("")
     button(page, "Undo").click()
     expect(chat.words).to_have_text("One, written unseen.")
     button(page, "Delete Never sent").click()
@@ -78,9 +81,12 @@ def test_editing_and_regenerating_keep_the_earlier_versions(chat, script):
     expect(chat.words).to_have_text(["a", "b again"])
     button(page, "Edit").first.click()
     page.get_by_label("Edited text").fill("C?")
+    chat.reload()
+    expect(button(page, "Send")).to_be_enabled()
+    expect(chat.box).to_be_focused()
     look(page, "chat-edit")
     script.finish("c")
-    page.keyboard.press("Enter")
+    page.get_by_label("Edited text").press("Enter")
     expect(chat.words).to_have_text(["c"])
     assert [*map(sent_texts, script.requests[2:])] == [["A?", "a", "B?"], ["C?"]]
     button(page, "Previous version").click()
@@ -123,23 +129,36 @@ def test_files_go_both_ways_between_the_terminal_and_the_page(chat, script, tmp_
     expect(chat.titles).to_have_count(2)
 
 
-def test_two_tabs_share_a_conversation_and_lose_nothing(chat, script):
-    script.finish("One")
-    chat.ask("First")
+def second_tab(chat):
     page = chat.page.context.new_page()
     page.goto(chat.page.url)
-    other = ChatPage(page)
-    expect(other.words).to_have_text("One")
-    other.send("Second")
-    expect(chat.questions).to_have_text(["First", "Second"])
-    chat.set("System prompt", "Changed while the other tab is writing.")
-    chat.reload()
-    script.finish("Two")
-    other.wait()
-    expect(chat.titles).to_have_count(2)
-    expect(chat.page.locator("#system-prompt")).to_contain_text("Changed")
+    return ChatPage(page)
+
+
+def test_two_tabs_share_a_draft_and_an_answer_and_lose_nothing(chat, script):
+    chat.send("First")
+    script.write("One")
+    wait_for(lambda: "One" in chat.stored(), seconds=30)
+    other = second_tab(chat)
+    expect(other.answers).to_have_attribute("aria-busy", "true")
+    other.box.fill("A draft")
+    expect(chat.box).to_have_value("A draft")
+    other.set("System prompt", "Changed while the first tab is writing.")
     other.reload()
-    expect(other.words).to_have_text(["One", "Two"])
+    expect(other.box).to_have_value("A draft")
+    button(other.page, "Stop").click()
+    script.hang_up()
+    expect(chat.answers).to_contain_text("You stopped")
+    expect(chat.notices).to_contain_text("Both are in the list")
+    expect(other.titles).to_have_count(2)
+    expect(other.page.locator("#system-prompt")).to_contain_text("Changed")
+
+    chat.send("Second")
+    expect(other.titles).to_have_count(2)
+    other.page.locator("#chats li:has([aria-current=false]) button").last.click()
+    expect(chat.answers).to_have_count(0)
+    wait_for(lambda: "Second" not in chat.stored(), seconds=30)
+    expect(other.titles).to_have_count(1)
 
 
 def test_what_version_1_stored_opens(chat):

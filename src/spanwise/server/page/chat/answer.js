@@ -3,7 +3,8 @@
 import { events, findingsOf, request } from "../api.js";
 import { add, branch } from "./conversation.js";
 import { promptOf } from "./prompt.js";
-import { answering, redraw, save } from "./state.js";
+import { redraw, save } from "./state.js";
+import { beginWriting, endWriting } from "./writing.js";
 
 const SAVE_MS = 500;
 
@@ -41,7 +42,7 @@ async function write(chat, answer, model, signal) {
     for await (const chunk of events(response)) {
       takeChunk(answer, chunk, clock);
       reason ??= chunk.choices[0]?.finish_reason;
-      redraw();
+      redraw(answer);
       saving ??= setTimeout(saveNow, SAVE_MS);
     }
   } catch (error) {
@@ -50,7 +51,7 @@ async function write(chat, answer, model, signal) {
     clearTimeout(saving);
   }
   if (!reason) return "broken";
-  if (reason !== "length") return null;
+  if (reason !== "length") return answer.parts[0] ? null : "empty";
   return length && answer.tokens >= length ? "length" : "context";
 }
 
@@ -68,13 +69,13 @@ export function ask(chat, question, model) {
     .catch(endingOf)
     .then((ending) => {
       Object.assign(answer, { ending, parts: [answer.parts[0].trimEnd()] });
-      answering.delete(chat);
+      endWriting(chat);
       return save(chat);
     });
   const stop = () => {
     controller.abort();
     return ended;
   };
-  answering.set(chat, { answer, stop });
+  beginWriting(chat, answer, stop);
   save(chat);
 }

@@ -4,11 +4,12 @@ import { byId, draw, make } from "../dom.js";
 import { ask } from "./answer.js";
 import { add } from "./conversation.js";
 import { listedModel, readyModel } from "./model.js";
-import { clearNotices, notify } from "./notices.js";
+import { clearErrors, notify } from "./notices.js";
 import { readPicture } from "./pictures.js";
 import { follow } from "./scrolling.js";
 import { settingsAreValid } from "./settings.js";
-import { answering, chat, onChange, save, saveDraft } from "./state.js";
+import { chat, onChange, redraw, save, saveDraft } from "./state.js";
+import { isBusy, stopWriting } from "./writing.js";
 
 const field = byId("message");
 let attaching = Promise.resolve(); // files are taken in order, and a message waits for its own
@@ -16,12 +17,17 @@ let refused = 0;
 
 export const focusComposer = () => field.focus({ preventScroll: true });
 
-export const canAsk = () => Boolean(readyModel()) && !answering.has(chat);
+const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+
+/** For someone who may only have come to read, whose screen a keyboard would cover. */
+export const offerComposer = () => isTouchScreen() || focusComposer();
+
+export const canAsk = () => Boolean(readyModel()) && !isBusy(chat);
 
 /** Asks the question that `pose` returns, if an answer can be had now. */
 export function answerTo(pose) {
   if (!canAsk() || !settingsAreValid()) return;
-  clearNotices();
+  clearErrors();
   ask(chat, pose(), readyModel());
   follow();
   focusComposer();
@@ -29,7 +35,7 @@ export function answerTo(pose) {
 
 /** On a touch screen, Enter starts a line. */
 export const meansSend = ({ key, shiftKey, isComposing }) =>
-  key === "Enter" && !shiftKey && !isComposing && !matchMedia("(pointer: coarse)").matches;
+  key === "Enter" && !shiftKey && !isComposing && !isTouchScreen();
 
 /** Nothing is known of a model that isn't running, so it is given the benefit of the doubt. */
 function checkRoom({ attached }) {
@@ -58,7 +64,12 @@ async function send() {
   await attaching;
   const parts = [...chat.attached, chat.draft.replace(/^\s*\n/, "").trimEnd()];
   if (chat !== target || refused > refusedBefore || !parts.some(Boolean)) return;
-  answerTo(() => add(Object.assign(chat, { draft: "", attached: [] }), { role: "user", parts }));
+  answerTo(() => {
+    const question = add(chat, { role: "user", parts });
+    chat.attached = [];
+    saveDraft("");
+    return question;
+  });
 }
 
 function attachment({ name, url }, index) {
@@ -74,7 +85,7 @@ function attachment({ name, url }, index) {
 onChange(() => {
   if (field.value !== chat.draft) field.value = chat.draft;
   byId("send").ariaDisabled = String(!canAsk());
-  byId("stop-answer").hidden = !answering.has(chat);
+  byId("stop-answer").hidden = !isBusy(chat);
   byId("attach").hidden = listedModel()?.images === 0;
   const attached = chat.attached.map(({ name, url }) => [name, url.length]);
   draw(byId("attached"), attached, () => chat.attached.map(attachment));
@@ -99,7 +110,7 @@ byId("composer-actions").onmousedown = (event) => {
   focusComposer();
 };
 byId("stop-answer").onclick = () => {
-  answering.get(chat)?.stop();
+  stopWriting(chat).then(() => redraw());
   focusComposer();
 };
 byId("attach").onclick = () => byId("picture").click();

@@ -23,6 +23,8 @@ export const isText = (part) => typeof part === "string";
 export const textOf = ({ parts }) => parts.filter(isText).join("\n");
 export const picturesOf = ({ parts }) => parts.filter((part) => !isText(part));
 
+export const isBlank = ({ messages, attached, draft }) => !(messages.length || attached.length || draft);
+
 export function titleOf(chat) {
   const first = branch(chat).find(({ role }) => role === "user");
   const words = first ? textOf(first) || "A picture" : chat.draft;

@@ -5,10 +5,18 @@ import { answerTo, meansSend } from "./composer.js";
 import { add, picturesOf, textOf } from "./conversation.js";
 import { chat } from "./state.js";
 
+const keyOf = (message) => `spanwise-edit/${chat.id}/${message.id}`;
+
+/** What has been typed is kept for this tab, until it is sent or cancelled. */
+export const isBeingEdited = (message) => keyOf(message) in sessionStorage;
+
+/** Returns the field that it has put into `turn`. */
 export function editor(message, turn, onCancel) {
-  const field = make("textarea", { value: textOf(message), ariaLabel: "Edited text" });
+  const key = keyOf(message);
+  const field = make("textarea", { value: sessionStorage.getItem(key) ?? textOf(message), ariaLabel: "Edited text" });
   const kept = picturesOf(message).map((picture) => [picture, make("input", { type: "checkbox", checked: true })]);
   const cancel = () => {
+    sessionStorage.removeItem(key);
     form.remove();
     onCancel();
   };
@@ -22,8 +30,13 @@ export function editor(message, turn, onCancel) {
   form.onsubmit = (event) => {
     event.preventDefault();
     const parts = [...kept.filter(([, box]) => box.checked).map(([picture]) => picture), field.value.trimEnd()];
-    if (parts.some(Boolean)) answerTo(() => add(chat, { role: "user", parts }, message.parent));
+    if (!parts.some(Boolean)) return;
+    answerTo(() => {
+      sessionStorage.removeItem(key);
+      return add(chat, { role: "user", parts }, message.parent);
+    });
   };
+  field.oninput = () => sessionStorage.setItem(key, field.value);
   field.onkeydown = (event) => {
     if (event.key === "Escape") cancel();
     if (!meansSend(event)) return;
@@ -31,5 +44,5 @@ export function editor(message, turn, onCancel) {
     form.requestSubmit();
   };
   turn.append(form);
-  field.focus();
+  return field;
 }

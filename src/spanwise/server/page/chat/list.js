@@ -1,7 +1,7 @@
 // The list of conversations: opening, starting, deleting, importing and exporting them.
 
 import { byId, draw, make } from "../dom.js";
-import { focusComposer } from "./composer.js";
+import { offerComposer } from "./composer.js";
 import { titleOf } from "./conversation.js";
 import { chatOf, fileOf } from "./file.js";
 import { usualModel } from "./model.js";
@@ -13,7 +13,7 @@ const showList = (isShown) => (byId("show-chats").ariaExpanded = String(isShown)
 
 function enter() {
   showList(false);
-  focusComposer();
+  offerComposer();
 }
 
 export async function importChat(file) {

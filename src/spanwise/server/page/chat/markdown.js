@@ -7,6 +7,7 @@ import { copy } from "./clipboard.js";
 import { patch } from "./patch.js";
 
 const PAUSE_MS = 50;
+const RETRY_MS = 1000;
 
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const plain = (text) => make("div", {}, make("p.plain", {}, text));
@@ -26,7 +27,7 @@ async function rendered(text) {
 /** An element, and the function that sets its text. While the server can't render that, it is shown as it is. */
 export function markdown() {
   const element = make("div.markdown");
-  let [text, shown, content, isBusy, wasReachable] = ["", "", null, false, true];
+  let [text, shown, content, isBusy, retryAt] = ["", "", null, false, Infinity];
 
   function apply() {
     if (!patch(element, content)) document.addEventListener("selectionchange", apply, { once: true });
@@ -36,7 +37,11 @@ export function markdown() {
     isBusy = true;
     while (shown !== text) {
       const [asked, began] = [text, performance.now()];
-      content = await rendered(asked).catch(() => plain(asked));
+      retryAt = Infinity;
+      content = await rendered(asked).catch((error) => {
+        if (error.findings?.[0].cause !== "usage") retryAt = performance.now() + RETRY_MS;
+        return plain(asked);
+      });
       shown = asked;
       apply();
       await pause(PAUSE_MS + 2 * (performance.now() - began)); // the server has answers to write too
@@ -49,8 +54,7 @@ export function markdown() {
   };
   const show = (newText) => {
     text = newText;
-    if (store.reachable && !wasReachable) shown = ""; // it may have been left plain
-    wasReachable = store.reachable;
+    if (store.reachable && performance.now() > retryAt) shown = "";
     if (!isBusy) catchUp();
   };
   return [element, show];

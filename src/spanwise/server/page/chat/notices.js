@@ -1,6 +1,6 @@
 // What the user must see now, just above the box that they write in.
 
-import { byId, fill, make } from "../dom.js";
+import { byId, make } from "../dom.js";
 
 const notices = byId("notices");
 
@@ -9,6 +9,7 @@ export function notify(text, { tone = "error", topic = text, action } = {}) {
   const closing = (then) => () => {
     notice.remove();
     then?.();
+    byId("message").focus();
   };
   const notice = make(
     `div.notice.${tone}`,
@@ -21,4 +22,4 @@ export function notify(text, { tone = "error", topic = text, action } = {}) {
   notices.prepend(notice);
 }
 
-export const clearNotices = () => fill(notices);
+export const clearErrors = () => notices.querySelectorAll(".error").forEach((notice) => notice.remove());

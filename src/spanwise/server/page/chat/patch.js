@@ -9,8 +9,9 @@ function isSelected(node, from = 0) {
 }
 
 function patchText(node, text) {
+  const before = node.data;
   let shared = 0;
-  while (shared < node.length && node.data[shared] === text[shared]) shared += 1;
+  while (shared < before.length && before[shared] === text[shared]) shared += 1;
   if (shared < node.length && isSelected(node, shared)) return false;
   node.replaceData(shared, node.length - shared, text.slice(shared));
   return true;

@@ -58,7 +58,7 @@ export const writeChat = (chat) =>
     chat.revision = `${TAB}/${++writes}`;
     const { draft, ...rest } = chat;
     chats.put(rest);
-    drafts.put(draft, chat.id);
+    if (!stored || isAnothers) drafts.put(draft, chat.id);
   });
 
 export const writeDraft = ({ id, draft }) => transact("readwrite", (_, drafts) => drafts.put(draft, id));

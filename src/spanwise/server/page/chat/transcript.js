@@ -9,17 +9,19 @@ import { turn } from "./turn.js";
 const shown = []; // { id, element, update }
 let shownChat = null;
 
-onChange(() => {
+onChange((only) => {
+  if (only) {
+    if (chat.messages[only.id] === only) shown.findLast(({ id }) => id === only.id)?.update(only);
+    return;
+  }
   const messages = branch(chat);
   const firstChange = chat === shownChat ? shown.findIndex(({ id }, index) => id !== messages[index]?.id) : 0;
   if (firstChange >= 0) for (const { element } of shown.splice(firstChange)) element.remove();
-  for (const [index, message] of messages.entries()) {
-    if (!shown[index]) {
-      shown.push({ id: message.id, ...turn(message) });
-      byId("turns").append(shown[index].element);
-    }
-    shown[index].update(message);
+  for (const message of messages.slice(shown.length)) {
+    shown.push({ id: message.id, ...turn(message) });
+    byId("turns").append(shown.at(-1).element);
   }
+  for (const { id, update } of shown.toReversed()) update(chat.messages[id]); // those in sight are rendered first
   draw(byId("system-prompt"), chat.settings.system.trim(), (text) => text && [make("b", {}, "System prompt: "), text]);
   if (chat !== shownChat) follow();
   shownChat = chat;

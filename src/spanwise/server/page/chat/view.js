@@ -4,7 +4,7 @@ import "./model.js"; // first, since it gives a new conversation the model that 
 import "./transcript.js";
 import { byId } from "../dom.js";
 import { store, subscribe } from "../store.js";
-import { attach, focusComposer } from "./composer.js";
+import { attach, focusComposer, offerComposer } from "./composer.js";
 import { importChat } from "./list.js";
 import { named } from "./model.js";
 import { chat, redraw, restore, startChat } from "./state.js";
@@ -40,6 +40,10 @@ byId("to-chat").addEventListener("click", () => {
   if (chat.model?.uid !== model.uid) startChat(model);
 });
 
-subscribe(redraw);
-redraw();
+let wasShown = false;
+subscribe(() => {
+  redraw();
+  if (!view.hidden && !wasShown) offerComposer();
+  wasShown = !view.hidden;
+});
 restore();
