@@ -64,11 +64,14 @@ def test_the_list_opens_deletes_and_restores(chat, script):
     expect(chat.notices).to_contain_text("Never sent")
     chat.reload()
     expect(chat.titles).to_have_text(["First"])
+    button(page, "New chat").click()
+    chat.set("System prompt", "Worth keeping by itself.")
     page.set_viewport_size(PHONE)
     button(page, "Chats").click()
     look(page, "chat-list")
     button(page, "First").click()
     expect(chat.box).to_be_focused()
+    expect(chat.titles).to_have_count(2)
 
 
 def test_editing_and_regenerating_keep_the_earlier_versions(chat, script):

@@ -23,7 +23,7 @@ export const isText = (part) => typeof part === "string";
 export const textOf = ({ parts }) => parts.filter(isText).join("\n");
 export const picturesOf = ({ parts }) => parts.filter((part) => !isText(part));
 
-export const isBlank = ({ messages, attached, draft }) => !(messages.length || attached.length || draft);
+export const isBlank = ({ messages, attached, draft, settings }) => !(messages.length || attached.length || draft || settings.system);
 
 export function titleOf(chat) {
   const first = branch(chat).find(({ role }) => role === "user");

@@ -34,12 +34,14 @@ function exportChat() {
   URL.revokeObjectURL(href);
 }
 
+const focusUndo = () => byId("notices").querySelector("button")?.focus();
+
 const item = ({ id, title, isOpen }) =>
   make(
     "li",
     {},
     make("button.quiet", { title, ariaCurrent: String(isOpen), onclick: () => openStored(id).then(enter) }, title),
-    make("button.quiet", { ariaLabel: `Delete ${title}`, onclick: () => remove(id).then(() => byId("notices").querySelector("button")?.focus()) }, "✕"),
+    make("button.quiet", { ariaLabel: `Delete ${title}`, onclick: () => remove(id).then(focusUndo) }, "✕"),
   );
 
 onChange(() => {

@@ -53,12 +53,15 @@ function drawPicker() {
   if (picker.value !== (chat.model?.uid ?? "")) picker.value = chat.model?.uid ?? "";
 }
 
+function showCard() {
+  if (listedModel()) update({ chosen: chat.model.uid });
+}
+
 onChange(() => {
   const first = candidates().find(({ status }) => status === "ready") ?? candidates()[0];
   if (first) chat.model ??= named(first);
   drawPicker();
-  const showModel = () => listedModel() && update({ chosen: chat.model.uid });
-  draw(byId("chat-status"), obstacle(), (text) => text && [text, " ", make("a", { href: "#models", onclick: () => void showModel() }, "Open Models")]);
+  draw(byId("chat-status"), obstacle(), (text) => text && [text, " ", make("a", { href: "#models", onclick: showCard }, "Open Models")]);
 });
 
 picker.onchange = () => {
