@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
+from spanwise.engine.runners.cpu_linear import CpuProducts
 from support.engines import TinyEngine, reference, text
 
 pytestmark = pytest.mark.transformers4
@@ -24,3 +26,23 @@ def test_the_logits_are_those_of_float32(saved_in, options, used, tmp_path):
     engine, prompts = TinyEngine.load(tmp_path, gpus=None, **options), text(5, 50, 9)
     assert ({name for name, _ in engine.loop.batching.fast.in_use}, engine.notes) == (used, [])
     torch.testing.assert_close(engine.answer(prompts).logits, reference(model, prompts), rtol=0, atol=3e-5)
+
+
+class Allocations(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function.is_view:
+            self.largest = max(self.largest, result.nbytes)
+        return result
+
+
+@torch.no_grad()
+def test_a_large_layer_is_examined_to_its_end_without_temporaries_of_its_size():
+    head = torch.nn.Linear(256, 32768, bias=False)
+    head.weight[:-100] = head.weight[:-100].half()
+    with Allocations() as allocations:
+        products = CpuProducts([head])
+    assert products.in_use == {("oneDNN's product", "cpu")}
+    assert 0 < allocations.largest < head.weight.nbytes / 4

@@ -4,6 +4,7 @@ With few rows, reading the weights takes most of the time. Weights that were tra
 of half the size, which FBGEMM multiplies in float32. With more rows, oneDNN is faster than PyTorch's default.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -21,6 +22,7 @@ _HALF_COPY, _ONEDNN = "FBGEMM's product", "oneDNN's product"
 _SMALL = 2**16  # weights. Up to this many, a call's own cost is most of its time
 _FEW_ROWS = 32
 _TRIED_ROWS = 19
+_PART = 2**20  # weights that are rounded at once. A whole head's temporaries would take gigabytes
 _FOR_COPIES = 1 / 8  # of the host's available memory
 
 
@@ -70,7 +72,8 @@ def _suits(layer: Any) -> bool:
 
 def _fits_16_bits(weight: Tensor) -> bool:
     """float16 drops the last bits of bfloat16's tiniest numbers. That must be less than float32's own rounding."""
-    return bool(torch.dist(weight, weight.half().float()) <= torch.finfo(torch.float32).eps / 2 * weight.norm())
+    error = math.hypot(*(torch.dist(part, part.half().float()).item() for part in weight.flatten().split(_PART)))
+    return bool(error <= torch.finfo(torch.float32).eps / 2 * weight.norm())
 
 
 def _from_half_copy(layer: Any) -> _Product:
