@@ -3,7 +3,7 @@
     python -m benchmarks.pipeline [speed|memory]
 
 Speed: SmolLM2-135M-Instruct in float32, 64 clients, with the requests of serving.py. transformers is given all 64 as
-one batch, with no HTTP. Memory: a random Llama of 3.4 GB, each worker's peak above that of the bare libraries.
+one batch, with no HTTP. Memory: a random Llama of 3.2 GB, each worker's peak above that of the bare libraries.
 """
 
 import os
