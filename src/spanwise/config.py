@@ -11,7 +11,7 @@ from math import inf
 from os import PathLike
 from typing import Annotated, Any, Literal
 
-from spanwise.findings import refusal
+from spanwise.findings import Finding, refusal
 from spanwise.utils.options import Option, check_options, options_of
 from spanwise.utils.units import parse_size
 
@@ -146,6 +146,16 @@ class LoadOptions:
             one_model=True,
         ),
     ] = None
+    ignore_unread: Annotated[
+        bool,
+        Option(
+            "Load although settings or tensors that may change answers would be left out.",
+            MODEL,
+            label="Ignore unread settings",
+            advanced=True,
+            all_ranks=True,
+        ),
+    ] = False
 
     def __post_init__(self) -> None:
         _check_gpus(self.gpus)
@@ -198,6 +208,13 @@ class LoadOptions:
             raise refusal("usage", "speculate works only in the engine: chat, serve, batch and spanwise.Engine.", fix)
         return self
 
+    def unread(self, message: str, fix: str = "") -> Finding:
+        """The finding for a setting or tensor that can change answers, and that nothing would read."""
+        if self.ignore_unread:
+            return Finding("unread", message, fix, "warning")
+        override = "--ignore-unread goes on all the same, with answers that may differ"
+        return Finding("unread", message, f"{fix}; or {override}" if fix else override)
+
     @property
     def may_use_cpu(self) -> bool:
         places = self.device_map.values() if isinstance(self.device_map, Mapping) else [self.device_map]
@@ -246,7 +263,9 @@ class SamplingParams:
     frequency_penalty: Annotated[
         float, Option("Subtracted from a token's logit for each time that the answer has it.", SAMPLING, bounds=(-2, 2))
     ] = 0.0
-    seed: Annotated[int | None, Option("Makes sampling repeatable.", SAMPLING, bounds=(-(2**63), 2**63 - 1))] = None
+    seed: Annotated[
+        int | None, Option("Makes sampling repeatable. -1 is no seed.", SAMPLING, bounds=(-(2**63), 2**63 - 1))
+    ] = None
     stop: Annotated[tuple[str, ...], Option("End an answer at this text. Repeatable.", SAMPLING)] = ()
     logit_bias: Annotated[Mapping[int, float], Option("Added to the logits, by token id.")] = field(
         default_factory=dict
@@ -255,6 +274,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_options(self, SAMPLING_OPTIONS)
+        if self.seed == -1:  # as in llama.cpp and vLLM
+            object.__setattr__(self, "seed", None)
 
 
 LOAD_OPTIONS, SAMPLING_OPTIONS = options_of(LoadOptions), options_of(SamplingParams)

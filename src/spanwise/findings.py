@@ -46,6 +46,7 @@ Cause = Literal[
     "token-range",
     "tp-indivisible",
     "unexpected",
+    "unread",
     "usage",
     "version-mismatch",
     "weights-missing",
