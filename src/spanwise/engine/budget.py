@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 from spanwise.engine.cache.kv_cache import CacheCost, KVCache
+from spanwise.engine.runners.executor import rpc
 from spanwise.engine.runners.model_runner import ModelRunner
 from spanwise.engine.runners.profiling import Bytes, StepProfiler
 from spanwise.engine.scheduling.cache_manager import window_pages
@@ -122,6 +123,7 @@ def _last_true(holds: Callable[[int], bool], most: int) -> int:
     return bisect_left(range(1, most + 1), True, key=lambda number: not holds(number))
 
 
+@rpc
 def _devices(plan: Plan, kv_cache: KVCache) -> list[_Device]:
     costs = kv_cache.costs()
     gpus = [

@@ -6,6 +6,15 @@ from typing import Any, TypeVar
 from spanwise.planning.plan import Plan
 
 Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+RPCS: dict[str, Callable[..., Any]] = {}  # the only functions that a rank calls at another's request
+
+
+def rpc(function: Function) -> Function:
+    """Allow a function in `collective_rpc`."""
+    RPCS[f"{function.__module__}.{function.__qualname__}"] = function
+    return function
 
 
 class Executor:
@@ -18,6 +27,6 @@ class Executor:
         """Returns the function that finishes `work` and gives its result."""
         return work
 
-    def collective_rpc(self, rpc: Callable[..., Result], *args: Any) -> list[Result]:
-        """Call `rpc(plan, *args)` on each rank, with that rank's plan and KV cache, and return the results."""
-        return [rpc(self.plan, *args)]
+    def collective_rpc(self, function: Callable[..., Result], *args: Any) -> list[Result]:
+        """Call `function(plan, *args)` on each rank, with that rank's plan and KV cache, and return the results."""
+        return [function(self.plan, *args)]
