@@ -21,7 +21,7 @@ def logits_error(actual: Tensor, expected: Tensor) -> float:
 
 
 def tolerance_for(model: Any, noise: float) -> float:
-    """`noise` is the error between two of the model's own ways to the same logits: with its cache, and without."""
+    """`noise` is the model's `rounding_noise`. It must never be the difference that is being judged."""
     quantized = any(weight.dtype.itemsize == 1 for weight in model.parameters())  # whose kernels compute in 16 bits
     rounding = max(_ROUNDINGS * torch.finfo(torch.bfloat16 if quantized else model.dtype).eps, _FLOAT32_TOLERANCE)
     widest = _WIDEST * rounding

@@ -1,16 +1,20 @@
 """Watches the model's own `generate()`, to learn how it calls the forward pass and what logits it gets."""
 
 import math
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from spanwise.runtime.agreement import logits_error
 
 # The engine does all the sampling and stopping.
 PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
 ORDINARY_TOKEN = 10  # in any vocabulary
 CACHE_NAMES = ("cache", "past_key_values")
+_NUDGED_EVERY = 8  # which moves an embedding about as far as one rounding of all its numbers
 
 
 @dataclass
@@ -47,11 +51,14 @@ def force_next(output: Any, token: int) -> None:
     output.logits = forcing(token, output.logits[:, -1])[:, None]
 
 
-def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int, outer: bool = False) -> Recording:
+def record(
+    model: Any, example: dict[str, Any], tokens: list[int], steps: int, outer: bool = False, **settings: Any
+) -> Recording:
     """Generate for `steps` steps, the last of which reads the last of `tokens`. The others are the prompt.
 
     `example` has the inputs of some text prompt, whose further entries, such as token types, this prompt gets too.
     The language model's calls are recorded. With `outer`, they are made by any model that is wrapped around it.
+    `settings` are for `generate()`.
     """
     recording, length, inner = Recording(), len(tokens) - steps + 1, language_model_of(model)
     caller = model if outer else inner
@@ -66,5 +73,25 @@ def record(model: Any, example: dict[str, Any], tokens: list[int], steps: int, o
         force_next(output, tokens[min(length + len(recording.logits), len(tokens)) - 1])
 
     with inner.register_forward_hook(note, with_kwargs=True):
-        caller.generate(**inputs, **PLAIN_DECODING, max_new_tokens=steps, eos_token_id=None)
+        caller.generate(**inputs, **PLAIN_DECODING, **settings, max_new_tokens=steps, eos_token_id=None)
     return recording
+
+
+def rounding_noise(model: Any, example: dict[str, Any], tokens: list[int]) -> float:
+    """How far rounding alone moves the logits of one prefill. No KV cache has a part in it.
+
+    A change in the last bit of some embeddings makes every later result round its own way, as other kernels would.
+    """
+
+    def nudge(module: nn.Module, args: Any, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.is_floating_point():
+            return output
+        nudged = output.clone()
+        nudged[..., ::_NUDGED_EVERY] *= 1 + torch.finfo(output.dtype).eps
+        return nudged
+
+    plain = record(model, example, tokens, 1).logits[0]
+    with ExitStack() as hooks:
+        for table in (each for each in language_model_of(model).modules() if isinstance(each, nn.Embedding)):
+            hooks.enter_context(table.register_forward_hook(nudge))
+        return logits_error(record(model, example, tokens, 1).logits[0], plain)
