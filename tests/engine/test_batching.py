@@ -125,7 +125,7 @@ def test_a_temperature_that_16_bits_would_hide_limits_the_batch(rig):
 
 def test_a_sequence_goes_on_alone_from_where_it_would_change_the_others(rig, monkeypatch):
     """Beyond `floor_scale` tokens, Llama 4 scales its queries by the length of the cache, which includes padding."""
-    monkeypatch.setattr(trial, "_stated_limit", lambda config: None)
+    monkeypatch.setattr(trial, "length_limit", lambda config: None)
     model = shrunken.build("llama4_text", floor_scale=40, attn_scale=1.0)[0]
     engine, answers = checked_answers(model, text(5, 30, 9, 60))
     assert "requests of 32 tokens or more one at a time" in engine.notes[0].message

@@ -1,13 +1,19 @@
+import random
+from copy import copy
+from functools import partial
+from itertools import product
+from os.path import commonprefix
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
-from transformers import PreTrainedTokenizerFast
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import tiny
-from spanwise.engine.detokenizer import Detokenizer
+from spanwise.engine.detokenizer import BROKEN, Detokenizer, spelling_of
+from spanwise.engine.echo import Echo
 
 TOKENIZER = tiny.byte_tokenizer()
 
@@ -47,3 +53,89 @@ def test_spaces_and_broken_characters(in_python, preceding, tokens, expected):
     tokenizer = byte_fallback_tokenizer()
     detokenizer = Detokenizer(SimpleNamespace(decode=tokenizer.decode) if in_python else tokenizer, (), preceding)
     assert "".join(map(detokenizer.add, tokens)) + detokenizer.finish() == expected
+
+
+LETTERS = ["a", "b", " ", " a", ".", "é", "中", "文", "살", "😀", "\n"]
+
+
+def with_byte_tokens():
+    names = ["<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "文"]
+    vocabulary = {name: number for number, name in enumerate(names)}
+    backend = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.decoder = byte_fallback_tokenizer().backend_tokenizer.decoder
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+
+
+def byte_level():
+    """Some of its tokens have the end of one character and the start of the next."""
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    backend.model = models.BPE(
+        {name: number for number, name in enumerate([*sorted(alphabet), "Ńæ", "Ńä", "Ġa", "ĩä"])},
+        [("Ń", "æ"), ("Ń", "ä"), ("Ġ", "a"), ("ĩ", "ä")],
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>")
+
+
+def without_rust(tokenizer):
+    return SimpleNamespace(decode=tokenizer.decode, convert_ids_to_tokens=tokenizer.convert_ids_to_tokens)
+
+
+def decoded(tokenizer, tokens):
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+@pytest.mark.transformers4
+@pytest.mark.parametrize(
+    ("make", "wrap"),
+    [*product([with_byte_tokens, byte_level], [copy, without_rust]), (ByT5Tokenizer, without_rust)],
+)
+def test_an_answer_is_what_decode_adds_to_its_prompt_wherever_that_ends(make, wrap):
+    tokenizer, chance = make(), random.Random(0)
+    special, wrapped = tokenizer.all_special_ids[0], wrap(tokenizer)
+    for _ in range(25):
+        text = "".join(chance.choices([*LETTERS, "中文", BROKEN], k=7))
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        tokens.insert(chance.randrange(len(tokens)), special)
+        whole = decoded(tokenizer, tokens)
+        for cut in range(1, len(tokens)):
+            prompt, answer = tokens[:cut], tokens[cut:]
+            shown = max((decoded(tokenizer, prompt[:end]) for end in range(cut + 1)), key=partial(shared, whole))
+            plain, echoed = (Detokenizer(wrapped, (), prompt, None, echoes) for echoes in (False, True))
+            if BROKEN not in text:  # which can't be told from a part of a character
+                assert "".join(map(plain.add, answer)) + plain.finish() == whole[shared(whole, shown) :]
+            [echo] = Echo(prompt, None, wrapped, {}, is_scored=False).deltas()
+            assert echo.text + "".join(map(echoed.add, answer)) + echoed.finish() == whole
+
+
+def shared(text, other):
+    return len(commonprefix([text, other]))  # noqa: RUF071 (they are no paths)
+
+
+@pytest.mark.parametrize("make", [with_byte_tokens, byte_level])
+def test_a_replacement_character_in_a_prompt_stays_there(make):
+    tokenizer = make()
+    prompt, both = (tokenizer.encode(f"a{BROKEN * 20}{end}", add_special_tokens=False) for end in ("", "中 a"))
+    detokenizer = Detokenizer(tokenizer, (), prompt)
+    assert "".join(map(detokenizer.add, both[len(prompt) :])) == "中 a"
+
+
+@pytest.mark.transformers4
+@pytest.mark.parametrize(("make", "start"), [(with_byte_tokens, " "), (byte_level, "")])
+def test_the_bytes_of_logprobs_add_up_to_the_text(make, start):
+    tokenizer, text = make(), "b a  中文 .😀é"
+    tokens = tokenizer.encode(text, add_special_tokens=False)
+    assert b"".join(spelling_of(tokenizer, token)[1] for token in tokens).decode() == start + text
+    assert spelling_of(tokenizer, tokenizer.bos_token_id) == ("<s>", b"<s>")
+
+
+@pytest.mark.parametrize("make", [with_byte_tokens, byte_level])
+def test_an_echo_is_cut_where_its_tokens_begin(make):
+    tokenizer, text = make(), "b<s>b ab"
+    tokens = [tokenizer.bos_token_id, *tokenizer.encode(text, add_special_tokens=False)]
+    echo = Echo(tokens, text, tokenizer, {tokenizer.bos_token_id: "<s>"}, is_scored=True)
+    echo.logprobs *= len(tokens)
+    assert [delta.text for delta in echo.deltas() if delta.text] == ["b", "<s>", "b", " a", "b"]

@@ -1,5 +1,7 @@
 """A batch is sampled as transformers' processors sample each of its rows."""
 
+import sys
+
 import pytest
 import torch
 import transformers
@@ -11,7 +13,7 @@ import spanwise
 from spanwise.config import SamplingParams
 from spanwise.engine import drawing
 from spanwise.engine.drawing import probabilities
-from spanwise.engine.sampler import SamplingState, penalized, sample, settings_of, unapplied_settings
+from spanwise.engine.sampler import SamplingState, penalized, sample, settings_of
 
 pytestmark = pytest.mark.transformers4
 VOCABULARY, PROMPT = 50, [3, 7, 7, 11]
@@ -89,7 +91,22 @@ def test_one_download_and_a_bad_row_fails_alone(monkeypatch, bad):
 
 
 def test_a_token_that_the_model_suppresses_is_never_chosen():
-    config = GenerationConfig(suppress_tokens=[2], no_repeat_ngram_size=3)
+    config = GenerationConfig(suppress_tokens=[2])
     state = SamplingState(SamplingParams(logit_bias={2: 100}), config, [0])
     assert sample(torch.tensor([[0.0, 1.0, 2.0]]), [state])[0].token == 1
-    assert unapplied_settings(config) == ["no_repeat_ngram_size"]
+
+
+def test_a_step_runs_no_python_for_each_entry_of_a_bias_or_each_penalized_token():
+    def lines_run(entries):
+        params = SamplingParams(logit_bias=dict.fromkeys(range(entries), 1), frequency_penalty=1, repetition_penalty=2)
+        state, rows, lines = SamplingState(params, None, range(entries)), torch.zeros(1, 5000), []
+        state.generated.update(range(entries))
+        sample(rows, [state])
+        sys.settrace(trace := lambda *event: lines.append(None) or trace)
+        try:
+            sample(rows, [state])
+        finally:
+            sys.settrace(None)
+        return len(lines)
+
+    assert lines_run(4000) < 2 * lines_run(4)

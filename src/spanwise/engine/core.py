@@ -7,23 +7,26 @@ from typing import Any
 
 import torch
 
-from spanwise.checkpoint.fingerprint import digest_of
+from spanwise.checkpoint.fingerprint import ModelFiles
 from spanwise.checkpoint.tasks import require_generation
+from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.compat.own_generate import fit_generate
+from spanwise.engine import left_to_right
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Event, Fingerprint, ModelInfo, Progress
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.intake import Intake
 from spanwise.engine.loop import EngineLoop
+from spanwise.engine.processors import drop_invalid
 from spanwise.engine.request import AnyRequest
 from spanwise.engine.runners.executor import Executor
-from spanwise.engine.sampler import unapplied_settings
 from spanwise.engine.sequence import Sequence
 from spanwise.engine.speculation.setup import Speculation
-from spanwise.findings import Finding, refusal
+from spanwise.findings import Finding, raise_errors, refusal
 from spanwise.patches import loading_progress
 from spanwise.planning.plan import Plan
 from spanwise.quantization.layers.fast_paths import kernels_in_use
+from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
 from spanwise.runtime.loader import Loader
 
 
@@ -34,6 +37,7 @@ class EngineCore:
         """`notify` gets the findings and events that are about the engine as a whole."""
         self._config, self._notify = config, notify
         self.request_queued = threading.Event()
+        self._files = ModelFiles(config.model, config.options)
 
     @property
     def busy(self) -> bool:
@@ -51,6 +55,8 @@ class EngineCore:
         if draft := loader.for_draft():
             draft.check()
         checkpoint, plan = loader.checkpoint, loader.plan
+        left_to_right.check_description(checkpoint)
+        raise_errors(self._check_generation_config(stored_config(checkpoint)))
         self._input_processor = inputs = InputProcessor.of(checkpoint, self._config.template)
         if self._config.needs_template:
             inputs.require_template()
@@ -59,14 +65,16 @@ class EngineCore:
         for finding in plan.findings:
             self._notify(finding)
         if self._config.reports_fingerprint:
-            self._notify(Fingerprint(digest_of(checkpoint)))
+            self._notify(Fingerprint(*self._files.digests(checkpoint)))
 
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify, generates=True)
+        self._files.check_unchanged(checkpoint)
         if checkpoint.family:
             checkpoint.family.prepare(model)
         fit_generate(model, inputs.tokenizer, set(inputs.example))
-        self._generation_config = getattr(model, "generation_config", None)
+        if getattr(model, "generation_config", None):
+            self._settle_generation_config(model)
         contexts = self._config.kv_cache_contexts
 
         def notify(finding: Finding) -> None:
@@ -76,15 +84,13 @@ class EngineCore:
         executor = self._start_executor(loader, model)
         speculation = Speculation(draft) if self._config.options.speculate else None
         self.loop = EngineLoop(model, inputs.example, contexts, executor, notify, self._config.debug, speculation)
+        if not (self.loop.batching and self.loop.batching.trial.is_causal):
+            left_to_right.check_behaviour(model, checkpoint, inputs.example)
         self._intake = Intake(model, inputs, self.loop, self.request_queued, self._config.debug)
         if self._config.is_serving:
             self._intake.prepare_grammars()
         if contexts > 1 and inputs.output_format.warning:
             self._notify(inputs.output_format.warning)
-
-        if self.loop.batching and (unapplied := unapplied_settings(self._generation_config)):
-            message = f"the engine doesn't apply {', '.join(unapplied)} from the model's generation config."
-            self._notify(Finding("batching", message, "use spanwise.load and generate() if that matters", "warning"))
 
         return ModelInfo(
             placement=placement_of(plan, self._config),
@@ -105,6 +111,23 @@ class EngineCore:
         self.loop.step()
         if not self.loop.busy:
             self._intake.forget_last_prompt()
+
+    def _check_generation_config(self, config: Any) -> list[Finding]:
+        findings = check_fields(config, self._config.options)
+        if self._config.rank and has_beams(config):
+            config.num_beams = 1
+            findings.append(unapplied("num_beams", "a pipeline can't reorder its KV caches", self._config.options))
+        return findings
+
+    def _settle_generation_config(self, model: Any) -> None:
+        """The loaded model's may have more than its file: the settings in config.json, and its language model's."""
+        merge_inner_config(model)
+        findings = self._check_generation_config(model.generation_config)
+        vocabulary = max(embedding_rows(model) or 0, len(self._input_processor.tokenizer))
+        findings += drop_invalid(model, vocabulary, self._config.options)
+        raise_errors(findings)
+        for finding in findings:
+            self._notify(finding)
 
     def _plan(self) -> Loader:
         self._notify(Progress("planning"))

@@ -1,10 +1,19 @@
 """Turns an answer's tokens, one at a time, into the text that can be shown so far."""
 
+import re
 from collections.abc import Mapping, Sequence
+from os.path import commonprefix
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
+_LONGEST_CHARACTER = 8  # tokens: four bytes, and special ones between them
+_LOOK_BACK = 32  # tokens
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # the alphabet of byte-level BPE
 
 
 class Detokenizer:
@@ -16,21 +25,25 @@ class Detokenizer:
         stop: Sequence[str] = (),
         preceding: Sequence[int] = (),
         markers: Mapping[int, str] | None = None,
+        shows_broken_end: bool = False,
     ) -> None:
-        """`preceding` are tokens that the answer continues, which decide whether it starts with a space. Special
+        """`preceding` are tokens that the answer continues. They decide whether it starts with a space, and it may
+        complete their last character. If it doesn't, that belongs to its text only with `shows_broken_end`. Special
         tokens are left out, except for `markers`.
         """
         self._tokenizer, self._markers = tokenizer, markers or {}
         self._stop = [text for text in stop if text]
-        self._previous = list(preceding)  # the tokens of the last text that was decoded
-        self._pending: list[int] = []  # those after them, which have produced no text yet
+        # The tokens of the last text that was decoded, and those after them, which have produced no text yet.
+        self._previous, self._pending = self._last_whole_text(list(preceding))
+        self._given = ""  # the start of the pending tokens' text, as far as it is the prompt's
+        if self._pending:
+            self._given = self._decode_pending().rstrip(BROKEN * shows_broken_end)
         self._held = ""  # decoded, but possibly the start of a stop string
         self.stopped: str | None = None  # the stop string that it has met
         decodes_in_rust = getattr(type(tokenizer), "_decode", None) is PreTrainedTokenizerFast._decode
-        self._stream = DecodeStream(skip_special_tokens=True) if decodes_in_rust else None
-        for token in preceding:
-            if self._stream and self._stream.step(tokenizer.backend_tokenizer, token) is None:
-                self._stream = None  # it has held back the end of a character, and would put that in the answer
+        self._stream = DecodeStream(skip_special_tokens=True) if decodes_in_rust and not self._pending else None
+        for token in self._previous if self._stream else ():
+            self._step(token)
 
     def add(self, token: int) -> str:
         if token in self._markers:
@@ -39,7 +52,7 @@ class Detokenizer:
         text = self._step(token)
         if not text:
             return ""
-        self._previous, self._pending = self._pending, []
+        self._previous, self._pending, self._given = self._pending, [], ""
         return self._release(self._held + text)
 
     def finish(self) -> str:
@@ -56,22 +69,49 @@ class Detokenizer:
             except Exception:  # after bytes that aren't UTF-8, it raises this for every token
                 self._stream = None
         text = self._decode_pending()
-        return None if text.endswith("\N{REPLACEMENT CHARACTER}") else text
+        return None if text.endswith(BROKEN) else text
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def _decode_pending(self) -> str:
         """For what `DecodeStream` can't do. A token's text depends on the one before, so decode with and without it."""
-        before, after = (
-            self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-            for tokens in (self._previous, self._previous + self._pending)
-        )
-        return after[len(before) :]
+        text = self._decode(self._previous + self._pending)[len(self._decode(self._previous)) :]
+        return text[len(commonprefix([text, self._given])) :]  # noqa: RUF071 (they are no paths)
+
+    def _last_whole_text(self, tokens: list[int]) -> tuple[list[int], list[int]]:
+        """The last few tokens that spell whole characters, and the tokens after them.
+
+        A run of byte tokens is decoded as a whole, so one that began inside a character would spoil all the others.
+        """
+        for stop in range(len(tokens), 0, -1)[:_LOOK_BACK]:
+            for start in range(stop - 1, -1, -1)[:_LONGEST_CHARACTER]:
+                if (text := self._decode(tokens[start:stop])) and BROKEN not in text:
+                    return tokens[start:stop], tokens[stop:]
+        return [], tokens
 
     def _release(self, text: str) -> str:
         """The part of `text` before any stop string, or before what could become one."""
         if found := [stop for stop in self._stop if stop in text]:
             self.stopped, self._held = min(found, key=text.index), ""
             return text[: text.index(self.stopped)]
-        partial = (size for stop in self._stop for size in range(1, len(stop)) if text.endswith(stop[:size]))
-        cut = len(text) - max(partial, default=0)
+        partial = (at for at in range(len(text)) for stop in self._stop if stop.startswith(text[at:]))
+        cut = next(partial, len(text)) if self._stop else len(text)
         self._held = text[cut:]
         return text[:cut]
+
+
+def spelling_of(tokenizer: Any, token: int) -> tuple[str, bytes]:
+    """A token's text within a longer one, and its bytes, which may be parts of characters."""
+    text = tokenizer.decode([token], clean_up_tokenization_spaces=False)
+    if BROKEN in text:
+        name = tokenizer.convert_ids_to_tokens(token)
+        if isinstance(name, bytes):
+            return text, name
+        if byte := _BYTE_TOKEN.fullmatch(name):
+            return text, bytes.fromhex(byte[1])
+        if all(letter in _BYTE_OF for letter in name):
+            return text, bytes(_BYTE_OF[letter] for letter in name)
+    elif twice := tokenizer.decode([token] * 2, skip_special_tokens=True, clean_up_tokenization_spaces=False):
+        text = twice[len(text) :]  # at the start of a text, a token loses its space
+    return text, text.encode()

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,17 +14,9 @@ from torch import Tensor
 from spanwise.config import SamplingParams
 from spanwise.engine.drawing import GREEDY_BELOW, Draw, Filters, draw, rows_at_once
 from spanwise.engine.grammar.matcher import Matcher
+from spanwise.engine.processors import Processors
 
-_UNAPPLIED = (
-    *("no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "begin_suppress_tokens"),
-    *("forced_bos_token_id", "forced_eos_token_id", "min_length", "exponential_decay_length_penalty"),
-)
 _MIN_LOGPROB = -9999.0  # JSON has no -inf
-
-
-def unapplied_settings(generation_config: Any) -> list[str]:
-    """Those of a model's settings that change what `generate()` chooses, and that sampling here doesn't know."""
-    return [name for name in _UNAPPLIED if getattr(generation_config, name, None)]
 
 
 class SamplingState:
@@ -39,11 +32,47 @@ class SamplingState:
         self.params, self.temperature = params, setting("temperature", 1.0) if samples else 0.0
         self.top_k, self.top_p, self.min_p = setting("top_k", 0), setting("top_p", 1.0), setting("min_p", 0.0)
         self.repetition_penalty = setting("repetition_penalty", 1.0)
-        self._suppressed = dict.fromkeys(getattr(generation_config, "suppress_tokens", None) or (), -math.inf)
         self.generated: Counter[int] = Counter()
         self.grammar: Matcher | None = None
+        self.processors: Processors | None = None
+        suppressed = dict.fromkeys(getattr(generation_config, "suppress_tokens", None) or (), -math.inf)
+        bias = {**params.logit_bias, **suppressed}
+        self._bias = (np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)) if bias else None
+        self._bias_on_device: tuple[Tensor, Tensor] | None = None
         self._prompt = np.unique(np.asarray(prompt, np.int64))
         self._generator: torch.Generator | None = None
+
+    def generate_arguments(self) -> dict[str, Any]:
+        """The same settings, for `generate()`."""
+        arguments: dict[str, Any] = {"do_sample": False, "repetition_penalty": float(self.repetition_penalty)}
+        if self.temperature >= GREEDY_BELOW:
+            arguments |= {"do_sample": True, "temperature": float(self.temperature), "top_k": max(self.top_k, 0)}
+            arguments |= {"top_p": float(self.top_p), "min_p": self.min_p or None}
+        return arguments
+
+    def hand_over(self, processors: Processors, filters: bool) -> None:
+        """Leave the repetition penalty to transformers' processors. With `filters`, the temperature and those too."""
+        self.processors, self.repetition_penalty = processors, 1.0
+        if filters:
+            self.temperature, self.top_k, self.top_p, self.min_p = float(self.temperature >= GREEDY_BELOW), 0, 1.0, 0.0
+
+    def start_decoder(self, tokens: list[int]) -> None:
+        """An encoder reads the prompt, so it is these tokens that the answer follows."""
+        self._prompt = np.unique(np.asarray(tokens, np.int64))
+        if self.processors:
+            self.processors.new_tokens = tokens
+
+    def add(self, token: int) -> None:
+        self.generated[token] += 1
+        if self.processors:
+            self.processors.new_tokens.append(token)
+
+    def after(self, token: int) -> "SamplingState":
+        """A copy for a beam that goes on with `token`."""
+        state = copy(self)
+        state.generated, state.grammar = self.generated.copy(), self.grammar and self.grammar.after(token)
+        state.generated[token] += 1
+        return state
 
     def repeats(self) -> np.ndarray:
         """The tokens that the repetition penalty falls on. One may be there twice."""
@@ -51,12 +80,22 @@ class SamplingState:
             return self._prompt[:0]
         return np.concatenate([self._prompt, np.fromiter(self.generated, self._prompt.dtype)])
 
-    def shifts(self) -> dict[int, float]:
-        """What the bias, the presence and frequency penalties, and the model's ban on a token add to its logit."""
-        params, shifts = self.params, {**self.params.logit_bias, **self._suppressed}
-        for token, count in self.generated.items() if params.presence_penalty or params.frequency_penalty else ():
-            shifts[token] = shifts.get(token, 0) - params.presence_penalty - params.frequency_penalty * count
-        return shifts
+    def penalties(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the presence and frequency penalties fall on, and what those add to their logits."""
+        presence, frequency = self.params.presence_penalty, self.params.frequency_penalty
+        if not presence and not frequency:
+            return self._prompt[:0], self._prompt[:0]
+        counts = np.fromiter(self.generated.values(), np.float64)
+        return np.fromiter(self.generated, np.int64), -presence - frequency * counts
+
+    def add_bias(self, scores: Tensor, row: int) -> None:
+        """The request's bias, and the model's ban on some tokens. They are uploaded once, as they may be many."""
+        if self._bias is None:
+            return
+        if self._bias_on_device is None:
+            tokens, values = (each[self._bias[0] < scores.shape[1]] for each in self._bias)
+            self._bias_on_device = _upload(tokens, torch.long, scores), _upload(values, scores.dtype, scores)
+        scores[row].index_add_(0, *self._bias_on_device)
 
     def generator(self, device: torch.device) -> torch.Generator | None:
         """Its own, if it has a seed, so that the seed gives one answer whatever else is in the batch."""
@@ -96,23 +135,38 @@ def score(logits: Tensor, tokens: list[int], state: SamplingState) -> list[Sampl
 
 
 def penalized(logits: Tensor, states: Sequence[SamplingState]) -> Tensor:
-    """A copy in float32, with the repetition penalty, and then the bias, the other penalties and the grammar."""
+    """A copy in float32. The bias, the penalties and the grammar come where `generate()` puts a caller's processors."""
     scores = logits.to(torch.float32, copy=True)
+    processed = [(row, state.processors) for row, state in enumerate(states) if state.processors]
+    for row, processors in processed:
+        processors.apply_early(scores[row])
     if where := _indices([state.repeats() for state in states], scores):
         penalty = _upload([state.repetition_penalty for state in states], scores.dtype, scores)[where[0]]
         seen = scores[where]
         scores[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
-    shifts = [{token: by for token, by in state.shifts().items() if token < scores.shape[1]} for state in states]
-    if where := _indices([np.fromiter(each, np.int64) for each in shifts], scores):
-        scores[where] += _upload([by for each in shifts for by in each.values()], scores.dtype, scores)
+    shift_and_mask(scores, states)
+    for row, processors in processed:
+        if states[row].grammar:  # if the processors have ruled out all that it allows, they give way
+            shift_and_mask(unprocessed := logits[row : row + 1].to(torch.float32, copy=True), [states[row]])
+            scores[row] = torch.where(scores[row].amax() > -math.inf, scores[row], unprocessed[0])
+        processors.apply_late(scores[row])
+    return scores
+
+
+def shift_and_mask(scores: Tensor, states: Sequence[SamplingState]) -> None:
+    """Apply the bias, the presence and frequency penalties and the grammar, in place."""
+    for row, state in enumerate(states):
+        state.add_bias(scores, row)
+    tokens, shifts = zip(*(state.penalties() for state in states), strict=True)
+    if where := _indices(tokens, scores):
+        scores[where] += _upload(np.concatenate(shifts), scores.dtype, scores)
     if any(state.grammar for state in states):
         anything = np.ones(scores.shape[1], bool)
         allowed = [state.grammar.allowed(len(anything)) if state.grammar else anything for state in states]
         scores.masked_fill_(_upload(~np.stack(allowed), torch.bool, scores), -math.inf)
-    return scores
 
 
-def _indices(tokens_by_row: list[np.ndarray], scores: Tensor) -> tuple[Tensor, ...]:
+def _indices(tokens_by_row: Sequence[np.ndarray], scores: Tensor) -> tuple[Tensor, ...]:
     """The rows and columns of these tokens in `scores`, or nothing. A picture's placeholder may have no column."""
     rows = np.repeat(np.arange(len(tokens_by_row)), [len(tokens) for tokens in tokens_by_row])
     pairs = np.stack([rows, np.concatenate(tokens_by_row)])

@@ -23,6 +23,7 @@ from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import EngineCore
+from spanwise.engine.detokenizer import spelling_of
 from spanwise.engine.events import Event, Failed, ModelInfo, TokenDelta
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import Request
@@ -30,6 +31,7 @@ from spanwise.engine.sequence import Sequence
 from spanwise.findings import SpanwiseError
 from spanwise.patches import quiet_libraries
 from spanwise.quantization.selection import quantization_of
+from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
 
 _COMPARED_TOKENS = 9  # of each answer
@@ -43,9 +45,10 @@ class _Engine(EngineCore):
         info = super().load()
         self.tokenizer = tokenizer_of(self.loader.checkpoint.processor)
         self.tokenizer.eos_token = None
-        if self._generation_config:
-            self._generation_config.eos_token_id = None
         return info
+
+    def _settle_generation_config(self, model: Any) -> None:
+        vars(model.generation_config).update(plain_decoding(model), eos_token_id=None)
 
     def answer(self, prompts: list[str], new_tokens: int, logprobs: int | None) -> list[tuple[Sequence, list[Event]]]:
         """Answer these prompts at once, greedily. Returns each one's sequence and events."""
@@ -103,18 +106,19 @@ def _load_and_measure(job: Job, meter: Meter | None, send: Send) -> None:
 
 def _stock_arguments(checkpoint: Checkpoint) -> StockArguments:
     found, source, options = checkpoint.model_class, checkpoint.source, checkpoint.options
+    adapter = checkpoint.adapter and checkpoint.adapter.file("adapter_config.json")
     return StockArguments(
         found._auto_class or found.__name__,  # only a model's own code has the first
         source.location,
         checkpoint.model_arguments | source.hub | ({"trust_remote_code": True} if options.trust_remote_code else {}),
-        checkpoint.adapter.location if checkpoint.adapter and checkpoint.adapter is not source else None,
+        str(adapter.parent) if adapter else None,
         None if quantization_of(checkpoint) else options.quantize,
     )
 
 
 def _ids_by_text(tokenizer: Any) -> dict[str, int]:
     """The engine names tokens by their text. Those that share theirs, as parts of characters do, are left out."""
-    texts = [tokenizer.decode([token]) for token in range(len(tokenizer))]
+    texts = [spelling_of(tokenizer, token)[0] for token in range(len(tokenizer))]
     counts = Counter(texts)
     return {text: token for token, text in enumerate(texts) if text and counts[text] == 1}
 

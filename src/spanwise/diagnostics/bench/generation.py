@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from spanwise.runtime.recording import ORDINARY_TOKEN, PLAIN_DECODING
+from spanwise.runtime.generation_config import plain_decoding
+from spanwise.runtime.recording import ORDINARY_TOKEN
 
 
 def generate(model: Any, prompts: list[list[int]], new_tokens: int, **options: Any) -> Any:
@@ -17,7 +18,7 @@ def generate(model: Any, prompts: list[list[int]], new_tokens: int, **options: A
     return model.generate(
         input_ids=torch.tensor(ids, device=model.device),
         attention_mask=torch.tensor(mask, device=model.device),
-        **PLAIN_DECODING,
+        **plain_decoding(model),
         max_new_tokens=new_tokens,
         eos_token_id=None,
         **options,

@@ -25,6 +25,12 @@ class Matcher:
             raise unhonoured(self._matcher.get_error())
         return self._matcher.is_stopped()
 
+    def after(self, token: int) -> "Matcher":
+        """A copy that has taken one more token."""
+        copy = self._matcher.deep_copy()
+        copy.consume_token(token)
+        return Matcher(copy)
+
 
 def unhonoured(error: str) -> SpanwiseError:
     """`error` is llguidance's, which goes on to quote the grammar or the parser's state."""

@@ -12,7 +12,7 @@ from spanwise.engine.cache.views import CacheView, current_view, hook_blocks, vi
 from spanwise.engine.graphs.steps import Shape, StepProgram, record_step
 from spanwise.engine.runners.convention import CallConvention, Shift
 from spanwise.engine.runners.cpu_linear import CpuProducts
-from spanwise.engine.runners.executor import Executor
+from spanwise.engine.runners.executor import Executor, rpc
 from spanwise.engine.scheduling.metadata import AttentionMetadata, CacheSize
 from spanwise.engine.scheduling.scheduler import Batch
 from spanwise.runtime.nan_tracker import NanReport
@@ -106,5 +106,6 @@ def _only_last_token(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return args[0][:, -1:], *args[1:]
 
 
+@rpc
 def _resize(plan: object, kv_cache: KVCache, size: CacheSize) -> None:
     kv_cache.resize(size)

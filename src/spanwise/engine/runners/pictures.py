@@ -19,8 +19,9 @@ from spanwise.engine.runners.serial import model_inputs
 from spanwise.engine.scheduling.metadata import AttentionMetadata
 from spanwise.engine.scheduling.scheduler import Batch
 from spanwise.runtime.agreement import logits_error
+from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.nan_tracker import NanReport
-from spanwise.runtime.recording import ORDINARY_TOKEN, PLAIN_DECODING, force_next, is_per_token
+from spanwise.runtime.recording import ORDINARY_TOKEN, force_next, is_per_token
 from spanwise.utils.scoped import scoped_value
 
 _PLACEHOLDER_NAMES = ("image_token_id", "image_token_index", "img_context_token_id")
@@ -108,7 +109,7 @@ class PictureRunner:
             # Older vision models work their positions out on the way to their decoder.
             stack.enter_context(decoder.register_forward_pre_hook(note_positions, with_kwargs=True))
             stack.enter_context(model.register_forward_hook(after))
-            runner.model.generate(**inputs, **PLAIN_DECODING, max_new_tokens=2, eos_token_id=None)
+            runner.model.generate(**inputs, **plain_decoding(runner.model), max_new_tokens=2, eos_token_id=None)
         if seen.calls < 2:
             raise Unbatchable("its generate() doesn't call its forward pass")
         return seen

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spanwise.config import SamplingParams
+from spanwise.engine.runners.executor import rpc
 from spanwise.engine.runners.model_runner import ModelRunner
 from spanwise.engine.sampler import SamplingState, sample
 from spanwise.engine.scheduling.metadata import AttentionMetadata, RowMetadata, pages_for
@@ -86,6 +87,7 @@ def _sample_at_most_cost(logits: Tensor, length: int) -> None:
     sample(logits, [SamplingState(settings, None, range(length))] * len(logits))
 
 
+@rpc
 def _restart_peaks(plan: Plan) -> list[int]:
     for gpu in plan.gpus:
         if gpu.index >= 0:
@@ -93,5 +95,6 @@ def _restart_peaks(plan: Plan) -> list[int]:
     return _peaks(plan)
 
 
+@rpc
 def _peaks(plan: Plan) -> list[int]:
     return [torch.cuda.max_memory_allocated(gpu.index) for gpu in plan.gpus if gpu.index >= 0]
