@@ -1,4 +1,5 @@
 import json
+import os
 from contextlib import closing
 
 import pytest
@@ -29,6 +30,17 @@ def test_dropping_the_errors_keeps_the_link_and_the_lock(tmp_path):
         with pytest.raises(SpanwiseError, match="another run"):
             Results(tmp_path / "out", ROWS)
     assert [json.loads(line)["answer"] for line in (tmp_path / "out").read_text().splitlines()] == ["B", "A"]
+
+
+def test_dropping_the_errors_never_exposes_a_private_file(tmp_path, monkeypatch):
+    (tmp_path / "out").touch(0o600)
+    with closing(Results(tmp_path / "out", ROWS)) as results:
+        results.add(ROWS[0], {"error": {}})
+    modes = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: modes.append(os.fstat(descriptor).st_mode & 0o777))
+    with closing(Results(tmp_path / "out", ROWS)) as results:
+        results.drop_errors()
+    assert (modes, (tmp_path / "out").stat().st_mode & 0o777) == ([0o600], 0o600)
 
 
 def test_a_full_disk_names_the_file():

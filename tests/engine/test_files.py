@@ -38,11 +38,12 @@ def test_a_file_that_is_not_a_chat_is_refused(tmp_path, text, named):
         load_chat(tmp_path / "chat.json")
 
 
-def test_saving_never_replaces_another_kind_of_file(tmp_path):
-    (tmp_path / "thesis.txt").write_text("years of work")
+@pytest.mark.parametrize("content", [b"years of work", b"notes on the spanwise-chat format", b"[1]", b"caf\xe9"])
+def test_saving_never_replaces_another_kind_of_file(tmp_path, content):
+    (tmp_path / "thesis.txt").write_bytes(content)
     with pytest.raises(SpanwiseError, match="not a saved chat"):
         save_chat(tmp_path / "thesis.txt", MESSAGES)
-    assert (tmp_path / "thesis.txt").read_text() == "years of work"
+    assert (tmp_path / "thesis.txt").read_bytes() == content
 
 
 def encoded(image, kind, **options):

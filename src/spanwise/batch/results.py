@@ -5,7 +5,6 @@ import errno
 import fcntl
 import json
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any, BinaryIO
 
 from spanwise.batch.rows import Row
 from spanwise.findings import refusal
+from spanwise.utils.textfiles import replacing
 
 VERSION = 1
 _OPENING = b'{"version": '
@@ -56,16 +56,9 @@ class Results:
             return
         for line in self.failed:
             del self.records[line], self._lines[line]
-        target = self._path.resolve()
-        temporary = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-        with self._writing():
-            try:
-                file = self._open_locked(temporary)
-                self._write(file, b"".join(line + b"\n" for line in self._lines.values()))
-                shutil.copymode(target, temporary)
-                temporary.replace(target)
-            finally:
-                temporary.unlink(missing_ok=True)
+        with self._writing(), replacing(self._path) as temporary:
+            file = self._open_locked(temporary)
+            self._write(file, b"".join(line + b"\n" for line in self._lines.values()))
         self._file = file
 
     def close(self) -> None:

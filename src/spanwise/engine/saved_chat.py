@@ -9,14 +9,14 @@ from typing import Any
 
 from spanwise.engine.request import Message
 from spanwise.findings import refusal
-from spanwise.utils.textfiles import read_text, write_text
+from spanwise.utils.textfiles import read_bytes, read_text, write_text
 
 FORMAT, VERSION = "spanwise-chat", 1
 
 
 def save_chat(path: str, messages: Sequence[Message]) -> None:
     target = Path(path).expanduser()
-    if target.is_file() and target.stat().st_size and FORMAT not in read_text(path, "file"):
+    if target.is_file() and target.stat().st_size and not _is_chat(target):
         raise refusal("usage", f"{path} exists and is not a saved chat.", "choose another name")
     saved = list(map(_entry, messages))
     write_text(
@@ -36,6 +36,13 @@ def load_chat(path: str) -> list[Message]:
         raise refusal("usage", f"{path} is not a whole saved chat: {error} is missing.") from error
     except (ValueError, TypeError, IndexError) as error:
         raise refusal("usage", f"{path} is not a saved chat: {error}.") from error
+
+
+def _is_chat(path: Path) -> bool:
+    try:
+        return bool(json.loads(read_bytes(path, "file"))["format"] == FORMAT)
+    except (ValueError, KeyError, TypeError):
+        return False
 
 
 def _entry(message: Message) -> dict[str, Any]:

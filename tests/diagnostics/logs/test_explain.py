@@ -143,13 +143,19 @@ def test_torch_is_not_imported():
     "log",
     [
         f"模型 {AMPERE} 错误".encode() + b"\xff\xfe\x81",
-        f"正在加载模型\n{AMPERE} 错误".encode("gbk"),
+        ("正在加载模型\n" * 20 + f"{AMPERE} 错误").encode("gbk"),
         f"{AMPERE} 错误".encode("utf-16-le"),
     ],
     ids=["stray bytes", "gbk", "utf-16"],
 )
-def test_a_log_in_any_encoding_is_quoted_as_it_was_written(log):
-    assert f"{AMPERE} 错误" in explain(log)[0].evidence[0]
+def test_bad_bytes_are_replaced(log):
+    assert AMPERE in explain(log)[0].evidence[0]
+
+
+def test_a_log_in_a_named_encoding_is_quoted_as_it_was_written(tmp_path):
+    (tmp_path / "log").write_text(f"{AMPERE} 오류", "cp949")
+    findings = json.loads(run(str(tmp_path / "log"), "--encoding", "cp949", "--json").stdout)["findings"]
+    assert findings[0]["evidence"] == [f"{AMPERE} 오류"]
 
 
 def test_curly_quotes():

@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 
 from spanwise.findings import refusal
-from spanwise.utils.textfiles import decode, encoding_of
+from spanwise.utils.textfiles import decode
 
 _SAMPLE = 4096
-_LONGEST_LINE = 2000
+_PIECE = re.compile(r".{1,2000}(?: |$)|.{2000}")  # of a long line, cut between words so that a number stays whole
 _COLOUR = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]")
 _QUOTED_COLOUR = re.compile(r"(?:\\u001b|\\x1b|\\033|\^\[|[←␛\ufffd])?\[[0-9;]{1,20}m")
-_NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f\ufffd]")
+_NOT_TEXT = re.compile(r"[\x00-\x06\x0e-\x1a\x1c-\x1f]")
 _ESCAPED_BREAK = re.compile(r"(?:\\r)?\\n(?!n[\\/]|etworking|umpy|vidia)|<br ?/?>|#012")
 _ESCAPED_CHINESE = re.compile(r"\\u([4-9][0-9a-f]{3})")  # as JSON writes it
 # Where a line began before the log was flattened onto one.
@@ -38,7 +38,7 @@ _BOX = str.maketrans(dict.fromkeys("│┃╭╮╰╯─┌┐└┘\u00a0\ufef
 
 def readable(log: str | bytes) -> str:
     """The log as text without colour codes, or a refusal if it is empty or isn't text."""
-    text = decode(log, "the log", encoding_of(log) or "utf-8", errors="replace") if isinstance(log, bytes) else log
+    text = decode(log, "the log", errors="replace") if isinstance(log, bytes) else log
     # Zeros are left by UTF-16 that was read as something else, and by a log that was truncated while it was open.
     text = text.replace("\0", "").lstrip("\ufffdÿþ") or text
     if not text or text.isspace():
@@ -66,7 +66,7 @@ def clean_lines(text: str) -> list[str]:
         if "Error: " in line:
             line = _RUN_IN.sub(" ", line)
         for piece in _START.split(" ".join(line.split())):
-            lines += [piece[at : at + _LONGEST_LINE].strip() for at in range(0, len(piece), _LONGEST_LINE)]
+            lines += [each.strip() for each in _PIECE.findall(piece)]
     return lines
 
 
