@@ -1,3 +1,4 @@
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,8 +11,8 @@ from PIL import Image
 
 import spanwise
 import tiny
+from spanwise.batch.media import load_image
 from spanwise.batch.python_rows import row_from
-from spanwise.batch.requests import load_image
 from spanwise.engine.core import EngineCore
 from spanwise.engine.images import decode_image
 from spanwise.engine.input_processor import InputProcessor
@@ -70,10 +71,26 @@ def test_values_that_scripts_have(engine):
     assert "NoneType" in neither["error"]["message"]
 
 
+def test_columns_are_named_once_and_a_keyword_has_its_flag_s_range(engine, caplog):
+    rows = [{"prompt": "A", "temperature": 25, "city": "Lima"}, {"prompt": "A", "video": Path("a.mp4")}, "A"]
+    for _ in range(2):
+        warm, filmed, plain = engine.generate(rows, temperature=5, max_tokens=8, seed=0)
+    assert ("rename" in warm["error"]["fix"], "video" in filmed["error"]["message"]) == (True, True)
+    assert plain["answer"] != engine.generate(["A"], temperature=0, max_tokens=8)[0]["answer"]
+    assert caplog.text.count("columns used as settings: temperature\n") == 1
+    assert "columns not used: city, video" in caplog.text
+
+
 def test_a_picture_as_a_path_as_bytes_and_from_pillow(red_circle):
     pictures = [red_circle, red_circle.read_bytes(), Image.open(red_circle)]
     names = row_from(1, {"images": pictures}, {}).fields["images"]
     assert {decode_image(load_image(Path(), name)).tobytes() for name in names} == {pictures[2].tobytes()}
+
+
+def test_a_row_fails_if_the_model_leaves_out_a_picture(engine, monkeypatch):
+    process = InputProcessor.process
+    monkeypatch.setattr(InputProcessor, "process", lambda *args: replace(process(*args), dropped_images=1))
+    assert engine.generate(["A"], max_tokens=1)[0]["error"]["cause"] == "image"
 
 
 def test_it_goes_on_after_an_interrupt(engine, monkeypatch):

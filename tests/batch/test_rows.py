@@ -38,7 +38,8 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_way_of_saving(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FORMATS[name], encoding, newline=newline)
-    assert [row.fields for row in read_rows(tmp_path / name)] == ROWS
+    named = encoding if encoding in ("utf-16-le", "cp1252") else None
+    assert [row.fields for row in read_rows(tmp_path / name, named)] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -47,6 +48,7 @@ def test_every_way_of_saving(tmp_path, name, encoding, newline):
         ("in.csv", "question\nWhy?", "no column called prompt"),
         ("in.csv", "question,category\nWhy?,chat\nWrite one,prompt\nHow?,chat", "no column called prompt"),
         ("in.csv", "prompt,prompt\na,b", "more than one column"),
+        ("in.csv", "prompt,photo,photo\na,b.png,c.png", "more than one column"),
         ("in.csv", 'id,prompt\n1,"Why?\n2,How?', "line 3"),
         ("in.json", '[{"prompt": "a"},', "not a valid JSON array"),
         ("in.jsonl", "\n", "no rows"),

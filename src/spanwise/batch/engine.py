@@ -11,14 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from spanwise.batch.provenance import provenance_of, settings_of
-from spanwise.batch.python_rows import checked_settings, row_from
+from spanwise.batch.python_rows import checked_settings, row_from, split_settings
+from spanwise.batch.requests import note_on_columns
 from spanwise.batch.results import record_of
 from spanwise.batch.runner import outcomes
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import BATCHING_IMAGES, EngineConfig
 from spanwise.engine.in_process import InProcessClient
 from spanwise.engine.templates import find_template
-from spanwise.findings import refusal
+from spanwise.findings import Finding, refusal
 
 _log = logging.getLogger("spanwise")
 
@@ -37,6 +38,7 @@ class Engine:
         self._config = EngineConfig.for_batching(os.fspath(name_or_path), load_options, template)
         self._client: InProcessClient | None = InProcessClient(self._config, _log.warning)
         self._one_call_at_a_time = threading.Lock()
+        self._notes: set[Finding] = set()  # those that have been logged
 
     def generate(self, rows: Iterable[str | Mapping[str, Any]], **settings: Any) -> list[dict[str, Any]]:
         """The result of each row, in their order. A row that fails has an `error`, and doesn't stop the others.
@@ -51,11 +53,16 @@ class Engine:
             if self._client is None:
                 raise refusal("usage", "this engine is closed.")
             settings = checked_settings(settings, self._client.wait_until_ready())
-            numbered = [row_from(number, row, settings) for number, row in enumerate(rows, 1)]
+            given = [row_from(number, row, {}) for number, row in enumerate(rows, 1)]
+            if (note := note_on_columns(row.fields for row in given)) and note not in self._notes:
+                self._notes.add(note)
+                _log.warning(note)
+            defaults, for_rows = split_settings(settings)
+            numbered = [row if row.problem else row_from(row.line, row.fields, for_rows) for row in given]
             provenance = provenance_of(
                 self._config, self._client.fingerprint, settings_of(self._config, SamplingParams()) | settings
             )
-            with closing(outcomes(self._client, numbered, SamplingParams(), Path())) as answers:
+            with closing(outcomes(self._client, numbered, defaults, Path())) as answers:
                 records = [record_of(row, outcome | deepcopy(provenance)) for row, outcome in answers]
         return sorted(records, key=lambda record: record["line"])
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from spanwise.batch.provenance import check_model, check_settings, provenance_of, settings_of
+from spanwise.batch.requests import note_on_columns
 from spanwise.batch.results import Results
 from spanwise.batch.rows import Row, read_rows
 from spanwise.batch.runner import outcomes
@@ -32,6 +33,8 @@ class BatchConfig:
 
 def run_batch(batch: BatchConfig, config: EngineConfig) -> None:
     rows = read_rows(batch.source, batch.encoding)
+    if note := note_on_columns(row.fields for row in rows):
+        show(note)
     with closing(Results(batch.output, rows, batch.retry_errors)) as results:
         _answer_the_rest(batch, config, rows, results)
     tell(f"{batch.output} has {counted(len(results.records), 'row')}.")
@@ -54,13 +57,14 @@ def _answer_the_rest(batch: BatchConfig, config: EngineConfig, rows: list[Row], 
 
     with running_engine(replace(config, reports_fingerprint=True), batch.stages, show) as engine:
         fingerprint = engine.wait_for_fingerprint()
-        check_model(answers, config.model, fingerprint, batch.output)
+        if note := check_model(answers, config.model, fingerprint, batch.output):
+            show(note)
         if not left:
             return
         engine.wait_until_ready()
         if batch.retry_errors:
             results.drop_errors()
-        provenance = provenance_of(config, fingerprint, settings)
+        provenance = provenance_of(config, fingerprint.digest, settings)
         with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True)) as bar:
             task = bar.add_task("Answering", total=len(rows), completed=len(done))
             for row, outcome in outcomes(engine, left, batch.sampling, Path(batch.source).expanduser().parent):

@@ -7,7 +7,8 @@ from typing import Any
 
 from spanwise.config import LOAD_OPTIONS, SAMPLING_OPTIONS, SamplingParams
 from spanwise.engine.config import EngineConfig
-from spanwise.findings import SpanwiseError, refusal
+from spanwise.engine.events import Fingerprint
+from spanwise.findings import Finding, SpanwiseError, refusal
 
 Record = dict[str, Any]
 
@@ -25,9 +26,11 @@ def settings_of(config: EngineConfig, sampling: SamplingParams) -> dict[str, Any
     ]
     values += [(option, getattr(sampling, option.attribute)) for option in SAMPLING_OPTIONS.values()]
     settings = {option.name: value for option, value in values if value != option.default}
+    private = {*config.options.hub, "use_auth_token"}
+    settings |= {name: value for name, value in config.options.from_pretrained.items() if name not in private}
     if config.template:
         settings["chat_template"] = hashlib.sha256(config.template.jinja.encode()).hexdigest()[:12]
-    return json.loads(json.dumps(settings))
+    return json.loads(json.dumps(settings, default=str, skipkeys=True))
 
 
 def check_settings(records: Iterable[Record], settings: dict[str, Any], output: str) -> None:
@@ -41,14 +44,25 @@ def check_settings(records: Iterable[Record], settings: dict[str, Any], output: 
             )
 
 
-def check_model(records: Iterable[Record], model: str, fingerprint: str, output: str) -> None:
-    """Models are compared by their files, so one that has only been moved or renamed is the same."""
+def check_model(records: Iterable[Record], model: str, fingerprint: Fingerprint, output: str) -> Finding | None:
+    """Models are compared by their files, so one that has only been moved or renamed is the same.
+
+    Returns a note if some answers can be checked only in part.
+    """
+    note = None
     for record in records:
-        if record.get("fingerprint", fingerprint) != fingerprint:
+        recorded = record.get("fingerprint", fingerprint.digest)
+        if recorded == fingerprint.digest:
+            continue
+        if recorded == fingerprint.sampled:
+            message = f"{output} has answers of an earlier release, which recorded only samples of the model's files."
+            note = Finding("usage", f"{message} Those are unchanged.", severity="note")
+        else:
             now = (
                 "which has changed since, or has another adapter" if record.get("model") == model else f"not of {model}"
             )
             raise _mixed(f"{output} has answers of the model {record.get('model')}, {now}.")
+    return note
 
 
 def _mixed(message: str) -> SpanwiseError:

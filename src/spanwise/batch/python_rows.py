@@ -28,8 +28,15 @@ def checked_settings(settings: Mapping[str, Any], model: ModelInfo) -> dict[str,
             raise unknown("setting", name, SETTINGS)
         if is_own_column(name, value):
             raise refusal("usage", f"{name} can't be {settings[name]!r:.80}.", "give it as a request's JSON has it")
-    request_of(plain | {"prompt": ""}, model).sampling_params(SamplingParams())
+    defaults, for_rows = split_settings(plain)
+    request_of(for_rows | {"prompt": ""}, model).sampling_params(defaults)
     return plain
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[SamplingParams, dict[str, Any]]:
+    """The defaults for sampling, and what rows are filled in with. Like its flag, `temperature` has a wider range."""
+    for_rows = dict(settings)
+    return SamplingParams(temperature=for_rows.pop("temperature", None)), for_rows
 
 
 def row_from(number: int, value: Any, settings: Mapping[str, Any]) -> Row:

@@ -1,28 +1,21 @@
 """Turns a row into the request that the server would get, so that both are read by the same code."""
 
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError, create_model
 
-from spanwise.config import SAMPLING_OPTIONS
+from spanwise.batch.media import kind_of, pictures_of
 from spanwise.engine.events import ModelInfo
-from spanwise.engine.images import read_image
-from spanwise.findings import SpanwiseError, refusal
-from spanwise.protocol.data_urls import from_data_url
+from spanwise.findings import Finding, refusal
 from spanwise.protocol.fields import describe_problem
 from spanwise.protocol.requests import ChatCompletionRequest, CompletionRequest, TextCompletionRequest
 
-# A row has the command line's limits, which `SamplingParams` checks, where the server's are narrower.
-_WIDER: dict[str, Any] = {
-    name: (option.scalar_type | None, None) for name, option in SAMPLING_OPTIONS.items() if option.http_bounds
-}
-_WIDER["stop"] = (str | list[str] | None, None)
-_ChatRow: Any = create_model("ChatRow", __base__=ChatCompletionRequest, **_WIDER)
+# A row has the server's limits, except on its stop strings, which are limited only to protect other clients.
+_ANY_STOP: Any = (str | list[str] | None, None)
+_ChatRow: Any = create_model("ChatRow", __base__=ChatCompletionRequest, stop=_ANY_STOP)
 _TextRow: Any = create_model(
-    "TextRow", __base__=TextCompletionRequest, max_tokens=(int | None, Field(None, ge=0)), **_WIDER
+    "TextRow", __base__=TextCompletionRequest, max_tokens=(int | None, Field(None, ge=0)), stop=_ANY_STOP
 )
 _ROUTES = {"/v1/chat/completions": _ChatRow, "/v1/completions": _TextRow}
 
@@ -39,15 +32,15 @@ class _Shorthands(BaseModel):
 
     prompt: str | None = None
     system: str | None = None
-    image: str | None = None
-    images: str | list[str] | None = None
     messages: list[dict[str, Any]] | None = None
     max_new_tokens: int | None = None
 
 
-_REQUEST_FIELDS = {*_ChatRow.model_fields, "echo", *_UNSUPPORTED} - _IGNORED
-ROW_FIELDS = {*_REQUEST_FIELDS, *_Shorthands.model_fields, "id", "custom_id"}
-SETTINGS = sorted(ROW_FIELDS - _UNSUPPORTED - {"id", "custom_id", "prompt", "messages"})
+_REQUEST_FIELDS = {*_ChatRow.model_fields, "echo", "parse_special", "add_special_tokens", *_UNSUPPORTED} - _IGNORED
+ROW_FIELDS = {*_REQUEST_FIELDS, *_Shorthands.model_fields, "image", "images", "id", "custom_id"}
+_CONTENT = {"id", "custom_id", "prompt", "messages"}
+SETTINGS = sorted(ROW_FIELDS - _UNSUPPORTED - _CONTENT)
+_MAX_NAMES = 40  # of unused columns in a note
 
 
 def request_of(fields: Any, model: ModelInfo) -> CompletionRequest:
@@ -58,14 +51,31 @@ def request_of(fields: Any, model: ModelInfo) -> CompletionRequest:
     try:
         return _from_openai_batch(fields) if is_openai_batch(fields) else _from_columns(fields, model)
     except ValidationError as error:
-        raise SpanwiseError(describe_problem(error.errors(), "the row", "a JSON object")[0]) from error
+        finding, column = describe_problem(error.errors(), "the row", "a JSON object")
+        fix = f"if {column} is data and not a setting, rename it" if column in fields and column in SETTINGS else ""
+        raise refusal(finding.cause, finding.message, finding.fix or fix) from error
 
 
-def load_image(folder: Path, name: str) -> bytes:
-    """A data URL, or a path that is relative to `folder` or, failing that, to the working directory."""
-    if name.startswith("data:"):
-        return from_data_url(name)
-    return read_image(folder / name if os.path.exists(folder / name) else name)  # noqa: PTH110 (never raises)
+def note_on_columns(rows: Iterable[Any]) -> Finding | None:
+    """Names the columns that are used as settings or pictures, and those that aren't used."""
+    uses: dict[str, dict[str, None]] = {"used as settings": {}, "used as pictures": {}, "not used": {}}
+    for fields in rows:
+        for name, value in fields.items() if isinstance(fields, dict) else ():
+            if value is None or name in _CONTENT or (is_openai_batch(fields) and name in ("method", "url", "body")):
+                continue
+            if not is_openai_batch(fields) and kind_of(name, value) == "picture":
+                uses["used as pictures"][name] = None
+            elif not is_openai_batch(fields) and name in SETTINGS and not is_own_column(name, value):
+                uses["used as settings"][name] = None
+            else:
+                uses["not used"][name[:100]] = None
+    lines = [
+        f"columns {use}: {', '.join(list(names)[:_MAX_NAMES])}{', ...' * (len(names) > _MAX_NAMES)}"
+        for use, names in uses.items()
+        if names
+    ]
+    fix = "rename a column that is data and not a setting" if uses["used as settings"] else ""
+    return Finding("usage", "\n".join(lines), fix, "note") if lines else None
 
 
 def is_openai_batch(fields: Mapping[str, Any]) -> bool:
@@ -77,6 +87,8 @@ def _from_openai_batch(fields: dict[str, Any]) -> CompletionRequest:
     route = "/v1/" + url.removeprefix("/v1").lstrip("/")  # Azure's have no version
     if route not in _ROUTES:
         raise refusal("usage", f"the url {url[:100]} isn't supported.", f"use {' or '.join(_ROUTES)}")
+    if pictures_of({name: value for name, value in fields.items() if name != "body"}):
+        raise refusal("image", "the row has pictures outside its body.", "make them image_url parts of a message")
     return _ROUTES[route].model_validate(fields["body"])
 
 
@@ -87,7 +99,8 @@ def _from_columns(fields: Any, model: ModelInfo) -> CompletionRequest:
     body = {name: value for name, value in fields.items() if name in _REQUEST_FIELDS and not is_own_column(name, value)}
     if row.max_new_tokens is not None:
         body["max_tokens"] = row.max_new_tokens
-    images = [*filter(None, [row.image]), *([row.images] if isinstance(row.images, str) else row.images or ())]
+    columns = {name: value for name, value in fields.items() if name not in {*body, *_CONTENT, "system"}}
+    images = pictures_of(columns, _pictures_in(row.messages or []))
     if row.prompt is not None and not (model.has_template or images or row.system):
         body["max_tokens"] = body.pop("max_completion_tokens", None) or body.get("max_tokens")
         if isinstance(body.get("logprobs"), bool):  # as a chat request has it
@@ -107,8 +120,14 @@ def is_own_column(name: str, value: Any) -> bool:
     return not isinstance(value, _KINDS.get(name, object))
 
 
+def _pictures_in(messages: list[dict[str, Any]]) -> list[str]:
+    contents = (message["content"] for message in messages if isinstance(message.get("content"), list))
+    found = [part.get("image_url") for content in contents for part in content if isinstance(part, dict)]
+    return [str(each.get("url") if isinstance(each, dict) else each) for each in found if each]
+
+
 def _with_images(messages: list[dict[str, Any]], images: list[str]) -> list[dict[str, Any]]:
-    """Put a row's `image` and `images` at the start of its first question."""
+    """Put the pictures of a row's columns at the start of its first question."""
     if not images:
         return messages
     first = next((message for message in messages if message.get("role") == "user" and "content" in message), None)

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from spanwise.batch.requests import load_image, request_of
+from spanwise.batch.media import load_image
+from spanwise.batch.requests import request_of
 from spanwise.batch.rows import Row
 from spanwise.config import SamplingParams
 from spanwise.engine.client import Client, blamed_for
@@ -17,6 +18,7 @@ from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.protocol.requests import CompletionRequest
 
 _AT_ONCE = 96  # more choices than a batch holds, so that the next is always waiting
+_TOO_MANY_PICTURES = Finding("image", "this model would see only the row's last picture.", "give each a row of its own")
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class _Attempt:
     deltas: list[list[TokenDelta]]
     endings: dict[int, Finished | Failed] = field(default_factory=dict)
     cancels: list[Callable[[], None]] = field(default_factory=list)
+    lacks_pictures: bool = False  # the model takes fewer than the row has
 
     @property
     def failure(self) -> Failed | None:
@@ -40,6 +43,8 @@ class _Attempt:
             self.deltas[choice].append(event)
         elif isinstance(event, Finished | Failed):
             self.endings[choice] = event
+        elif isinstance(event, Finding) and event.cause == "image":
+            self.lacks_pictures = True
         return len(self.endings) == len(self.deltas)
 
 
@@ -83,7 +88,9 @@ def outcomes(
             if not attempt.take(index, event):
                 continue
             running.remove(attempt)
-            if (failure := attempt.failure) is None:
+            if attempt.lacks_pictures:
+                yield attempt.row, _error(_TOO_MANY_PICTURES)
+            elif (failure := attempt.failure) is None:
                 yield attempt.row, _answer(attempt)
             elif engine.failure:  # no row's fault: leave the rest for a rerun
                 raise SpanwiseError(*engine.failure.findings)

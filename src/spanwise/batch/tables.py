@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any
 
+from spanwise.batch.media import is_media_name
 from spanwise.batch.requests import ROW_FIELDS
 from spanwise.config import SAMPLING_OPTIONS
 from spanwise.findings import refusal
@@ -27,7 +28,7 @@ def read_table(text: str, path: str) -> list[tuple[dict[str, Any], str]]:
     """Each row's cells by column, with what is wrong with the row, if anything. Empty ones are left out."""
     csv.field_size_limit(_MAX_CELL)
     header, records = _split(text, path)
-    if repeated := [name for name in header if name in ROW_FIELDS and header.count(name) > 1]:
+    if repeated := [name for name in header if (name in ROW_FIELDS or is_media_name(name)) and header.count(name) > 1]:
         raise refusal("usage", f"{path} has more than one column called {repeated[0]}.")
     return [_fields(header, record) for record in records if any(map(str.strip, record))]
 

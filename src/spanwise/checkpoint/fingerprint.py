@@ -1,33 +1,100 @@
-"""Tells whether two checkpoints are the same, without reading all its weights."""
+"""Tells whether two checkpoints are the same, and whether one's files changed while it was loading."""
 
 import hashlib
 import inspect
 import json
+import os
 import re
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.source import Source
 from spanwise.compat.own_code import is_own_code
+from spanwise.config import LoadOptions
+from spanwise.findings import listing, refusal
 
-SAMPLES, SAMPLE_SIZE = 4096, 4096  # so a file of up to 16 MiB is read whole
 _PROMPT_FILE = re.compile(r"(tokenizer|chat_template|generation_config|(pre)?processor_config|vocab|merges)[\w.]*")
+# Earlier releases left these out of a fingerprint.
+_FURTHER_FILE = re.compile(
+    r"(special_tokens_map|added_tokens|tekken|quant\w*_config)\.json|[^/]*\.(model|tiktoken|spm)"
+)
+_PREFERRED_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")  # transformers takes them over any others
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "base_model_name_or_path")
+_SAMPLES, _SAMPLE_SIZE = 4096, 4096
+_CHUNK = 2**20
+
+
+class _Stamp(NamedTuple):
+    """What changes whenever a file is written or replaced, even by a copy that keeps its size and its date."""
+
+    path: Path
+    size: int
+    modified: int
+    changed: int
+
+
+class ModelFiles:
+    """Watches a model's files, from before anything reads them until the model is loaded."""
+
+    def __init__(self, name: str, options: LoadOptions) -> None:
+        folders = [Path(each).expanduser() for each in (name, options.adapter, options.tokenizer) if each]
+        self._folders = {str(folder) for folder in folders if folder.is_dir()}
+        self._stamps = {
+            (folder, path.name): _stamp(path) for folder in self._folders for path in Path(folder).glob("*")
+        }
+
+    def digests(self, checkpoint: Checkpoint) -> tuple[str, str]:
+        """A few characters for all that answers depend on, and the same as earlier releases made it, from samples.
+
+        This downloads the weights of a model on the Hub.
+        """
+        checkpoint.download()
+        for source, name in _watched(checkpoint):
+            if (place := _place(source)) not in self._folders:
+                self._stamps[place, name] = _stamp(source.file(name))
+        whole = [*_facts(checkpoint, _digest), *filter(None, _further_facts(checkpoint))]
+        return _short(whole), _short(_facts(checkpoint, _sampled_digest))
+
+    def check_unchanged(self, checkpoint: Checkpoint) -> None:
+        """Call it after loading. Otherwise the model could be parts of two, or another than the digests say."""
+        changed = {
+            name
+            for source, name in _watched(checkpoint)
+            if (place := _place(source)) in self._folders or (place, name) in self._stamps
+            if self._stamps.get((place, name)) != _stamp(source.file(name, download=False))
+        }
+        if changed:
+            message = f"{listing(sorted(changed))} changed while {checkpoint.name} was loading."
+            raise refusal("checkpoint-damaged", message, "start again once nothing is writing the model's files")
 
 
 def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
     """Each setting of a checkpoint's config, and a digest of each file of weights or code.
 
-    This downloads the weights of a model on the Hub.
+    This downloads the weights of a model on the Hub, and reads them all.
     """
-    parts = [(checkpoint.source, "config.json", checkpoint.headers.files)]
+    checkpoint.download()
+    return _model_facts(checkpoint, _digest)
+
+
+def _parts(checkpoint: Checkpoint) -> Iterator[tuple[Source, str, tuple[str, ...]]]:
+    """The model and its adapter, each with the names of its config and of its weight files."""
+    yield checkpoint.source, "config.json", checkpoint.headers.files
     if checkpoint.adapter:
-        parts.append((checkpoint.adapter, "adapter_config.json", checkpoint.adapter_headers.files))
+        yield checkpoint.adapter, "adapter_config.json", checkpoint.adapter_headers.files
+
+
+def _model_facts(checkpoint: Checkpoint, digest: Callable[[Path], str]) -> dict[str, str]:
     facts = {}
-    for source, config, files in parts:
+    for source, config, files in _parts(checkpoint):
         for name, value in (source.json(config) or {}).items():
             if name not in _NOT_THE_MODEL:
                 facts[f"{name} in {config}"] = json.dumps(value, sort_keys=True)
-        facts |= {name: _digest(path) for name in files if (path := source.file(name))}
+        facts |= _digests(source, list(files), digest)
     if is_own_code(checkpoint.model_class):
         code = {name: checkpoint.source.file(name) for name in checkpoint.source.filenames if name.endswith(".py")}
         main = Path(inspect.getfile(checkpoint.model_class))  # which may come from another repository
@@ -40,19 +107,88 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
     return facts
 
 
-def digest_of(checkpoint: Checkpoint) -> str:
-    """The `fingerprint`, and the files that prompts and answers depend on, as a few characters."""
-    facts = [fingerprint(checkpoint)]
-    for source in filter(None, (checkpoint.source, checkpoint.adapter)):
-        names = filter(_PROMPT_FILE.fullmatch, source.filenames)
-        facts.append({name: _digest(path) for name in names if (path := source.file(name))})
-    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
+def _facts(checkpoint: Checkpoint, digest: Callable[[Path], str]) -> list[dict[str, str]]:
+    """The model's facts, and a digest of each file that prompts and sampling depend on."""
+    prompt_files = [
+        _digests(source, list(filter(_PROMPT_FILE.fullmatch, source.filenames)), digest)
+        for source, _, _ in _parts(checkpoint)
+    ]
+    return [_model_facts(checkpoint, digest), *prompt_files]
+
+
+def _further_facts(checkpoint: Checkpoint) -> Iterator[dict[str, str]]:
+    for source, names in _further_files(checkpoint):
+        yield _digests(source, names, _digest)
+    if isinstance(templates := getattr(checkpoint.processor, "chat_template", None), dict):
+        yield templates  # the named ones, whose files are in a subfolder
+
+
+def _further_files(checkpoint: Checkpoint) -> Iterator[tuple[Source, list[str]]]:
+    """The rest of the tokenizer's files, with its own code, and those of a tokenizer from elsewhere."""
+
+    def further(source: Source) -> list[str]:
+        may_have_code = checkpoint.options.trust_remote_code and "tokenizer_config.json" in source.filenames
+        has_code = may_have_code and "auto_map" in (source.json("tokenizer_config.json") or {})
+        return [
+            name for name in source.filenames if _FURTHER_FILE.fullmatch(name) or (has_code and name.endswith(".py"))
+        ]
+
+    for source, _, _ in _parts(checkpoint):
+        yield source, further(source)
+    if source := checkpoint.tokenizer_source:
+        yield source, [*filter(_PROMPT_FILE.fullmatch, source.filenames), *further(source)]
+
+
+def _watched(checkpoint: Checkpoint) -> Iterator[tuple[Source, str]]:
+    for source, config, files in _parts(checkpoint):
+        code = [name for name in source.filenames if name.endswith(".py") and is_own_code(checkpoint.model_class)]
+        names = [config, *files, *code, *filter(_PROMPT_FILE.fullmatch, source.filenames)]
+        yield from ((source, name) for name in (*names, *(_PREFERRED_WEIGHTS if source.folder else ())))
+    for source, names in _further_files(checkpoint):
+        yield from ((source, name) for name in names)
+
+
+def _place(source: Source) -> str:
+    return str(source.folder or source.location)
+
+
+def _stamp(path: Path | None) -> _Stamp | None:
+    """None unless it is a file."""
+    if path is None or not os.path.isfile(path):  # noqa: PTH113 (never raises)
+        return None
+    status = path.stat()
+    return _Stamp(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _digests(source: Source, names: list[str], digest: Callable[[Path], str]) -> dict[str, str]:
+    paths = {name: path for name in names if (path := source.file(name))}
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        return dict(zip(paths, threads.map(digest, paths.values()), strict=True))
 
 
 def _digest(path: Path) -> str:
+    return _whole_digest(path, _stamp(path))
+
+
+@cache
+def _whole_digest(path: Path, stamp: _Stamp | None) -> str:
+    """A file is read again only when its stamp is new."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK):
+            digest.update(chunk)
+        return f"{file.tell():,} bytes with digest {digest.hexdigest()[:12]}"
+
+
+def _sampled_digest(path: Path) -> str:
+    """The same as `_digest` for a file of up to 16 MiB."""
     size, digest = path.stat().st_size, hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        for start in range(0, size, max(size // SAMPLES, SAMPLE_SIZE)):
+        for start in range(0, size, max(size // _SAMPLES, _SAMPLE_SIZE)):
             file.seek(start)
-            digest.update(file.read(SAMPLE_SIZE))
+            digest.update(file.read(_SAMPLE_SIZE))
     return f"{size:,} bytes with digest {digest.hexdigest()[:12]}"
+
+
+def _short(facts: Any) -> str:
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:12]
