@@ -161,14 +161,8 @@ _MEND_THE_LINK = "To mend the link, try iommu=pt, ACS off or another driver."
 _FIXES_AFTER: list[tuple[Cause, set[Measure], str]] = [
     (
         "peer-copy",
-        {"run", "no-nccl-p2p"},
-        f"DataParallel and compiled extensions copy over the link by themselves: give them one GPU. {_MEND_THE_LINK}",
-    ),
-    (
-        "peer-copy",
         {"run"},
-        "NCCL, DataParallel and compiled extensions copy over the link by themselves: "
-        f"set NCCL_P2P_DISABLE=1 for NCCL, and give the others one GPU. {_MEND_THE_LINK}",
+        f"compiled extensions and TorchScript copy over the link by themselves: give them one GPU. {_MEND_THE_LINK}",
     ),
     (
         "peer-copy",

@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from spanwise.diagnostics.logs.parsing import LogEntry
+from spanwise.diagnostics.logs.printouts import changed_copy, one_symbol_answer
 from spanwise.diagnostics.logs.token_ids import id_beyond_vocabulary
 
 Fact = Literal[
@@ -36,6 +37,8 @@ Fact = Literal[
     "progressed",
     "first-collective",
     "id-beyond",
+    "changed-copy",
+    "one-symbol",
     "unknown-type",
     "running",
     "sharded",
@@ -186,8 +189,13 @@ def circumstances(messages: list[LogEntry]) -> dict[Fact, str]:
             facts.setdefault(fact, "")
     if "progressed" in facts:
         facts.pop("first-collective", None)
-    if line := id_beyond_vocabulary(messages):
-        facts["id-beyond"] = line
+    lines = [message.text for message in messages]
+    shown: dict[Fact, str] = {
+        "id-beyond": id_beyond_vocabulary(messages),
+        "changed-copy": changed_copy(lines),
+        "one-symbol": one_symbol_answer(lines),
+    }
+    facts |= {fact: line for fact, line in shown.items() if line}
     if "one-fails" in facts and "one-works" in facts:
         del facts["one-fails"]  # someone else's failure doesn't undo a comparison
     return facts

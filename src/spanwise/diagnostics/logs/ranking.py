@@ -12,15 +12,14 @@ from spanwise.diagnostics.logs.glossary import in_english
 from spanwise.diagnostics.logs.measures import Measure
 from spanwise.diagnostics.logs.parsing import LogEntry
 from spanwise.diagnostics.logs.phrases import words
+from spanwise.diagnostics.logs.printouts import SYMBOL_RUN
 from spanwise.diagnostics.logs.rule import GUESS, Rule
 from spanwise.diagnostics.logs.rules import RULES
-from spanwise.diagnostics.logs.stale import stale_integer
+from spanwise.diagnostics.logs.stale import stale_integers
 from spanwise.findings import Cause, Finding
 
 _WIDTH = 200
 _SETTING = ("model", "distributed")  # facts that are no evidence of a fault
-_CONTINUATION = 200  # lines after an exception that may still be its message, which can print whole tensors
-_ABOUT_TENSORS = re.compile(r"(?i)tensor|dimension|shape|size|index|length|allocate|function arguments")
 _ONE_SYMBOL = re.compile(r"!{12,}")  # token 0 in many vocabularies, which wins when every logit is NaN
 _SAME_WORD = re.compile(
     r"(?i)\b(?!nan|none|true|false|null|ok|sys|node|p[hix][bx]|inf|yes|no\b)([a-z]{2,12})(?: \1\b){4,40}"
@@ -40,8 +39,8 @@ def rank(messages: list[LogEntry], taken: Collection[Measure] = ()) -> list[Find
 
     The advice leaves out the measures that are `taken` already.
     """
-    messages = list(dict.fromkeys(messages))
     facts = circumstances(messages)
+    messages = list(dict.fromkeys(messages))
     hits = sorted(_hits(messages, facts), key=lambda hit: (-hit.rule.weight, hit.index, hit.rule.general))
     best: dict[int, _Hit] = {}
     for hit in hits:
@@ -60,7 +59,9 @@ def _hits(messages: list[LogEntry], facts: dict[Fact, str]) -> Iterator[_Hit]:
     lines = [in_english(message.text) for message in messages]
     text = "\n".join(lines)
     text = _SAME_WORD.sub(lambda run: "sameword".ljust(len(run[0])), text)
-    text = words(_ONE_SYMBOL.sub(lambda run: " onesymbol".ljust(len(run[0])), text))
+    text = _ONE_SYMBOL.sub(lambda run: " onesymbol".ljust(len(run[0])), text)
+    text = words(SYMBOL_RUN.sub(lambda run: " othersymbol".ljust(len(run[0])), text))
+    stale = stale_integers(messages)
     starts = [0, *accumulate(len(line) + 1 for line in lines)]
     for rule in RULES:
         if not rule.applies(facts):
@@ -72,17 +73,9 @@ def _hits(messages: list[LogEntry], facts: dict[Fact, str]) -> Iterator[_Hit]:
         for index, column in columns.items():
             if rule.shows and facts[rule.shows] != messages[index].text:
                 continue
-            detail = _stale(messages, index) if rule.stale else ""
+            detail = stale.get(index, "") if rule.stale else ""
             if (detail or not rule.stale) and rule.fits(messages[index]):
                 yield _Hit(rule, index, column, detail)
-
-
-def _stale(messages: list[LogEntry], index: int) -> str:
-    """Only an exception about tensors counts: request ids and clocks are long integers too."""
-    recent = messages[max(index - _CONTINUATION, 0) : index + 1]
-    error = next((message for message in reversed(recent) if message.raised), None)
-    own = error is messages[index] or (error and "incompatible function arguments" in error.text)
-    return stale_integer(messages[index].text) if own and error and _ABOUT_TENSORS.search(error.text) else ""
 
 
 def _finding(hit: _Hit, message: LogEntry, facts: dict[Fact, str], advice: Advice, first: bool) -> Finding:
