@@ -1,10 +1,7 @@
 """What the protection says about the things that it doesn't cover."""
 
-from contextlib import suppress
-
 import pytest
 import torch
-import torch.cuda.comm
 from transformers import AutoModelForCausalLM
 
 import spanwise
@@ -26,45 +23,6 @@ def test_training_is_said_once_to_be_outside_the_plan(rig, llama_folder, caplog,
     logits.sum().backward()
     assert caplog.text.count("the plan doesn't budget training") == 1
     assert ("gradient_checkpointing_enable" in caplog.text) != checkpointing
-
-
-def on(device):
-    return torch.ones(2, device=device)
-
-
-def start_group(backend, size):
-    torch.distributed.init_process_group(backend, "unknown://", world_size=size, rank=0)  # stops before any socket
-
-
-@pytest.mark.parametrize(
-    ("action", "named"),
-    [
-        (lambda: torch.nn.DataParallel(torch.nn.Linear(2, 2).cuda())(on(0)[None].expand(2, 2)), "nn.DataParallel"),
-        (lambda: torch.nn.DataParallel(torch.nn.Linear(2, 2), [0])(on(0)), None),
-        (lambda: torch.cuda.comm.broadcast(on(0), [0, 1]), "torch.cuda.comm"),
-        (lambda: torch.cuda.comm.gather([on(0), on(1)]), "torch.cuda.comm"),
-        (lambda: torch.cuda.comm.gather([on(0), on(1)], destination="cpu"), None),
-        (lambda: torch.cuda.comm.scatter(on("cpu"), [0, 1]), None),
-        (lambda: torch.cuda.nccl.all_reduce([on(0), on(1)]), "NCCL"),
-        (lambda: start_group("nccl", 2), "NCCL"),
-        (lambda: start_group("nccl", 1), None),
-        (lambda: start_group("gloo", 2), None),
-    ],
-)
-def test_copies_that_cannot_be_rerouted_bring_one_warning(caplog, action, named):
-    with spanwise.simulate("2xT4"), spanwise.protect():
-        for _ in range(2):
-            with suppress(RuntimeError, spanwise.SpanwiseError):  # the simulator can't make these copies
-                action()
-    assert caplog.text.count("warning[peer-copy]") == bool(named)
-    assert (named or "") in caplog.text
-
-
-def test_nccl_that_avoids_the_links_brings_none(rig, caplog, monkeypatch):
-    monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
-    with suppress(RuntimeError, spanwise.SpanwiseError):
-        start_group("nccl", 2)
-    assert "peer-copy" not in caplog.text
 
 
 def test_advice_never_names_what_the_user_is_doing(monkeypatch):

@@ -1,5 +1,7 @@
 """The zeros of an interrupted download are found, and weights that are meant to be zero are left alone."""
 
+import os
+
 import pytest
 import torch
 
@@ -58,3 +60,48 @@ def test_zeros_that_are_meant(tmp_path, zeros):
     model = tiny.tiny_model(hidden_size=256, attention_bias=True)
     MEANT[zeros](model)
     assert findings(tiny.save(tmp_path, model, max_shard_size="200KB")) == ()
+
+
+def zero(path, start, stop):
+    data = bytearray(path.read_bytes())
+    data[start:stop] = bytes(stop - start)
+    path.write_bytes(data)
+
+
+def offset_of(path, weight):
+    return path.read_bytes().index(weight.detach().numpy().tobytes())
+
+
+@pytest.mark.parametrize("case", ["a short hole", "from a row into another", "whole tensors"])
+def test_zeros_in_the_middle(tmp_path, case):
+    model = tiny.tiny_model(hidden_size=256)
+    path, layers = tiny.save(tmp_path, model) / "model.safetensors", model.model.layers
+    matrix, norm = offset_of(path, layers[2].mlp.up_proj.weight), offset_of(path, layers[2].self_attn.k_proj.weight)
+    spans = {"a short hole": (matrix + 500, matrix + 16_500), "from a row into another": (matrix, matrix + 30_000)}
+    zero(path, *spans.get(case, (matrix, norm)))
+    assert "zeros in place of weights" in findings(tmp_path)[0].message
+
+
+def test_a_hole_that_the_file_system_knows(tmp_path, monkeypatch):
+    monkeypatch.setattr("spanwise.checkpoint.zeros._SAMPLES", 2)
+    path = tiny.save(tmp_path, tiny.tiny_model(hidden_size=256)) / "model.safetensors"
+    data, start = path.read_bytes(), 2**16
+    with path.open("wb") as file:
+        file.write(data[:start])
+        file.seek(2 * start)
+        file.write(data[2 * start :])
+        file.flush()
+        if file.seek(0, os.SEEK_HOLE) == len(data):
+            pytest.skip("this file system keeps no holes")
+    assert "zeros in place of weights" in findings(tmp_path)[0].message
+
+
+@torch.no_grad()
+def test_a_pickled_file_is_judged_by_its_checksums(tmp_path):
+    model, path = tiny.tiny_model(hidden_size=256), tmp_path / "pytorch_model.bin"
+    model.lm_head.weight[100:].zero_()
+    (tiny.save(tmp_path, model) / "model.safetensors").unlink()
+    torch.save(model.state_dict(), path)
+    assert findings(tmp_path) == ()
+    zero(path, start := offset_of(path, model.model.layers[2].mlp.up_proj.weight), start + 2**14)
+    assert "zeros in place of weights" in findings(tmp_path)[0].message

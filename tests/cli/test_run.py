@@ -3,8 +3,10 @@ import signal
 import subprocess
 import sys
 import venv
+from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 from transformers import pipeline
 
@@ -98,8 +100,22 @@ def test_an_uncaught_exception_is_explained():
     assert "spanwise:" not in spanwise_command("run", "-c", "1 / 0").stderr
 
 
-def test_another_python_says_that_it_is_unprotected(tmp_path):
+def test_another_python_borrows_the_host_route_or_is_refused(tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
-    (tmp_path / "torch.py").touch()
-    run = spanwise_command("run", tmp_path / "bare/bin/python", "-c", "import torch", cwd=tmp_path)
-    assert (run.returncode, run.stderr.count("can't import Spanwise")) == (0, 1)
+    python, ask = tmp_path / "bare/bin/python", "import os, torch; print(os.environ['NCCL_P2P_DISABLE'])"
+    libraries = os.environ | {"PYTHONPATH": str(Path(torch.__file__).parents[1])}  # which has no editable Spanwise
+    run = spanwise_command("run", python, "-c", f"{ask}; print(torch._C._gather.__module__)", env=libraries)
+    assert run.stdout.split() == ["1", "spanwise.patches.native_copies"], run.stderr
+
+    for gpus, status, said in ((1, 0, "warning[package-missing]"), (2, 1, "error[peer-copy]")):
+        (tmp_path / "torch.py").write_text(f"class cuda: device_count = lambda: {gpus}")  # too old to be patched
+        run = spanwise_command("run", python, "-B", "-c", ask, cwd=tmp_path)
+        assert (run.returncode, run.stderr.count(said)) == (status, 1)
+
+
+def test_a_link_test_under_run_uses_the_link():
+    script = (
+        "from spanwise.hardware.check_runner import CheckRunner\n"
+        "print(CheckRunner().run('spanwise.hardware.link_check:check_link', 0, 1).status)"
+    )
+    assert spanwise_command("run", *BROKEN, "-c", script).stdout == "corrupt\n"

@@ -11,6 +11,7 @@ from pathlib import Path
 from spanwise.autopatch.startup import OVERRIDES
 from spanwise.config import LoadOptions
 from spanwise.findings import refusal
+from spanwise.patches.nccl import HOST_ROUTE
 
 
 def run_program(words: list[str], overrides: LoadOptions | None) -> int:
@@ -18,7 +19,7 @@ def run_program(words: list[str], overrides: LoadOptions | None) -> int:
     paths = [str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH", "")]
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if overrides:
-        variables[OVERRIDES] = json.dumps(overrides.as_keywords())
+        variables |= {OVERRIDES: json.dumps(overrides.as_keywords()), **HOST_ROUTE}
     status = _wait_for(subprocess.Popen(_command(words), env=os.environ | variables))
     return 128 - status if status < 0 else status
 

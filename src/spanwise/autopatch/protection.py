@@ -2,8 +2,10 @@
 
 import inspect
 import logging
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,19 +14,22 @@ import torch
 from transformers import PretrainedConfig
 
 from spanwise.autopatch.accelerate_hooks import describe_placement, hand_over, has_accelerate_hooks
+from spanwise.autopatch.checks import check_files, load_checked
 from spanwise.autopatch.training import TrainingNotice
+from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.dtypes import has_precision_switches
 from spanwise.config import LoadOptions
 from spanwise.findings import Finding, SpanwiseError, raise_errors
 from spanwise.hardware.attention import requested_attention
 from spanwise.patches import (
+    before_reading_weights,
     before_training,
     intercept_loading,
+    no_peer_access,
     own_code_support,
     repair_script_ops,
     safe_copies,
     script_ops,
-    warn_of_native_copies,
 )
 from spanwise.planning.blocks import find_blocks, named_tensors
 from spanwise.planning.user_map import parse_map, repair_map
@@ -38,8 +43,8 @@ from spanwise.utils.versions import TRANSFORMERS_5
 
 _log = logging.getLogger("spanwise")
 _SHORT_CONTEXT = 256
-# The script may know better about anything else: it has its own tokenizer, or means to train a new head.
-_FATAL = frozenset({"out-of-memory", "gpu-missing", "arch-unsupported", "quantization"})
+# True during a plain load. A constructor may load a part of its model from other files, which are checked too.
+_loading_plainly = ContextVar("loading_plainly", default=False)
 
 
 @contextmanager
@@ -56,9 +61,10 @@ def protected(overrides: Mapping[str, Any]) -> Iterator[None]:
     with (
         safe_copies.held(),
         repair_script_ops.held(),
-        warn_of_native_copies.held(),
+        no_peer_access.held(),
         own_code_support.held(),
         before_training.applied(notice.give_once),
+        before_reading_weights.applied(check_files),
         intercepted,
     ):
         yield
@@ -76,16 +82,23 @@ def _from_pretrained(
     **kwargs: Any,
 ) -> Any:
     name = pretrained_model_name_or_path
-    if loading.get() or args or name is None or {"tp_plan", "distributed_config"} & kwargs.keys():
+    if name is None or (loading.get() and not _loading_plainly.get()):
         return stock(cls, name, *args, **kwargs)
+    if _is_for_pipeline():
+        kwargs.setdefault("_from_pipeline", "pipeline")  # an auto class has dropped it
+    cannot_plan = loading.get() or args or {"tp_plan", "distributed_config"} & kwargs.keys()
     with (
         one_load_at_a_time,
         scoped_value(loading, True),
         scoped_value(requested_attention, runtime_config.attention),
         script_ops.suspended(),
     ):
-        if not (_wants_gpus(kwargs) or _is_packed_checkpoint(name, kwargs)):
-            return stock(cls, name, **_without_hub_kernels(kwargs))
+        if cannot_plan or not (_wants_gpus(kwargs) or "adapter" in overrides or _is_packed_checkpoint(name, kwargs)):
+            load = partial(stock, cls, name, *args, **(kwargs if cannot_plan else _without_hub_kernels(kwargs)))
+            with scoped_value(_loading_plainly, True):
+                loaded, findings = load_checked(load, cls, name, kwargs | dict(overrides))
+            _warn(findings)
+            return loaded
         loaded = _load_by_plan(cls, name, kwargs | dict(overrides))
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     inner = next(module for module in model.modules() if "hf_device_map" in vars(module))  # PEFT may have wrapped it
@@ -93,6 +106,12 @@ def _from_pretrained(
     script_ops.note_model(model)
     notice.note_model(model)
     return loaded
+
+
+def _is_for_pipeline() -> bool:
+    """Whether `pipeline()` is the caller. It trains nothing, so it can't mean a head to be new."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return "transformers.pipelines.base" in modules
 
 
 def _move(runtime_config: RuntimeConfig, stock: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -137,6 +156,8 @@ def _load_by_plan(cls: Any, name: Any, kwargs: dict[str, Any]) -> Any:
         kwargs["dtype"] = "float32"  # what the program gets from transformers 4
     if kwargs.get("dtype", "auto") != "auto":
         kwargs.pop("torch_dtype", None)
+    if "use_cache" in kwargs and isinstance(kwargs.get("config"), PretrainedConfig):  # it is too late for overrides
+        kwargs["config"].use_cache = kwargs.pop("use_cache")
     requested = LoadOptions.of(**kwargs)
     for options in _fallbacks(requested):
         loader = Loader.prepare(name, options, cls)
@@ -151,10 +172,21 @@ def _load_by_plan(cls: Any, name: Any, kwargs: dict[str, Any]) -> Any:
         message = f"the GPUs have room for only a short context: {plan.context} tokens were planned for."
         findings.append(Finding("context-overflow", message, "a longer prompt may run out of memory", "warning"))
     weights_fit = all(allocation.weights <= allocation.available + allocation.reserve for allocation in plan.gpus)
-    fatal = _FATAL - {"out-of-memory"} if weights_fit and requested.device_map is not None else _FATAL
-    raise_errors(finding for finding in findings if finding.cause in fatal)
+    # Neither can go unnoticed: PyTorch raises when memory runs out, and the embedding's guard at an id beyond its rows.
+    passable = {"token-range", "out-of-memory"} if weights_fit and requested.device_map is not None else {"token-range"}
+    of_tokenizer = _tokenizer_findings(loader.checkpoint)
+    raise_errors(finding for finding in findings if finding.cause not in passable and finding not in of_tokenizer)
     _warn(findings)
     return loader.load()
+
+
+def _tokenizer_findings(checkpoint: Checkpoint) -> list[Finding]:
+    """What keeps the checkpoint's tokenizer from loading. The script loads its own, maybe from elsewhere."""
+    try:
+        _ = checkpoint.family
+    except SpanwiseError as error:
+        return error.findings
+    return []
 
 
 def _fallbacks(options: LoadOptions) -> Iterator[LoadOptions]:

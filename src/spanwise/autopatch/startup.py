@@ -7,8 +7,9 @@ import json
 import os
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
-from spanwise.patches import after_import, after_traceback, repair_script_ops, safe_copies, warn_of_native_copies
+from spanwise.patches import after_import, after_traceback, no_peer_access, repair_script_ops, safe_copies
 from spanwise.simulator.config import SimulatorConfig
 
 OVERRIDES = "SPANWISE_RUN"  # the variable that has the load options as JSON. It is absent under --unprotected
@@ -19,10 +20,16 @@ _protecting = False
 
 def install_hooks() -> None:
     _until_exit.enter_context(after_import.applied("torch", _on_torch))
-    if OVERRIDES in os.environ:
+    if _is_protected():
         _until_exit.enter_context(after_traceback.applied(_explain))
         for module in ("transformers", "accelerate"):
             _until_exit.enter_context(after_import.applied(module, _on_transformers))
+
+
+def _is_protected() -> bool:
+    """Spanwise's own child processes aren't: one tests the links, and would pass any if its copies were rerouted."""
+    script = Path(*sys.orig_argv[1:2])
+    return OVERRIDES in os.environ and script.parts[-3:] != ("spanwise", "child", "__main__.py")
 
 
 def _explain(error: BaseException) -> None:
@@ -41,8 +48,8 @@ def _on_torch() -> None:
         from spanwise.simulator.session import running
 
         _until_exit.enter_context(running(simulation))
-    if OVERRIDES in os.environ:
-        for patch in (safe_copies, repair_script_ops, warn_of_native_copies):
+    if _is_protected():
+        for patch in (safe_copies, repair_script_ops, no_peer_access):
             patch.hold()
 
 

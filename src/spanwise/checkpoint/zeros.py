@@ -1,18 +1,22 @@
 """Finds, by sampling, the stretches of zeros that an interrupted download leaves in a file of the right length.
 
 Weights can be zero on purpose: a bias, an untrained LoRA matrix, the rows that pad a vocabulary. But those zeros begin
-where a tensor or a row begins, and a download stops anywhere. Where a file's zeros do begin with a row, they are
+and end with a tensor or a row, and a download stops anywhere. Where a file's zeros do keep to rows, they are
 compared with the same tensor in other layers.
 """
 
 import math
+import os
 import re
+import zipfile
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import BinaryIO
 
-_SAMPLES, _WINDOW = 64, 4096
+_SAMPLES, _WINDOW = 1024, 4096
 _SHORTEST = 32  # the fewest zero bytes that are looked into
 _VOCABULARY = re.compile(r"embed_tokens|embed_out|lm_head|wte|word_embeddings|tok_embeddings|output(_layer)?\.weight")
 
@@ -47,21 +51,63 @@ class Extent:
 def find_unwritten(file: BinaryIO, extents: Sequence[Extent]) -> tuple[int, str] | None:
     """The offset at which zeros begin that can't be weights, and the name of the tensor there."""
     extents = sorted((each for each in extents if each.stop > each.start), key=lambda each: each.start)
-    if not extents:
-        return None
-    first, end = extents[0].start, extents[-1].stop
-    step, known = max((end - first) // _SAMPLES, _WINDOW), first  # `known`: zeros before this have been judged
-    for offset in (*range(first, end - _WINDOW, step), max(end - _SHORTEST, first)):
-        if any(_read(file, offset, min(_WINDOW, end - offset))):
-            known = offset
-            continue
-        start = _start_of_zeros(file, known, offset)
-        index = bisect_right(extents, start, key=lambda each: each.start) - 1
-        tail = extents[index:] if offset >= end - _SHORTEST else ()
-        unlike = any(_is_unlike_its_peers(file, each, start, extents[:index]) for each in tail)
-        if unlike or _cuts_a_row(file, extents[index], start) or _covers_too_much(tail, start):
-            return start, extents[index].name
+    for start, stop in _stretches(file, extents[0].start, extents[-1].stop) if extents else ():
+        first, last = (bisect_right(extents, at, key=lambda each: each.start) - 1 for at in (start, stop - 1))
+        taken, others = extents[first : last + 1], [*extents[:first], *extents[last + 1 :]]
+        if stop == extents[-1].stop:
+            unlike = any(_is_unlike_its_peers(file, each, start, others) for each in taken)
+            is_damage = unlike or _covers_too_much(taken, start)
+        else:
+            is_damage = _ends_inside_a_row(file, taken[-1], stop) or _takes_a_layer(file, taken, others, start, stop)
+        if is_damage or _cuts_a_row(file, taken[0], start):
+            return start, taken[0].name
     return None
+
+
+def find_damaged_member(path: Path) -> str | None:
+    """For a `.bin` file, which is a zip archive: a member that has a stretch of zeros and fails its checksum."""
+    with path.open("rb", buffering=0) as file, zipfile.ZipFile(path) as archive:
+        members = sorted(archive.infolist(), key=lambda each: each.header_offset)
+        suspects = {
+            bisect_right(members, offset, key=lambda each: each.header_offset) - 1
+            for start, stop in _stretches(file, 0, archive.start_dir)
+            for offset in (start, (start + stop) // 2, stop - 1)
+        }
+        for member in (members[index] for index in sorted(suspects)):
+            try:
+                with archive.open(member) as content:
+                    while member.CRC and content.read(_WINDOW * _WINDOW):  # PyTorch can be told to write no checksums
+                        pass
+            except zipfile.BadZipFile:
+                return member.filename
+    return None
+
+
+def _stretches(file: BinaryIO, first: int, end: int) -> Iterator[tuple[int, int]]:
+    """Where the zeros begin and end around each sample that has nothing else."""
+    step = max((end - first) // _SAMPLES, _WINDOW)
+    offsets = sorted({*range(first, end - _WINDOW, step), *_holes(file, first, end), max(end - _SHORTEST, first)})
+    known, start = first, None  # `known`: the previous sample
+    for offset in offsets:
+        has_data = any(_read(file, offset, min(_WINDOW, end - offset)))
+        if has_data and start is not None:
+            yield start, _end_of_zeros(file, known, offset + _WINDOW)
+            start = None
+        elif not has_data and start is None:
+            start = _start_of_zeros(file, known, offset)
+        known = offset
+    if start is not None:
+        yield start, end
+
+
+def _holes(file: BinaryIO, offset: int, end: int) -> Iterator[int]:
+    """The places that the file system knows to be unwritten, however short they are."""
+    with suppress(AttributeError, OSError):  # not every system tells
+        for _ in range(_SAMPLES):
+            if (offset := file.seek(offset, os.SEEK_HOLE)) >= end:
+                return
+            yield offset
+            offset = file.seek(offset, os.SEEK_DATA)
 
 
 def _read(file: BinaryIO, offset: int, size: int) -> bytes:
@@ -75,6 +121,32 @@ def _start_of_zeros(file: BinaryIO, low: int, high: int) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if any(_read(file, middle, min(_WINDOW, high - middle))) else (low, middle)
     return low + len(_read(file, low, high - low).rstrip(b"\0"))
+
+
+def _end_of_zeros(file: BinaryIO, low: int, high: int) -> int:
+    """Where the zeros that fill the window at `low` end, before `high`."""
+    while high - low > 2 * _WINDOW:
+        middle = (low + high - _WINDOW) // 2
+        low, high = (low, middle + _WINDOW) if any(_read(file, middle, _WINDOW)) else (middle, high)
+    data = _read(file, low, high - low)
+    return low + len(data) - len(data.lstrip(b"\0"))
+
+
+def _ends_inside_a_row(file: BinaryIO, extent: Extent, stop: int) -> bool:
+    """Whether the zeros end inside a row, after columns that are full of numbers in the next row."""
+    taken = min((stop - extent.start) % extent.row_size, _WINDOW)
+    after = stop + extent.row_size
+    if taken < _SHORTEST or after > extent.stop:
+        return False
+    by_chance = _share_of_zeros(file, stop, min(stop + _WINDOW, extent.stop)) ** (taken / 4) > 1e-9
+    return not by_chance and _share_of_zeros(file, after - taken, after) < 0.7
+
+
+def _takes_a_layer(file: BinaryIO, taken: Sequence[Extent], others: Sequence[Extent], start: int, stop: int) -> bool:
+    """Whether the zeros cover a matrix, and a norm's scale that no other layer has as zeros."""
+    whole = [each for each in taken if start <= each.start and each.stop <= stop]
+    norms = (each for each in whole if each.kind == "norm")
+    return any(each.is_matrix for each in whole) and any(_is_unlike_its_peers(file, n, start, others) for n in norms)
 
 
 def _cuts_a_row(file: BinaryIO, extent: Extent, start: int) -> bool:

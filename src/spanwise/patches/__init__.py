@@ -6,7 +6,7 @@ it is first needed. The simulator is not in this list: it replaces the GPUs them
 
 from spanwise.patches.base import Patch, SharedPatch
 
-# Explicit copies between GPUs (`Tensor.to` and its kin) go through host memory.
+# Explicit copies between GPUs (`Tensor.to` and its kin, `torch.cuda.comm`, DataParallel) go through host memory.
 # Held by a load, by each model on a machine with several GPUs until it is collected, and by `protect` until it ends.
 safe_copies = SharedPatch("tensor_copies:through_host")
 
@@ -30,6 +30,10 @@ skip_weights = Patch("weight_loading:skipping")
 # `from_pretrained` leaves the packed layers to Spanwise. Held by the load of a model that has any, until it returns.
 divert_weights = Patch("weight_loading:diverting")
 
+# `from_pretrained` tells which weights it didn't find, and which tensors it didn't use.
+# Held by a load, until it returns.
+record_keys = Patch("weight_loading:recording_keys")
+
 # PEFT expands the packed experts that an adapter targets. Held by each model that has any, until it is collected.
 experts_for_adapters = SharedPatch("adapter_targets:unpacking_experts")
 
@@ -49,13 +53,19 @@ no_triton_on_fake_tensors = SharedPatch("triton_launch:skipping_fake_tensors")
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
 intercept_loading = Patch("model_loading:intercepting")
 
+# A callback runs before accelerate, PEFT or `load_adapter` reads a file of weights. Held as `intercept_loading` is.
+before_reading_weights = Patch("model_loading:watching_files")
+
+# A callback runs before a class's constructor. Held by a protected program's plain `from_pretrained`, until it returns.
+before_building = Patch("model_loading:watching_construction")
+
 # A program's own ops on tensors from different GPUs are repaired, in each of its threads.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
 repair_script_ops = SharedPatch("script_ops:repairing")
 
-# DataParallel, `torch.cuda.comm` and NCCL bring a warning that their copies aren't rerouted.
+# NCCL copies through host memory, and `torch.cuda.can_device_access_peer` says no.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
-warn_of_native_copies = SharedPatch("native_copies:warning")
+no_peer_access = SharedPatch("nccl:without_peer_copies")
 
 # A callback runs as an optimizer is made, and before a backward pass.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.

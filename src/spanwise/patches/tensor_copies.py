@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from spanwise.hardware.transfers import staged_for
+from spanwise.patches.native_copies import comm_through_host
 from spanwise.utils.scoped import patched
 from spanwise.utils.torch_internals import FunctionProxy, parse_to
 
@@ -27,6 +28,7 @@ def _as_device(named: Any) -> torch.device | None:
 def through_host() -> Iterator[None]:
     to, cuda, copy_, type_as = Tensor.to, Tensor.cuda, Tensor.copy_, Tensor.type_as
     set_item, new_tensor = Tensor.__setitem__, Tensor.new_tensor
+    copy_storage: Any = torch.UntypedStorage.copy_
 
     def safe_to(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         first = args[0] if args else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
@@ -51,6 +53,10 @@ def through_host() -> Iterator[None]:
     def safe_new_tensor(self: Tensor, data: Any, **kwargs: Any) -> Tensor:
         return new_tensor(self, staged_for(data, _as_device(kwargs.get("device")) or self.device), **kwargs)
 
+    def safe_copy_storage(self: torch.UntypedStorage, src: Any, *args: Any, **kwargs: Any) -> Any:
+        crosses = src.device != self.device and src.device.type == self.device.type == "cuda"
+        return copy_storage(self, src.cpu() if crosses else src, *args, **kwargs)
+
     methods: dict[str, Callable[..., Any]] = {
         "to": safe_to,
         "cuda": safe_cuda,
@@ -62,6 +68,8 @@ def through_host() -> Iterator[None]:
     with (
         patched(Tensor, **{name: functools.wraps(getattr(Tensor, name))(safe) for name, safe in methods.items()}),
         patched(torch, **{name: FunctionProxy(getattr(torch, name), _construct) for name in _CONSTRUCTORS}),
+        patched(torch.UntypedStorage, copy_=safe_copy_storage),
+        comm_through_host(),
     ):
         yield
 

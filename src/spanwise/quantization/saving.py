@@ -1,5 +1,10 @@
-"""`save_pretrained` for a model with packed layers. It writes compressed-tensors, which can hold every packing."""
+"""`save_pretrained` for a model with packed layers. It writes compressed-tensors, which can hold every packing.
 
+transformers reads only some of that rightly, and leaves the other weights random. Such a folder is marked so that it
+refuses. An unknown `quant_method` wouldn't do for that: transformers 5 passes over it, with a warning.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -14,10 +19,14 @@ from spanwise.kernels.packed.layout import UINT4_ZERO, Packed, Packing
 from spanwise.quantization.formats.compressed_tensors import CODES, NVFP4
 from spanwise.quantization.formats.integers import words_of
 from spanwise.quantization.formats.mxfp4 import MXFP4
-from spanwise.quantization.layers.experts import is_experts, is_packed, weight_names
+from spanwise.quantization.layers.experts import is_experts, is_packed, unpack_if_assigned, weight_names
 from spanwise.quantization.layers.linear import PackedLinear
 from spanwise.quantization.layers.matrix import PARTS, PackedMatrix
 from spanwise.utils.scoped import patched
+from spanwise.utils.versions import TRANSFORMERS_5
+
+FORMAT_VERSION = 1  # `spanwise_format` in the quantization_config. The first folders had none
+_REFUSED = "only Spanwise can load this folder"  # a `quantization_status` that compressed-tensors rejects, and quotes
 
 
 def make_saveable(model: nn.Module) -> None:
@@ -31,27 +40,69 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     save = partial(type(model).save_pretrained, model, *args)
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
         return save(**options)
+    experts = [module for module in model.modules() if is_experts(module)]
+    for module in filter(is_packed, experts):
+        unpack_if_assigned(module)
     holders = [name for name, module in model.named_modules() if isinstance(module, PackedMatrix)]
     packed = {f"{name}.{part}" for name in holders for part in PARTS}
-    tensors = options.pop("state_dict", None) or model.state_dict()
-    tensors = {name: tensor for name, tensor in tensors.items() if name not in packed}
+    given = options.pop("state_dict", None) or model.state_dict()
+    tensors = {name: tensor for name, tensor in given.items() if name not in packed}
+    for name, module in model.named_modules():
+        if _was_conv1d(module) and (key := f"{name}.weight") in tensors:  # it has been unpacked since
+            tensors[key] = tensors[key].T.contiguous()
     matrices = dict(_matrices(model))
-    if all(matrix.packing == MXFP4 and matrix.codes.dim() == 3 for matrix in matrices.values()):
-        settings = {"quant_method": "mxfp4"} if matrices else None  # as gpt-oss is released
+    settings: dict[str, Any] | None = None
+    if matrices and _is_as_gpt_oss(model, matrices) and all(map(is_packed, experts)):
+        settings = {"quant_method": "mxfp4"}
         for name, matrix in matrices.items():
             tensors |= {f"{name}_blocks": matrix.codes.unflatten(-1, (-1, 16)), f"{name}_scales": matrix.scales}
-    else:
+    elif matrices:
         settings = _settings(model, matrices)
         for name, matrix in matrices.items():
             tensors |= {f"{name}.{leaf}": tensor.contiguous() for leaf, tensor in _tensors(matrix)}
-    if matrices:  # transformers' conversions would take a packed stack for the weights themselves
-        options["save_original_format"] = False
+    if settings:
+        settings["spanwise_format"] = FORMAT_VERSION
+        options["save_original_format"] = False  # its conversions would take a packed stack for the weights themselves
     with ExitStack() as stack:
         stack.enter_context(patched(model.config, quantization_config=settings))
         if settings is None:
             del model.config.quantization_config
             stack.callback(setattr, model.config, "quantization_config", None)
         return save(state_dict=tensors, **options)
+
+
+def _was_conv1d(module: nn.Module) -> bool:
+    """GPT-2's layers, whose files have the matrix transposed, become `nn.Linear` as they are packed."""
+    return isinstance(module, nn.Linear) and hasattr(module, "nf")
+
+
+def _is_as_gpt_oss(model: Any, matrices: dict[str, Packed]) -> bool:
+    """Whether the model came in the layout that gpt-oss is released in, and still fits it."""
+    came_so = (getattr(model.config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
+    return came_so and all(matrix.packing == MXFP4 and matrix.codes.dim() == 3 for matrix in matrices.values())
+
+
+def _transformers_reads(model: Any, matrices: dict[str, Packed]) -> bool:
+    """Whether every release reads these rightly: plain integers, in layers that none of them renames or fuses."""
+    if TRANSFORMERS_5:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        if get_model_conversion_mapping(model, add_legacy=False):
+            return False
+    layers = dict(model.named_modules())
+    return not model.config.sub_configs and all(
+        isinstance(layer := layers.get(name), PackedLinear)
+        and not _was_conv1d(layer)
+        and "expert" not in name
+        and _is_plain(matrix)
+        for name, matrix in matrices.items()
+    )
+
+
+def _is_plain(matrix: Packed) -> bool:
+    packing = matrix.packing
+    has_extras = packing.zeros or packing.reordered or packing.block_rows > 1
+    return packing.code in ("uint4", "int8") and not has_extras and not matrix.columns % (packing.group or 8)
 
 
 def _matrices(model: nn.Module) -> Iterator[tuple[str, Packed]]:
@@ -110,16 +161,25 @@ def _settings(model: nn.Module, matrices: dict[str, Packed]) -> dict[str, Any]:
     for name, matrix in matrices.items():
         names[matrix.packing].append(name)
     usual = max(names, key=lambda packing: len(names[packing]))
-    groups = [_scheme(packing, ["Linear"] if packing == usual else names[packing]) for packing in names]
+    targets = {packing: ["Linear"] if packing == usual else names[packing] for packing in names}
+    if is_readable := _transformers_reads(model, matrices):
+        targets = {packing: [_pattern(names[packing], model.base_model_prefix)] for packing in names}
+    groups = [_scheme(packing, targets[packing]) for packing in names]
     layouts = {group["format"] for group in groups}
     unpacked = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     return {
         "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
+        "quantization_status": "compressed" if is_readable else _REFUSED,
         "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
         "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
         "ignore": [name for name in unpacked if name not in matrices],
     }
+
+
+def _pattern(names: list[str], prefix: str) -> str:
+    """A target for exactly these layers, under another head or none too."""
+    choices = "|".join(re.escape(name.removeprefix(f"{prefix}.")) for name in names)
+    return rf"re:(.*\.)?({choices})$"
 
 
 def _scheme(packing: Packing, targets: list[str]) -> dict[str, Any]:

@@ -14,13 +14,13 @@ from torch import nn
 
 from spanwise.compat.own_code import own_namespaces
 from spanwise.compat.stand_ins.routing import PACKAGES, reroute_kernels
-from spanwise.findings import Finding
 from spanwise.hardware.transfers import move
 from spanwise.kernels import sinks  # noqa: F401  # a model that is unpickled may name this attention
 from spanwise.patches import own_code_support, safe_copies
 from spanwise.planning.blocks import find_blocks, named_tensors, place_of
 from spanwise.planning.experts import routed_experts
 from spanwise.planning.plan import Place
+from spanwise.quantization.layers.experts import is_packed
 from spanwise.quantization.layers.fast_paths import enable_fast_paths
 from spanwise.runtime.calls import unpickled_as
 from spanwise.runtime.config import RuntimeConfig
@@ -79,7 +79,8 @@ def apply_map(
     hooks += [MoveHook(model, name, main_device) for name in ("to", "cuda", "cpu")]
     compiling = [module for module in model.modules() if hasattr(module, "get_compiled_call")]
     hooks += [CompileHook(module, "get_compiled_call", main_device) for module in compiling]
-    hooks.append(ReplicateHook(model, "_replicate_for_data_parallel", main_device))
+    bound = {hook.module for hook in hooks} | set(filter(is_packed, model.modules()))
+    hooks += [ReplicateHook(module, "_replicate_for_data_parallel", main_device) for module in bound]
     for hook in hooks:
         hook.config = replace(runtime_config or RuntimeConfig(), single_device=not split)
     for module in model.modules():
@@ -136,17 +137,19 @@ class CompileHook(MethodHook):
 
 
 class ReplicateHook(MethodHook):
-    """Warns once when `nn.DataParallel` copies the model. `Trainer` uses it unasked, if a model is on the first GPU."""
-
-    has_warned = False
+    """Around the shallow copy that `nn.DataParallel` makes of a module. Its hooks would run the original's weights."""
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> nn.Module:
-        if not self.has_warned:
-            self.has_warned = True
-            message = "nn.DataParallel copies straight from GPU to GPU. On a broken link, the results are wrong."
-            fix = 'spread the model with gpus="all", or show it one GPU with CUDA_VISIBLE_DEVICES=0'
-            logging.getLogger("spanwise").warning("%s", Finding("peer-copy", message, fix, "warning"))
-        return self.__wrapped__(*args, **kwargs)
+        replica = self.__wrapped__(*args, **kwargs)
+        methods = vars(replica)
+        for name, method in list(methods.items()):
+            while isinstance(method, MethodHook):
+                method = methods[name] = method.replaced
+                if method is None:
+                    del methods[name]
+            if isinstance(method, partial) and method.args and method.args[0] is self.module:  # packed experts' forward
+                methods[name] = partial(method.func, replica, *method.args[1:], **method.keywords)
+        return replica
 
 
 def _record_map(model: nn.Module, part: nn.Module, device_map: Mapping[str, Place]) -> None:

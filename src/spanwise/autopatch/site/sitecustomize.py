@@ -4,24 +4,50 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
+from typing import Any
+
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start)
 
 
-class _WarnsAtTorch:
-    """For a child that is another Python, which can't import Spanwise, nor therefore its `Finding`."""
+class _WaitsForTorch:
+    """For a child that is another Python, in which Spanwise and what it depends on aren't installed."""
 
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "torch" and self in sys.meta_path and importlib.machinery.PathFinder.find_spec(name):
-            sys.meta_path = [finder for finder in sys.meta_path if finder is not self]  # the old list is being read
-            print(
-                f"spanwise: warning[package-missing]: {sys.executable} uses PyTorch but can't import Spanwise, "
-                "so its copies between GPUs are unprotected.\n  fix: install Spanwise for that Python too",
-                file=sys.stderr,
-            )
+    def find_spec(self, name: str, *_: object) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name) if name == "torch" else None
+        if spec and spec.loader:
+            execute = spec.loader.exec_module
+
+            def execute_then_protect(torch: Any) -> None:
+                execute(torch)
+                _protect_copies(torch)
+
+            spec.loader.exec_module = execute_then_protect
+        return spec
+
+
+def _protect_copies(torch: Any) -> None:
+    """Borrow the patch for copies, which needs only PyTorch, from the Spanwise that this file belongs to."""
+    problem, fix = f"{sys.executable} can't import Spanwise", "fix: install Spanwise for that Python too"
+    try:
+        spec: Any = importlib.util.spec_from_file_location("spanwise", os.path.abspath(f"{_HERE}/../../__init__.py"))  # noqa: PTH100
+        sys.modules["spanwise"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["spanwise"])
+        from spanwise.patches import no_peer_access, safe_copies
+
+        safe_copies.hold()
+        no_peer_access.hold()
+    except Exception as error:  # that Python, or its PyTorch, is too old
+        if hasattr(torch, "cuda") and torch.cuda.device_count() > 1:
+            message = f"{problem}, so it would copy straight from GPU to GPU, over links that aren't tested."
+            raise SystemExit(
+                f"spanwise: error[peer-copy]: {message}\n  {fix}, or give it one GPU with CUDA_VISIBLE_DEVICES"
+            ) from error
+    print(f"spanwise: warning[package-missing]: {problem}, so its loads aren't planned or checked.", file=sys.stderr)
+    print(f"  {fix}", file=sys.stderr)
 
 
 def _start() -> None:
-    here = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start)
-    sys.path[:] = [entry for entry in sys.path if entry != here]
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
     if hidden and hidden.loader:
         hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
@@ -30,7 +56,7 @@ def _start() -> None:
 
         install_hooks()
     elif "SPANWISE_RUN" in os.environ:
-        sys.meta_path.insert(0, _WarnsAtTorch())
+        sys.meta_path.insert(0, _WaitsForTorch())
 
 
 _start()

@@ -43,12 +43,15 @@ def pack_experts(experts: Any, stacks: Sequence[Packed]) -> list[PackedMatrix]:
         delattr(experts, name)
     experts.stacks, experts.forward = nn.ModuleList(holders), partial(_forward, experts)
     experts.unpack_if_targeted = partial(_unpack_if_targeted, experts)
+    experts._load_from_state_dict = partial(_load_from_state_dict, experts)
     return holders
 
 
 def unpack_experts(experts: Any) -> None:
     *first, second = experts.stacks
     for name, stacks in zip(weight_names(experts), (first, [second]), strict=True):
+        if _is_assigned(experts, name):
+            continue
         weight = torch.cat([expand_whole(stack.packed, stack.dtype) for stack in stacks], 1)
         setattr(
             experts,
@@ -56,10 +59,35 @@ def unpack_experts(experts: Any) -> None:
             nn.Parameter(weight.mT.contiguous() if experts.is_transposed else weight, requires_grad=False),
         )
     del experts.stacks, experts.unpack_if_targeted
+    vars(experts).pop("_load_from_state_dict", None)
     if isinstance(experts.forward, partial):
         del experts.forward
     else:  # a hook is around it
         experts.forward.replaced = None
+
+
+def unpack_if_assigned(experts: Any) -> bool:
+    """If a program has given packed experts a full-size weight, which is meant to be used, expand the other one too."""
+    if assigned := any(_is_assigned(experts, name) for name in weight_names(experts)):
+        _unpack_for_writing(experts)
+    return assigned
+
+
+def _is_assigned(experts: Any, name: str) -> bool:
+    return name in experts._parameters or name in experts._buffers or name in vars(experts)
+
+
+def _unpack_for_writing(experts: Any) -> None:
+    warnings.warn(
+        "a quantized layer's weight is being changed, so its experts are expanded to full size.", stacklevel=3
+    )
+    unpack_experts(experts)
+
+
+def _load_from_state_dict(experts: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    if any(prefix + name in state_dict for name in weight_names(experts)):
+        _unpack_for_writing(experts)
+    type(experts)._load_from_state_dict(experts, state_dict, prefix, *args)
 
 
 def _unpack_if_targeted(experts: Any, name: str, targets: Iterable[str]) -> None:
@@ -71,6 +99,8 @@ def _unpack_if_targeted(experts: Any, name: str, targets: Iterable[str]) -> None
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     routed = hidden_states, top_k_index, top_k_weights
+    if unpack_if_assigned(experts):
+        return type(experts).forward(experts, *routed)
     trains = hidden_states.requires_grad and torch.is_grad_enabled()
     if hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS and not trains:
         return _by_token(experts, *routed)

@@ -1,18 +1,18 @@
 """A linear layer whose matrix stays packed. To other code, such as PEFT's, it is an `nn.Linear` with a weight."""
 
 import warnings
+import weakref
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.plain import expand_whole
 from spanwise.quantization.layers.matrix import PARTS, PackedMatrix
-from spanwise.utils.nested import map_leaves
-from spanwise.utils.torch_internals import READS_NO_VALUES, describe_op, without_subclasses
+from spanwise.quantization.layers.weight import LazyWeight
 
-_ABOUT_THE_TENSOR = READS_NO_VALUES | {"__get__", "element_size", "is_complex", "is_contiguous", "requires_grad_"}
-_TRANSPOSES = (Tensor.T, Tensor.mT)
+_expansions: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Tensor]] = weakref.WeakKeyDictionary()
 
 
 class PackedLinear(PackedMatrix, nn.Linear):
@@ -27,66 +27,46 @@ class PackedLinear(PackedMatrix, nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         output = self.product(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
-        bias = self._parameters["bias"]
+        bias = self._held["bias"]
         return output if bias is None else output + bias.to(output.dtype)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
-        return _LazyWeight(self)
+        return LazyWeight(self, ((self.out_features, self.in_features), self.dtype, self.packed.codes.device))
+
+    def expansion(self) -> Tensor:
+        """The full-size weight. It is the same tensor for as long as anything holds it."""
+        values = _expansions[self]() if self in _expansions else None
+        if values is None or (values.dtype, values.device) != (self.dtype, self.packed.codes.device):
+            with torch.inference_mode(False), torch.no_grad():  # an inference tensor doesn't count its writes
+                values = expand_whole(self.packed, self.dtype).detach()
+            _expansions[self] = weakref.ref(values)
+        return values
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            _unpack_for_writing(self)
+            self.unpack_for_writing()
         nn.Module.__setattr__(self, name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if f"{prefix}weight" in state_dict:
+            self.unpack_for_writing()
+            self._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        else:
+            _expansions.pop(self, None)
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def unpack_for_writing(self) -> None:
+        message = "a quantized layer's weight is being changed, so that layer is expanded to full size."
+        warnings.warn(message, stacklevel=2)
+        self.unpack()
 
     def unpack(self) -> None:
         """Turn it into an ordinary `nn.Linear`."""
-        weight = nn.Parameter(expand_whole(self.packed, self.dtype), requires_grad=False)
+        weight = nn.Parameter(self.expansion(), requires_grad=False)
         for name in PARTS:
             delattr(self, name)
         for name in ("packing", "fast_path"):
             vars(self).pop(name, None)
         self.__class__ = nn.Linear  # type: ignore[assignment]
         self.weight = weight  # type: ignore[misc]
-
-
-def _unpack_for_writing(layer: PackedLinear) -> None:
-    warnings.warn("a quantized layer's weight is being changed, so that layer is expanded to full size.", stacklevel=3)
-    layer.unpack()
-
-
-class _LazyWeight(Tensor):
-    """Its shape, dtype and device cost nothing. Reading it expands it, and writing to it unpacks its layer."""
-
-    layer: Any
-
-    def __new__(cls, layer: PackedLinear) -> "_LazyWeight":
-        shape, device = (layer.out_features, layer.in_features), layer.packed.codes.device
-        weight = Tensor._make_wrapper_subclass(cls, shape, dtype=layer.dtype, device=device)
-        weight.layer = layer
-        return weight
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, writes = describe_op(func)
-        attribute, kwargs = getattr(func, "__self__", None), kwargs or {}
-        if name == "detach" or (name == "__get__" and attribute is Tensor.data):
-            return args[0]
-        sets_data = name == "__set__" and attribute is Tensor.data
-        if (name in _ABOUT_THE_TENSOR or name == "__set__") and not sets_data and attribute not in _TRANSPOSES:
-            with without_subclasses():
-                return func(*args, **kwargs)
-        written = kwargs.get("out", (args or [*kwargs.values()])[0] if writes or sets_data else None)
-        if isinstance(written, cls) and isinstance(written.layer, PackedLinear):
-            _unpack_for_writing(written.layer)
-        args, kwargs = map_leaves((args, kwargs), cls._real, cls)
-        return func(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = map_leaves((args, kwargs or {}), cls._real, cls)
-        return op(*args, **kwargs)
-
-    def _real(self) -> Tensor:
-        layer = self.layer
-        return expand_whole(layer.packed, layer.dtype) if isinstance(layer, PackedLinear) else layer.weight

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.fast import FastKernel
 from spanwise.kernels.packed.layout import Packed, Packing
+from spanwise.quantization.layers.weight import write_count
 
 # The first is empty, and has the dtype that the weights would have. transformers takes a model's from its first float.
 PARTS = ("dtype_marker", "codes", "scales", "zeros", "order")
@@ -20,6 +21,7 @@ class FastPath(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     table: Tensor | None
+    writes: int | None = None  # the matrix's `writes_to_scales` when the table was made from them
 
 
 class PackedMatrix(nn.Module):
@@ -33,13 +35,22 @@ class PackedMatrix(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.get_parameter("dtype_marker").dtype
+        return self._held["dtype_marker"].dtype
+
+    @property
+    def _held(self) -> Any:
+        """A replica that `nn.DataParallel` makes has its tensors as plain attributes."""
+        return self._parameters if "codes" in self._parameters else self._parameters | vars(self)
 
     @property
     def packed(self) -> Packed:
-        held: Any = self._parameters
-        table = self.fast_path and self.fast_path.table
+        held, table = self._held, self.fast_path and self.fast_path.table
         return Packed(self.packing, held["codes"], held["scales"], held["zeros"], held["order"], table)
+
+    @property
+    def writes_to_scales(self) -> int:
+        """How often the scales and zero points have been changed in place, as through `state_dict()`."""
+        return sum(write_count(self._held[name]) for name in ("scales", "zeros") if self._held[name] is not None)
 
     def product(self, inputs: Tensor, expert: int | None = None) -> Tensor:
         """`inputs @ matrix.T`, for inputs of (rows, columns). In a stack, the matrix is that of `expert`."""
@@ -58,6 +69,8 @@ class PackedMatrix(nn.Module):
 
     def _kernel_for(self, inputs: Tensor) -> FastKernel | None:
         path = self.fast_path
+        if path and path.table is not None and path.writes not in (None, self.writes_to_scales):
+            path = self.fast_path = None
         return path.kernel if path and inputs.device == path.device and inputs.dtype == path.dtype else None
 
     def extra_repr(self) -> str:
