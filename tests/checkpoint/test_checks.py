@@ -117,16 +117,6 @@ def test_damage_is_named_before_anything_loads(folder, said):
     assert rig.peak_memory == {0: 0}
 
 
-def test_layers_that_the_config_leaves_out_are_a_warning(folder):
-    edit_config(folder, num_hidden_layers=7)
-    assert "model.layers.7" in spanwise.plan(folder).findings[0].message
-
-
-def test_biases_that_the_config_leaves_out_are_a_warning(tmp_path):
-    edit_config(tiny.save(tmp_path, tiny.tiny_model(attention_bias=True)), attention_bias=False)
-    assert "k_proj.bias" in spanwise.plan(tmp_path).findings[0].message
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

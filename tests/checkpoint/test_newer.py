@@ -73,8 +73,8 @@ def test_a_tokenizer_of_transformers_5(tmp_path):
     assert spanwise.load(tmp_path, device_map="cpu")[1].encode("é") == tiny.byte_tokenizer().encode("é")
 
 
-def test_a_field_that_nothing_reads_is_a_warning_only_in_a_newer_file(tmp_path):
-    assert causes(resave(tiny.save(tmp_path), query_gate=True)) == [("version-mismatch", "warning")]
+def test_a_field_that_nothing_reads_is_refused_only_in_a_newer_file(tmp_path):
+    assert causes(resave(tiny.save(tmp_path), query_gate=True)) == [("unread", "error")]
     assert causes(resave(tmp_path, transformers_version="4.40.0")) == []
 
 

@@ -102,8 +102,8 @@ def dropping(part):
     return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
 
 
-def adding(name, *shape):
-    return lambda tensors: tensors.update({name: torch.zeros(shape)})
+def adding(name, *shape, value=0.0):
+    return lambda tensors: tensors.update({name: torch.full(shape, value)})
 
 
 @pytest.mark.parametrize(
@@ -120,6 +120,9 @@ def adding(name, *shape):
         ("gptq-4sym-dense", None, dropping("1.mlp.up_proj"), "would be left random"),
         ("gptq-4asymact-dense", {"desc_act": False}, None, "g_idx"),
         ("gptq-4sym-moe", None, dropping("1.mlp.experts.2."), "3 experts"),
+        ("gptq-4sym-dense", None, adding("model.layers.0.mlp.up_proj.bias", 128, value=0.1), "unread.*up_proj.bias"),
+        ("awq-gemm-dense", {"online_hadamard": True}, None, "unread.*online_hadamard"),
+        ("fp8-block-moe", None, adding("model.layers.0.self_attn.q_proj.smoothing", 64), "unread.*smoothing"),
         ("awq-gemm-dense", {"version": "gemv"}, None, "the gemv layout"),
         ("awq-gemm-dense", None, adding("model.layers.0.mlp.act.scales", 128), "such as model.layers.0.mlp.act.scales"),
         ("ct-w4a16-dense", None, adding("model.layers.0.mlp.up_proj.weight_global_scale", 1), "weight_global_scale"),
@@ -141,7 +144,7 @@ def test_a_variant_or_damage_is_a_finding(tmp_path, name, settings, change, word
 @torch.no_grad()
 def test_the_zero_biases_of_older_gptq_files_are_passed_over(tmp_path):
     folder = altered(tmp_path, "gptq-4sym-dense", change=adding("model.layers.0.mlp.up_proj.bias", 128))
-    assert not [each for each in spanwise.plan(folder).findings if each.cause == "checkpoint-damaged"]
+    assert not [each for each in spanwise.plan(folder).findings if each.severity != "note"]
     assert_reference(spanwise.load(folder, dtype="float32")[0](IDS).logits, CHECKPOINTS / "gptq-4sym-dense", 1e-3)
 
 
@@ -231,7 +234,7 @@ def test_a_protected_script_needs_no_device_map():
 
 def test_a_variant_that_goes_to_transformers_is_planned_and_checked(tmp_path):
     folder = altered(tmp_path, "fp8-block-moe", change=adding("model.layers.0.self_attn.q_proj.smoothing", 64))
-    plan, pairs = peaks.compare(folder, 16, hardware="RTX4090,RTX3090")
+    plan, pairs = peaks.compare(folder, 16, hardware="RTX4090,RTX3090", ignore_unread=True)
     assert (plan.quantization, "expands it to full size" in plan.findings[0].message) == (None, True)
     assert all(peak <= planned for planned, peak in pairs)
 

@@ -7,6 +7,8 @@ import transformers
 from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
+from spanwise.checkpoint.gguf import with_gguf_settings
+from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.imports import missing_packages
 from spanwise.checkpoint.newer import unless_too_new
 from spanwise.checkpoint.source import Source
@@ -24,7 +26,7 @@ def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple
     rest = dict(options.from_pretrained)
     given = rest.pop("config", None)
     if isinstance(given, transformers.PretrainedConfig):
-        return given, rest
+        return with_gguf_settings(given, source, options), rest
     if "gguf_file" not in rest and given_class is None:
         _check_fields(source, options)
     quantization = {name: rest.pop(name) for name in ("quantization_config",) if name in rest}
@@ -39,7 +41,7 @@ def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple
     config.name_or_path = given or source.location  # where a constructor looks for the model's other files
     for name in ("name_or_path", "_from_auto", "_commit_hash", "trust_remote_code"):
         rest.pop(name, None)
-    return config, rest | quantization
+    return with_gguf_settings(config, source, options), rest | quantization
 
 
 def model_class(source: Source, config: Any, options: LoadOptions) -> Any:
@@ -90,6 +92,8 @@ def malformed(source: Source, problem: str) -> SpanwiseError:
 
 def unbuildable(source: Source, options: LoadOptions, error: Exception) -> SpanwiseError:
     """The refusal of a config that transformers, or the model's own code, has rejected."""
+    if failure := access_failure(error, source.name):
+        return SpanwiseError(failure)
     fields = source.json("config.json") or {}
     if fields.get("auto_map") and not options.trust_remote_code:
         message = f"transformers' code can't build {source.name}, which brings its own. {summary(error)}"
@@ -101,8 +105,6 @@ def unbuildable(source: Source, options: LoadOptions, error: Exception) -> Spanw
 
 def _check_fields(source: Source, options: LoadOptions) -> None:
     fields = source.json("config.json")
-    if fields is None and source.folder is None:
-        raise refusal("model-missing", source.not_found, source.NOT_FOUND_FIX)
     if fields is None:
         raise refusal("model-missing", f"{source.name} has no config.json.", "give the folder that has the model's")
     for part in (fields, *(value for value in fields.values() if isinstance(value, dict))):

@@ -7,12 +7,14 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 import torch
 
+from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
-from spanwise.checkpoint.zeros import Extent, find_unwritten
+from spanwise.checkpoint.zeros import Extent, find_damaged_member, find_unwritten
 from spanwise.findings import Finding, SpanwiseError, listing, refusal, summary
 from spanwise.utils.units import format_size
 
@@ -42,6 +44,13 @@ class Headers:
 
 class _Unwritten(Exception):
     pass
+
+
+def model_files(config: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+    """The names under which `from_pretrained` looks for the weights, with these arguments."""
+    if named := getattr(config, "transformers_weights", None):
+        return (named.removesuffix(".index.json"),)
+    return MODEL_FILES[1:] if arguments.get("use_safetensors") is False else MODEL_FILES
 
 
 def read_headers(source: Source, choices: tuple[str, ...] = MODEL_FILES, variant: str | None = None) -> Headers:
@@ -113,6 +122,8 @@ def _read(source: Source, filename: str) -> dict[str, StoredTensor]:
     except EOFError as error:
         raise refusal("checkpoint-damaged", f"{where} is truncated: {error}.", _COPY_AGAIN) from error
     except Exception as error:  # a damaged file can fail in any way
+        if failure := access_failure(error, source.name):
+            raise SpanwiseError(failure) from error
         raise refusal("checkpoint-damaged", f"{where} can't be read. {summary(error)}", _COPY_AGAIN) from error
 
 
@@ -149,6 +160,8 @@ def _read_pickled(path: Path, start: bytes) -> dict[str, StoredTensor]:
         raise _unchecked(path.name, "it is in PyTorch's old format, which has no header")
     if not zipfile.is_zipfile(path):
         raise EOFError(f"it ends after {format_size(path.stat().st_size)}, without its table of contents")
+    if member := find_damaged_member(path):
+        raise _Unwritten(f"{member} has zeros in place of weights, and fails its checksum")
     return describe(torch.load(path, map_location="meta", weights_only=True))
 
 

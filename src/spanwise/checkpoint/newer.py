@@ -12,24 +12,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from spanwise.compat.legacy.classes import extends_a_native_model, source_mentions
 from spanwise.compat.own_code import is_own_code
-from spanwise.findings import Finding, Severity, listing
+from spanwise.findings import Finding, Severity
 from spanwise.utils.versions import TRANSFORMERS_5
 
 # Each of RoPE's parameters that transformers 4 keeps outside `rope_scaling`, with the names that it has there.
 _ROPE_FIELDS = {
     "rope_theta": ("rope_theta", "rotary_emb_base"),
     "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct"),
-}
-# Fields that say nothing of what the model computes, or only repeat another.
-_HARMLESS = {
-    "dtype",
-    "initializer_range",
-    "quantization_config",
-    "transformers_version",
-    "model_type",
-    "auto_map",
-    "vocab_size",
-    "use_cache",
 }
 
 
@@ -63,37 +52,26 @@ def unless_too_new(finding: Finding, saved_with: object) -> Finding:
 
 def translate_config(config: Any) -> list[Finding]:
     """Rewrite a config and its parts in place, as the installed release spells them. Returns what can't be."""
-    saved_with, findings, unread = config.transformers_version, [], []
-    for part in _parts(config):
-        before = set(vars(part))
+    saved_with, problems = config.transformers_version, []
+    for part in parts_of(config):
         _translate_names(part)
-        problems = [*_translate_rope(part), *_translate_rope_scaling(part, saved_with), *_check_layer_types(part)]
-        findings += [too_new(problem, saved_with) for problem in problems]
-        unread += [name for name in before if _is_unread(part, name)]
-    if unread and is_newer(saved_with):
-        problem = f"it doesn't read {listing(sorted(set(unread)), 6)} in config.json, which may change the answers."
-        findings.append(too_new(problem, saved_with, "warning"))
-    return findings
+        problems += _translate_rope(part)
+        problems += translate_rope_scaling(part) if is_newer(saved_with) else ()
+        problems += _check_layer_types(part)
+    return [too_new(problem, saved_with) for problem in problems]
 
 
-def _parts(config: Any) -> Iterator[Any]:
+def parts_of(config: Any) -> Iterator[Any]:
+    """A config, and those inside it."""
     yield config
     for value in list(vars(config).values()):
         if isinstance(value, PretrainedConfig):
-            yield from _parts(value)
+            yield from parts_of(value)
 
 
 def _reads(config: Any, name: str) -> bool:
     """Whether the code of a config's class, or of one of its bases, knows a field."""
     return any(source_mentions(cls, name) for cls in type(config).__mro__ if cls is not object)
-
-
-def _is_unread(config: Any, name: str) -> bool:
-    """A field that is unset or false is taken to leave its feature off."""
-    value = vars(config).get(name)
-    translated = name == "layer_types" or name.endswith("_token_id")
-    skipped = not value or name in _HARMLESS or name.startswith("_") or translated or is_own_code(type(config))
-    return not skipped and not _reads(config, name)
 
 
 def _translate_names(config: Any) -> None:
@@ -147,10 +125,10 @@ def _translate_rope(config: Any) -> Iterator[str]:
             yield f"its {config.model_type} can't scale RoPE, as rope_parameters does."
 
 
-def _translate_rope_scaling(config: Any, saved_with: object) -> Iterator[str]:
+def translate_rope_scaling(config: Any) -> Iterator[str]:
     """YaRN and LongRoPE have gained settings, which older releases pass over."""
     scaling = vars(config).get("rope_scaling")
-    if TRANSFORMERS_5 or not is_newer(saved_with) or not isinstance(scaling, dict) or is_own_code(type(config)):
+    if TRANSFORMERS_5 or not isinstance(scaling, dict) or is_own_code(type(config)):
         return
     kind, original = scaling.get("rope_type", scaling.get("type")), scaling.get("original_max_position_embeddings")
     if kind == "longrope" and original:

@@ -1,22 +1,22 @@
 """Checks the stored weights against the model that the config describes."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import nn
-
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.checkpoint.newer import is_newer, unless_too_new
-from spanwise.findings import Finding, Severity, listing
+from spanwise.checkpoint.newer import unless_too_new
+from spanwise.checkpoint.unmatched import OWN_CONFIG, check_unfilled, check_unused, severity, unfilled
+from spanwise.findings import Finding
 from spanwise.utils.dotted_names import parents_of
 from spanwise.utils.units import counted
 from spanwise.utils.versions import TRANSFORMERS_5
 
 _STACKING = ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+_QUANTIZERS_FILES = {"hf_quant_config.json", "quantize_config.json", "quant_config.json"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def match_weights(checkpoint: Checkpoint, model: Any, tensors: Mapping[str, Stor
     """Match each stored tensor to the model's parameters, renaming it as transformers will."""
     expected, prefix = model.state_dict(), model.base_model_prefix
     if not TRANSFORMERS_5:
-        return [WeightMatch(name, stored, (_legacy_name(name, prefix, expected),)) for name, stored in tensors.items()]
+        return [WeightMatch(name, stored, (legacy_name(name, prefix, expected),)) for name, stored in tensors.items()]
 
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
@@ -71,36 +71,55 @@ def _converted(match: WeightMatch, rule: Any, pattern: str, weight: Any) -> Weig
     return result
 
 
-def _legacy_name(name: str, prefix: str, expected: dict[str, Any]) -> str:
+def legacy_name(name: str, prefix: str, expected: Container[str]) -> str:
+    """The model's name for a stored tensor, as transformers 4 finds it."""
     current = re.sub(r"LayerNorm\.beta$", "LayerNorm.bias", re.sub(r"LayerNorm\.gamma$", "LayerNorm.weight", name))
     spellings = (current, f"{prefix}.{current}", current.removeprefix(f"{prefix}."))
     return next((spelling for spelling in spellings if spelling in expected), name)
 
 
 def check_weights(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], packed: bool) -> Iterator[Finding]:
-    """Find weights that are missing, misshapen or unused. A `packed` checkpoint has its format's own shapes."""
+    """Find weights that are missing, misshapen or unread.
+
+    A `packed` checkpoint has its format's own names and shapes for its matrices. What that format's library makes of
+    those is checked after the load.
+    """
     yield from checkpoint.headers.findings
     if not checkpoint.headers.files and checkpoint.source.folder:
         message = f"{checkpoint.name} has a config but no weights, so it can be planned but not loaded."
         yield Finding("weights-missing", message, severity="note")
     if not matches:
         return
-    for finding in _compare(checkpoint, model, matches, packed):
-        yield unless_too_new(finding, checkpoint.config.transformers_version)
-
-
-def _compare(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], packed: bool) -> Iterator[Finding]:
-    severity: Severity = "warning" if checkpoint.model_arguments.get("ignore_mismatched_sizes") else "error"
-    fix = "use the config.json that was released with these weights"
     expected = model.state_dict()
+    if not packed and (codes := _codes_without_config(matches, expected)):
+        yield _undescribed(checkpoint, codes[0])
+        return
+    present = {name for match in matches for name in match.names}
+    unused = {match.names[0]: match.stored_name for match in matches if match.names[0] not in expected}
+    if packed:
+        layers = {name.rpartition(".")[0] for name, weight in expected.items() if weight.dim() > 1}
+        stored = parents_of(present)
+        present |= {name for name in expected if expected[name].dim() > 1 and name.rpartition(".")[0] in stored}
+        unused = {name: each for name, each in unused.items() if layers.isdisjoint(parents_of([name]))}
+    for finding in (
+        *_check_shapes(checkpoint, expected, matches, packed),
+        *check_unfilled(checkpoint, model, unfilled(model, expected.keys() - present)),
+        *_check_experts(checkpoint, expected, matches),
+    ):
+        yield unless_too_new(finding, checkpoint.config.transformers_version)
+    yield from check_unused(checkpoint, model, unused)
 
+
+def _check_shapes(
+    checkpoint: Checkpoint, expected: dict[str, Any], matches: list[WeightMatch], packed: bool
+) -> Iterator[Finding]:
     misshapen = [
         match
         for match in matches
         if not match.converted
         and match.names[0] in expected
         and match.stored.shape != tuple(expected[match.names[0]].shape)
-        and not (packed and len(expected[match.names[0]].shape) > 1 and _is_packed(match.stored))
+        and not (packed and len(expected[match.names[0]].shape) > 1 and holds_codes(match.stored))
     ]
     if misshapen:
         first = misshapen[0]
@@ -108,77 +127,51 @@ def _compare(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], pac
             f"{first.stored_name} is stored as {list(first.stored.shape)}, but config.json makes it "
             f"{list(expected[first.names[0]].shape)}. Shapes disagree in {counted(len(misshapen), 'tensor')}."
         )
-        yield Finding("checkpoint-damaged", message, fix, severity)
+        yield Finding("checkpoint-damaged", message, OWN_CONFIG, severity(checkpoint))
 
-    if not packed and (codes := _codes_without_config(matches, expected)):
-        message = f"the files have quantized weights, such as {codes[0]}, that config.json doesn't describe."
-        yield Finding("checkpoint-damaged", message, fix)
 
-    if missing := _left_random(model, {name for match in matches for name in match.names}, packed):
-        message = f"{counted(len(missing), 'weight')} would be left random, since no file has them: {listing(missing)}."
-        yield Finding("checkpoint-damaged", message, f"copy the weights again, or {fix}", severity)
-
-    stacks = Counter((match.names[0], match.part) for match in matches if match.expert is not None)
-    if short := [(name, count) for (name, _), count in stacks.items() if count != len(expected[name])]:
-        name, count = short[0]
-        message = (
-            f"the files have {counted(count, 'expert')} for {name}, but config.json makes it {len(expected[name])}."
-        )
-        yield Finding("checkpoint-damaged", message, f"copy the weights again, or {fix}", severity)
-
-    if unused := _left_out(model, matches, packed, is_newer(checkpoint.config.transformers_version)):
-        message = f"the files have weights that this model leaves out, which won't be used: {listing(unused)}."
-        yield Finding("checkpoint-damaged", message, fix, "warning")
+def _check_experts(checkpoint: Checkpoint, expected: dict[str, Any], matches: list[WeightMatch]) -> Iterator[Finding]:
+    """transformers stacks whichever experts it finds. A gap shows in the count, or in the highest number."""
+    stacks = defaultdict(list)
+    for match in matches:
+        if match.expert is not None:
+            stacks[match.names[0], match.part].append(match.expert)
+    for (name, _), experts in stacks.items():
+        wanted = len(expected[name])
+        if len(experts) != wanted or max(experts) >= wanted:
+            message = (
+                f"the files have {counted(len(experts), 'expert')} for {name}, numbered up to {max(experts)}, "
+                f"but config.json makes it {wanted}."
+            )
+            fix = f"copy the weights again, or {OWN_CONFIG}"
+            yield Finding("checkpoint-damaged", message, fix, severity(checkpoint))
+            return
 
 
 def _codes_without_config(matches: list[WeightMatch], expected: dict[str, Any]) -> list[str]:
-    """Matrices of bytes beside their scales, which would be taken for the weights themselves."""
-    scaled = {match.stored_name.rpartition(".")[0] for match in matches if re.search(r"_scale|SCB$", match.stored_name)}
-    return [
-        match.stored_name
-        for match in matches
-        if len(match.stored.shape) > 1
-        and match.stored.size == match.stored.numel
-        and match.stored_name.rpartition(".")[0] in scaled
-        and match.names[0] in expected
-        and expected[match.names[0]].element_size() > 1
-    ]
+    """Quantized matrices, which would be passed over, or taken for the weights themselves."""
+    scaled = {match.stored_name.rpartition(".")[0] for match in matches if "_scale" in match.stored_name}
+
+    def is_codes(match: WeightMatch) -> bool:
+        weight, stored = expected.get(match.names[0]), match.stored
+        if weight is None:
+            return match.stored_name.endswith((".qweight", ".weight_packed", "_proj_blocks", ".weight.absmax"))
+        is_bytes = len(stored.shape) > 1 and stored.size == stored.numel and weight.element_size() > 1
+        is_integer = stored.dtype in ("I8", "U8", "int8", "uint8")
+        has_scales = match.stored_name.rpartition(".")[0] in scaled
+        return is_bytes and (has_scales or (is_integer and match.stored_name.endswith(".weight")))
+
+    return [match.stored_name for match in matches if is_codes(match)]
 
 
-def _is_packed(stored: StoredTensor) -> bool:
+def _undescribed(checkpoint: Checkpoint, example: str) -> Finding:
+    message = f"the files have quantized weights, such as {example}, that config.json doesn't describe."
+    fix = "use the original weights with --quantize, or a release whose config.json has a quantization_config"
+    if beside := sorted(checkpoint.source.filenames & _QUANTIZERS_FILES):
+        message += f" Their settings are in {beside[0]}, which isn't read."
+    return Finding("quantization", message, fix)
+
+
+def holds_codes(stored: StoredTensor) -> bool:
     """bitsandbytes may store its bytes as one column of floats."""
     return stored.dtype not in ("bfloat16", "float16", "float32") or stored.shape[1:] == (1,)
-
-
-def _left_random(model: Any, present: set[str], packed: bool) -> list[str]:
-    names_of = defaultdict(list)  # a tied weight is there if any of its names is
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names_of[parameter].append(name)
-    modules = parents_of(present) if packed else set()
-    missing = [
-        names[0]
-        for names in names_of.values()
-        if not any(name in present or name.rpartition(".")[0] in modules for name in names)
-    ]
-    return _unless_ignored(missing, model._keys_to_ignore_on_load_missing)
-
-
-def _left_out(model: Any, matches: list[WeightMatch], packed: bool, newer: bool) -> list[str]:
-    """Stored layers and biases that the model has no place for.
-
-    Other extras, such as a second head, are usual. In files of a `newer` transformers they may be a new feature.
-    """
-    expected = model.state_dict()
-    layers = {re.sub(r"\d+", "#", name) for name in expected}
-    biases = {f"{name}.bias" for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    unused = [
-        match.stored_name
-        for match in matches
-        if (name := match.names[0]) not in expected
-        and (((newer or name in biases) and not packed) or re.sub(r"\d+", "#", name) in layers)
-    ]
-    return _unless_ignored(unused, model._keys_to_ignore_on_load_unexpected)
-
-
-def _unless_ignored(names: list[str], patterns: Any) -> list[str]:
-    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns or ())]

@@ -1,9 +1,11 @@
 """Changes to how transformers' `from_pretrained` reads and places weights."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -63,6 +65,25 @@ def skipping(stored_names: Container[str], is_skipped: Callable[[str], bool]) ->
         return report, *more
 
     return patched(modeling_utils, **{_LOAD_STATE_DICT: load_the_rest} if stored_names and load else {})
+
+
+def recording_keys(model_class: Any, reports: dict[Any, Any]) -> AbstractContextManager[None]:
+    """Put into `reports`, for each model that is loaded, an object with its `missing_keys` and `unexpected_keys`.
+
+    `output_loading_info` won't do: a model's own `from_pretrained` may not expect the tuple that it then gets.
+    """
+    load = model_class._load_pretrained_model
+
+    @functools.wraps(load)
+    def load_and_record(model: Any, *args: Any, **kwargs: Any) -> Any:
+        result = load(model, *args, **kwargs)
+        parts = result if isinstance(result, tuple) else (result,)
+        as_lists = parts[0] is model  # before transformers had a class for the report
+        report = SimpleNamespace(missing_keys=parts[1], unexpected_keys=parts[2]) if as_lists else parts[0]
+        reports.setdefault(model, report)  # a later call loads an adapter
+        return result
+
+    return patched(model_class, _load_pretrained_model=staticmethod(load_and_record))
 
 
 @contextmanager

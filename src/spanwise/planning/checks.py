@@ -1,10 +1,11 @@
 """The findings of a plan, apart from whether it fits."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from spanwise.checkpoint.adapters import check_adapter
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.settings import check_settings
 from spanwise.checkpoint.tokens import check_tokens
 from spanwise.checkpoint.weights import WeightMatch, check_weights
 from spanwise.findings import Finding, SpanwiseError
@@ -12,8 +13,9 @@ from spanwise.planning.blocks import blocks_by_name
 from spanwise.planning.host import check_host
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.precision import overflows_float16
-from spanwise.quantization.checks import check_recipe
+from spanwise.quantization.checks import check_bitsandbytes, check_recipe, check_settings_of
 from spanwise.quantization.library import LibraryQuantization
+from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.scheme import Quantization
 
 
@@ -21,13 +23,14 @@ def check_checkpoint(
     checkpoint: Checkpoint, quantization: Quantization | None, model: Any, matches: list[WeightMatch]
 ) -> Iterator[Finding]:
     """Check the files, and the options that depend on them. `model` is a skeleton, which an adapter will change."""
-    options, in_own_shapes = checkpoint.options, isinstance(quantization, LibraryQuantization) and quantization.stored
-    yield from check_weights(checkpoint, model, matches, packed=in_own_shapes)
+    options = checkpoint.options
+    yield from check_tensors(checkpoint, quantization, model, matches)
     yield from checkpoint.config_findings
+    yield from check_settings(checkpoint, model)
+    if isinstance(quantization, PackedCheckpoint):
+        yield from check_settings_of(checkpoint, quantization)
     if checkpoint.adapter:
-        yield from check_adapter(
-            checkpoint.adapter, checkpoint.adapter_headers, model, bool(quantization or options.quantize)
-        )
+        yield from check_adapter(checkpoint, model, bool(quantization or options.quantize))
     try:
         yield from check_tokens(checkpoint, model)
     except SpanwiseError as error:
@@ -48,6 +51,16 @@ def check_checkpoint(
     if context and limit and context > limit:
         message = f"the context of {context:,} tokens is beyond the {limit:,} that the model was made for."
         yield Finding("context-overflow", message, f"--context {limit}", "warning")
+
+
+def check_tensors(
+    checkpoint: Checkpoint, quantization: Quantization | None, model: Any, matches: list[WeightMatch]
+) -> Iterable[Finding]:
+    library = quantization if isinstance(quantization, LibraryQuantization) and quantization.stored else None
+    refused = (
+        list(check_bitsandbytes(checkpoint, model, matches)) if library and library.method == "bitsandbytes" else []
+    )
+    return refused or check_weights(checkpoint, model, matches, packed=bool(library))
 
 
 def check_layout(checkpoint: Checkpoint, problem: PlacementProblem, layout: Layout) -> Iterator[Finding]:

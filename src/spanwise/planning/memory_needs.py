@@ -1,7 +1,7 @@
 """The memory that a model needs, in one dtype and one quantization, before it is divided among GPUs."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from spanwise.checkpoint.adapters import adapter_sizes
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.checkpoint.weights import WeightMatch
@@ -44,7 +45,7 @@ class MemoryNeeds:
     ) -> None:
         """`model` has the packed layers of `recipe` already. Those of a library are accounted for here."""
         self.model, self.quantization, self.recipe = model, quantization, recipe
-        self.stored_names = {name for match in matches for name in match.names}  # as the model calls them
+        self.matches = matches
         self.blocks = find_blocks(model)
         self.library_tensors: Sequence[WeightMatch] = ()  # of a checkpoint that a library keeps quantized
         self.library_layers: dict[str, nn.Module] = {}
@@ -53,18 +54,19 @@ class MemoryNeeds:
         self._has_images = checkpoint.takes_images and checkpoint.options.images != 0
 
         sizes, itemsize = tensor_sizes(model), model.dtype.itemsize
-        adapter_sizes = _adapter_sizes(checkpoint)
-        self.host_weights = WeightSizes.of(sizes | adapter_sizes | table_sizes(model), self.blocks)
+        adapted = adapter_sizes(checkpoint, model)  # counted in float32, which PEFT may keep an adapter in
+        in_adapter = {name: allocation_size(count * torch.float32.itemsize) for name, count in adapted.items()}
+        self.host_weights = WeightSizes.of(sizes | in_adapter | table_sizes(model), self.blocks)
         self.while_loading = max(
             largest_merged_weight(model, matches, sizes), scratch_to_load(recipe, itemsize) if recipe else 0
         )
         scratch: dict[nn.Module, tuple[int, int]] = {}
         if isinstance(quantization, LibraryQuantization):
             sizes, scratch = self._in_library(quantization, matches, sizes)
-        for layer in _adapted_layers(checkpoint, model):  # LoRA's branch, scaled, then added
+        for layer in _adapted_layers(adapted, model):  # LoRA's branch, scaled, then added
             per_row, per_call = scratch.get(layer, (0, 0))
             scratch[layer] = per_row + 3 * itemsize * widths(layer)[1], per_call
-        self.weights = WeightSizes.of(sizes | adapter_sizes, self.blocks)
+        self.weights = WeightSizes.of(sizes | in_adapter, self.blocks)
         self.split_points: SplitPoints | None = None  # for a pipeline
         self.profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
 
@@ -137,19 +139,9 @@ def _stored_sizes(matches: Sequence[WeightMatch], itemsize: int) -> dict[str, in
     return sizes
 
 
-def _adapter_names(checkpoint: Checkpoint) -> dict[str, int]:
-    tensors = checkpoint.adapter_headers.tensors
-    return {name.removeprefix("base_model.model."): stored.numel for name, stored in tensors.items()}
-
-
-def _adapter_sizes(checkpoint: Checkpoint) -> dict[str, int]:
-    """The bytes of each adapter weight, counted in float32, which PEFT may keep it in."""
-    return {name: allocation_size(count * torch.float32.itemsize) for name, count in _adapter_names(checkpoint).items()}
-
-
-def _adapted_layers(checkpoint: Checkpoint, model: nn.Module) -> set[nn.Module]:
+def _adapted_layers(adapter_weights: Iterable[str], model: nn.Module) -> set[nn.Module]:
     layers = set()
-    for name in _adapter_names(checkpoint):
+    for name in adapter_weights:
         with suppress(AttributeError):
             layers.add(model.get_submodule(name.partition(".lora_")[0]))
     return {layer for layer in layers if is_linear(layer) or isinstance(layer, PackedLinear)}

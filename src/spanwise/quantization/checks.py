@@ -1,16 +1,24 @@
 """Findings about weights that stay full-size though they might have been expected not to, or that are read wrongly."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.unmatched import consequential
+from spanwise.checkpoint.weights import WeightMatch, holds_codes
 from spanwise.findings import Finding, listing
+from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.recipe import Recipe
 from spanwise.quantization.scheme import Quantization
 from spanwise.quantization.targets import language_blocks
 from spanwise.utils.dotted_names import parents_of
 from spanwise.utils.units import format_size
+from spanwise.utils.versions import installed
 
 _NOTABLE = 1 / 4  # of the blocks' bytes
+_BITSANDBYTES_SCALES = re.compile(r"(.+)\.(weight\.absmax|SCB)")
+_AT_RUN_TIME = re.compile(r"rotat|hadamard|(spin|flat)_?quant|quarot|transform(?!ers)|online|permut|low_?rank|offset")
 
 
 def check_recipe(quantization: Quantization, recipe: Recipe, blocks: Mapping[str, Any]) -> Iterator[Finding]:
@@ -33,11 +41,36 @@ def check_recipe(quantization: Quantization, recipe: Recipe, blocks: Mapping[str
             yield Finding("quantization", f"{message} They stay full-size, and are planned so.", severity="warning")
 
 
-def check_library_load(title: str, report: Mapping[str, Any]) -> Iterator[Finding]:
-    """`report` is `from_pretrained`'s loading info. The plan can't know which names a format's library looks for."""
-    missing = sorted(
-        name for name in report["missing_keys"] if name.endswith((".weight", "_proj", ".qweight", "_packed"))
-    )
-    if missing:
-        message = f"transformers has left weights of this {title} checkpoint random: {listing(missing)}."
-        yield Finding("quantization", message, "use a checkpoint in plain 4 or 8 bits, or --quantize on the original")
+def check_bitsandbytes(checkpoint: Checkpoint, model: Any, matches: Sequence[WeightMatch]) -> Iterator[Finding]:
+    """transformers gives bitsandbytes only the matrices of linear layers, each whole and with its scales."""
+    scaled = {found[1] for match in matches if (found := _BITSANDBYTES_SCALES.fullmatch(match.stored_name))}
+    codes = {
+        match.stored_name: match
+        for match in matches
+        if match.stored_name.endswith(".weight") and len(match.stored.shape) == 2 and holds_codes(match.stored)
+    }
+    expected = model.state_dict()
+    placeless = set(consequential(checkpoint, model, {each.names[0] for each in codes.values()} - expected.keys()))
+    if lost := [name for name, match in codes.items() if match.converted or match.names[0] in placeless]:
+        message = (
+            f"transformers {installed('transformers')} has no linear layers for the bitsandbytes matrices "
+            f"{listing(lost, 2)}, as with experts that it keeps in one tensor. They would be random or garbled."
+        )
+        yield Finding("quantization", message, "use the original weights with --quantize 4bit, which packs experts too")
+    elif bare := [
+        name
+        for name, match in codes.items()
+        if name.removesuffix(".weight") not in scaled
+        and match.names[0] in expected
+        and (match.stored.size == match.stored.numel or match.stored.shape != expected[match.names[0]].shape)
+    ]:
+        yield Finding("checkpoint-damaged", f"no file has the scales of {listing(bare)}.", "copy the weights again")
+
+
+def check_settings_of(checkpoint: Checkpoint, stored: PackedCheckpoint) -> Iterator[Finding]:
+    """Most settings record the calibration, or a layout that tensors show. A step at run time may need no tensor."""
+    settings = stored.format.settings
+    names = [name for name, value in settings.items() if value and name not in stored.format.read_settings]
+    if unread := list(filter(_AT_RUN_TIME.search, names)):
+        message = f"Spanwise doesn't read {listing(unread)} in the quantization_config of this {stored.title} model."
+        yield checkpoint.options.unread(message, "use a checkpoint that was quantized without that")

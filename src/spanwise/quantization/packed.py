@@ -45,12 +45,7 @@ class PackedCheckpoint(Quantization):
         matrices = {matrix.name: matrix for matrix in self.contents.matrices}
         tensors = {name: StoredTensor(matrix.shape, checkpoint.dtype, 0) for name, matrix in matrices.items()}
         expected = model.state_dict()
-        matches = [
-            match
-            for match in match_weights(checkpoint, model, tensors | self.contents.others)
-            # AutoGPTQ gives each layer a bias, of zeros where the model has none.
-            if match.names[0] in expected or f"{match.stored_name.removesuffix('.bias')}.weight" not in matrices
-        ]
+        matches = match_weights(checkpoint, model, tensors | self.contents.others)
         if matches:
             pairs = [(match, matrices[match.stored_name]) for match in matches if match.stored_name in matrices]
             layers = assign(layers_in(model, {"": model}, _is_packable), pairs)
@@ -58,11 +53,14 @@ class PackedCheckpoint(Quantization):
             layers = _from_config(model, blocks, self.format.expected)
         # Files may have matrices that the model has no use for, such as those of a head for speculation.
         wanted = {match.stored_name for match in matches if match.names[0] in expected} - _source_names(layers)
+        plain = {match.stored_name for match in matches} - matrices.keys()
+        # AutoGPTQ gives each layer a bias, of zeros where the model has none. transformers would report each one.
+        plain -= {m.stored_name for m in matches if m.names[0].endswith(".bias") and m.names[0] not in expected}
         recipe = Recipe(
             layers,
             expanded=[matrix for name, matrix in matrices.items() if name in wanted],
             unpacked=frozenset(layers) if self.expands else _adapted_experts(checkpoint, model, layers),
-            skipped=frozenset(checkpoint.headers.tensors.keys() - ({m.stored_name for m in matches} - matrices.keys())),
+            skipped=frozenset(checkpoint.headers.tensors.keys() - plain),
         )
         return recipe, as_matched(recipe, model, matches)
 

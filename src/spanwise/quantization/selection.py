@@ -18,6 +18,7 @@ from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.packed import Blocks, PackedCheckpoint, PackedWhileLoading
 from spanwise.quantization.recipe import Recipe
 from spanwise.quantization.rounding import PACKINGS
+from spanwise.quantization.saving import FORMAT_VERSION
 from spanwise.quantization.scheme import Quantization
 
 _READERS: dict[str, type[Format]] = {
@@ -35,6 +36,8 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
     given = _as_dict(checkpoint.model_arguments.get("quantization_config"))
     if not (settings := stored or given):
         return None
+    if stored.get("spanwise_format", 0) > FORMAT_VERSION:
+        raise refusal("version-mismatch", f"{checkpoint.name} was saved by a newer Spanwise.", "upgrade Spanwise")
     method = str(settings.get("quant_method") or "bitsandbytes").lower()
     expands = bool(given.get("dequantize") or given.get("run_compressed") is False)
     if not stored or method not in _READERS:

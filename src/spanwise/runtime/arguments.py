@@ -35,8 +35,6 @@ def from_pretrained_arguments(checkpoint: Checkpoint, plan: Plan, needs: MemoryN
     if isinstance(quantization, PackedCheckpoint):
         _store_settings(arguments, None)
     elif isinstance(quantization, LibraryQuantization):
-        if quantization.unread:
-            arguments["output_loading_info"] = True
         if quantization.is_expanded:
             _store_settings(arguments, quantization.settings | EXPANDING[quantization.method])
         elif quantization.method == "bitsandbytes" and not quantization.stored:

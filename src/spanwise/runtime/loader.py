@@ -2,10 +2,11 @@
 
 import logging
 import os
+import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -16,9 +17,11 @@ from typing import Any
 import torch
 
 from spanwise.checkpoint.draft import read_draft
+from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
 from spanwise.checkpoint.newer import is_newer, too_new
 from spanwise.checkpoint.tokens import embedding_rows
+from spanwise.checkpoint.unmatched import OWN_CONFIG
 from spanwise.compat.dtypes import building_in
 from spanwise.compat.failures import blaming_own_code, own_code_failure
 from spanwise.compat.own_code import is_own_code
@@ -28,6 +31,7 @@ from spanwise.hardware.attention import requested_attention
 from spanwise.hardware.check_runner import CheckRunner
 from spanwise.hardware.gpus import Gpu, describe_gpus
 from spanwise.hardware.links import RISK, probe_links
+from spanwise.hardware.occupancy import busy_gpus
 from spanwise.kernels.sinks import attend_in_parts
 from spanwise.patches import (
     divert_weights,
@@ -45,24 +49,24 @@ from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
-from spanwise.quantization.checks import check_library_load
 from spanwise.quantization.formats.base import Tensors
 from spanwise.quantization.layers.experts import is_experts, is_packed
 from spanwise.quantization.layers.fast_paths import enable_fast_paths
-from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.loading import PackedLoading
 from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.recipe import Recipe
 from spanwise.quantization.selection import checked_recipe
 from spanwise.runtime.adapters import load_adapter
 from spanwise.runtime.arguments import from_pretrained_arguments
-from spanwise.runtime.cache_check import check_own_code
+from spanwise.runtime.cache_check import check_own_code, turn_cache_off
 from spanwise.runtime.config import RuntimeConfig
+from spanwise.runtime.load_report import checking_keys
 from spanwise.runtime.placement import apply_map, device_in, main_device_of
 from spanwise.runtime.verification import compare_with_plan
 from spanwise.utils.scoped import scoped_value
 
 _log = logging.getLogger("spanwise")
+_MISSHAPEN = re.compile("ignore_mismatched_sizes|automatic conversion of the weights|Trying to set a tensor of shape")
 
 # True during a load. `protect` then leaves `from_pretrained` and `model.to` alone: those calls are not the program's.
 loading = ContextVar("loading", default=False)
@@ -127,7 +131,7 @@ class Loader:
         """Load the weights, install the hooks, and compare with the plan. Returns what `from_pretrained` does.
 
         transformers reads each weight from its file straight to the device that the plan's device map names.
-        Unless the caller says that it `generates`, a model whose KV cache doesn't work gets only a warning.
+        A model whose KV cache is wrong is refused, unless it has `use_cache=False` and no engine `generates`.
         """
         checkpoint, plan = self.checkpoint, self.plan
         recast = checkpoint.options.dtype == "auto" and plan.dtype != checkpoint.dtype
@@ -137,19 +141,19 @@ class Loader:
             self._test_links(notify),
             enforce_eager=checkpoint.options.enforce_eager,
         )
+        checkpoint.download()
         with _advising_built_in(checkpoint.name, checkpoint.options), self._loading(), self._explaining_failures():
             arguments = from_pretrained_arguments(checkpoint, plan, self.needs)
-            loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **arguments)
+            with checking_keys(checkpoint, self.needs.model, self.needs.matches, self._is_on_other_rank) as check:
+                loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **arguments)
             model, *loading_info = loaded if isinstance(loaded, tuple) else (loaded,)
-            if isinstance(library := self.needs.quantization, LibraryQuantization) and library.unread:
-                raise_errors(check_library_load(library.title, loading_info[0]))
-            # `from_pretrained` loads an adapter by itself if it lies beside the weights.
-            adapter = None if checkpoint.adapter is checkpoint.source else checkpoint.adapter
-            wrapper = load_adapter(model, adapter) if adapter else None
+            raise_errors(unmatched := check(model))
+            wrapper = load_adapter(model, checkpoint) if checkpoint.adapter else None
             _detach_from_files(model)
             apply_map(model, plan.device_map, config, wrapper=wrapper)
         findings = list(compare_with_plan(model, plan, self.needs))
         raise_errors(findings)
+        findings += () if self.needs.matches else unmatched  # or the plan has them already
         for finding in (*findings, *(() if config.enforce_eager else enable_fast_paths(model))):
             notify(finding)
         if plan.attention != "eager":
@@ -161,9 +165,11 @@ class Loader:
         for layer in automatic_experts(model) if plan.experts_kernel else ():
             layer.config._experts_implementation_internal = plan.experts_kernel
         _unset_generation_pad_token(model)
-        if finding := self._check_own_code(model):
-            raise_errors([finding] if generates else [])
-            notify(replace(finding, severity="warning"))
+        if checkpoint.options.from_pretrained.get("use_cache") is False and not generates:
+            turn_cache_off(model)
+        elif finding := self._check_own_code(model):
+            raise_errors([finding])
+            notify(finding)
         model = model if wrapper is None else wrapper
         return (model, *loading_info) if checkpoint.model_arguments.get("output_loading_info") else model
 
@@ -207,7 +213,7 @@ class Loader:
                 message = f"a GPU ran out of memory while {name} was loading. {summary(error)}"
                 fix = "see with nvidia-smi whether another program took it"
                 raise refusal("out-of-memory", message, fix) from error
-            if finding := own_code_failure(error, saved_with):
+            if finding := access_failure(error, name) or own_code_failure(error, saved_with):
                 raise SpanwiseError(finding) from error
             if isinstance(error, ImportError):
                 raise refusal("package-missing", f"{name} needs another package. {summary(error)}") from error
@@ -215,6 +221,9 @@ class Loader:
                 raise refusal("checkpoint-damaged", f"can't read the weights of {name}. {summary(error)}") from error
             if is_newer(saved_with):
                 raise SpanwiseError(too_new(f"it can't load the weights. {summary(error)}", saved_with)) from error
+            if _MISSHAPEN.search(str(error)):
+                message = f"the weights of {name} don't have the shapes that its config calls for. {summary(error)}"
+                raise refusal("checkpoint-damaged", message, f"copy the weights again, or {OWN_CONFIG}") from error
             raise
 
     def _out_of_memory_count(self) -> int:
@@ -224,12 +233,16 @@ class Loader:
         """With `links="direct"`, the (source, target) pairs of GPUs between which copies arrive intact."""
         if self.checkpoint.options.links != "direct" or len(self.plan.gpus) < 2:
             return frozenset()
-        notify(Finding("peer-copy", RISK, severity="note"))
+        indices = [gpu.index for gpu in self.plan.gpus]
+        busy = {} if self.checkpoint.options.include_busy else busy_gpus(indices)
+        if len(indices) - len(busy) > 1:
+            notify(Finding("peer-copy", RISK, severity="note"))
         with closing(CheckRunner()) as runner:
-            links = probe_links(runner, permutations((gpu.index for gpu in self.plan.gpus), 2))
+            links = probe_links(runner, permutations(indices, 2), busy)
         if failed := [f"{link.source}->{link.target}: {link.detail}" for link in links if link.status != "ok"]:
             message = "\n".join(["these links didn't pass, so their tensors go through the host:", *failed])
-            notify(Finding("peer-copy", message, "spanwise doctor says more", "warning"))
+            fix = "spanwise doctor says more" + "; --include-busy tests GPUs that are in use" * bool(busy)
+            notify(Finding("peer-copy", message, fix, "warning"))
         return frozenset((link.source, link.target) for link in links if link.status == "ok")
 
     def _packing(self) -> AbstractContextManager[None]:
@@ -238,7 +251,7 @@ class Loader:
             return nullcontext()
 
         def recipe_for(model: Any, tensors: Tensors) -> Recipe:
-            if tensors.keys() == checkpoint.headers.tensors.keys():
+            if _shapes(tensors) == _shapes(checkpoint.headers.tensors):
                 return planned
             return checked_recipe(checkpoint.holding(tensors), model, blocks_by_name(model))
 
@@ -246,11 +259,11 @@ class Loader:
         return divert_weights.applied(checkpoint.model_class, packing.divert, packing.finish)
 
     def _skipping_other_ranks(self) -> AbstractContextManager[None]:
-        def on_other_rank(name: str) -> bool:
-            return place_of(name, self.plan.device_map) == OTHER_RANK
+        skipped = {match.stored_name for match in self.needs.library_tensors if self._is_on_other_rank(match.names[0])}
+        return skip_weights.applied(skipped, self._is_on_other_rank)
 
-        skipped = {match.stored_name for match in self.needs.library_tensors if on_other_rank(match.names[0])}
-        return skip_weights.applied(skipped, on_other_rank)
+    def _is_on_other_rank(self, name: str) -> bool:
+        return place_of(name, self.plan.device_map) == OTHER_RANK
 
 
 @contextmanager
@@ -296,6 +309,10 @@ def _supporting_own_code(options: LoadOptions, model_class: Any) -> AbstractCont
 def _building_with(attention: str, options: LoadOptions) -> AbstractContextManager[None]:
     """Say which attention the model's constructors should choose. A block on the CPU can't use FlashAttention."""
     return scoped_value(requested_attention, "eager" if options.may_use_cpu else attention)
+
+
+def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def _detach_from_files(model: Any) -> None:

@@ -64,7 +64,7 @@ def _check_ties(model: nn.Module, needs: MemoryNeeds) -> Iterator[Finding]:
     planned = dict(needs.model.named_parameters(remove_duplicate=False))
     loaded = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name in planned}
     stored = defaultdict(list)  # transformers unties stored weights that differ, so there may be several
-    for name in loaded.keys() & needs.stored_names:
+    for name in loaded.keys() & {name for match in needs.matches for name in match.names}:
         stored[planned[name]].append(loaded[name])
     if untied := [
         name

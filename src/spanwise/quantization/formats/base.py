@@ -81,6 +81,7 @@ class Format:
 
     title: str
     own_leaves: frozenset[str]  # one that is left over belongs to a variant that has no reader
+    read_settings: frozenset[str] = frozenset()  # of those that describe steps at run time, such as rotations
     # These are for rounding the activations and the KV cache, which stay as they are.
     ignored_leaves = frozenset(
         {"activation_scale", "input_scale", "input_zero_point", "output_scale", "output_zero_point"}

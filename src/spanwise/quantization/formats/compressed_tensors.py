@@ -37,6 +37,7 @@ class CompressedTensors(Format):
     title = "compressed-tensors"
     own_leaves = frozenset({"weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx"})
     ignored_leaves = Format.ignored_leaves | {"weight_shape", "input_global_scale"}
+    read_settings = frozenset({"transform_config"})
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
