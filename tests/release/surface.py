@@ -65,6 +65,16 @@ CHAT = {
     "enable_thinking": False,
     "thinking": {"type": "disabled"},
 }
+ASKED = {"model": "tiny", "messages": CHAT["messages"]}
+OTHER_APIS = {
+    "/v1/responses": {"model": "tiny", "input": "Hi", "instructions": "Be brief.", "max_output_tokens": 2},
+    "/v1/messages": ASKED | {"system": "Be brief.", "max_tokens": 2, "stop_sequences": ["zz"]},
+}
+COUNTING = {
+    "/v1/messages/count_tokens": ASKED,
+    "/tokenize": ASKED,
+    "/detokenize": {"model": "tiny", "tokens": [70]},
+}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _NAMED_BY_THE_MODEL = ("device_map", "top_logprobs", "claims")  # objects whose keys are data
 
@@ -82,6 +92,8 @@ def library():
     yield f"SpanwiseError.findings is a {type(spanwise.SpanwiseError().findings).__name__}"
     with tempfile.TemporaryDirectory() as folder, spanwise.simulate("2xT4") as rig:
         plan = spanwise.plan(tiny.save(folder), gpus="all")
+        with spanwise.Engine(folder, context=64, enforce_eager=True) as engine:
+            yield from _fields("Engine.generate()", list(engine.generate(["Hi"], max_tokens=2, temperature=0)))
     for name in ("peer_copies", "copies", "flash_calls", "live_memory", "peak_memory"):
         yield f"rig.{name} is a {type(getattr(rig, name)).__name__}"
     for label, value in {"Plan": plan, "Plan.gpus[]": plan.gpus[0]}.items():
@@ -124,6 +136,11 @@ def routes():
             for path, own in (("/v1/chat/completions", CHAT), ("/v1/completions", {"prompt": "Hi", "logprobs": 1})):
                 for more in ({}, STREAM, {"temperature": 9}):
                     yield from _reply(server, path, COMPLETION | own | more)
+            for path, own in OTHER_APIS.items():
+                for more in ({}, {"stream": True}):
+                    yield from _reply(server, path, own | {"temperature": 0} | more)
+            for path, own in COUNTING.items():
+                yield from _reply(server, path, own)
             yield from _reply(server, "/api/doctor", {"skip_links": True})
             yield from _reply(server, "/api/explain", {"log": LOG})
             for path in ("/api/models", "/api/machine"):

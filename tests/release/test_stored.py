@@ -1,4 +1,4 @@
-"""What a release wrote opens whole. The files beside these tests were written by commit 919b184."""
+"""What a release wrote opens whole. Each folder beside these tests was written by the commit that names it."""
 
 import json
 import shutil
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import spanwise
@@ -14,11 +15,14 @@ from release.pickled import Stack
 from spanwise.cli import app
 from spanwise.engine.images import decode_image
 from spanwise.engine.saved_chat import load_chat
+from spanwise.utils.versions import TRANSFORMERS_5
 from support.servers import running
 
 pytestmark = pytest.mark.transformers4
 
 RELEASE = Path(__file__).with_name("919b184")
+PACKED = Path(__file__).with_name("0411e12")
+NEEDS_5 = pytest.mark.skipif(not TRANSFORMERS_5, reason="transformers 4.48 lacks its architecture")
 
 
 def stored(name):
@@ -89,3 +93,12 @@ def test_a_model_on_one_gpu_that_was_pickled_whole():
         model = torch.load(RELEASE / "whole.pt", weights_only=False)
         assert torch.equal(model(hidden), Stack()(hidden))
         assert torch.equal(spanwise.place(model, "all")(hidden), Stack()(hidden))
+
+
+@pytest.mark.parametrize("name", ["packed-dense", pytest.param("packed-experts", marks=NEEDS_5)])
+@torch.no_grad()
+def test_a_packed_folder_gives_the_logits_that_it_was_saved_with(name):
+    with spanwise.simulate("2xT4", ["peer-zeros"]):
+        model, _ = spanwise.load(PACKED / name, dtype="float32", enforce_eager=True)
+        logits = model(torch.tensor([[3, 5, 7, 11]])).logits
+    torch.testing.assert_close(logits, load_file(PACKED / "packed-logits.safetensors")[name], rtol=1e-4, atol=1e-4)

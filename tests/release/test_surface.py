@@ -8,7 +8,7 @@ from release import surface
 
 pytestmark = pytest.mark.transformers4
 
-RELEASE = Path(__file__).with_name("919b184")
+RELEASES = [Path(__file__).with_name(commit) for commit in ("919b184", "0411e12")]
 
 
 @pytest.mark.parametrize(
@@ -21,6 +21,8 @@ RELEASE = Path(__file__).with_name("919b184")
     ],
 )
 def test_nothing_that_was_released_is_gone(part):
-    released = set((RELEASE / f"{part.__name__}.txt").read_text().splitlines())
-    assert released
-    assert sorted(released - set(part())) == []
+    present = set(part())
+    for release in RELEASES:
+        released = set((release / f"{part.__name__}.txt").read_text().splitlines())
+        assert released
+        assert sorted(released - present) == []

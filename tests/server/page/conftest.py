@@ -13,9 +13,15 @@ def browser():
 
 
 @pytest.fixture
-def locked_page(browser, offline_server):
-    """A tab with nothing stored. An uncaught error, a dialog or a request to another host fails the test."""
-    context = browser.new_context(viewport=DESKTOP, permissions=["clipboard-read", "clipboard-write"])
+def storage_state():
+    """What the browser has kept before the test: nothing."""
+
+
+@pytest.fixture
+def locked_page(browser, offline_server, storage_state):
+    """A new tab. An uncaught error, a dialog or a request to another host fails the test."""
+    clipboard = ["clipboard-read", "clipboard-write"]
+    context = browser.new_context(viewport=DESKTOP, permissions=clipboard, storage_state=storage_state)
     context.set_default_timeout(60_000)
     context.add_init_script("if (location.host) sessionStorage['spanwise-chosen'] ??= 'tiny-llama'")  # quick to plan
     surprises, own = [], (offline_server.url, "data:", "blob:")
