@@ -1,6 +1,5 @@
 """Runs a checkpoint as a pipeline whose ranks are threads."""
 
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from spanwise.config import LoadOptions
 from spanwise.distributed.cache_check import check_cache_across_stages
 from spanwise.distributed.executor import PipelineExecutor
+from spanwise.distributed.serialization import pack, unpack
 from spanwise.distributed.stage import Stage
 from spanwise.engine.failures import failure_of
 from spanwise.engine.speculation.setup import Speculation
@@ -40,9 +40,9 @@ class InStages(TinyEngine):
     @torch.inference_mode()
     def _run_followers(self, microbatch):
         for stage in self.stages:
-            microbatch = pickle.loads(pickle.dumps(microbatch))
+            microbatch = unpack(pack(microbatch))
             try:
                 stage.serve(microbatch)
             except Exception as error:
                 microbatch.failure = failure_of(error, debug=False).findings
-        self.executor.on_returned(microbatch)
+        self.executor.on_returned(unpack(pack(microbatch)))

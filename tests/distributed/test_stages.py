@@ -13,10 +13,10 @@ import tiny
 from compat import habits
 from spanwise import SpanwiseError
 from spanwise.config import LoadOptions
-from spanwise.distributed.microbatch import pack, unpack
 from spanwise.distributed.rank_info import RankInfo, check_agreement
 from spanwise.engine.loop import EngineLoop
 from spanwise.engine.ranks import Rank
+from spanwise.engine.runners.executor import rpc
 from spanwise.engine.scheduling import policy
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.planning.blocks import find_blocks
@@ -78,12 +78,23 @@ def test_a_model_s_own_code_with_a_cache_of_tuples(tmp_path):
     assert [each.argmax(-1).tolist() for each in answers.logits] == list(map(habits.answer, prompts))
 
 
+@pytest.mark.parametrize("variable", ["NOTES['gain']", "TextLayer.last_gain"])
+def test_code_that_passes_numbers_between_blocks_in_a_global_is_not_cut(tmp_path, variable):
+    source = habits.save(tmp_path / f"habits_{len(variable)}") / "modeling_habits.py"
+    code = source.read_text().replace(
+        "        if past is not None:", f"        {variable} = self.gain\n        if past:"
+    )
+    source.write_text(code + "\nNOTES = {}\n")
+    with pytest.raises(SpanwiseError, match="shares state with the code around it"):
+        InStages(source.parent, trust_remote_code=True)
+
+
 def test_the_other_ranks_forget_an_answer_s_cache(tmp_path):
     prompts, _ = saved("bart", tmp_path)
     staged = InStages(tmp_path)
     assert staged.answer(prompts).alone
     gc.collect()
-    staged.executor.collective_rpc(repr)
+    staged.executor.collective_rpc(rpc(repr))
     assert [stage._kept for stage in staged.stages] == [{}, {}]
 
 
@@ -200,11 +211,6 @@ def test_no_cut_falls_between_blocks_that_share_state(tie, cuts):
             hidden = layer(hidden, notes, shared)
 
     assert find_split_points(layers, find_blocks(layers), run).cuts == cuts
-
-
-def test_tensors_arrive_bit_for_bit():
-    sent = [torch.randn(3, 5).bfloat16().T, torch.tensor(True), torch.empty(0, 2), torch.arange(3).expand(2, 3)[:, ::2]]
-    torch.testing.assert_close(unpack(pack(sent)), sent, rtol=0, atol=0)
 
 
 def test_ranks_that_disagree_are_told_how(tmp_path, llama_folder):

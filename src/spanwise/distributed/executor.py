@@ -20,17 +20,9 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from spanwise.distributed.deferred_tensor import DeferredTensor
-from spanwise.distributed.microbatch import (
-    BlockCall,
-    CallList,
-    Microbatch,
-    ResultRef,
-    TensorSpec,
-    map_arguments,
-    pack,
-    unpack,
-)
+from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
 from spanwise.distributed.remote_cache import RemoteCaches
+from spanwise.distributed.serialization import pack, unpack
 from spanwise.engine.cache.views import current_view
 from spanwise.engine.graphs.recorder import Uncapturable, between_graphs, current_recorder
 from spanwise.engine.runners.executor import Executor, Result
@@ -96,11 +88,11 @@ class PipelineExecutor(Executor):
         paused.wait()
         return finish
 
-    def collective_rpc(self, rpc: Callable[..., Result], *args: Any) -> list[Result]:
-        returned = self._send_microbatch(self._take_calls(set(), (rpc, *args))).result()
+    def collective_rpc(self, function: Callable[..., Result], *args: Any) -> list[Result]:
+        returned = self._send_microbatch(self._take_calls(set(), (function, *args))).result()
         if returned.failure:
             raise SpanwiseError(*returned.failure)
-        return [rpc(self.plan, *args), *returned.rpc_results]
+        return [function(self.plan, *args), *returned.rpc_results]
 
     def on_returned(self, microbatch: Microbatch) -> None:
         self._in_flight.popleft().set_result(microbatch)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from spanwise.checkpoint.fingerprint import ModelFiles
 from spanwise.distributed.joining import Assignment, join
 from spanwise.distributed.microbatch import Microbatch
 from spanwise.distributed.rank_info import attributed_to, name_of
@@ -15,7 +16,7 @@ from spanwise.distributed.stage import Stage
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import reporting_progress
-from spanwise.engine.events import Failed, ModelInfo
+from spanwise.engine.events import Crash, Failed, ModelInfo
 from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.findings import Finding
 from spanwise.quantization.layers.fast_paths import kernels_in_use
@@ -29,11 +30,13 @@ class Follower:
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         assert config.rank
         self._config, self._notify, self._number = config, notify, config.rank.number
-        self._checkpoint, ranks = join(config, notify)
+        self._files = ModelFiles(config.model, config.options)
+        self._checkpoint, meeting = join(config, notify)
+        ranks = meeting.ranks
         self._name, self._next = name_of(self._number, ranks), (self._number + 1) % len(ranks)
         self._inbox: queue.SimpleQueue[Assignment | Microbatch] = queue.SimpleQueue()
         peers = {number: name_of(number, ranks) for number in (0, self._number - 1, self._next)}
-        self._transport = Transport(peers, self._deliver, lambda finding: self._end((finding,)))
+        self._transport = Transport(peers, meeting.key, self._deliver, lambda finding: self._end((finding,)))
 
     def run(self) -> None:
         try:
@@ -43,7 +46,8 @@ class Follower:
                     self._serve(stage, self._inbox.get(timeout=1))
                 self._notify(None)
         except Exception as error:
-            self._end(attributed_to(failure_of(error, self._config.debug).findings, self._name))
+            failure = failure_of(error, self._config.debug)
+            self._end(attributed_to(failure.findings, self._name), failure.crash)
 
     def _load(self) -> Stage:
         assignment = self._inbox.get()
@@ -52,6 +56,7 @@ class Follower:
         loader = Loader.for_plan(self._checkpoint, assignment.machine, plan)
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify)
+            self._files.check_unchanged(self._checkpoint)
             stage = Stage(model, plan)
         for note in stage.cpu_products.notes:
             self._notify(note)
@@ -80,8 +85,8 @@ class Follower:
         else:
             self._inbox.put(message)
 
-    def _end(self, findings: tuple[Finding, ...]) -> None:
+    def _end(self, findings: tuple[Finding, ...], crash: Crash | None = None) -> None:
         """Report a failure to rank 0 and to this rank's client, which then ends the process."""
         self._transport.send(0, Failed(findings, lost=True))
         time.sleep(_GRACE)
-        self._notify(Failed(findings, lost=True))
+        self._notify(Failed(findings, lost=True, crash=crash))

@@ -10,7 +10,7 @@ import torch
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.tasks import require_generation
 from spanwise.distributed.rank_info import RankInfo, check_agreement
-from spanwise.distributed.rendezvous import connect, rendezvous
+from spanwise.distributed.rendezvous import Meeting, connect, rendezvous
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Progress
 from spanwise.findings import findings_of
@@ -27,7 +27,7 @@ class Assignment:
     machine: Sequence[Gpu]
 
 
-def join(config: EngineConfig, notify: Callable[[Any], None]) -> tuple[Checkpoint, list[RankInfo]]:
+def join(config: EngineConfig, notify: Callable[[Any], None]) -> tuple[Checkpoint, Meeting]:
     """Return once all the ranks agree and are connected. A rank that can't take part still joins, to say why."""
     assert config.rank
     if "OMP_NUM_THREADS" not in os.environ:
@@ -40,7 +40,7 @@ def join(config: EngineConfig, notify: Callable[[Any], None]) -> tuple[Checkpoin
     except Exception as error:
         info = RankInfo(errors=findings_of(error))
     notify(Progress("meeting"))
-    store, ranks = rendezvous(config.rank, info, config.restarted, notify)
-    check_agreement(ranks)
-    connect(store, config.rank)
-    return checkpoint, ranks
+    meeting = rendezvous(config.rank, info, config.restarted, notify)
+    check_agreement(meeting.ranks)
+    connect(meeting, config.rank)
+    return checkpoint, meeting

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from spanwise.distributed.secret import new_secret, shared_secret
 from spanwise.engine.client import EngineClient
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.ranks import Rank
@@ -14,6 +15,7 @@ from spanwise.findings import Finding
 
 
 def as_rank(config: EngineConfig, rank: Rank) -> EngineConfig:
+    rank = replace(rank, secret=rank.secret or shared_secret())
     return replace(config, rank=rank, worker=f"{__package__}.worker:main")
 
 
@@ -24,9 +26,9 @@ def running_engine(config: EngineConfig, stages: int, notify: Callable[[Finding]
         followers: list[EngineConfig] = []
         if stages > 1:
             store = str(Path(stack.enter_context(TemporaryDirectory(prefix="spanwise-")), "store"))
-            config, *followers = (
-                as_rank(config, Rank(number, stages, number, stages, store)) for number in range(stages)
-            )
+            secret = new_secret()
+            ranks = [Rank(number, stages, number, stages, store, secret=secret) for number in range(stages)]
+            config, *followers = (as_rank(config, rank) for rank in ranks)
         leader = EngineClient(config, notify)
         for each in followers:
             follower = stack.enter_context(closing(EngineClient(replace(each, only_local_findings=True), notify)))

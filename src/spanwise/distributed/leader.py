@@ -24,11 +24,14 @@ _REFUSAL_GRACE = 1.0  # seconds for a refusal to reach the other ranks before th
 class Leader(EngineCore):
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         super().__init__(config, notify)
-        self._checkpoint, self._ranks = join(config, self._notify)
+        self._checkpoint, meeting = join(config, self._notify)
+        self._ranks = meeting.ranks
         self._followers = range(1, len(self._ranks))
         self._loaded: queue.SimpleQueue[int] = queue.SimpleQueue()  # the numbers of the ranks that have
         peers = {number: name_of(number, self._ranks) for number in self._followers}
-        self._transport = Transport(peers, self._deliver, lambda finding: self._deliver(Failed((finding,), lost=True)))
+        self._transport = Transport(
+            peers, meeting.key, self._deliver, lambda finding: self._deliver(Failed((finding,), lost=True))
+        )
 
     def _plan(self) -> Loader:
         """Send each rank its part of the plan, or the refusal. Returns the loader of rank 0's part."""

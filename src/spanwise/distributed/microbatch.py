@@ -1,15 +1,13 @@
-"""The message that goes from rank 0 through every other rank and back, and how its tensors are serialized."""
+"""The message that goes from rank 0 through every other rank and back."""
 
-import io
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from spanwise.distributed.serialization import pack
 from spanwise.engine.cache.views import CacheView
 from spanwise.findings import Finding
 from spanwise.utils.nested import map_leaves
@@ -60,7 +58,7 @@ class CallList:
 class Microbatch:
     call_list: bytes  # each rank unpacks its own copy
     released: list[int]  # results and KV caches that rank 0 has dropped
-    values: bytes = pickle.dumps({})  # by number, the results that are on their way
+    values: bytes = pack({})  # by number, the results that are on their way
     rpc_results: list[Any] = field(default_factory=list)
     failure: tuple[Finding, ...] = ()
 
@@ -68,50 +66,3 @@ class Microbatch:
 def map_arguments(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
     """`map_leaves`, but not into a `UserDict`: blocks share keys and values through one, so it stays with its rank."""
     return map_leaves(value, change, kind, within=(tuple, list, dict))
-
-
-def pack(value: Any, placeholder_for: Callable[[Any], Any] = lambda _: None) -> bytes:
-    """Pickle a value, with its tensors bit for bit. An object that has a placeholder is sent as that."""
-    packer = _Packer(file := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    packer.placeholder_for = placeholder_for
-    packer.dump(value)
-    return file.getvalue()
-
-
-def unpack(data: bytes, find_remote_cache: Callable[..., Any] | None = None) -> Any:
-    """Unpickle a value, with its tensors on the CPU. `find_remote_cache` turns each placeholder into a cache."""
-    unpacker = _Unpacker(io.BytesIO(data))
-    unpacker.find_remote_cache = find_remote_cache
-    return unpacker.load()
-
-
-class _Packer(pickle.Pickler):
-    placeholder_for: Callable[[Any], Any]
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            raw = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
-            return _tensor, (raw, tuple(value.shape), value.dtype)
-        remote = self.placeholder_for(value)
-        return NotImplemented if remote is None else (_remote_cache, remote)
-
-
-class _Unpacker(pickle.Unpickler):
-    find_remote_cache: Callable[..., Any] | None
-
-    def find_class(self, module: str, name: str) -> Any:
-        return (
-            self.find_remote_cache
-            if (module, name) == (__name__, _remote_cache.__name__)
-            else super().find_class(module, name)
-        )
-
-
-def _tensor(raw: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = raw
-    return tensor
-
-
-def _remote_cache() -> None:
-    """Only a name in a pickle: `unpack` substitutes `find_remote_cache` for it."""

@@ -7,10 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
 from transformers import Cache, DynamicCache
 
-from spanwise.distributed.microbatch import pack
+from spanwise.distributed.serialization import Placeholder, pack
 from spanwise.engine.cache.kv_cache import KVCache
 from spanwise.engine.cache.views import CacheView
 from spanwise.findings import refusal
@@ -31,15 +30,13 @@ class RemoteCaches:
         self._local_layers, self._numbers, self._release = local_layers, numbers, release
         self._known: dict[int, _RemoteCache] = {}
 
-    def placeholder_for(self, value: Any) -> tuple[int, bytes] | None:
+    def placeholder_for(self, value: Any) -> Placeholder | None:
         """What is sent in place of a cache: its number, and an empty copy to start from. None for any other value."""
         if isinstance(value, CacheView):  # which is sent as its metadata
             return None
         if isinstance(value, KVCache | Cache | UserDict):
             remote = self._remote_cache(value)
             return remote.number, remote.empty
-        if isinstance(value, nn.Module):
-            raise refusal("split-block", f"its blocks are given a module, {type(value).__name__}")
         return None
 
     def note_use(self, cache: Cache, layer: int) -> None:

@@ -7,16 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from spanwise.distributed.microbatch import (
-    BlockCall,
-    CallList,
-    Microbatch,
-    ResultRef,
-    TensorSpec,
-    map_arguments,
-    pack,
-    unpack,
-)
+from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
+from spanwise.distributed.serialization import pack, unpack
 from spanwise.engine.cache.views import CacheView, current_view, view_of
 from spanwise.engine.graphs.pool import GraphPool
 from spanwise.engine.graphs.steps import StepProgram, record_step

@@ -1,7 +1,7 @@
 """A process's place in a pipeline. Nothing here imports torch."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from spanwise.findings import refusal
 
@@ -16,6 +16,11 @@ class Rank:
     local_count: int
     store: str | tuple[str, int]  # where the ranks meet: a file, or a host and a port
     store_is_torchruns: bool = False  # otherwise rank 0's worker keeps it
+    secret: str = field(default="", repr=False)  # which every rank must prove that it has
+
+    @property
+    def spans_machines(self) -> bool:
+        return self.local_count < self.count
 
     @classmethod
     def from_torchrun(cls) -> "Rank | None":

@@ -2,11 +2,12 @@
 
 Only a block's arguments and results cross such a split. Blocks that share tensors in any other way (a weight, a dict
 that they write to, another layer's KV cache) are tied, and stay in one process. A block that is tied to the non-block
-code stays on rank 0.
+code stays on rank 0. So do all the blocks of code that keeps changing its module's or its classes' variables.
 """
 
+import sys
 from collections import UserDict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from spanwise.compat.own_code import is_own_code
 from spanwise.hardware.attention import AMPERE
 from spanwise.planning.blocks import Block, named_tensors, place_of
 from spanwise.planning.tracing.allocations import AllocationTrace
@@ -25,6 +27,7 @@ from spanwise.utils.scoped import patched
 from spanwise.utils.torch_internals import READS_NO_VALUES
 
 Owner = int | None  # a block's index, or None for the non-block code
+_Plain: Any = int | float | str
 _MAX_OPS = 400_000
 _NO_USE = READS_NO_VALUES | {"__get__", "untyped_storage"}
 
@@ -70,6 +73,14 @@ def kind_of_layer(layer: Any) -> tuple[Any, ...]:
     return () if type(layer).__name__ == "DummyLayer" else (type(layer), getattr(layer, "sliding_window", None))
 
 
+def _own_namespaces(blocks: Sequence[Block]) -> list[Mapping[str, Any]]:
+    """The variables of the modules that define a model's own layers, and of the classes in them."""
+    names = {type(part).__module__ for block in blocks for part in block.module.modules() if is_own_code(type(part))}
+    modules = [vars(sys.modules[name]) for name in names & sys.modules.keys()]
+    classes = [each for module in modules for each in module.values() if isinstance(each, type)]
+    return [*modules, *(vars(each) for each in classes if each.__module__ in names)]
+
+
 class _SharingDetector(TorchFunctionMode):
     """Records which blocks use each other's tensors. It goes by storage, so a view counts as its base."""
 
@@ -88,12 +99,16 @@ class _SharingDetector(TorchFunctionMode):
         self._returned: set[Any] = set()
         self._inputs: list[tuple[torch.Tensor, int]] = []  # the latest block's inputs, with their versions
         self._containers: list[tuple[Any, list[torch.Tensor]]] = []  # its mutable ones, with what it left in them
+        self._namespaces = _own_namespaces(blocks)
+        self._variables: list[Any] = []
+        self._has_run: set[int] = set()
 
     def call(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.trace.block is not None:
             return forward(*args, **kwargs)
         if self.latest == index - 1:
             self._check_inputs()
+        self._check_variables(index)
         inputs = list(leaves((*args, *kwargs.values())))
         self._inputs = [(tensor, tensor._version) for tensor in inputs]
         self._given = {tensor.untyped_storage() for tensor in inputs}
@@ -107,6 +122,14 @@ class _SharingDetector(TorchFunctionMode):
         self._containers = [(container, list(leaves(container))) for container in mutable]
         self._check_inputs()
         return result
+
+    def _check_variables(self, index: int) -> None:
+        """Any block may read them. A change before a block's first run is taken for lazy set-up."""
+        values = [value for namespace in self._namespaces for name, value in namespace.items() if name[:2] != "__"]
+        before, self._variables = self._variables, list(leaves(values, _Plain))
+        if index in self._has_run and self._variables != before:
+            self.ties.add((None, max(self._has_run)))
+        self._has_run.add(index)
 
     def _check_inputs(self) -> None:
         """Tie a block to rank 0 if its inputs have changed: another process would get copies of them, taken later."""
