@@ -4,19 +4,24 @@ A broken CUDA context can't be repaired and a hung copy can't be interrupted, so
 the GPUs only through a child. Messages are pickled over the child's standard input and output.
 """
 
+import ctypes
 import os
 import pickle
 import queue
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE
 from typing import IO, Any
 
 _ENTRY_POINT = Path(__file__).parents[1] / "child" / "__main__.py"
 _CLOSED = object()
+_PR_SET_PDEATHSIG = 1
 
 
 class Channel:
@@ -62,24 +67,28 @@ class ChildProcess(Channel):
     """Runs `function(channel, *args)`, named as "module:function", in a new process that dies with this one."""
 
     def __init__(self, function: str, *args: Any, stderr: int | None = None) -> None:
-        self._process = subprocess.Popen(
-            [sys.executable, _ENTRY_POINT, function],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=stderr,
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
+        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        started: Future[subprocess.Popen[bytes]] = Future()
+        threading.Thread(target=self._keep, args=(function, stderr, started), daemon=True).start()
+        self._process = started.result()
         assert self._process.stdin and self._process.stdout
         super().__init__(self._process.stdout, self._process.stdin)
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        threading.Thread(target=self._write_all, daemon=True).start()
         self.send(args)
 
     def send(self, message: Any) -> None:
         """Queue a message. This never blocks, even if the child has hung and doesn't read."""
         self._outbox.put(pickle.dumps(message))
 
-    def _write_all(self) -> None:
+    def _keep(self, function: str, stderr: int | None, started: Future[subprocess.Popen[bytes]]) -> None:
+        """Start the child, and write to it until `stop`. Linux kills it when the thread that started it ends."""
+        command = [sys.executable, str(_ENTRY_POINT), function]
+        try:  # in a session of its own, since Ctrl-C is for the parent to handle
+            started.set_result(
+                subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=stderr, start_new_session=True)
+            )
+        except OSError as error:
+            started.set_exception(error)
+            return
         for data in iter(self._outbox.get, None):
             self._write(data)
         with suppress(OSError):
@@ -97,6 +106,8 @@ class ChildProcess(Channel):
 
 def parent_channel() -> Channel:
     """In a child: take over standard input and output, and exit the moment that the parent closes them."""
+    if sys.platform == "linux":  # a child that is stopped, or stuck with the GIL, wouldn't notice that
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # whatever a library prints must not end up in the channel
