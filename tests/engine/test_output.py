@@ -271,3 +271,57 @@ def test_a_response_template_whose_closing_has_an_optional_end():
     tokenizer.response_template = {"start_anchor": "assistant\n", "fields": {"tool_calls": calls, "content": {}}}
     answer = Answering(tokenizer).given("<do>tide(port='1'), tide()</do>", tools=TOOLS)
     assert (answer.text, answer.calls) == ("", [("tide", {"port": "1"}), ("tide", {})])
+    assert Answering(tokenizer).given("<do>tide(port='f(x)')</do>", tools=TOOLS).calls == [("tide", {"port": "f(x)"})]
+
+
+TAGGED = [name for name in KINDS if CALL_FORMATS[name].argument]
+
+
+def written_calls(kind, *arguments):
+    calls = [{"function": {"name": "tide", "arguments": json.dumps(each)}} for each in arguments]
+    written = model(kind).rendered(message_for(kind)[0] | {"content": "", "tool_calls": calls}, tools=TOOLS)
+    return written.replace("\N{ZERO WIDTH SPACE}", "")
+
+
+def tags_of(kind):
+    spelling = CALL_FORMATS[kind]
+    head, _, tail = spelling.argument.replace("IS_TEXT", "true").partition("VALUE")
+    opening, _, closing = spelling.call.partition("ARGUMENTS")
+    return opening.replace("NAME", "tide"), head.replace("KEY", "days"), tail, closing
+
+
+@pytest.mark.parametrize("kind", TAGGED)
+def test_a_value_may_spell_closing_tags(kind):
+    opening, head, tail, closing = tags_of(kind)
+    for value in [
+        f"End it with {tail.strip()} and go on.",
+        f'<list>\n  <parameter name="port">80{tail}</list>',
+        f"80{tail.rstrip()}",
+        f"Close with {closing.strip()} and wait.",
+        f"Close with{tail}{closing}\nand wait.",
+        f"Like this:\n{opening}{head}1{tail}{closing}\nThat is all.",
+    ]:
+        arguments = [{"port": value, "code": value}, {"code": value}] if opening not in value else [{"port": value}]
+        answer = model(kind).given(written_calls(kind, *arguments), tools=TOOLS, separate_reasoning=True)
+        assert (answer.calls, answer.text) == ([("tide", each) for each in arguments], "")
+
+
+@pytest.mark.parametrize("kind", TAGGED)
+def test_a_call_that_can_be_read_in_two_ways_is_text(kind):
+    opening, head, tail, closing = tags_of(kind)
+    example = f"{opening}{head}1{tail}{closing}"
+    for written in [
+        written_calls(kind, {"port": f"First\n{example}\nthen\n{example}\nand so on."}),
+        written_calls(kind, {"port": f"a{tail}{head.replace('days', 'port')}b"}),
+        written_calls(kind, {"port": "Brest", "days": 2}).replace(f"Brest{tail}", "Brest\n"),
+        written_calls(kind, {"port": f"a{tail.strip()} Brest"}).replace(f"Brest{tail}", "Brest\n"),
+    ]:
+        answer = model(kind).given(written, tools=TOOLS, separate_reasoning=True)
+        assert answer.calls == []
+        assert written[written.index(opening) : written.rindex(closing.strip())] in answer.text
+
+
+def test_an_enforced_value_may_spell_a_closing_tag_within_a_line():
+    arguments = {"port": "a </parameter>\n<parameter=days> b </function> c", "days": 2}
+    answer = model("Qwen's XML").given(written_calls("Qwen's XML", arguments), tools=TOOLS, tool_choice="required")
+    assert (answer.calls, answer.text) == ([("tide", arguments)], "")

@@ -67,7 +67,7 @@ def _tagged(lark: Lark, tool: Tool, calls: CallFormat) -> str:
     schema, (head, _, tail) = arguments_of(tool), calls.argument.partition("VALUE")
     required = schema.get("required", ())
     keys = dict.fromkeys([*schema.get("properties", ()), *required])
-    text = f"{lark.until(tail.strip())} {lark.literal(tail[len(tail.rstrip()) :])}"
+    text = f"{lark.until(tail.rstrip())} {lark.literal(tail[len(tail.rstrip()) :])}"
     if tool.strict and (unknown := schema.keys() - OBJECT_KEYWORDS):
         raise ValueError(f"{min(unknown)} can't be enforced at the top of a tool's parameters, in this model's format")
     if not keys and not tool.strict and schema.get("additionalProperties") is not False:

@@ -62,7 +62,7 @@ def _occurs(reasoning: ReasoningFormat, text: str) -> bool:
 
 def _spells(calls: CallFormat, sample: str) -> bool:
     opens = any(match["name"] == "NAME" for match in regex.finditer(calls.opening_pattern, sample))
-    has_argument = not calls.argument or regex.search(calls.argument_pattern, sample)
+    has_argument = not calls.argument or regex.search(calls.argument_pattern(), sample)
     return opens and bool(has_argument) and "".join(calls.before.split()) in "".join(sample.split())
 
 

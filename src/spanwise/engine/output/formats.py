@@ -11,6 +11,7 @@ import regex
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # as messages and response templates name it
 SPACE = r"\s{0,8}"  # around a marker. Without a bound, an answer that loops on whitespace would take cubic time
+ANY_VALUE = "(?P<value>.*?)"
 _NAME = r'(?P<name>[^\s<>"\[\]{}]+)'
 
 
@@ -73,14 +74,14 @@ class CallFormat:
     def opening_pattern(self) -> str:
         return self.other_opening or _pattern(self.call.partition("ARGUMENTS")[0]).replace("NAME", _NAME)
 
-    @property
-    def argument_pattern(self) -> str:
+    def argument_pattern(self, is_enforced: bool = False) -> str:
+        """Unless a grammar enforces them, the line breaks around a value may be missing."""
         head, _, tail = self.argument.partition("VALUE")
-        line_break = r"\n?" if head.endswith("\n") else ""
+        line_break = (r"\n" if is_enforced else r"\n?") if head.endswith("\n") else ""
         key = _pattern(head).replace("KEY", r'(?P<key>[^\n<>"]+)').replace("IS_TEXT", r"\w+")
-        return f"{key}{line_break}(?P<value>.*?){line_break}{_pattern(tail)}"
+        return f"{key}{line_break}{ANY_VALUE}{line_break}{_pattern(tail)}"
 
-    def response_template(self) -> dict[str, Any]:
+    def response_template(self, is_enforced: bool = False) -> dict[str, Any]:
         """For transformers' parser."""
         calls: dict[str, Any] = {
             "open_pattern": self.opening_pattern,
@@ -89,7 +90,7 @@ class CallFormat:
             "transform": {"name": "{name}", "arguments": "{content}"},
         }
         if self.argument:
-            calls |= {"content": "xml-inline", "content_args": {"tag_pattern": self.argument_pattern}}
+            calls |= {"content": "xml-inline", "content_args": {"tag_pattern": self.argument_pattern(is_enforced)}}
         if self.string_quote:
             calls["content_args"] = {"unquoted_keys": True, "string_delims": [[self.string_quote] * 2]}
         fields = {"tool_calls": calls, "content": {}}

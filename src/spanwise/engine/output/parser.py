@@ -44,7 +44,7 @@ class OutputParser:
                 fields = {name: field for name, field in shipped["fields"].items() if name not in REASONING_FIELDS}
                 self._stages.append(TemplateParser(shipped | {"fields": fields}, "", spec))
             elif model.calls.answer or (tools and not model.calls.is_json):
-                self._stages.append(TemplateParser(model.calls.response_template(), "", spec))
+                self._stages.append(TemplateParser(model.calls.response_template(spec.is_constrained), "", spec))
         if tools and (model.calls.is_json or not spec.is_constrained):
             self._stages.append(JsonCallParser(tools, model.calls if spec.is_constrained else None))
 

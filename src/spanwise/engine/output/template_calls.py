@@ -4,7 +4,7 @@ That parser raises at a malformed call, and forgets its text. So it only cuts th
 call is parsed by itself.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import regex
@@ -13,6 +13,7 @@ from spanwise.engine.events import TokenDelta
 from spanwise.engine.output.calls import calls_in
 from spanwise.engine.output.formats import REASONING_FIELDS, SPACE
 from spanwise.engine.output.parameters import Parameter
+from spanwise.engine.output.tagged_calls import TaggedCalls
 from spanwise.engine.request import OutputSpec
 from spanwise.findings import summary
 
@@ -24,6 +25,7 @@ except ImportError:
 _TYPED_CONTENT = ("json", "python-call-list")  # the other parsers give each argument as it was written
 # The parser takes a match before its optional end has arrived, unless more text would change what it has captured.
 _LOOK_AHEAD = "(?=(?P<_ahead>.{0,32}))"
+_LONGEST_OPENING = 256
 
 
 def problem_with(template: dict[str, Any]) -> str | None:
@@ -41,25 +43,71 @@ def problem_with(template: dict[str, Any]) -> str | None:
 class TemplateParser:
     def __init__(self, template: dict[str, Any], prompt: str, spec: OutputSpec) -> None:
         self._template, self._spec, self._tools = template, spec, {tool.name: tool for tool in spec.tools}
-        regions = {name: _region(name, field) for name, field in template["fields"].items()}
-        self._parser = ResponseParser(template | {"fields": regions, "defaults": {}}, prompt)
+        self._field = _without_guessing(template["fields"].get("tool_calls", {})) | {"repeats": True}
+        self._tagged = _tagged_calls(self._field)
+        if self._tagged:  # which finds the call's end, so the field has no closing of its own
+            self._field = {key: value for key, value in self._field.items() if not key.startswith("close")}
+            self._field["content_args"] = self._field["content_args"] | {"tag_pattern": self._tagged.argument.pattern}
+        self._is_only_text = False  # after an ambiguous call, whose value the rest may belong to
+        self._restart(prompt)
 
     def feed(self, text: str, is_last: bool) -> Iterator[TokenDelta]:
+        while text or is_last:
+            if self._is_only_text:
+                yield TokenDelta(text)
+                return
+            self._unread += text
+            if self._opening is None:
+                yield from self._cut(text, is_last)
+            if self._opening is None or (rest := (yield from self._end_call(len(text), is_last))) is None:
+                return
+            text = rest
+
+    def _restart(self, prompt: str = "") -> None:
+        regions = {name: _region(name, field) for name, field in self._template["fields"].items()}
+        self._parser = ResponseParser(self._template | {"fields": regions, "defaults": {}}, prompt)
+        self._unread = ""  # what has been fed, and hasn't gone out
+        self._opening: str | None = None  # of a tagged call with which that begins, and whose end isn't known yet
+
+    def _cut(self, text: str, is_last: bool) -> Iterator[TokenDelta]:
         for event in self._parser.feed(text) + (self._parser.finalize()[1] if is_last else []):
             match event:
                 case {"field": "tool_calls", "value": [opening, body, closing]}:
-                    yield from self._calls(opening, body, closing) or [TokenDelta(opening + body + closing)]
+                    self._skip(whole if (whole := opening + body + closing) in self._unread else closing)
+                    if self._tagged and closing:
+                        self._opening, self._unread = opening, whole + self._unread
+                        return
+                    yield from self._calls(whole, bool(closing)) or [TokenDelta(whole)]
                 case {"field": name, "text": chunk} if name not in ("tool_calls", "markup"):
+                    self._skip(chunk)
                     yield TokenDelta(reasoning=chunk) if name in REASONING_FIELDS else TokenDelta(chunk)
 
-    def _calls(self, opening: str, body: str, closing: str) -> list[TokenDelta]:
-        field = _without_guessing(self._template["fields"]["tool_calls"]) | {"repeats": True}
-        is_typed = field.get("content") in _TYPED_CONTENT
-        if not is_typed and (not closing or _has_broken_tag(body, field)):
+    def _skip(self, piece: str) -> None:
+        if piece and piece in self._unread:
+            self._unread = self._unread.partition(piece)[2]
+
+    def _end_call(self, added: int, is_last: bool) -> Generator[TokenDelta, None, str | None]:
+        """Send the tagged call out, and return the text after it. None if its end isn't known yet."""
+        tagged, held, opening = self._tagged, self._unread, self._opening
+        assert tagged and opening is not None
+        if not (is_last or tagged.opening.search(held, max(len(held) - added - _LONGEST_OPENING, len(opening)))):
+            return None
+        if (extent := tagged.extent(held, len(opening), is_last)) is None and not is_last:
+            return None
+        self._restart()
+        if extent is None or (tagged.is_ambiguous(extent.body) and not self._spec.is_constrained):
+            self._is_only_text = True
+            return held
+        yield from self._calls(opening + extent.body) or [TokenDelta(held[: extent.end])]
+        return held[extent.end :]
+
+    def _calls(self, text: str, is_closed: bool = True) -> list[TokenDelta]:
+        is_typed = self._field.get("content") in _TYPED_CONTENT
+        if not (is_typed or is_closed):
             return []  # it would seem whole without its last arguments
-        template = self._template | {"fields": {"tool_calls": field}, "defaults": {}}
+        template = self._template | {"fields": {"tool_calls": self._field}, "defaults": {}}
         try:
-            [value] = parse_response(opening + body + closing, template, prefix="")["tool_calls"]
+            [value] = parse_response(text, template, prefix="")["tool_calls"]
             calls = [each.get("function", each) for each in (value if isinstance(value, list) else [value])]
             return calls_in(calls if is_typed else [*map(self._with_types, calls)], self._tools)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -83,9 +131,10 @@ def _without_guessing(field: dict[str, Any]) -> dict[str, Any]:
     return field
 
 
-def _has_broken_tag(body: str, field: dict[str, Any]) -> bool:
-    tag = field.get("content_args", {}).get("tag_pattern")
-    return bool(tag) and bool(regex.search(r"<[^/]", regex.sub(tag, "", body, flags=regex.DOTALL)))
+def _tagged_calls(field: dict[str, Any]) -> TaggedCalls | None:
+    opening, closing = marker_of(field, "open"), marker_of(field, "close")
+    argument = field.get("content_args", {}).get("tag_pattern")
+    return TaggedCalls(opening, closing, argument) if opening and closing and argument else None
 
 
 def _region(name: str, field: dict[str, Any]) -> dict[str, Any]:
