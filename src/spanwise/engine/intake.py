@@ -87,7 +87,8 @@ class Intake:
         self._queued.set()
 
     def _tokenized(self, request: Request) -> Tokenized:
-        tokens = self._input_processor.process(request, served_context=None).inputs["input_ids"][0].tolist()
+        served_context = self._loop.served_context if request.drops_old_turns else None
+        tokens = self._input_processor.process(request, served_context).inputs["input_ids"][0].tolist()
         decode = partial(self._input_processor.tokenizer.decode, clean_up_tokenization_spaces=False)
         return Tokenized(tokens, decode(tokens) if isinstance(request.prompt, list) else "")
 
@@ -97,7 +98,7 @@ class Intake:
     def _prompt_of(self, request: Request) -> Prompt | Failed:
         """The choices of one request come in a row, and share their prompt: its pictures can take hundreds of MiB."""
         key = replace(request, sampling=SamplingParams(request.sampling.max_new_tokens))
-        if (last := self._last_input) and last[0] == key:
+        if (last := self._last_input) and last[0] == key and _as_written(last[0]) == _as_written(key):
             return last[1]
         try:
             prompt: Prompt | Failed = self._input_processor.process(request, self._loop.served_context)
@@ -109,6 +110,12 @@ class Intake:
                 prompt.unload_pictures()
         self._last_input = key, prompt
         return prompt
+
+
+def _as_written(request: Request) -> str:
+    """What a template gets beside the texts. Unlike `==`, it tells 1 from true, and one order of keys from another."""
+    messages = request.prompt if isinstance(request.prompt, tuple) else ()
+    return repr((request.template_arguments, [message.extras for message in messages]))
 
 
 def _notes_on(prompt: Prompt, served_context: int) -> list[Finding]:
