@@ -1,4 +1,5 @@
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,10 @@ from tokenizers import Tokenizer, models, normalizers
 import spanwise
 import tiny
 from compat import scribe
+from spanwise.config import LoadOptions
+from spanwise.engine.left_to_right import check_behaviour
+from spanwise.runtime.cache_check import is_causal
+from spanwise.runtime.loader import Loader
 from spanwise.utils.versions import TRANSFORMERS_5
 
 pytestmark = pytest.mark.transformers4
@@ -112,11 +117,36 @@ def test_a_processor_that_places_no_picture_is_refused(place, red_circle):
     assert "puts no picture into a prompt" in result["error"]["message"]
 
 
-def test_a_cache_that_is_misread_is_caught(place, caplog):
+def test_a_cache_that_is_misread_is_refused(place):
     edit(scribe.save(place), "[:, -input_ids.shape[1] :]", "[:, : input_ids.shape[1]]")
+    for start in (spanwise.load, partial(spanwise.Engine, use_cache=False)):
+        with pytest.raises(spanwise.SpanwiseError, match=r"(?s)other logits with its KV cache.*use_cache=False"):
+            start(place, **OWN)
+    model, _ = spanwise.load(place, use_cache=False, **OWN)
+    assert model.generation_config.use_cache is False
+
+
+@pytest.mark.parametrize("keeps_a_cache", [False, True], ids=["as LLaDA", "as Dream"])
+def test_a_diffusion_model_loads_but_the_engine_refuses_it(place, keeps_a_cache):
+    edit(scribe.save(place), "(index <= index[past:, None])", "(index >= 0 * index[past:, None])")
+    if not keeps_a_cache:
+        edit(place, "past_key_values=cache)", "past_key_values=None)")
+        edit(place, "        if past_key_values is not None:\n", "        if past_key_values := None:\n")
     spanwise.load(place, **OWN)
-    assert "warning[remote-code]" in caplog.text and "other logits with its KV cache" in caplog.text
-    with pytest.raises(spanwise.SpanwiseError, match="other logits with its KV cache"):
+    with pytest.raises(spanwise.SpanwiseError, match=r"model-unsupported.*diffusion model"):
+        spanwise.Engine(place, **OWN)
+
+
+def test_a_model_that_reads_only_its_prompt_in_both_directions_is_served(place):
+    edit(scribe.save(place), "(index <= index[past:, None])", "((index <= index[past:, None]) | (index < 4))")
+    model, _ = spanwise.load(place, **OWN)
+    check_behaviour(model, Loader.read(place, LoadOptions(**OWN)), {})
+    assert not is_causal(model)
+
+
+def test_a_generate_that_is_not_transformers_is_refused_at_the_start(place):
+    edit(scribe.save(place), "    def stream(self):", "    def generate(self, inputs, steps=32):")
+    with pytest.raises(spanwise.SpanwiseError, match=r"left to right.*its generate\(\) fails"):
         spanwise.Engine(place, **OWN)
 
 

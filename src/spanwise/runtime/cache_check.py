@@ -1,6 +1,5 @@
 """Checks that decoding with the KV cache gives the logits of reading the same tokens afresh."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +10,24 @@ from spanwise.compat.failures import own_code_failure
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.patches import quiet_libraries
 from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
-from spanwise.runtime.recording import PLAIN_DECODING, language_model_of, record, trial_tokens
+from spanwise.runtime.generation_config import plain_decoding
+from spanwise.runtime.recording import language_model_of, record, rounding_noise, trial_tokens
 
-_STEPS, _LENGTH = 3, 23
+STEPS, _LENGTH = 3, 23
 
 
-def cache_agrees(model: Any, example: dict[str, Any], context: int) -> bool:
-    """Decode a few tokens, and compare with one prefill of them all. `example` has the inputs of a text prompt."""
+def cache_agrees(model: Any, example: dict[str, Any], context: int, uncached_steps: int = 1) -> bool:
+    """Decode a few tokens, and compare with one prefill of them all. `example` has the inputs of a text prompt.
+
+    With `uncached_steps`, the prefill is the last of that many steps of `generate()` without a cache.
+    """
 
     def agrees(variant: int) -> bool:
-        tokens = trial_tokens(min(max(context, _STEPS), _LENGTH), variant)
-        difference = logits_error(*(record(model, example, tokens, steps).logits[-1] for steps in (_STEPS, 1)))
-        return difference <= tolerance_for(language_model_of(model), noise=difference)
+        tokens = trial_tokens(min(max(context, STEPS), _LENGTH), variant)
+        settings = {"use_cache": False} if uncached_steps > 1 else {}
+        afresh = record(model, example, tokens, uncached_steps, **settings).logits[-1]
+        difference = logits_error(record(model, example, tokens, STEPS).logits[-1], afresh)
+        return _is_rounding(difference, model, example, tokens)
 
     return any(map(agrees, range(ATTEMPTS)))
 
@@ -38,31 +43,59 @@ def check_own_code(model: Any, checkpoint: Checkpoint, context: int) -> Finding 
         return None
     try:
         with quiet_libraries.held():
-            if cache_agrees(model, {}, context) or not _is_causal(inner):
+            if cache_agrees(model, {}, context) or not is_causal(model):
                 return None
     except Exception as error:  # its code can fail in any way
         raised = error.__cause__ if isinstance(error, SpanwiseError) else error
         found = raised and own_code_failure(raised, checkpoint.config.transformers_version)
-        if checkpoint.takes_images or not found or _answers(model, checkpoint):
+        if checkpoint.takes_images or not found or not generation_error(model, checkpoint):
             return None
         return replace(found, message=f"in a short trial of generate(), {found.message}", severity="warning")
     message = (
         f"the own code of {checkpoint.name} gives other logits with its KV cache than without, "
         "so what it generates would be wrong."
     )
-    return Finding("remote-code", message, "load it with spanwise.load, and call generate(use_cache=False)")
+    fix = "load it with spanwise.load(..., use_cache=False), which generates without a cache"
+    return Finding("remote-code", message, fix)
 
 
-def _answers(model: Any, checkpoint: Checkpoint) -> bool:
-    with suppress(Exception), quiet_libraries.held():
-        ids = checkpoint.processor("Hello", return_tensors="pt")["input_ids"]
-        return model.generate(ids, **PLAIN_DECODING, max_new_tokens=2) is not None
-    return False
+def turn_cache_off(model: Any) -> None:
+    """`use_cache=False` reaches only the config, which `generate()` doesn't go by."""
+    for owner in (model, language_model_of(model)):
+        if settings := getattr(owner, "generation_config", None):
+            settings.use_cache = False
 
 
-def _is_causal(model: Any) -> bool:
-    """If a prompt's tokens see later ones, a fresh reading is bound to differ."""
-    tokens = torch.tensor([trial_tokens(_STEPS + 1)])
-    whole, start = (model(input_ids=each, return_dict=True).logits[0] for each in (tokens, tokens[:, :-1]))
-    difference = logits_error(whole[:-1], start) if len(whole) > 1 else 0
-    return difference <= tolerance_for(model, noise=difference)
+def generation_error(model: Any, checkpoint: Checkpoint) -> Exception | None:
+    """What `generate()` raises for a short prompt from the model's own tokenizer, if anything."""
+    try:
+        with quiet_libraries.held():
+            ids = checkpoint.processor("Hello", return_tensors="pt")["input_ids"]
+            mask = torch.ones_like(ids)
+            model.generate(input_ids=ids, attention_mask=mask, **plain_decoding(model), max_new_tokens=2)
+    except Exception as error:  # its code can fail in any way
+        return error
+    return None
+
+
+@torch.no_grad()
+def is_causal(model: Any) -> bool:
+    """Whether a prompt's tokens don't see later ones. If they do, a fresh reading is bound to differ."""
+
+    def holds(variant: int) -> bool:
+        tokens = trial_tokens(STEPS + 1, variant)
+        whole, start = (
+            language_model_of(model)(input_ids=torch.tensor([each]), return_dict=True).logits[0]
+            for each in (tokens, tokens[:-1])
+        )
+        return len(whole) == 1 or _is_rounding(logits_error(whole[:-1], start), model, {}, tokens)
+
+    return any(map(holds, range(ATTEMPTS)))
+
+
+def _is_rounding(difference: float, model: Any, example: dict[str, Any], tokens: list[int]) -> bool:
+    """The noise is measured only for a difference that the dtype alone doesn't explain."""
+    inner = language_model_of(model)
+    return difference <= tolerance_for(inner, 0) or difference <= tolerance_for(
+        inner, rounding_noise(model, example, tokens)
+    )

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from spanwise.runtime.agreement import logits_error
+from spanwise.runtime.generation_config import plain_decoding
 
-# The engine does all the sampling and stopping.
-PLAIN_DECODING = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "min_new_tokens": 0}
 ORDINARY_TOKEN = 10  # in any vocabulary
 CACHE_NAMES = ("cache", "past_key_values")
 _NUDGED_EVERY = 8  # which moves an embedding about as far as one rounding of all its numbers
@@ -73,7 +72,7 @@ def record(
         force_next(output, tokens[min(length + len(recording.logits), len(tokens)) - 1])
 
     with inner.register_forward_hook(note, with_kwargs=True):
-        caller.generate(**inputs, **PLAIN_DECODING, **settings, max_new_tokens=steps, eos_token_id=None)
+        caller.generate(**inputs, **plain_decoding(model), **settings, max_new_tokens=steps, eos_token_id=None)
     return recording
 
 
