@@ -94,10 +94,11 @@ def protect(**options: Any) -> ExitStack:
     return _protection
 
 
-def doctor(skip_links: bool = False) -> Report:
+def doctor(skip_links: bool = False, include_busy: bool = False) -> Report:
     """Check each GPU, and whether copies between them arrive. The report has the fields of `spanwise doctor --json`.
 
-    On a bad link a copy can hang a GPU, at worst until a reboot. `skip_links` leaves those tests out.
+    On a bad link a copy can hang a GPU, at worst until a reboot. `skip_links` leaves those tests out. GPUs that
+    other programs use are left out, unless `include_busy` is set.
     """
-    report = diagnose(not skip_links, _log.warning)
+    report = diagnose(not skip_links, _log.warning, include_busy=include_busy)
     return report.as_simulated() if SimulatorConfig.inherited() else report
