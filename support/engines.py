@@ -20,6 +20,7 @@ from spanwise.engine.sampler import sample
 from spanwise.engine.sequence import Sequence
 from spanwise.engine.speculation.setup import Speculation
 from spanwise.findings import SpanwiseError
+from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
 from spanwise.runtime.recording import is_per_token
 from spanwise.utils.nested import leaves, map_leaves
@@ -113,8 +114,9 @@ def other_picture(inputs):
 
 @torch.no_grad()
 def reference(model, prompts, steps=STEPS):
-    settings = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "max_new_tokens": steps}
-    outputs = [model.generate(**each, **settings, return_dict_in_generate=True, output_scores=True) for each in prompts]
+    settings = plain_decoding(model) | {"eos_token_id": None, "max_new_tokens": steps}
+    settings |= {"return_dict_in_generate": True, "output_scores": True}
+    outputs = [model.generate(**each, **settings) for each in prompts]
     return [torch.cat(output.scores).float().cpu() for output in outputs]
 
 

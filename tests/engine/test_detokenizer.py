@@ -111,6 +111,24 @@ def test_an_answer_is_what_decode_adds_to_its_prompt_wherever_that_ends(make, wr
             assert echo.text + "".join(map(echoed.add, answer)) + echoed.finish() == whole
 
 
+@pytest.mark.parametrize(
+    ("make", "names"),
+    [
+        (with_byte_tokens, ["<0xEF>", "<0xBF>", "<0xBD>"]),  # U+FFFD itself
+        (with_byte_tokens, ["<0xFF>"]),
+        (with_byte_tokens, ["<s>"]),
+        (byte_level, ["Ńä", "\N{CEDILLA}"]),  # each 中 ends within a token
+    ],
+)
+def test_a_long_run_without_a_whole_character_is_not_decoded_whole_at_each_step(make, names):
+    tokenizer, lengths = make(), []
+    counting = SimpleNamespace(decode=lambda tokens, **_: lengths.append(len(tokens)) or decoded(tokenizer, tokens))
+    tokens = tokenizer.convert_tokens_to_ids(["b", *names * 600, "a"])
+    detokenizer = Detokenizer(counting)
+    assert "".join(map(detokenizer.add, tokens)) + detokenizer.finish() == decoded(tokenizer, tokens)
+    assert max(lengths) < 300
+
+
 def shared(text, other):
     return len(commonprefix([text, other]))  # noqa: RUF071 (they are no paths)
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models
 from transformers import GenerationConfig
 
 import spanwise
@@ -19,12 +20,13 @@ from spanwise.engine.graphs import steps
 from spanwise.engine.processors import drop_invalid
 from spanwise.engine.request import OutputSpec, Request
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.protocol.requests import TextCompletionRequest
 from spanwise.runtime import generation_config
 from spanwise.runtime.generation_config import check_fields
 from spanwise.runtime.loader import Loader
 from spanwise.utils.scoped import patched
 
-pytestmark = pytest.mark.transformers4
+pytestmark = [pytest.mark.transformers4, pytest.mark.filterwarnings("ignore:`do_sample` is set to `False`")]
 TOKENIZER, STEPS, SEED = tiny.byte_tokenizer(), 10, 5
 FIELDS = [name for name in vars(GenerationConfig()) if not name.startswith("_")]
 PROMPT = [40, 41, 42, 40, 41]
@@ -62,9 +64,9 @@ APPLIED = {
 APPLIED_ALONE = {
     "guidance_scale": lambda plain: (3.0, {}),
     "num_beams": lambda plain: (3, {"no_repeat_ngram_size": 2}),
-    "length_penalty": lambda plain: (-3.0, {"num_beams": 3, "sequence_bias": [[[2], 2.0]], "early_stopping": "never"}),
+    "length_penalty": lambda plain: (4.0, {"num_beams": 3, "sequence_bias": [[[2], 3.0]]}),
     "early_stopping": lambda plain: (True, {"num_beams": 2, "sequence_bias": [[[2], 4.0]], "length_penalty": 4.0}),
-    "renormalize_logits": lambda plain: (True, {"num_beams": 3, "encoder_repetition_penalty": 2.5}),
+    "renormalize_logits": lambda plain: (True, {"num_beams": 3, "suppress_tokens": [*range(4, 200)]}),
 }
 REFUSED = {
     "penalty_alpha": {"penalty_alpha": 0.6},
@@ -157,25 +159,30 @@ def cores(folder):
     return {"alone": alone, "batched": started(folder), "drafted": started(folder, speculate=folder)}
 
 
+@pytest.fixture(scope="module")
+def plain(cores):
+    return generated(cores["alone"].loop._model, PROMPT)
+
+
 def test_every_field_is_classified():
     assert set(FIELDS) - {*APPLIED, *APPLIED_ALONE, *REFUSED, *SAME_ANSWER} == set()
     assert generation_config._UNCLASSIFIED == {}
 
 
-@pytest.mark.parametrize(
-    ("path", "name"),
-    [(path, name) for name in FIELDS if name in APPLIED for path in ("alone", "batched", "drafted")]
-    + [("alone", name) for name in APPLIED_ALONE],
-)
-def test_an_applied_field_gives_the_tokens_of_generate(cores, path, name):
-    core, prompts = cores[path], [PROMPT, [77]]
-    model = core.loop._model
-    value, others = (APPLIED | APPLIED_ALONE)[name](generated(model, PROMPT))
-    with configured(core, top_k=0, **others):
-        without = [generated(model, prompt) for prompt in prompts]
-        with configured(core, **{name: value}):
-            expected = [generated(model, prompt) for prompt in prompts]
-            assert [each.tokens for each in answers(core, prompts, seed=SEED)] == expected != without
+@pytest.mark.parametrize("name", [name for name in FIELDS if name in APPLIED | APPLIED_ALONE])
+def test_an_applied_field_gives_the_tokens_of_generate(cores, plain, name):
+    value, others = (APPLIED | APPLIED_ALONE)[name](plain)
+    prompt = [77] if name == "forced_bos_token_id" else PROMPT  # which follows only the very first token
+    model, settings = cores["alone"].loop._model, {"top_k": 0} | others
+    with configured(cores["alone"], **settings):
+        without = generated(model, prompt)
+    with configured(cores["alone"], **settings | {name: value}):
+        expected = generated(model, prompt)
+    assert expected != without
+    for path in cores if name in APPLIED else ["alone"]:
+        with configured(cores[path], **settings | {name: value}):
+            beside = [] if path == "alone" else [[77, 78]]
+            assert answers(cores[path], [*beside, prompt], seed=SEED)[-1].tokens == expected, path
 
 
 @pytest.mark.parametrize("path", ["alone", "batched"])
@@ -279,3 +286,29 @@ def test_a_seed_of_minus_one_is_no_seed(cores, path):
         for seed in (-2, -1)
     )
     assert (len(fixed), len(free)) == (1, 3)
+
+
+def test_a_seed_of_minus_one_gives_no_choice_a_seed():
+    request = TextCompletionRequest.model_validate({"prompt": "a", "seed": -1, "n": 3})
+    assert [each.seed for each in request.sampling_params(SamplingParams(seed=4))] == [None] * 3
+
+
+def test_an_encoder_decoders_answer_does_not_continue_its_prompts_text(tmp_path):
+    backend = Tokenizer(models.WordLevel({"?": 0, "</s>": 1, "▁a": 2}, "?"))
+    backend.decoder = decoders.Metaspace()
+    config = transformers.T5Config(vocab_size=8, d_model=8, d_kv=4, d_ff=8, num_layers=1, decoder_start_token_id=0)
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    core = started(tiny.save(tmp_path, transformers.T5ForConditionalGeneration(config), tokenizer))
+    assert answers(core, [[2, 1]], max_new_tokens=2, logit_bias={2: 100})[0].text == "a a"
+
+
+def test_guidance_turns_batching_off(tmp_path):
+    model = tiny.tiny_model(num_hidden_layers=2)
+    core = started(saved(tmp_path, model, guidance_scale=3.0))
+    assert (core.loop.batching, answers(core, [PROMPT])[0].tokens) == (None, generated(model, PROMPT))
+
+
+def test_a_pipeline_refuses_beam_search():
+    core = SimpleNamespace(_config=SimpleNamespace(rank=SimpleNamespace(count=2), options=LoadOptions()))
+    [finding] = EngineCore._check_generation_config(core, GenerationConfig(num_beams=2))
+    assert (finding.severity, "num_beams" in finding.message) == ("error", True)

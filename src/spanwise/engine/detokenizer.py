@@ -11,7 +11,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
 _LONGEST_CHARACTER = 8  # tokens: four bytes, and special ones between them
-_LOOK_BACK = 32  # tokens
+_LOOK_BACK, _MOST_PENDING = 48, 240  # tokens. A run of characters with as many bytes each is cut between two
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF = {letter: byte for byte, letter in bytes_to_unicode().items()}  # the alphabet of byte-level BPE
 
@@ -51,7 +51,7 @@ class Detokenizer:
         self._pending.append(token)
         text = self._step(token)
         if not text:
-            return ""
+            return self._shorten_pending() if len(self._pending) >= _MOST_PENDING else ""
         self._previous, self._pending, self._given = self._pending, [], ""
         return self._release(self._held + text)
 
@@ -79,6 +79,13 @@ class Detokenizer:
         text = self._decode(self._previous + self._pending)[len(self._decode(self._previous)) :]
         return text[len(commonprefix([text, self._given])) :]  # noqa: RUF071 (they are no paths)
 
+    def _shorten_pending(self) -> str:
+        """Give out all but their last character, so that a text that never ends in a whole one costs no more."""
+        text, self._stream = self._decode_pending()[:-1], None
+        self._pending, self._given = self._pending[-_LOOK_BACK:], ""
+        self._given = self._decode_pending()[:-1]
+        return self._release(self._held + text)
+
     def _last_whole_text(self, tokens: list[int]) -> tuple[list[int], list[int]]:
         """The last few tokens that spell whole characters, and the tokens after them.
 
@@ -88,7 +95,7 @@ class Detokenizer:
             for start in range(stop - 1, -1, -1)[:_LONGEST_CHARACTER]:
                 if (text := self._decode(tokens[start:stop])) and BROKEN not in text:
                     return tokens[start:stop], tokens[stop:]
-        return [], tokens
+        return [], tokens[-_LOOK_BACK:]
 
     def _release(self, text: str) -> str:
         """The part of `text` before any stop string, or before what could become one."""

@@ -113,10 +113,10 @@ def merge_inner_config(model: Any) -> None:
 
 
 def stored_config(checkpoint: Checkpoint) -> GenerationConfig:
-    """The checkpoint's generation_config.json with the user's changes, for a check before the weights are read."""
-    given, config = checkpoint.options.from_pretrained, GenerationConfig()
-    stored = {} if "generation_config" in given else checkpoint.source.json("generation_config.json") or {}
-    vars(config).update({name: given.get(name, value) for name, value in stored.items()})
+    """The checkpoint's generation_config.json, for a check before the weights are read."""
+    config = GenerationConfig()
+    if "generation_config" not in checkpoint.options.from_pretrained:
+        vars(config).update(checkpoint.source.json("generation_config.json") or {})
     return config
 
 

@@ -1,7 +1,7 @@
 """Models whose rotary embedding or attention depends on the length of the sequence, as with LongRoPE."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -54,7 +54,7 @@ def prompt_logits(model: Any, tokens: list[int]) -> Iterator[Tensor]:
 
     def forward(ids: Tensor, hook: Any) -> Tensor:
         ids = ids.to(model.device)
-        with head.register_forward_pre_hook(hook):
+        with nullcontext() if head is None else head.register_forward_pre_hook(hook):
             return model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, return_dict=True).logits[
                 0
             ]
