@@ -135,8 +135,8 @@ def _further_files(checkpoint: Checkpoint) -> Iterator[tuple[Source, list[str]]]
 
     for source, _, _ in _parts(checkpoint):
         yield source, further(source)
-    if source := checkpoint.tokenizer_source:
-        yield source, [*filter(_PROMPT_FILE.fullmatch, source.filenames), *further(source)]
+    if other := checkpoint.tokenizer_source:
+        yield other, [*filter(_PROMPT_FILE.fullmatch, other.filenames), *further(other)]
 
 
 def _watched(checkpoint: Checkpoint) -> Iterator[tuple[Source, str]]:
