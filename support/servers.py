@@ -84,7 +84,7 @@ def serving(model, *flags, **options):
 
 
 @contextmanager
-def running(*arguments, key=None, env=None, launcher=(sys.executable,)):
+def running(*arguments, key=None, env=None, launcher=(sys.executable,), patience=300):
     command = [*launcher, "-m", "spanwise", "serve", "--port", "0", *arguments]
     command += ["--api-key", key] if key else []
     with tempfile.NamedTemporaryFile() as log:
@@ -97,7 +97,7 @@ def running(*arguments, key=None, env=None, launcher=(sys.executable,)):
             return found and is_healthy(found[1]) and found[1]
 
         try:
-            server.url = wait_for(started)
+            server.url = wait_for(started, patience)
             yield server
         finally:
             end(process)

@@ -7,9 +7,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from spanwise.kernels.paged.examples import example_like
-from spanwise.kernels.paged.op import PagedCall, plain
-from spanwise.kernels.paged.triton_kernel import MOST_SPLITS, OPTIONS, attend, constants, launch, merge
+from spanwise.kernels.paged.examples import examples_like
+from spanwise.kernels.paged.op import MOST_SPLITS, PagedCall, plain
+from spanwise.kernels.paged.triton_kernel import OPTIONS, attend, constants, launch, merge
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "u8"}
 SHARED_MEMORY = 99 * 1024  # the least of these cards
@@ -22,7 +22,7 @@ CASES = (
 )
 
 
-def example(device, dtype, heads, key_heads, size, count=1, value_size=0, mask=None, mask_heads=1, **options):
+def examples(device, dtype, longest, heads, key_heads, size, count=1, value_size=0, mask=None, mask_heads=1, **options):
     def empty(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype, device=device)
 
@@ -33,16 +33,19 @@ def example(device, dtype, heads, key_heads, size, count=1, value_size=0, mask=N
         torch.linspace(2, 12, heads).to(device, dtype) if options.get("sinks") else None,
         *(count, options.get("window", 0), 1.0, options.get("softcap", 0.0)),
     )
-    return example_like(call)
+    first, *long = (each.to(device) for each in examples_like(call, longest))
+    narrow = first._replace(width=40, mask=None if first.mask is None else first.mask[..., -40:].contiguous())
+    return [first, narrow, *long]
 
 
 def compare(device):
     # The interpreter has no arithmetic in bfloat16.
     for dtype in (torch.float32, torch.float16, *([torch.bfloat16] if device == "cuda" else [])):
         for case in CASES:
-            call = example(device, dtype, **case)
-            narrow = call._replace(width=40, mask=None if call.mask is None else call.mask[..., -40:].contiguous())
-            for each in (call, narrow):
+            calls = examples(device, dtype, 4096, **case)
+            if device == "cpu":  # the interpreter is slow, so only the smallest case has all 32 splits
+                calls = calls[:2] + calls[-1:] * (case is CASES[2])
+            for each in calls:
                 expected = plain(each)
                 tolerance = max(2 * torch.finfo(dtype).eps, 2e-5) * expected.abs().max().item()
                 torch.testing.assert_close(launch(each), expected, rtol=0, atol=tolerance)
@@ -63,7 +66,7 @@ def compile_for(capability, every=False):
     turns = range(3 * len(CASES)) if every else [(80, 86, 89, 90, 120).index(int(capability))]
     for turn in turns:
         dtype = (torch.bfloat16, torch.float16, torch.float32)[turn % 3]
-        call, own = example("cpu", dtype, **CASES[turn % len(CASES)]), f"*{TYPES[dtype]}"
+        call, own = examples("cpu", dtype, 1, **CASES[turn % len(CASES)])[0], f"*{TYPES[dtype]}"
         types = dict.fromkeys(("query", "keys", "values", "output"), own) | {"tables": "*i64", "starts": "*i64"}
         types |= {"parts": "*fp32", "log_sums": "*fp32", "scale": "fp32", "softcap": "fp32"}
         types |= {} if call.mask is None else {"mask": f"*{TYPES[call.mask.dtype]}"}

@@ -49,11 +49,14 @@ def _simulation(
     ] = None,
     fault: Annotated[list[str] | None, flag("Simulator", f"Repeatable: {', '.join(FAULTS)}.", metavar="NAME")] = None,
     with_flash_attn: Annotated[bool, flag("Simulator", "Present a flash_attn package.", "--with-flash-attn")] = False,
+    real_kernels: Annotated[
+        bool, flag("Simulator", "Run the Triton kernels in Triton's interpreter. Slow.", "--real-kernels")
+    ] = False,
 ) -> SimulatorConfig | None:
-    if simulate is None and (fault or with_flash_attn):
-        given = f"--fault {fault[0]}" if fault else "--with-flash-attn"
+    if simulate is None and (fault or with_flash_attn or real_kernels):
+        given = f"--fault {fault[0]}" if fault else "--with-flash-attn" if with_flash_attn else "--real-kernels"
         raise refusal("usage", f"{given} needs virtual GPUs.", "add --simulate 2xRTX4090")
-    return None if simulate is None else SimulatorConfig.parse(simulate, fault or (), with_flash_attn)
+    return None if simulate is None else SimulatorConfig.parse(simulate, fault or (), with_flash_attn, real_kernels)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -22,6 +22,7 @@ FAULTS = (
     "peer-flaky",
     "peer-hang",
     "device-assert",
+    "gpu-busy",
     "graph-wrong",
     "kernel-wrong",
     "kernel-crash",
@@ -35,16 +36,19 @@ class SimulatorConfig:
     hardware: str
     faults: tuple[str, ...] = ()
     flash_attn: bool = False
+    real_kernels: bool = False
     scratch: str = ""  # a folder that all the processes of one simulation share
 
     @classmethod
-    def parse(cls, hardware: str, faults: str | Iterable[str] = (), flash_attn: bool = False) -> "SimulatorConfig":
+    def parse(
+        cls, hardware: str, faults: str | Iterable[str] = (), flash_attn: bool = False, real_kernels: bool = False
+    ) -> "SimulatorConfig":
         parse_cards(hardware)
         faults = (faults,) if isinstance(faults, str) else tuple(faults)
         for fault in faults:
             if fault not in FAULTS:
                 raise unknown("fault", fault, FAULTS)
-        return cls(hardware, faults, flash_attn)
+        return cls(hardware, faults, flash_attn, real_kernels)
 
     @classmethod
     def inherited(cls) -> "SimulatorConfig | None":
@@ -73,6 +77,17 @@ class SimulatorConfig:
         except FileExistsError:
             return False
         return True
+
+    def note_user(self, index: int) -> None:
+        """This process has put something on a GPU, and so has a context there until it ends."""
+        if self.scratch:
+            with suppress(FileNotFoundError):  # the simulation has ended
+                Path(self.scratch, f"gpu{index}-{os.getpid()}").touch()
+
+    def users_of(self, index: int) -> list[int]:
+        """The ids of the living processes that have."""
+        pids = (int(path.name.partition("-")[2]) for path in Path(self.scratch).glob(f"gpu{index}-*"))
+        return [pid for pid in pids if Path(f"/proc/{pid}").exists()] if self.scratch else []
 
     def __str__(self) -> str:
         return self.hardware + (f" with {', '.join(self.faults)}" if self.faults else "")

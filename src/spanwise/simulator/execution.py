@@ -142,11 +142,17 @@ def _layout_of_results(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return written[0] if len(written) == 1 else tuple(written)
     if written and not op._schema.returns:
         return None
+    if op._schema.name.startswith("spanwise::"):  # a real kernel would follow such an index anywhere
+        return _layout_on_meta(getattr(torch.ops.spanwise, op._opname), args, kwargs)
     try:
         return op._op(*args, **kwargs)
     except (IndexError, RuntimeError):  # an index or a divisor that isn't there yet
-        args, kwargs = map_leaves((args, kwargs), lambda tensor: tensor.to("meta"))
-        return map_leaves(op._op(*args, **kwargs), partial(torch.empty_like, device=CPU))
+        return _layout_on_meta(op._op, args, kwargs)
+
+
+def _layout_on_meta(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_leaves((args, kwargs), lambda tensor: tensor.to("meta"))
+    return map_leaves(function(*args, **kwargs), partial(torch.empty_like, device=CPU))
 
 
 def _mixed_devices(name: str, first: torch.device, second: torch.device, *_: torch.device) -> RuntimeError:

@@ -1,6 +1,7 @@
 """`torch.cuda.CUDAGraph`. A capture records kernels and computes nothing; a replay runs them on the same addresses."""
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, NoReturn
 
 import torch
 
+from spanwise.findings import listing
 from spanwise.simulator import memory
 from spanwise.simulator.pools import Pool
 from spanwise.simulator.queues import Work
@@ -104,7 +106,7 @@ class _Graph:
         if (captured := self._captured) is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         self.rig.count_launch()
-        self.rig.submit(captured.index, partial(_run, [*captured.freed(), *captured.nodes]))
+        self.rig.submit(captured.index, partial(_run, self.rig, captured.index, [*captured.freed(), *captured.nodes]))
 
     def pool(self) -> Any:
         return self._handle
@@ -113,7 +115,12 @@ class _Graph:
         self._captured = None
 
 
-def _run(nodes: list[Work]) -> None:
+def _run(rig: Rig, index: int, nodes: list[Work]) -> None:
+    before = rig.interpreted.copy()
     with torch._C.DisableTorchFunction(), torch.inference_mode():
         for node in nodes:
             node()
+    if kernels := rig.interpreted - before:
+        rig.interpreted_in_replays += kernels
+        counts = listing(f"{count} {name}" for name, count in sorted(kernels.items()))
+        print(f"Simulator: a graph on cuda:{index} ran {counts} in Triton's interpreter.", file=sys.stderr)

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -15,6 +15,9 @@ from spanwise.simulator import copies, costs, memory
 from spanwise.simulator.execution import SELECT_ASSERT, Execution
 from spanwise.simulator.rig import Rig
 from spanwise.utils.nested import leaves
+
+if TYPE_CHECKING:
+    from spanwise.simulator.interpreter import Interpreter
 
 Kernel = Callable[..., Any]
 _EVERY_CPU_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
@@ -107,12 +110,20 @@ class Kernels:
         return self._compute(_replaced(op, function), *args, **kwargs)
 
     def _triton_op(self, op: Any, inputs: torch.Tensor, *args: Any) -> Any:
-        """Triton's interpreter is too slow for a model, so the op's CPU version stands in. It takes bare pointers."""
+        """Unless the real kernel was asked for, the op's CPU version stands in. The real one takes bare pointers."""
         if self.rig.cards[inputs.get_device()].capability < AMPERE:
             raise RuntimeError("Triton supports only GPUs of compute capability 8.0 and above")
         if not all(each.is_contiguous() for each in leaves((inputs, args))):
             raise AssertionError(f"{op} was given a tensor that isn't contiguous")
-        return self._fast_kernel(op._op, op, inputs, *args)
+        if not self.rig.config.real_kernels:
+            return self._fast_kernel(op._op, op, inputs, *args)
+        return self._fast_kernel(partial(self._interpreter.run, op._opname), op, inputs, *args)
+
+    @cached_property
+    def _interpreter(self) -> "Interpreter":
+        from spanwise.simulator.interpreter import Interpreter  # which imports Triton
+
+        return Interpreter(self.rig)
 
     def _fast_kernel(self, function: Kernel, op: Any, *args: Any) -> Any:
         if "kernel-crash" in self.rig.faults:

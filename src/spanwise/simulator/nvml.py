@@ -1,5 +1,6 @@
 """NVML's functions, for virtual GPUs. A handle is the GPU's index."""
 
+import os
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 
@@ -8,6 +9,8 @@ import torch
 
 from spanwise.simulator.rig import Rig
 from spanwise.utils.scoped import patched
+
+_FOREIGN_PID = 2**22 + 1  # beyond Linux's
 
 
 def uuid_of(index: int) -> str:
@@ -24,7 +27,13 @@ def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
         return uuids.index(uuid)
 
-    def memory_info(index: int) -> SimpleNamespace:
+    def processes(index: int) -> list[SimpleNamespace]:
+        """Those of the simulation, and the `gpu-busy` fault's. Only this one's memory is known."""
+        pids = rig.config.users_of(index) + [_FOREIGN_PID] * ("gpu-busy" in rig.faults and index == len(uuids) - 1)
+        own = {os.getpid(): rig.live_memory[index]}
+        return [SimpleNamespace(pid=pid, usedGpuMemory=own.get(pid)) for pid in pids]
+
+    def memory_info(index: int, version: int | None = None) -> SimpleNamespace:
         if rig.cards[index].unified:
             raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
         return SimpleNamespace(total=rig.cards[index].memory, free=rig.free_memory(index), used=rig.live_memory[index])
@@ -43,4 +52,7 @@ def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
         nvmlDeviceGetName=lambda index: rig.cards[index].name,
         nvmlDeviceGetCudaComputeCapability=lambda index: rig.cards[index].capability,
         nvmlDeviceGetMemoryInfo=memory_info,
+        nvmlDeviceGetComputeRunningProcesses=processes,
+        nvmlDeviceGetGraphicsRunningProcesses=lambda index: [],
+        nvmlDeviceGetDisplayActive=lambda index: pynvml.NVML_FEATURE_DISABLED,
     )

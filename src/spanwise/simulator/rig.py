@@ -30,6 +30,7 @@ class _Thread(threading.local):
 
     def __init__(self) -> None:
         self.streams: dict[int, Any] = {}  # by GPU, the current one, unless that is the default
+        self.entered: list[Any] = []  # the contexts of the `with stream:` blocks that it is in
 
 
 class Rig:
@@ -38,6 +39,7 @@ class Rig:
     `copies` counts copies by `(source, target)`, named as in `("cuda:0", "cpu")`.
     `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
     `launches` counts the kernels and copies that the host has started, and `syncs` its waits for a GPU.
+    `interpreted` counts the real kernels that have run, by op, and `interpreted_in_replays` those that graphs ran.
     """
 
     def __init__(self, config: SimulatorConfig) -> None:
@@ -49,6 +51,8 @@ class Rig:
         self.peak_memory = dict(self.live_memory)
         self.launches = self.syncs = 0
         self.flash_calls: Counter[int] = Counter()
+        self.interpreted: Counter[str] = Counter()
+        self.interpreted_in_replays: Counter[str] = Counter()
         self.out_of_memory_errors: Counter[int] = Counter()
         self.fatal_error = ""
         self.queues = [WorkQueue() for _ in self.cards]
@@ -131,6 +135,8 @@ class Rig:
     def allocate(self, index: int, size: int) -> None:
         with self._lock:
             self.require(index, size)
+            if not self.peak_memory[index]:
+                self.config.note_user(index)
             self.live_memory[index] += size
             self.peak_memory[index] = max(self.peak_memory[index], self.live_memory[index])
 

@@ -33,13 +33,16 @@ is_running = _running.locked
 
 
 @contextmanager
-def simulate(hardware: str, faults: Iterable[str] = (), *, flash_attn: bool = False) -> Iterator[Rig]:
+def simulate(
+    hardware: str, faults: Iterable[str] = (), *, flash_attn: bool = False, real_kernels: bool = False
+) -> Iterator[Rig]:
     """Inside the block, PyTorch sees the GPUs in `hardware` ("2xRTX4090", "A100,2xT4:8GiB"), in every thread.
 
     Their arithmetic is the CPU's. Tensors on them can't be used after the block. With `flash_attn`, that package
-    seems to be installed.
+    seems to be installed. With `real_kernels`, Spanwise's Triton kernels run in Triton's interpreter, which is slow.
     """
-    with SimulatorConfig.parse(hardware, faults, flash_attn).exported() as config, running(config) as rig:
+    machine = SimulatorConfig.parse(hardware, faults, flash_attn, real_kernels)
+    with machine.exported() as config, running(config) as rig:
         yield rig
 
 

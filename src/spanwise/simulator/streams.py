@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from torch.nn.parallel import _functions
 
 from spanwise.simulator import memory
 from spanwise.simulator.rig import Rig
@@ -57,7 +58,9 @@ def virtual_streams(rig: Rig) -> Iterator[None]:
             torch.Tensor,
             pin_memory=lambda tensor, device=None: tensor if memory.is_pinned(tensor) else memory.pin(tensor.clone()),
             is_pinned=lambda tensor, device=None: memory.is_pinned(tensor),
+            record_stream=lambda tensor, stream: None,
         ),
+        patched(_functions, _get_stream=_Stream),  # DataParallel's stream for inputs from the host
         patched(torch, Event=_Event, **{name: FunctionProxy(getattr(torch, name), _make) for name in _FACTORIES}),
     ):
         yield
@@ -102,6 +105,15 @@ class _Stream:
 
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.device = torch.device("cuda", self.rig.index(device))
+
+    def __enter__(self) -> "_Stream":
+        entered: Any = torch.cuda.stream(self)
+        entered.__enter__()
+        self.rig.thread.entered.append(entered)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.rig.thread.entered.pop().__exit__(*error)
 
     def record_event(self, event: _Event | None = None) -> _Event:
         event = event or _Event()

@@ -31,7 +31,7 @@ def _matrix(codes: Tensor, scales: Tensor, zeros: Tensor | None, code: Any, grou
     return Packed(Packing(code, group, scales.dtype, block_rows, zeros is not None), codes, scales, zeros)
 
 
-def _with_triton(inputs: Tensor, experts: Tensor | None, *matrix: Any) -> Tensor:
+def with_triton(inputs: Tensor, experts: Tensor | None, *matrix: Any) -> Tensor:
     from spanwise.kernels.packed.triton_kernel import launch
 
     return launch(inputs, _matrix(*matrix), experts)
@@ -47,6 +47,6 @@ _library.define(
     "packed_product(Tensor inputs, Tensor? experts, Tensor codes, Tensor scales, Tensor? zeros, "
     "str code, int group, int block_rows) -> Tensor"
 )
-_library.impl("packed_product", _with_triton, "CUDA")
+_library.impl("packed_product", with_triton, "CUDA")
 _library.impl("packed_product", _plainly, "CPU")
 _library.impl("packed_product", lambda inputs, _, codes, *__: inputs.new_empty(len(inputs), codes.shape[-2]), "Meta")

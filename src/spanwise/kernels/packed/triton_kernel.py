@@ -8,25 +8,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise.kernels.alignment import aligned
 from spanwise.kernels.packed.layout import Packed
 
-_TILES = {"TILE_INPUTS": 16, "TILE_ROWS": 32, "TILE_COLUMNS": 128}  # `tl.dot` takes no fewer inputs
+TILES = {"TILE_INPUTS": 16, "TILE_ROWS": 32, "TILE_COLUMNS": 128}  # `tl.dot` takes no fewer inputs
 
 
 def launch(inputs: Tensor, matrix: Packed, experts: Tensor | None) -> Tensor:
     """All tensors are contiguous, and the inputs are in the order of the matrix's columns."""
     output = inputs.new_empty(len(inputs), matrix.rows)
-    tiles_of_inputs = triton.cdiv(len(inputs), _TILES["TILE_INPUTS"]) if experts is None else len(inputs)
-    grid = triton.cdiv(matrix.rows, _TILES["TILE_ROWS"]), tiles_of_inputs
+    tiles_of_inputs = triton.cdiv(len(inputs), TILES["TILE_INPUTS"]) if experts is None else len(inputs)
+    grid = triton.cdiv(matrix.rows, TILES["TILE_ROWS"]), tiles_of_inputs
     with torch.cuda.device_of(inputs):
-        pointers = inputs, matrix.codes, matrix.scales, matrix.zeros, experts, output
+        pointers = aligned(inputs), aligned(matrix.codes), matrix.scales, matrix.zeros, experts, output
         packed_product[grid](*pointers, len(inputs), **constants(matrix))
     return output
 
 
 def constants(matrix: Packed) -> dict[str, Any]:
-    columns = _TILES["TILE_COLUMNS"]
-    return _TILES | {
+    columns = TILES["TILE_COLUMNS"]
+    return TILES | {
         "ROWS": matrix.rows,
         "COLUMNS": matrix.columns,
         "CODE": matrix.packing.code,
@@ -36,7 +37,9 @@ def constants(matrix: Packed) -> dict[str, Any]:
     }
 
 
-@triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
+@triton.jit(  # type: ignore[untyped-decorator]
+    do_not_specialize=["count"], do_not_specialize_on_alignment=["scales", "zeros", "experts"]
+)
 def packed_product(  # type: ignore[no-untyped-def]
     inputs,
     codes,

@@ -1,40 +1,60 @@
 """Random calls on which the kernel is compared with its plain version."""
 
-import torch
+from collections.abc import Iterator
 
-from spanwise.kernels.paged.op import PagedCall
+import torch
+from torch import Tensor
+
+from spanwise.kernels.paged.op import FEW_QUERIES, KEYS_IN_A_SPLIT, MOST_SPLITS, PagedCall
 
 _STARTS = (5, 203)  # a row within one tile of keys, and one that is split
 _SCORES = 4  # their spread, so that a few keys count for much
+_FLAT_SCORES = 1  # in a long row, so that every split counts
+_PAGES = 16  # a longer row repeats each several times in turn, to save memory
+_SHORT_OF_A_TILE = 6  # keys
+_MOST_TOKENS = 33
 
 
-def example_like(call: PagedCall) -> PagedCall:
-    """It is compiled as `call` is, but has rows of unequal lengths, in pages that are out of order."""
-    chance, device = torch.Generator().manual_seed(0), call.query.device
-    _, count, heads, size = call.query.shape
-    count, page = min(count, 33), call.keys.shape[1]
-    width = max(_STARTS) + count
-    pages = -(-width // page)
+def examples_like(call: PagedCall, longest: int) -> Iterator[PagedCall]:
+    """Calls on the CPU that are compiled as `call` is, with their pages out of order.
 
-    def noise(*shape: int, spread: float = 1) -> torch.Tensor:
-        return (spread * torch.randn(shape, generator=chance, device="cpu")).to(device, call.query.dtype)
+    The first has rows of unequal lengths. Then comes a row for each number of splits that `longest` keys can have, with
+    two tiles of keys or more in each split.
+    """
+    _, count, heads, _ = call.query.shape
+    yield _example(call, _STARTS, min(count, _MOST_TOKENS), _SCORES)
+    fewest = 1 if call.tile_queries == 16 else FEW_QUERIES * call.keys.shape[2] // heads + 1  # for the most splits
+    lengths = (2 * KEYS_IN_A_SPLIT * 2**power - _SHORT_OF_A_TILE for power in range(MOST_SPLITS.bit_length()))
+    for length in sorted({min(length, max(longest, fewest)) for length in lengths}):
+        yield _example(call, (length - fewest,), fewest, _FLAT_SCORES)
+
+
+def _example(call: PagedCall, starts: tuple[int, ...], count: int, spread: float) -> PagedCall:
+    chance = torch.Generator().manual_seed(0)
+    rows, (_, _, heads, size), width = len(starts), call.query.shape, max(starts) + count
+    entries = -(-width // call.keys.shape[1])  # in a row's table
+    pages = min(entries, _PAGES)
+
+    def noise(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=chance, device="cpu").to(call.query.dtype)
 
     mask = None
     if call.mask is not None:
-        mask = torch.rand(2, call.mask.shape[1], count, width, generator=chance, device="cpu").to(device) < 0.7
+        mask = torch.rand(rows, call.mask.shape[1], count, width, generator=chance, device="cpu") < 0.7
         mask[..., -count] = True
-        if call.mask.dtype != torch.bool:
-            mask = call.mask.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(call.mask.dtype).min)
-    tables = torch.stack([torch.randperm(pages, generator=chance, device="cpu") for _ in _STARTS])
-    return call._replace(
-        query=noise(len(_STARTS), count, heads, size),
+        if (dtype := call.mask.dtype) != torch.bool:
+            mask = torch.zeros_like(mask, dtype=dtype).masked_fill_(~mask, torch.finfo(dtype).min)
+    orders = torch.stack([torch.randperm(pages, generator=chance, device="cpu") for _ in starts])
+    return PagedCall(
+        query=noise(rows, count, heads, size),
         keys=noise(pages, *call.keys.shape[1:]),
         values=noise(pages, *call.values.shape[1:]),
-        tables=tables.to(call.tables),
-        starts=call.starts.new_tensor(_STARTS),
+        tables=orders[:, torch.arange(entries, device="cpu") * pages // entries].to(call.tables.dtype),
+        starts=torch.tensor(starts, dtype=call.starts.dtype, device="cpu"),
         mask=mask,
+        sinks=None if call.sinks is None else call.sinks.cpu(),
         width=width,
-        window=call.window and 150,
-        scale=_SCORES * size**-0.5,
-        softcap=call.softcap and float(_SCORES),
+        window=call.window and max(width * 5 // 7, 1),
+        scale=spread * size**-0.5,
+        softcap=call.softcap and float(spread),
     )

@@ -9,6 +9,10 @@ from torch import Tensor
 
 from spanwise.hardware.attention import AMPERE
 
+MOST_SPLITS = 32
+KEYS_IN_A_SPLIT = 64  # at the least
+FEW_QUERIES = 32  # for one key head. More are taken in large tiles
+_PROGRAMS = 256  # enough to fill a card
 _LARGEST_HEAD = 512
 
 
@@ -35,8 +39,23 @@ class PagedCall(NamedTuple):
     def tile_queries(self) -> int:
         """How many queries the kernel takes together. Each number is compiled apart."""
         _, count, heads, size = self.query.shape
-        is_many = count * heads // self.keys.shape[2] > 32
+        is_many = count * heads // self.keys.shape[2] > FEW_QUERIES
         return 64 if is_many and size * self.query.element_size() <= 512 else 16
+
+    @property
+    def tiles(self) -> int:
+        """Of queries, for each row and key head."""
+        return -(-self.query.shape[1] * self.query.shape[2] // self.keys.shape[2] // self.tile_queries)
+
+    @property
+    def splits(self) -> int:
+        """How many programs share a row's keys. It is a power of two, so that there are few numbers to prove."""
+        programs = len(self.query) * self.tiles * self.keys.shape[2]
+        most = min(_PROGRAMS // programs, self.width // KEYS_IN_A_SPLIT, MOST_SPLITS)
+        return 1 << max(most.bit_length() - 1, 0)
+
+    def to(self, device: torch.device) -> "PagedCall":
+        return self._make(each.to(device) if isinstance(each, Tensor) else each for each in self)
 
 
 def runs_on(device: torch.device) -> bool:
@@ -76,7 +95,7 @@ def plain(call: PagedCall) -> Tensor:
     return output
 
 
-def _with_triton(*call: Any) -> Tensor:
+def with_triton(*call: Any) -> Tensor:
     from spanwise.kernels.paged.triton_kernel import launch
 
     return launch(PagedCall(*call))
@@ -87,7 +106,7 @@ _library.define(
     "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor tables, Tensor starts, Tensor? mask, "
     "Tensor? sinks, int width, int window, float scale, float softcap) -> Tensor"
 )
-_library.impl("paged_attention", _with_triton, "CUDA")
+_library.impl("paged_attention", with_triton, "CUDA")
 _library.impl("paged_attention", lambda *call: plain(PagedCall(*call)), "CPU")
 _library.impl(
     "paged_attention", lambda query, _, values, *__: query.new_empty(*query.shape[:3], values.shape[3]), "Meta"

@@ -7,26 +7,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise.kernels.paged.op import PagedCall
+from spanwise.kernels.alignment import aligned
+from spanwise.kernels.paged.op import MOST_SPLITS, PagedCall
 
 OPTIONS = {"num_stages": 2}  # more would not fit in a consumer card's shared memory
-MOST_SPLITS = 32
-_PROGRAMS = 256  # enough to fill a card
-_KEYS_IN_A_SPLIT = 64  # at the least
 _TILE_BYTES = 16384  # of keys
 
 
 def launch(call: PagedCall) -> Tensor:
     (rows, count, heads, _), key_heads, size = call.query.shape, call.keys.shape[2], call.values.shape[3]
-    tiles = triton.cdiv(count * heads // key_heads, call.tile_queries)
-    splits = max(min(_PROGRAMS // (rows * tiles * key_heads), call.width // _KEYS_IN_A_SPLIT, MOST_SPLITS), 1)
+    tiles, splits = call.tiles, call.splits
     parts = call.query.new_empty(rows * count * heads, splits, size, dtype=torch.float32)
     log_sums, output = parts.new_empty(parts.shape[:2]), call.query.new_empty(rows, count, heads, size)
     mask, steps = call.mask, (0, 0)
     if mask is not None:
         steps = mask.stride(0) * (mask.shape[0] > 1), mask.stride(1) * (mask.shape[1] > 1)
         mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    pointers = call.query, call.keys, call.values, call.tables, call.starts, mask, parts, log_sums
+    pointers = aligned(call.query), call.keys, call.values, call.tables, call.starts, mask, parts, log_sums
     numbers = count, call.width, call.window or call.width, call.tables.shape[1], *steps, call.scale, call.softcap
     with torch.cuda.device_of(call.query):
         attend[rows * tiles, key_heads, splits](*pointers, *numbers, **constants(call), **OPTIONS)
@@ -121,7 +118,7 @@ def attend(  # type: ignore[no-untyped-def]
             behind = start + tokens[:, None] - positions[None, :]
             seen = seen & (behind >= 0) & (behind < window)
         else:
-            lines = row * mask_row_step + heads.to(tl.int64) * mask_head_step + tokens * width
+            lines = row * mask_row_step + heads.to(tl.int64) * mask_head_step + tokens.to(tl.int64) * width
             given = tl.load(mask + lines[:, None] + (positions - stop + width)[None, :], seen, 0)
             if given.dtype == tl.uint8:
                 seen = seen & (given != 0)
@@ -141,7 +138,7 @@ def attend(  # type: ignore[no-untyped-def]
     tl.store(log_sums + places, highest + tl.log(total), is_query)
 
 
-@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["sinks"])  # type: ignore[untyped-decorator]
 def merge(  # type: ignore[no-untyped-def]
     parts,
     log_sums,
