@@ -8,8 +8,14 @@ import torch
 
 import spanwise
 import tiny
+from spanwise.engine.cache import paged_attention
+from spanwise.engine.failures import failure_of
 from spanwise.engine.graphs import steps
 from spanwise.hardware.gpus import describe_gpus
+from spanwise.kernels import proof
+from spanwise.kernels.packed.gpu import TritonProduct
+from spanwise.kernels.paged.op import PagedCall
+from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.utils.terminal import printable
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, sequence_of, text
@@ -152,8 +158,66 @@ def test_after_a_kernel_has_killed_the_context_the_next_worker_does_without(llam
     with spanwise.Engine(llama_folder) as engine:
         [expected] = engine.generate(["Hi"], max_tokens=6, temperature=0)
     run = tiny.spanwise_command(*ask, "--simulate", "A40", "--fault", "kernel-crash")
-    assert "paged attention made cuda:0 unusable" in " ".join(run.stderr.split())
+    said = " ".join(run.stderr.split())
+    assert "paged attention made cuda:0 unusable" in said
+    assert "again, without paged attention on cuda:0." in said
     assert (run.returncode, run.stdout.strip()) == (0, printable(expected["answer"]).strip())
+
+
+@pytest.mark.parametrize(
+    ("error", "crash"),
+    [
+        ("CUDA error: an illegal memory access was encountered", "gpu-fault"),
+        ("Triton Error [CUDA]: misaligned address", "gpu-fault"),
+        ("CUDA error: device-side assert triggered", "other"),
+        ("shapes differ", None),
+    ],
+)
+def test_the_errors_that_point_at_a_kernel(error, crash):
+    assert failure_of(RuntimeError(error), debug=False).crash == crash
+
+
+@pytest.mark.parametrize(
+    ("barred", "also_off"),
+    [
+        ((PAGED, "cuda:1"), set()),
+        ((TritonProduct.name, "cuda:0"), set()),
+        ((SAMPLING, "cuda:0"), set()),
+        ((GRAPHS, "cuda:1"), {(GRAPHS, "cuda:0"), (SAMPLING, "cuda:0")}),
+    ],
+    ids=["paged", "packed", "sampling", "graphs"],
+)
+def test_each_proof_is_announced_and_a_barred_path_is_not_tried(barred, also_off, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "ROWS", (1,))
+    told, folder = [], saved(tmp_path, tiny.tiny_model(num_hidden_layers=2))
+    monkeypatch.setattr(proof, "supervisor", proof.Supervisor(frozenset([barred]), told.append))
+    paths = {(name, f"cuda:{gpu}") for name in (PAGED, GRAPHS, TritonProduct.name) for gpu in (0, 1)}
+    expected = (paths | {(SAMPLING, "cuda:0")}) - {barred} - also_off
+    with spanwise.simulate("2xA40"):
+        engine = TinyEngine.load(
+            folder, context=64, quantize="4bit", gpus=None, device_map={"": 0, "model.layers.1": 1}
+        )
+        assert engine.loop.batching.fast.in_use | kernels_in_use(engine.model) == expected
+    assert (set().union(*told), told[-1]) == (expected, set())
+
+
+@pytest.mark.parametrize("splits", [1, 2, 4, 8, 16, 32])
+def test_a_kernel_that_loses_one_split_is_caught(splits, monkeypatch):
+    """In bfloat16, whose tolerance is the widest."""
+    run = PagedCall.run
+
+    def losing(call):
+        if call.splits != splits or len(call.query) > 1:
+            return run(call)
+        seen = torch.arange(call.width, device="cuda") >= call.width // max(splits, 2)
+        return run(call._replace(mask=seen[None, None, None]))
+
+    monkeypatch.setattr(PagedCall, "run", losing)
+    with spanwise.simulate("A40"):
+        query, pages = torch.zeros(2, 1, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
+        index = torch.zeros(1, 1, dtype=torch.long, device="cuda")
+        call = PagedCall(query[:, :1], pages, pages, index, index[0], None, None, 1, 0, 1.0, 0.0)
+        assert paged_attention._failure(call, 8192) == f"gave wrong numbers for {128 * splits - 6} keys"
 
 
 def test_enforce_eager(llama_folder):

@@ -2,21 +2,26 @@
 
 import os
 import queue
+import resource
+import signal
 import time
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
-from spanwise import Finding, SpanwiseError
+from spanwise import SpanwiseError
 from spanwise.batch.rows import row_of
 from spanwise.batch.runner import outcomes
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine import client
+from spanwise.engine.blame import Blame
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Accepted, Failed, Finished, ModelInfo, Progress, Started
+from spanwise.engine.events import Accepted, Failed, Finished, ModelInfo, Progress, Proving, Started
 from spanwise.engine.ranks import Rank
 from spanwise.engine.request import Request
+
+PACKED, PAGED_0, PAGED_1 = ("a product", "cuda:0"), ("paged attention", "cuda:0"), ("paged attention", "cuda:1")
 
 
 def requests_of(channel):
@@ -54,29 +59,25 @@ def dies_in_a_step(channel, config):
             channel.send([(number, Finished("stop", 1, 1))])
 
 
-def killed_once_on_the_cpu(channel, config):
-    paths = frozenset() if config.options.enforce_eager else frozenset({("a product", "cpu")})
-    channel.send([(None, ModelInfo("nowhere", 100, 0, False, False, paths))])
+def proves_and_dies(channel, config):
+    """The model's name says when the first worker gets which signal. It has the paths that aren't barred."""
+    when, name = config.model.split()
+    paths = [path for path in (PACKED, PAGED_0, PAGED_1) if path not in config.barred]
+
+    def die(now):
+        if when == now and not (config.barred or config.restarted):
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(signal.Signals[name])
+
+    for path in paths:
+        channel.send([(None, Proving(frozenset([path])))])
+        die(path[1])
+        channel.send([(None, Proving(frozenset()))])
+    channel.send([(None, ModelInfo("nowhere", 100, 0, False, False, frozenset(paths)))])
     number, _ = channel.receive()
-    if not config.restarted:
-        os._exit(1)
+    die("later")
     channel.send([(number, Finished("stop", 1, 1))])
     channel.receive()
-
-
-def dies_of_a_kernel(channel, config):
-    """As a kernel is tested, or else in a step."""
-    is_eager = config.options.enforce_eager
-    if config.model == "loading" and not is_eager:
-        channel.send([(None, Failed((Finding("fast-path", "the kernel failed."),), lost=True))])
-    channel.send(
-        [(None, ModelInfo("nowhere", 100, 0, False, False, frozenset() if is_eager else {("a kernel", "cuda:0")}))]
-    )
-    number, _ = channel.receive()
-    if not is_eager:
-        os._exit(1)
-    channel.send([(number, Accepted()), (number, Finished("stop", 1, 1))])
-    time.sleep(600)
 
 
 @pytest.fixture
@@ -131,18 +132,49 @@ def test_a_row_that_kills_its_batch_fails_alone(start):
     assert "this request has brought" in results["poison"]["error"]["message"]
 
 
-@pytest.mark.parametrize("when", ["loading", "running"])
-def test_the_worker_after_a_crash_has_no_fast_paths(start, when):
-    with start(dies_of_a_kernel, when) as engine:
-        events = queue.SimpleQueue()
-        engine.submit(Request("Hi", SamplingParams()), events.put)
-        assert [type(events.get()) for _ in range(2)] == [Accepted, Finished]
-        assert (engine.restarts, "plain paths" in engine.notes[0].message) == (1, True)
-
-
-def test_one_death_on_the_cpu_keeps_the_fast_products(start):
-    with start(killed_once_on_the_cpu) as engine:
+@pytest.mark.parametrize(
+    ("death", "barred"),
+    [("cuda:1 SIGSEGV", {PAGED_1}), ("later SIGKILL", set()), ("later SIGTERM", set()), ("later SIGSEGV", set())],
+)
+def test_the_next_worker_lacks_only_the_path_whose_proof_crashed(start, death, barred):
+    with start(proves_and_dies, death) as engine:
         events = queue.SimpleQueue()
         engine.submit(Request("Hi", SamplingParams()), events.put)
         assert isinstance(events.get(), Finished)
-        assert (engine.restarts, engine.model_info.fast_paths) == (1, {("a product", "cpu")})
+        assert (engine.restarts, engine.model_info.fast_paths) == (1, {PACKED, PAGED_0, PAGED_1} - barred)
+        assert ("without paged attention on cuda:1" in engine.notes[0].message) == bool(barred)
+
+
+def test_a_kill_during_a_proof_is_not_the_paths_fault(start):
+    with start(proves_and_dies, "cuda:1 SIGKILL") as engine, pytest.raises(SpanwiseError, match="status -9"):
+        engine.wait_until_ready()
+
+
+def after_proofs():
+    blame = Blame()
+    for paths in ([PACKED], [PAGED_0], [PAGED_1], []):
+        blame.note(Proving(frozenset(paths)))
+    return blame
+
+
+def test_after_faults_each_path_is_left_out_in_turn_and_comes_back_if_that_did_not_help():
+    blame, barred = after_proofs(), []
+    for _ in range(4):
+        blame.assign("gpu-fault", has_loaded=True)
+        barred.append(blame.barred)
+    assert barred == [{PAGED_0, PAGED_1}, {PACKED}, {PACKED, PAGED_0, PAGED_1}, set()]
+
+
+@pytest.mark.parametrize(
+    ("crashes", "has_loaded", "barred"),
+    [
+        (["other", None] * 3, True, set()),
+        (["host-fault"] * 2, True, {PAGED_0, PAGED_1}),
+        (["host-fault"], False, {PAGED_0, PAGED_1}),
+    ],
+)
+def test_what_counts_against_a_path_outside_its_proof(crashes, has_loaded, barred):
+    blame = after_proofs()
+    for crash in crashes:
+        blame.assign(crash, has_loaded)
+    assert blame.barred == barred

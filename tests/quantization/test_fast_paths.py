@@ -57,6 +57,8 @@ def no_compiler(*_):
     [
         (lambda result: result.index_fill(1, torch.tensor([3], device="cuda"), 0), "wrong numbers"),
         (lambda result: result if len(result) < 17 else result * 1.01, "wrong numbers"),
+        (lambda result: result if len(result) < 49 else result * 1.01, "wrong numbers"),
+        (lambda result: result if len(result) != 2 else result * 1.01, "wrong numbers"),
         (lambda result: result * torch.nan, "wrong numbers"),
         (no_compiler, "C compiler"),
     ],

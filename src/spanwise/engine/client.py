@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 from types import NoneType
 from typing import Protocol, TypeVar
 
+from spanwise.engine.blame import Blame, crash_of, describe
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import (
     Accepted,
+    Crash,
     Event,
     Failed,
     Fingerprint,
@@ -20,6 +22,7 @@ from spanwise.engine.events import (
     LastEvent,
     ModelInfo,
     Progress,
+    Proving,
     Started,
     TokenDelta,
     Waiting,
@@ -78,12 +81,14 @@ class EngineClient:
         self.restarts = 0
         self.failure: Failed | None = None  # set when the engine has failed for good
         self._pipeline_down: Failed | None = None  # for new requests, while a pipeline is down
+        self._blame = Blame()
+        self._fingerprint: Fingerprint | None = None  # of the first worker's files
         self._worker = self._start_worker()
         self._requests: dict[int, _OpenRequest] = {}
         self._request_ids = itertools.count()
         self._crashes_in_a_row = 0
         self._lock = threading.RLock()
-        self._fingerprints: queue.SimpleQueue[str | Failed] = queue.SimpleQueue()
+        self._fingerprints: queue.SimpleQueue[Fingerprint | Failed] = queue.SimpleQueue()
         self._loaded_or_failed, self._closed = threading.Event(), threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
         self._supervisor.start()
@@ -102,7 +107,7 @@ class EngineClient:
         while not (self.ready or self.failure or self._closed.wait(0.1)):
             pass
 
-    def wait_for_fingerprint(self) -> str:
+    def wait_for_fingerprint(self) -> Fingerprint:
         """With `reports_fingerprint`, what identifies the model. It is known before the weights are loaded."""
         found = self._fingerprints.get()
         if isinstance(found, Failed):
@@ -162,7 +167,8 @@ class EngineClient:
             self._worker.send((request_id, request))
 
     def _start_worker(self) -> ChildProcess:
-        return ChildProcess(self._config.worker, replace(self._config, restarted=self.model_info is not None))
+        config = replace(self._config, restarted=self.model_info is not None, barred=self._blame.barred)
+        return ChildProcess(config.worker, config)
 
     def _supervise(self) -> None:
         """Listen to each worker until it fails, then start the next, after a delay that doubles."""
@@ -175,9 +181,8 @@ class EngineClient:
                 return
             self._crashes_in_a_row += 1
             how = ""
-            if self._may_blame_fast_paths(failure):
-                self._config = replace(self._config, options=replace(self._config.options, enforce_eager=True))
-                how = ", with the plain paths in place of its graphs and fast kernels"
+            if blamed := self._blame.assign(failure.crash, has_loaded=self.model_info is not None):
+                how = f", without {describe(blamed)}"
             elif not self._should_restart(failure):
                 self._give_up(failure)
                 return
@@ -193,17 +198,10 @@ class EngineClient:
                     return
                 self._worker = self._start_worker()
 
-    def _may_blame_fast_paths(self, failure: Failed) -> bool:
-        """A worker that has them only on the CPU was more likely killed from outside, unless it happens again."""
-        cause, in_use = failure.findings[0].cause, self.model_info.fast_paths if self.model_info else ()
-        had_any = any(device != "cpu" or self._crashes_in_a_row > 1 for _, device in in_use)
-        crashed = cause == "fast-path" or (had_any and cause in ("device-assert", "worker-died"))
-        return crashed and not self._config.options.enforce_eager
-
     def _should_restart(self, failure: Failed) -> bool:
         """A pipeline never gives up, since the cause is often outside it: a machine that is off, say."""
-        if self.model_info is None:
-            return failure.findings[0].cause == "rank-lost"
+        if self.model_info is None:  # another rank may be starting again without a fast path
+            return self._config.rank is not None and failure.findings[0].cause in ("rank-lost", "fast-path")
         return failure.lost and (self._crashes_in_a_row <= MAX_RESTARTS or self._config.rank is not None)
 
     def _listen(self, worker: ChildProcess) -> Failed:
@@ -217,10 +215,11 @@ class EngineClient:
             except TimeoutError:
                 stuck = "one step took" if self.ready else "its loading stood still for"
                 fix = "spanwise doctor tests the GPUs; if the model is only slow, raise --hang-timeout"
-                return _lost(f"{process} hung: {stuck} over {self._config.hang_timeout:g} seconds", fix)
+                return _lost(f"{process} hung: {stuck} over {self._config.hang_timeout:g} seconds", fix, "other")
             except EOFError:
                 fix = "if it was killed for lack of memory, dmesg says so"
-                return _lost(f"{process} ended with status {worker.stop()}", fix)
+                status = worker.stop()
+                return _lost(f"{process} ended with status {status}", fix, crash_of(status))
             if isinstance(message, SpanwiseError):
                 return Failed(tuple(message.findings), lost=True)
             for request_id, event in message:
@@ -228,6 +227,8 @@ class EngineClient:
                     self._deliver(request_id, event)
                 elif isinstance(event, Failed):
                     return event
+                elif isinstance(event, Fingerprint) and self._fingerprint not in (None, event):
+                    return _files_changed(self._config.model)
                 else:
                     self._on_engine_event(event)
                 if isinstance(event, _SIGNS_OF_PROGRESS):
@@ -250,7 +251,10 @@ class EngineClient:
             self._once_ready[note] = None
             self._notify(note, local=0 in event.ranks)
         elif isinstance(event, Fingerprint):
-            self._fingerprints.put(event.digest)
+            self._fingerprint = event
+            self._fingerprints.put(event)
+        elif isinstance(event, Proving):
+            self._blame.note(event)
         elif isinstance(event, Progress):
             self.progress = event
             self.on_progress(event)
@@ -319,5 +323,11 @@ def blamed_for(failure: Failed) -> Failed:
     return Failed((Finding("worker-died", message, "make it smaller, or leave it out"),))
 
 
-def _lost(what: str, fix: str) -> Failed:
-    return Failed((Finding("worker-died", f"{what}.", fix),), lost=True, local=True)
+def _files_changed(model: str) -> Failed:
+    message = f"the files of {model} have changed, so it would restart as another model."
+    fix = "put the earlier files back and run again; or write to another file, or add --allow-mixed"
+    return Failed((Finding("checkpoint-damaged", message, fix),))
+
+
+def _lost(what: str, fix: str, crash: Crash | None) -> Failed:
+    return Failed((Finding("worker-died", f"{what}.", fix),), lost=True, local=True, crash=crash)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from spanwise.config import LoadOptions
+from spanwise.engine.events import FastPaths
 from spanwise.engine.ranks import Rank
 from spanwise.engine.templates import Template
 
@@ -25,6 +26,7 @@ class EngineConfig:
     rank: Rank | None = None  # for one stage of a pipeline
     only_local_findings: bool = False  # report only what rank 0 can't know, since the two share a terminal
     restarted: bool = False  # an earlier worker has loaded the model
+    barred: FastPaths = frozenset()  # the fast paths that are blamed for an earlier worker's crash
     is_serving: bool = False  # requests come at any time, and of any kind
 
     @classmethod

@@ -5,6 +5,10 @@ from typing import Literal
 
 from spanwise.findings import Finding
 
+FastPaths = frozenset[tuple[str, str]]  # each by its name and its device
+# A kernel's bad access; a segfault or the like; and anything else, such as an assert or a hang.
+Crash = Literal["gpu-fault", "host-fault", "other"]
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -19,6 +23,14 @@ class Fingerprint:
     """A digest of the model's config, weights, adapter and code."""
 
     digest: str
+    sampled: str = ""  # as earlier releases made it, from samples of the files. Their outputs record this one
+
+
+@dataclass(frozen=True)
+class Proving:
+    """The fast paths that the worker is proving or capturing from now on, or none."""
+
+    paths: FastPaths
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class ModelInfo:
     max_images: int  # that the plan has room for in one prompt; 0 for a text model
     has_template: bool  # a chat template: its own, its family's or that of --chat-template
     takes_tools: bool
-    fast_paths: frozenset[tuple[str, str]] = frozenset()  # each that is in use, by its name and its device
+    fast_paths: FastPaths = frozenset()  # that are in use
     model_type: Literal["LLM", "embedding", "rerank"] = "LLM"  # as Xinference names them
 
     @property
@@ -65,6 +77,7 @@ class Logprob:
     token: str
     logprob: float | None  # the first token of a prompt has none
     alternatives: tuple["Logprob", ...] = ()
+    spelling: bytes | None = None  # the token's bytes, if they aren't those of its text, as for a part of a character
 
 
 @dataclass(frozen=True)
@@ -120,6 +133,7 @@ class Failed:
     findings: tuple[Finding, ...]
     lost: bool = False  # the worker was lost: the request itself may be fine
     local: bool = False  # only this rank can tell why: its worker process ended or hung
+    crash: Crash | None = None  # how this rank's own worker broke down, unless it was killed from outside
 
 
 LastEvent = Tokenized | Finished | Failed

@@ -1,5 +1,6 @@
 """Turns an exception in the worker into a `Failed` event."""
 
+import re
 import traceback
 
 import torch
@@ -7,12 +8,12 @@ import torch
 from spanwise.compat.failures import own_code_failure
 from spanwise.engine.events import Failed
 from spanwise.findings import Finding, SpanwiseError, findings_of, summary
-from spanwise.kernels.proof import blames_fast_path
+from spanwise.kernels.proof import is_fatal as is_fatal
 
-
-def is_fatal(error: Exception) -> bool:
-    """Whether the CUDA context is broken, which only a new process mends."""
-    return blames_fast_path(error) if isinstance(error, SpanwiseError) else "CUDA error" in str(error)
+# CUDA's words for a kernel that went astray. PyTorch's own kernels check their indices, and trip an assert instead.
+_GPU_FAULT = re.compile(
+    "illegal memory access|illegal instruction|misaligned address|invalid program counter|unspecified launch failure"
+)
 
 
 def failure_of(error: Exception, debug: bool, lost: bool = False) -> Failed:
@@ -20,7 +21,9 @@ def failure_of(error: Exception, debug: bool, lost: bool = False) -> Failed:
         traceback.print_exception(error)
     if isinstance(error, torch.cuda.OutOfMemoryError):
         return Failed((Finding("out-of-memory", summary(error), "use a shorter --context, or more GPUs"),), lost)
-    if is_fatal(error) and not isinstance(error, SpanwiseError):
-        return Failed((Finding("device-assert", f"the CUDA context was lost. {summary(error)}"),), lost)
+    if is_fatal(error):
+        lost_context = Finding("device-assert", f"the CUDA context was lost. {summary(error)}")
+        findings = error.findings if isinstance(error, SpanwiseError) else [lost_context]
+        return Failed(tuple(findings), lost, crash="gpu-fault" if _GPU_FAULT.search(str(error)) else "other")
     own = None if isinstance(error, SpanwiseError) else own_code_failure(error)
     return Failed((own,) if own else tuple(findings_of(error)), lost)

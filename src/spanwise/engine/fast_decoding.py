@@ -8,10 +8,11 @@ import transformers
 from spanwise.engine.budget import Budget
 from spanwise.engine.cache import paged_attention
 from spanwise.engine.cache.kv_cache import KVCache
-from spanwise.engine.graphs import pool
+from spanwise.engine.graphs import pool, sampling
 from spanwise.engine.graphs.pool import GraphPool
 from spanwise.engine.graphs.sampling import SamplingGraphs
 from spanwise.engine.graphs.steps import Shape, shapes_for
+from spanwise.engine.runners.executor import rpc
 from spanwise.engine.runners.trial import TRIAL_LENGTH, Trial
 from spanwise.findings import Finding
 from spanwise.kernels import proof
@@ -56,21 +57,25 @@ class FastDecoding:
             return
         runner.executor.collective_rpc(_open_pool, runner.kv_cache, budget.graph_room)
         graphs = runner.kv_cache.graphs
-        assert graphs
+        if not graphs:  # they are blamed for a crash
+            return
         if attention := runner.kv_cache.paged_attention:  # it may have failed a proof since the start
             self.gathers |= attention.devices != _gpus_of(runner.kv_cache)
         pads_freely = runner.executor.depth == 1 and not self.gathers  # a pipeline sends the mask from rank to rank
-        try:
-            if not all(map(self._capture, shapes_for(budget.rows, counts, context, pads_freely))):
-                graphs.turn_off(_WRONG + ", here or in a later stage" * (runner.executor.depth > 1))
-            elif not runner.graphs:
-                graphs.turn_off("has no room beside the KV cache")
-        except Exception as error:
-            graphs.give_up(error)
+        with proof.proving(pool.NAME, graphs.devices):
+            try:
+                if not all(map(self._capture, shapes_for(budget.rows, counts, context, pads_freely))):
+                    graphs.turn_off(_WRONG + ", here or in a later stage" * (runner.executor.depth > 1))
+                elif not runner.graphs:
+                    graphs.turn_off("has no room beside the KV cache")
+            except Exception as error:
+                graphs.give_up(error)
         if graphs.has_failed:
             self._stay_eager()
             return
-        self.sampling = SamplingGraphs(graphs, runner.device, self._trial.vocabulary, budget.rows)
+        if not proof.is_barred(sampling.NAME, runner.device):
+            with proof.proving(sampling.NAME, [runner.device]):
+                self.sampling = SamplingGraphs(graphs, runner.device, self._trial.vocabulary, budget.rows)
         self._note_eager_blocks()
 
     def stop_replaying(self, failure: str) -> None:
@@ -91,13 +96,14 @@ class FastDecoding:
         if not any(runner.executor.collective_rpc(_set_paged_attention, kv_cache, True)):
             self.gathers = bool(kv_cache.pages)
             return
-        try:
-            self._trial.decodes_in(2)  # in which each layer compares the kernel with its own code
-            before = kv_cache.gathers
-            failure = None if self._trial.decodes_in(2) else _WRONG
-            self.gathers = kv_cache.gathers > before
-        except Exception as error:
-            failure = proof.failed(paged_attention.NAME, _gpus_of(kv_cache), error)
+        with proof.proving(paged_attention.NAME, kv_cache.paged_attention.devices if kv_cache.paged_attention else ()):
+            try:
+                self._trial.decodes_in(2)  # in which each layer compares the kernel with its own code
+                before = kv_cache.gathers
+                failure = None if self._trial.decodes_in(2) else _WRONG
+                self.gathers = kv_cache.gathers > before
+            except Exception as error:
+                failure = proof.failed(paged_attention.NAME, _gpus_of(kv_cache), error)
         if failure:
             self._notes += [*self.take_notes(True), proof.turned_off(paged_attention.NAME, runner.device, failure)]
             self.gathers = True
@@ -116,17 +122,23 @@ def _gpus_of(kv_cache: KVCache) -> set[torch.device]:
     return {pages.device for pages in kv_cache.pages.values() if pages.is_cuda}
 
 
+@rpc
 def _set_paged_attention(plan: Plan, kv_cache: KVCache, is_on: bool) -> bool:
-    devices = set(filter(runs_on, _gpus_of(kv_cache))) if is_on else set()
-    kv_cache.paged_attention = paged_attention.PagedAttention(devices) if devices else None
+    gpus = _gpus_of(kv_cache) if is_on else ()
+    devices = {device for device in gpus if runs_on(device) and not proof.is_barred(paged_attention.NAME, device)}
+    longest = plan.longest_context or plan.context
+    kv_cache.paged_attention = paged_attention.PagedAttention(devices, longest) if devices else None
     return bool(devices)
 
 
+@rpc
 def _open_pool(plan: Plan, kv_cache: KVCache, room: dict[GpuAllocation, int]) -> None:
     own = {gpu.index: room[gpu] for gpu in plan.gpus if gpu in room}
-    kv_cache.graphs = GraphPool(own) if own else None
+    is_barred = any(proof.is_barred(pool.NAME, torch.device("cuda", index)) for index in own)
+    kv_cache.graphs = GraphPool(own) if own and not is_barred else None
 
 
+@rpc
 def _take_notes(plan: Plan | None, kv_cache: KVCache) -> list[Finding]:
     notes = []
     for source in (kv_cache.paged_attention, kv_cache.graphs):

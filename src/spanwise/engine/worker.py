@@ -20,11 +20,12 @@ import transformers
 from spanwise.checkpoint.tasks import with_task
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import EngineCore
-from spanwise.engine.events import Pooled, TokenDelta
+from spanwise.engine.events import Pooled, Proving, TokenDelta
 from spanwise.engine.failures import failure_of
 from spanwise.engine.pooling.core import PoolingCore
 from spanwise.engine.pooling.scheduler import Job
 from spanwise.engine.sequence import Sequence
+from spanwise.kernels import proof
 from spanwise.patches import quiet_libraries
 from spanwise.utils.subprocesses import Channel
 
@@ -42,6 +43,7 @@ def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
     """Set a process up for inference, and send its client any exception that ends it."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    proof.supervisor = proof.Supervisor(config.barred, lambda paths: channel.send([(None, Proving(paths))]))
     with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad():
         try:
             yield

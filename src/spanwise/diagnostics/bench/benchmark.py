@@ -71,7 +71,7 @@ def benchmark(job: Job, isolation: Isolation, with_stock: bool, before_links: Ca
 
 
 def _run_engine(job: Job, isolation: Isolation, scratch: Path) -> Outcome:
-    """As in `serve`, an engine that crashes is started again without its fast paths."""
+    """An engine that crashes is measured again without any fast path, which shows whether they are the cause."""
     first = isolation.run(_ENGINE, f"{__package__}.engine_side:run", job, scratch)
     ready, info = first.last(Job), first.last(ModelInfo)
     had_any = info.fast_paths if info else not job.options.enforce_eager  # they are tested while it loads

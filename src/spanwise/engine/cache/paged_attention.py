@@ -12,7 +12,7 @@ from spanwise.findings import Finding
 from spanwise.kernels import proof
 from spanwise.kernels.paged import op
 from spanwise.kernels.paged.entries import PagedEntries
-from spanwise.kernels.paged.examples import example_like
+from spanwise.kernels.paged.examples import examples_like
 from spanwise.kernels.paged.op import PagedCall
 from spanwise.patches import attention_on_pages
 
@@ -24,8 +24,9 @@ _SAME_ATTENTION = 0.1  # of the largest result. A model's own code may round its
 class PagedAttention:
     """The kernel must match its plain version on each GPU, and that must be what the layer's own function computes."""
 
-    def __init__(self, devices: set[torch.device]) -> None:
-        self.devices = devices
+    def __init__(self, devices: set[torch.device], longest: int) -> None:
+        """`longest` is the most keys that a row can have."""
+        self.devices, self._longest = devices, longest
         self.notes: list[Finding] = []
         self._proved: set[tuple[Any, ...]] = set()  # the ways in which the kernel has been compiled
         self._is_standard: dict[nn.Module, bool] = {}
@@ -66,8 +67,8 @@ class PagedAttention:
         shapes = call.query.shape[2], call.keys.shape[1:], call.values.shape[3], call.tile_queries
         variant = device, call.query.dtype, *shapes, *optional, bool(call.softcap)
         if variant not in self._proved:
-            with unrecorded():
-                failure = _failure(call)
+            with unrecorded(), proof.proving(NAME, [device]):
+                failure = _failure(call, self._longest)
             if failure:
                 self.devices.remove(device)
                 self.notes.append(proof.turned_off(NAME, device, failure))
@@ -108,10 +109,13 @@ def _as_paged(
     )
 
 
-def _failure(call: PagedCall) -> str | None:
+def _failure(call: PagedCall, longest: int) -> str | None:
+    """The plain version runs on the CPU, since the plan leaves no room for a long row's keys in float32."""
     try:
-        example = example_like(call)
-        return None if proof.matches(example.run(), op.plain(example), call.query.dtype) else "gave wrong numbers"
+        for example in examples_like(call, longest):
+            if not proof.matches(example.to(call.query.device).run().cpu(), op.plain(example), call.query.dtype):
+                return f"gave wrong numbers for {example.width} keys"
+        return None
     except Exception as error:  # a missing compiler, say, or too little shared memory
         return proof.failed(NAME, [call.query.device], error)
 

@@ -9,10 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from spanwise.engine.cache.views import CacheView, current_view
-from spanwise.engine.graphs.pool import GraphPool
+from spanwise.engine.graphs.pool import NAME, GraphPool
 from spanwise.engine.graphs.program import Program
 from spanwise.engine.graphs.recorder import Uncapturable
 from spanwise.engine.scheduling.metadata import AttentionMetadata
+from spanwise.kernels.proof import proving
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.experts import routed_experts
 from spanwise.quantization.layers.experts import is_experts, is_packed
@@ -99,7 +100,7 @@ def record_step(
 
     blocks = [block for block in find_blocks(model) if not any(each.is_meta for each in block.module.parameters())]
     experts = [model.get_submodule(name) for block in blocks for name in routed_experts(block)]
-    with _without_waits(experts, tokens):
+    with _without_waits(experts, tokens), proving(NAME, pool.devices):
         modules = [*(block.module for block in blocks), *experts]
         program = pool.record(step, inputs, lane, modules, lambda: views[0].afresh())
     if program is None:

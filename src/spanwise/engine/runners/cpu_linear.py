@@ -48,12 +48,13 @@ class CpuProducts:
             layer.forward = partial(_forward, layer, few, many)
 
     def _proven(self, name: str, make: Callable[[Any], _Product], layer: Any) -> _Product | None:
-        if name in self._failed:
+        if name in self._failed or proof.is_barred(name, "cpu"):
             return None
         variant = name, layer.weight.shape, layer.bias is None
         try:
-            product = make(layer)
-            failure = None if variant in self._proved or _matches(product, layer) else "gave wrong numbers"
+            with proof.proving(name, ["cpu"]):
+                product = make(layer)
+                failure = None if variant in self._proved or _matches(product, layer) else "gave wrong numbers"
         except (RuntimeError, AttributeError) as error:  # a build of PyTorch without it
             failure = proof.failed(name, [], error)
         if failure:

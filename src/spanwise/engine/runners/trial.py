@@ -13,10 +13,11 @@ from spanwise.engine.cache.spec import Unbatchable, spec_of
 from spanwise.engine.graphs.steps import Shape
 from spanwise.engine.runners.convention import CallConvention
 from spanwise.engine.runners.executor import Executor
+from spanwise.engine.runners.long_context import length_limit
 from spanwise.engine.runners.model_runner import ModelRunner
 from spanwise.engine.scheduling.metadata import AttentionMetadata, CacheSize, RowMetadata, pages_for
 from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
-from spanwise.runtime.recording import language_model_of, record, trial_tokens
+from spanwise.runtime.recording import language_model_of, record, rounding_noise, trial_tokens
 
 _LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
 TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
@@ -37,15 +38,15 @@ class Trial:
         inner, tokens = language_model_of(model), trial_tokens(TRIAL_LENGTH)
         cached = record(model, example, tokens, 2)
         if len(cached.logits) != 2:
-            raise Unbatchable("its generate() doesn't call its forward pass")
+            raise Unbatchable("its generate() doesn't call its forward pass once for each token")
         spec = spec_of(cached.cache, TRIAL_LENGTH)
         convention = CallConvention(inner, cached.last_call, TRIAL_LENGTH - 1, spec.has_keys)
         last_logits = cached.logits[-1]
         self.vocabulary = len(last_logits)
         del cached  # whose cache there may be no room to keep
-        noise = logits_error(record(model, example, tokens, 1).logits[0], last_logits)
-        self.tolerance = tolerance_for(inner, noise)
-        self.is_causal = noise <= self.tolerance  # a prompt's tokens don't attend to later ones
+        self.tolerance = tolerance_for(inner, rounding_noise(model, example, tokens))
+        difference = logits_error(record(model, example, tokens, 1).logits[0], last_logits)
+        self.is_causal = difference <= self.tolerance  # a prompt's tokens don't attend to later ones
         self._reference = cache(partial(_reference, model, example))
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), executor)
@@ -73,7 +74,7 @@ class Trial:
             self._step(reference, {1: 0}, _SHORT)
             return self._agree(self._step(reference, {1: _SHORT}, 1, length - _SHORT - 1), reference.logits[1:, 1])
 
-        length = min(context, _stated_limit(self.runner.language_model.config) or context)
+        length = min(context, length_limit(self.runner.language_model.config) or context)
         while length > TRIAL_LENGTH and not self._passes(partial(check, length)):
             length //= 2
         return length
@@ -150,18 +151,3 @@ def _reference(model: Any, example: dict[str, Any], variant: int) -> _Reference:
         return _Reference(sequences, logits(outer=True))  # a wrapper may bring a mask or positions of its own
     except (TypeError, ValueError, AssertionError):  # it takes no prompt without a picture
         return _Reference(sequences, logits(outer=False))
-
-
-def _stated_limit(config: Any) -> int | None:
-    """The length beyond which the rotary embedding or the attention's temperature depends on the longest row.
-
-    In 16 bits the trial could take that for rounding.
-    """
-    config = config.get_text_config()
-    if getattr(config, "attn_temperature_tuning", False):
-        return config.floor_scale - 1
-    rope = vars(config).get("rope_parameters") or vars(config).get("rope_scaling") or {}
-    kind = rope.get("rope_type", rope.get("type"))
-    if kind in ("longrope", "su"):
-        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    return config.max_position_embeddings if kind == "dynamic" else None

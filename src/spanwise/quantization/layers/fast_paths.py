@@ -17,7 +17,8 @@ from spanwise.kernels.packed.layout import Packed
 from spanwise.quantization.layers.matrix import FastPath, PackedMatrix
 
 KERNELS = (TritonProduct(), BitsAndBytesGemv(), CpuInt4(), CpuInt8(), CpuFloat32())  # the best first
-_TRIED_ROWS = (1, 19)  # one token, and a batch that ends inside a tile
+_GATHERED_ROWS = 19
+_SCRATCH = 456  # bytes for each row and column: a proof's inputs or results in float32, with room for a copy
 
 
 @torch.no_grad()
@@ -35,15 +36,18 @@ def enable_fast_paths(model: nn.Module) -> list[Finding]:
     for (device, dtype, *_), holders in alike.items():
         sample = holders[0].packed
         for kernel in KERNELS:
-            if (kernel.name, device) in failures or not kernel.runs(sample, dtype):
+            is_off = (kernel.name, device) in failures or proof.is_barred(kernel.name, device)
+            if is_off or not kernel.runs(sample, dtype):
                 continue
-            if failure := _failure(kernel, sample, dtype):
+            with proof.proving(kernel.name, [device]):
+                failure = _failure(kernel, sample, dtype)
+            if failure:
                 failures[kernel.name, device] = failure
                 continue
             for holder in holders:
                 prepared = kernel.prepare(holder.packed)
                 holder.packed.codes.data = prepared.codes
-                holder.fast_path = FastPath(kernel, device, dtype, prepared.table)
+                holder.fast_path = FastPath(kernel, device, dtype, prepared.table, holder.writes_to_scales)
             break
     return [proof.turned_off(name, device, failure) for (name, device), failure in failures.items()]
 
@@ -56,7 +60,7 @@ def kernels_in_use(model: nn.Module) -> set[tuple[str, str]]:
 
 def scratch_to_prove(shape: tuple[int, ...], itemsize: int) -> int:
     """The plain path's piece, and the inputs and results in all their copies."""
-    return plain.piece_size(shape, itemsize) + max(_TRIED_ROWS) * sum(shape[-2:]) * 6 * torch.float32.itemsize
+    return plain.piece_size(shape, itemsize) + sum(shape[-2:]) * _SCRATCH
 
 
 def _failure(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> str | None:
@@ -69,14 +73,21 @@ def _failure(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> str | No
 
 
 def _results(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
-    """Pairs of the kernel's result and the plain path's, for each way in which the kernel will be called."""
+    """Pairs of the kernel's result and the plain path's, on the CPU, for each way in which it will be called.
+
+    One row, two, and one less than the most take every size of tile that a kernel has, whole and in part.
+    """
     device, is_stack = matrix.codes.device, matrix.scales.dim() == 3
     chance = torch.Generator().manual_seed(0)
     single = matrix.select(-1) if is_stack else matrix
     prepared = kernel.prepare(single.map(torch.clone) if device.type == "cpu" else single)
-    for rows in {min(rows, kernel.most_rows) for rows in _TRIED_ROWS}:
-        inputs = torch.randn(rows, matrix.columns, generator=chance, device="cpu").to(device, dtype)
-        yield kernel.product(inputs, prepared), plain.product(inputs, single)
-        if is_stack and kernel.gathers:
-            experts = torch.randint(len(matrix.codes), (rows,), generator=chance, device="cpu").to(device)
-            yield kernel.product(inputs, matrix, experts), plain.gathered_product(inputs, matrix, experts)
+    inputs = torch.randn(kernel.most_rows - 1, matrix.columns, generator=chance, device="cpu").to(device, dtype)
+    expected = plain.product(inputs, single).cpu()
+    for rows in (1, 2, len(inputs)):
+        yield kernel.product(inputs[:rows], prepared).cpu(), expected[:rows]
+    if is_stack and kernel.gathers:  # each row is a program of its own
+        experts = torch.linspace(len(matrix.codes) - 1, 0, _GATHERED_ROWS, device="cpu").long().to(device)
+        inputs = inputs[:_GATHERED_ROWS]
+        expected = plain.gathered_product(inputs, matrix, experts).cpu()
+        for rows in (1, len(inputs)):
+            yield kernel.product(inputs[:rows], matrix, experts[:rows]).cpu(), expected[:rows]
