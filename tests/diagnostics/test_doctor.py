@@ -1,10 +1,14 @@
 import getpass
 import json
 import os
+import pkgutil
 import re
 import socket
 import struct
+import subprocess
+import sysconfig
 from itertools import permutations
+from types import SimpleNamespace
 
 import psutil
 import pynvml
@@ -15,11 +19,18 @@ from typer.testing import CliRunner
 import spanwise
 import tiny
 from spanwise.cli import app
+from spanwise.diagnostics.doctor import diagnose
 from spanwise.diagnostics.doctor.pci import acs_state, iommu_mode
 from spanwise.diagnostics.doctor.software import Driver, why_no_cuda
 from spanwise.hardware import link_check
-from spanwise.hardware.check_runner import anonymized
+from spanwise.hardware.check_runner import CheckRunner, anonymized
+from spanwise.hardware.occupancy import busy_gpus
+from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.patches import safe_copies
+from spanwise.simulator.config import SimulatorConfig
+from spanwise.simulator.session import describing
+from spanwise.utils.scoped import patched
+from spanwise.utils.units import GiB, MiB
 
 PAIRS = set(permutations(range(3), 2))
 
@@ -64,7 +75,94 @@ def test_a_fault_is_reported_on_exactly_its_links(faults, broken, causes):
     assert report["simulated"]
     assert not any(link["bandwidth"] for link in report["links"])
     assert [gpu["checks"]["SDPA flash"] for gpu in report["gpus"]] == ["ok", "unsupported", "unsupported"]
+    assert [(gpu["checks"]["Triton"], gpu["checks"]["CUDA graph"]) for gpu in report["gpus"][:2]] == [
+        ("ok", "ok"),
+        ("unsupported", "ok"),
+    ]
     assert "--skip-links" in result.stderr
+
+
+class InThisProcess(CheckRunner):
+    def run(self, check, *args):
+        return pkgutil.resolve_name(check)(lambda seconds: None, *args)
+
+
+@pytest.fixture
+def quick_doctor(monkeypatch):
+    monkeypatch.setattr(diagnose, "CheckRunner", InThisProcess)
+    monkeypatch.setattr(diagnose, "PACKAGES", ())
+    monkeypatch.setattr(link_check, "REPEATS", {4: 1})
+
+
+@pytest.mark.parametrize("include_busy", [False, True])
+def test_a_gpu_that_is_in_use_is_not_touched_unless_asked(quick_doctor, include_busy):
+    with spanwise.simulate("3xT4", ["gpu-busy"]) as rig:
+        report = diagnose.diagnose(True, lambda risk: None, include_busy=include_busy)
+        assert bool(rig.peak_memory[2]) == include_busy
+    assert [gpu.in_use for gpu in report.gpus] == ["", "", "it has 1 other CUDA program"]
+    tested = {(link.source, link.target) for link in report.links if link.status == "ok"}
+    assert tested == (PAIRS if include_busy else {(0, 1), (1, 0)})
+    assert any("--include-busy" in finding.fix for finding in report.findings) != include_busy
+
+
+def process(pid, size=None):
+    return SimpleNamespace(pid=pid, usedGpuMemory=size)
+
+
+@pytest.mark.parametrize(
+    ("computing", "drawing", "used", "display", "is_busy"),
+    [
+        pytest.param([], [], 3 * MiB, 0, False, id="idle"),
+        pytest.param([process(7)], [process(8)], 3 * MiB, 1, True, id="a small job"),
+        pytest.param([process(os.getpid(), 9 * GiB)], [], 9 * GiB, 0, False, id="the caller"),
+        pytest.param([process(7)], [process(7), process(8)], GiB, 1, False, id="a desktop with a browser"),
+        pytest.param([process(7)], [process(7)], 9 * GiB, 1, True, id="a job that also draws"),
+        pytest.param([], [], 400 * MiB, 0, True, id="a job outside the container"),
+        pytest.param(None, None, GiB, 1, False, id="a desktop whose processes are hidden"),
+        pytest.param(None, None, 9 * GiB, 1, True, id="a job whose process is hidden"),
+        pytest.param([process(7)], [], None, 0, True, id="no figures for memory"),
+    ],
+)
+def test_what_counts_as_use(computing, drawing, used, display, is_busy):
+    def giving(answer):
+        def query(*_):
+            if answer is None:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return answer
+
+        return query
+
+    answers = {"ComputeRunningProcesses": computing, "GraphicsRunningProcesses": drawing, "DisplayActive": display}
+    answers["MemoryInfo"] = used and SimpleNamespace(used=used)
+    queries = {f"nvmlDeviceGet{name}": giving(answer) for name, answer in answers.items()}
+    with describing(SimulatorConfig.parse("T4")), patched(pynvml, **queries):
+        assert bool(busy_gpus([0])) == is_busy
+
+
+def test_direct_links_leave_a_busy_gpu_out(llama_folder, caplog):
+    with spanwise.simulate("2xT4", ["gpu-busy"]) as rig:
+        model, _ = spanwise.load(llama_folder, gpus="all", links="direct")
+        model(tiny.prompt_ids())
+        assert rig.peer_copies == 0
+    assert "0->1: GPU 1 is in use (it has 1 other CUDA program)" in caplog.text
+
+
+def test_wrong_fast_paths_are_warnings(quick_doctor):
+    with spanwise.simulate("A40", ["kernel-wrong", "graph-wrong"]):
+        report = spanwise.doctor()
+    assert report.gpus[0].failures == {"Triton": "differs from the CPU", "CUDA graph": "differs from the CPU"}
+    assert [(finding.cause, finding.severity) for finding in report.findings] == [("fast-path", "warning")] * 2
+
+
+def test_what_triton_lacks_is_named(quick_doctor, monkeypatch, tmp_path):
+    def build(*_):
+        raise subprocess.CalledProcessError(1, "gcc")
+
+    monkeypatch.setattr(TritonProduct, "product", build)
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    with spanwise.simulate("A40"), patched(sysconfig, get_path=lambda *_: str(tmp_path)):
+        [finding] = spanwise.doctor().findings
+    assert "there is no C compiler and no Python.h" in finding.message
 
 
 @pytest.mark.slow
@@ -98,7 +196,7 @@ def test_with_no_gpu():
 @pytest.mark.gpu
 def test_real_gpus_compute_what_the_cpu_does():
     report = spanwise.doctor()
-    assert [gpu.failures for gpu in report.gpus] == [{}] * torch.cuda.device_count()
+    assert [(gpu.in_use, gpu.failures) for gpu in report.gpus] == [("", {})] * torch.cuda.device_count()
     assert all(link.bandwidth for link in report.links if link.status == "ok")
 
 

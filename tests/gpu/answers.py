@@ -12,6 +12,7 @@ import spanwise
 from spanwise.config import SamplingParams
 from spanwise.engine.events import Finished, TokenDelta
 from spanwise.engine.request import Request
+from spanwise.quantization.layers.experts import is_experts
 
 # Shares of the logits' standard deviation. Unrelated logits differ by more than 1.
 TOLERANCES = {"bfloat16": 0.1, "float16": 0.02}
@@ -42,9 +43,10 @@ def mixed_requests():
 
 
 def worst_error(answers, folder, **options):
-    """The error of the worst answer: that of its second worst step, since rounding may pick another expert."""
+    """The error of the worst step. With experts each answer's worst is left out, since rounding may pick another."""
     model, _ = spanwise.load(folder, **options, device_map="cpu", dtype="float32", enforce_eager=True)
-    return float(torch.stack([_errors(model, answer).topk(2).values[1] for answer in answers]).max())
+    rank = 2 if any(map(is_experts, model.modules())) else 1
+    return float(torch.stack([_errors(model, answer).topk(rank).values[-1] for answer in answers]).max())
 
 
 def assert_right(answers, folder, dtype, remark, **options):

@@ -20,6 +20,13 @@ _SETTINGS = {
 FAMILIES = {
     "dense": {"model_type": "llama"},
     "windows": {"model_type": "gemma2", "sliding_window": 24, "query_pre_attn_scalar": 64},  # and soft-capping
+    "long": {"model_type": "llama", "max_position_embeddings": 8192, "num_hidden_layers": 2},
+    "long windows": {
+        "model_type": "mistral",
+        "sliding_window": 4096,
+        "max_position_embeddings": 8192,
+        "num_hidden_layers": 2,
+    },
     "hybrid": {
         "model_type": "qwen3_5_text",
         "layer_types": ["linear_attention", "full_attention"] * 2,

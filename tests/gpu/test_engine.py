@@ -36,6 +36,16 @@ def test_graphs(cards, folder_of, family, dtype, remark):
     engine.assert_fast(fast_paths_of(cards[0]), answers)
 
 
+@pytest.mark.parametrize("family", ["long", "long windows"])
+def test_beyond_4000_tokens(cards, folder_of, family, best_dtype, remark):
+    """Alone, when the paged kernel has its most splits, and then beside a short prompt."""
+    engine = WatchedEngine(folder_of(family), dtype=best_dtype, context=4608)
+    answers = engine.answer([request_of(4300, 8)]) + engine.answer([request_of(4300, 6), request_of(9, 4)])
+    assert_right(answers, folder_of(family), best_dtype, remark)
+    assert fast_path_notes(engine.events) == []
+    engine.assert_fast(fast_paths_of(cards[0]), answers)
+
+
 def test_an_eager_block_between_graphs(cards, folder_of, dtype, remark):
     def wait_for_the_gpu(module, args):
         args[0].sum().item()

@@ -12,10 +12,8 @@ pytestmark = pytest.mark.gpu
 def test_paged_attention(cards, dtype):
     if not runs_on(cards[0]):
         pytest.skip("it needs Triton, and Ampere or newer")
-    from paged_checks import CASES, example  # which imports Triton
+    from paged_checks import CASES, examples  # which imports Triton
 
     for case in CASES:
-        call = example(cards[0], getattr(torch, dtype), **case)
-        narrow = call._replace(width=40, mask=None if call.mask is None else call.mask[..., -40:].contiguous())
-        for each in (call, narrow):
-            assert proof.matches(each.run(), plain(each), call.query.dtype), (case, each.width)
+        for call in examples(cards[0], getattr(torch, dtype), 4096, **case):
+            assert proof.matches(call.run(), plain(call), call.query.dtype), (case, call.width)

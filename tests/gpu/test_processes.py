@@ -38,10 +38,10 @@ def test_two_stages_on_one_card(cards, folder_of, best_dtype, tmp_path, monkeypa
 def test_recovery_from_a_device_side_assert(folder_of, best_dtype, remark):
     config, notes = replace(config_of(folder_of("dense"), dtype=best_dtype), worker="gpu.workers:tripping"), []
     with closing(EngineClient(config, notes.append)) as client:
-        client.wait_until_ready()
+        fast_paths = client.wait_until_ready().fast_paths
         [lost] = answers_from(client, [request_of(5, 200, seed=FATAL_SEED)])
         assert isinstance(failure := lost.events[-1], Failed)
         assert (failure.findings[0].cause, failure.lost) == ("device-assert", True), failure
         assert_right(answers_from(client, mixed_requests()), folder_of("dense"), best_dtype, remark)
         assert client.restarts == 1, notes
-        assert not client.model_info.fast_paths  # which may have been the cause
+        assert client.model_info.fast_paths == fast_paths  # an assert is no evidence against them

@@ -17,6 +17,9 @@ def doctor(
     skip_links: Annotated[
         bool, typer.Option("--skip-links", help="Don't copy between GPUs: on a bad link that can hang one.")
     ] = False,
+    include_busy: Annotated[
+        bool, typer.Option("--include-busy", help="Also test GPUs that other programs use, at the risk of their work.")
+    ] = False,
     markdown: Markdown = False,
     json: Json = False,
     simulation: Simulation,
@@ -25,7 +28,11 @@ def doctor(
     if json and markdown:
         raise refusal("usage", "choose --json or --markdown, not both.")
     with simulated_in_children(simulation):
-        report = diagnose(not skip_links, lambda risk: warn_and_pause(f"{risk} --skip-links leaves it out."))
+        report = diagnose(
+            not skip_links,
+            lambda risk: warn_and_pause(f"{risk} --skip-links leaves it out."),
+            include_busy=include_busy,
+        )
     report = report.as_simulated() if simulation else report
     if json:
         finish(report.findings, report.as_dict())

@@ -49,6 +49,7 @@ def _facts(gpu: GpuReport) -> dict[str, str]:
         "name": gpu.name,
         "memory": format_size(gpu.total),
         "free": format_size(gpu.free),
+        "in use": "yes" if gpu.in_use else "no",
         "capability": ".".join(map(str, gpu.capability)),
         "IOMMU": gpu.iommu,
         "ACS": gpu.acs,

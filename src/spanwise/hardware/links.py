@@ -1,6 +1,6 @@
 """Tests the links between GPUs, from a child process. Nothing here imports torch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,10 +18,15 @@ class Link:
     bandwidth: float | None = None  # bytes a second
 
 
-def probe_links(runner: CheckRunner, pairs: Iterable[tuple[int, ...]]) -> list[Link]:
-    """Test each (source, target) pair of GPUs."""
+def probe_links(
+    runner: CheckRunner, pairs: Iterable[tuple[int, ...]], busy: Mapping[int, str] | None = None
+) -> list[Link]:
+    """Test each (source, target) pair of GPUs, but for those with a GPU in `busy`, which says how its use shows."""
     links = []
     for source, target in pairs:
+        if signs := [f"GPU {end} is in use ({busy[end]})" for end in (source, target) if busy and end in busy]:
+            links.append(Link(source, target, "untested", signs[0]))
+            continue
         link = runner.run("spanwise.hardware.link_check:check_link", source, target)
         if isinstance(link, CheckFailure):
             detail = f"a copy hung ({link.reason})" if link.hung else f"a copy failed ({link.reason})"

@@ -1,5 +1,6 @@
 """Runs the doctor's checks in order: the software, each GPU, then each link."""
 
+import os
 from collections.abc import Callable, Container
 from contextlib import closing
 from dataclasses import replace
@@ -14,10 +15,15 @@ from spanwise.hardware.links import RISK, Link, probe_links
 PACKAGES = ("flash_attn", "xformers", "bitsandbytes")
 
 
-def diagnose(test_links: bool, announce: Callable[[str], None], only: Container[int] | None = None) -> Report:
-    """`announce` is given a warning before any link is tested. With `only`, other GPUs are not touched."""
+def diagnose(
+    test_links: bool, announce: Callable[[str], None], only: Container[int] | None = None, include_busy: bool = False
+) -> Report:
+    """`announce` is given a warning before any link is tested.
+
+    GPUs that aren't among `only` are not touched. Nor, without `include_busy`, are those that other programs use.
+    """
     with closing(CheckRunner()) as runner:
-        report = runner.run(f"{__package__}.software:survey")
+        report = runner.run(f"{__package__}.software:survey", os.getpid())
         if isinstance(report, CheckFailure):
             failure = Finding("driver-mismatch", f"PyTorch can't describe the GPUs: {report.reason}", "try nvidia-smi")
             return Report({}, findings=(failure,))
@@ -29,15 +35,25 @@ def diagnose(test_links: bool, announce: Callable[[str], None], only: Container[
                 findings.append(import_finding(package, version.reason))
             elif version:
                 importable.append(package)
-        gpus = [_check(runner, gpu, importable) for gpu in report.gpus if only is None or gpu.index in only]
+        gpus = [
+            replace(gpu, left_out=True) if gpu.in_use and not include_busy else _check(runner, gpu, importable)
+            for gpu in report.gpus
+            if only is None or gpu.index in only
+        ]
 
         usable = {gpu.index for gpu in gpus if gpu.checks.get("host copies") == "ok"}
         pairs = list(permutations((gpu.index for gpu in gpus), 2))
         if wanted := [pair for pair in pairs if test_links and usable.issuperset(pair)]:
             announce(RISK)
         tested = {(link.source, link.target): link for link in probe_links(runner, wanted)}
-    why_not = "one of the GPUs can't be used" if test_links else "that was skipped"
-    links = [tested.get(pair) or Link(*pair, "untested", why_not) for pair in pairs]
+    busy = {gpu.index for gpu in gpus if gpu.left_out}
+
+    def why_not(pair: tuple[int, int]) -> str:
+        if not test_links:
+            return "that was skipped"
+        return "one of the GPUs is in use" if busy.intersection(pair) else "one of the GPUs can't be used"
+
+    links = [tested.get(pair) or Link(*pair, "untested", why_not(pair)) for pair in pairs]
     findings += link_findings(links, gpus)
     findings += (finding for gpu in gpus for finding in gpu_findings(gpu, "flash_attn" in importable))
     return Report(software, tuple(gpus), tuple(links), by_severity(findings))

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from spanwise.diagnostics.doctor.report import NO_MEMORY, GpuReport
+from spanwise.diagnostics.doctor.report import GRAPH, NO_MEMORY, TRITON, GpuReport
 from spanwise.findings import Finding, listing
 from spanwise.hardware.builds import build_for
 from spanwise.hardware.links import Link
@@ -14,6 +14,11 @@ transformers, accelerate, FastChat: spanwise run SCRIPT (NCCL_P2P_DISABLE does n
 NCCL: export NCCL_P2P_DISABLE=1
 vLLM: NCCL_P2P_DISABLE=1 vllm serve ... --disable-custom-all-reduce
 llama.cpp: leave GGML_CUDA_P2P unset (even 0 turns it on), or build with -DGGML_CUDA_NO_PEER_COPY=ON"""
+_FAST_PATH_FIXES = {
+    TRITON: "Triton needs a C compiler and Python.h (on Debian, apt install gcc python3-dev), "
+    "and must be the release that this PyTorch requires (pip check)",
+    GRAPH: "try another driver release; --enforce-eager does without graphs",
+}
 
 
 def link_findings(links: Sequence[Link], gpus: Sequence[GpuReport]) -> Iterator[Finding]:
@@ -54,10 +59,16 @@ def gpu_findings(gpu: GpuReport, has_flash_attn: bool) -> Iterator[Finding]:
     if not gpu.has_kernels:
         message = f"this PyTorch has no kernels for {name}, of compute capability {level}."
         yield Finding("arch-unsupported", message, build_for(gpu.capability))
+    if gpu.left_out:
+        message = f"{name} and its links were not tested, because {gpu.in_use}. A test could hang or crowd out a job."
+        yield Finding("estimate", message, "run the doctor when the GPU is free, or add --include-busy", "warning")
     for check, outcome in gpu.failures.items():
         message = f"{check} on {name}: {outcome}."
         if outcome == NO_MEMORY:
             yield Finding("out-of-memory", message, "stop the programs that nvidia-smi shows on it", "warning")
+        elif check in _FAST_PATH_FIXES:
+            message += " Models still answer rightly, but more slowly."
+            yield Finding("fast-path", message, _FAST_PATH_FIXES[check], "warning")
         elif check in ("flash_attn", "xformers"):
             yield Finding("attention-install", message, f"reinstall {check} for this PyTorch, or use --attention sdpa")
         else:

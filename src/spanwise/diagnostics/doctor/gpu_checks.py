@@ -1,15 +1,23 @@
 """Tests whether one GPU computes what the CPU does. Runs in a `CheckRunner`'s child."""
 
 import importlib
+import os
+import shutil
+import sysconfig
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
-from spanwise.diagnostics.doctor.report import NO_MEMORY
+from spanwise.diagnostics.doctor.report import GRAPH, NO_MEMORY, TRITON
 from spanwise.hardware.attention import AMPERE
-from spanwise.hardware.check_runner import Heartbeat
+from spanwise.hardware.check_runner import TIMEOUT, Heartbeat
+from spanwise.kernels import proof
+from spanwise.kernels.packed import plain
+from spanwise.kernels.packed.gpu import TritonProduct
+from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.utils.units import MiB
 
 _SDPA_KERNELS = {
@@ -28,12 +36,16 @@ def check_gpu(heartbeat: Heartbeat, index: int, name: str) -> str:
     """The outcome of one check: "ok", "unsupported", or what is wrong."""
     device = torch.device("cuda", index)
     torch.ones(1, device=device).cpu()
-    heartbeat(60)
+    heartbeat(TIMEOUT if name == TRITON else 60)
     try:
         with torch.cuda.device(index):
-            right = _BASICS[name](device) if name in _BASICS else _attention(device, name)
+            right = own[name](device) if name in (own := _BASICS | _FAST_PATHS) else _attention(device, name)
     except torch.cuda.OutOfMemoryError:
         return NO_MEMORY
+    except Exception:
+        if name == TRITON and (missing := _missing_for_triton()):
+            return f"there is no {' and no '.join(missing)}"
+        raise
     return "unsupported" if right is None else "ok" if right else "differs from the CPU"
 
 
@@ -80,6 +92,37 @@ def _attention(device: torch.device, name: str) -> bool | None:
     return torch.allclose(output.cpu().float(), (query @ key.mT / 8).softmax(-1) @ value, atol=0.02)
 
 
+def _triton(device: torch.device) -> bool | None:
+    """Compile and launch the kernel for packed weights."""
+    kernel, inputs = TritonProduct(), torch.randn(3, 128).half()
+    codes = torch.randint(256, (64, 64), dtype=torch.uint8)
+    matrix = Packed(Packing("uint4", 64, torch.float16), codes, torch.rand(64, 2).half())
+    if not kernel.runs(on_gpu := matrix.map(lambda tensor: tensor.to(device)), inputs.dtype):
+        return None
+    expected = plain.product(inputs.float(), matrix)
+    return proof.matches(kernel.product(inputs.to(device), on_gpu).cpu(), expected, inputs.dtype)
+
+
+def _missing_for_triton() -> list[str]:
+    """It builds its launcher with these. Its error names only the command that failed."""
+    compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    header = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h")
+    found = {"C compiler": any(map(shutil.which, compilers)), "Python.h": header.exists()}
+    return [name for name, is_there in found.items() if not is_there]
+
+
+def _graph(device: torch.device) -> bool:
+    """Replay a graph with other numbers than it was captured with."""
+    graph, fixed = torch.cuda.CUDAGraph(), torch.zeros(1024, device=device)
+    fixed.neg()  # which loads its kernel
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):  # the default is on the first GPU that captured
+        result = fixed.neg()
+    fixed.copy_(data := torch.rand(len(fixed)))
+    graph.replay()
+    return torch.equal(result.cpu(), -data)
+
+
+_FAST_PATHS: dict[str, Callable[[torch.device], bool | None]] = {TRITON: _triton, GRAPH: _graph}
 _BASICS: dict[str, Callable[[torch.device], bool]] = {
     "host copies": _host_copies,
     "matrix product": _matrix_product,
@@ -88,4 +131,4 @@ _BASICS: dict[str, Callable[[torch.device], bool]] = {
 
 
 def check_names(heartbeat: Heartbeat, packages: list[str]) -> list[str]:
-    return [*_BASICS, *_SDPA_KERNELS, *(name for name in _PACKAGE_KERNELS if name in packages)]
+    return [*_BASICS, *_SDPA_KERNELS, *(name for name in _PACKAGE_KERNELS if name in packages), *_FAST_PATHS]

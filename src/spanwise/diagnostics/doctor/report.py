@@ -7,6 +7,7 @@ from spanwise.findings import Finding
 from spanwise.hardware.links import Link
 
 NO_MEMORY = "too little free memory"  # the outcome of a check that a full GPU couldn't run
+TRITON, GRAPH = "Triton", "CUDA graph"  # the checks of fast paths, which Spanwise can do without
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class GpuReport:
     iommu: str = "unknown"  # or "translating", "passthrough", "off"
     acs: str = "unknown"  # or "on", "off"
     checks: dict[str, str] = field(default_factory=dict)  # "ok", "unsupported", or what went wrong
+    in_use: str = ""  # how another program's use of it shows
+    left_out: bool = False  # for that reason
 
     @property
     def failures(self) -> dict[str, str]:

@@ -15,6 +15,7 @@ from spanwise.findings import Finding
 from spanwise.hardware.attention import kernels_module
 from spanwise.hardware.check_runner import Heartbeat, anonymized
 from spanwise.hardware.gpus import describe_gpus
+from spanwise.hardware.occupancy import busy_gpus
 from spanwise.utils.versions import installed
 
 _SETTINGS = ("CUDA_VISIBLE_DEVICES", "NCCL_P2P_DISABLE", "GGML_CUDA_P2P")
@@ -28,7 +29,8 @@ class Driver:
     error: int | None = None  # NVML's code
 
 
-def survey(heartbeat: Heartbeat) -> Report:
+def survey(heartbeat: Heartbeat, caller: int | None = None) -> Report:
+    """What the process `caller` has on a GPU doesn't make that one busy."""
     driver = _driver()
     software = {
         "system": f"{platform.system()} {platform.machine()}",
@@ -41,11 +43,12 @@ def survey(heartbeat: Heartbeat) -> Report:
     }
     if not torch.cuda.is_available():
         return Report(software, findings=(why_no_cuda(driver, torch.version.cuda),))
-    gpus = []
+    gpus, busy = [], busy_gpus(range(torch.cuda.device_count()), {os.getpid(), caller})
     for gpu in describe_gpus():
         address = _pci_address(gpu.index)
         bus = (iommu_mode(address), acs_state(address)) if address else ("unknown", "unknown")
-        gpus.append(GpuReport(gpu.index, gpu.name, gpu.capability, gpu.total, gpu.free, gpu.has_kernels, *bus))
+        facts = gpu.index, gpu.name, gpu.capability, gpu.total, gpu.free, gpu.has_kernels
+        gpus.append(GpuReport(*facts, *bus, in_use=busy.get(gpu.index, "")))
     return Report(software, tuple(gpus))
 
 
