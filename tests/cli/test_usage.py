@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from importlib import metadata
@@ -51,3 +52,43 @@ def test_bad_usage_is_named(arguments, named):
     result = CliRunner().invoke(app, ["chat", *arguments.split()])
     assert (result.exit_code, result.stdout) == (2, "")
     assert named in result.stderr
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "serve m --adapter a --adapter b",
+        "chat m --tokenizer=a --tokenizer=b",
+        "chat m --chat-template chatml --conv-template vicuna",
+        "chat m --prompt a --prompt b",
+        "plan --model-path a --model-path b",
+        "plan m --speculate a --speculate b",
+        "plan m --revision a --revision b",
+        "run --device-map a --device-map b script.py",
+        "batch m rows.jsonl --output a --output b",
+        "serve --models-dir a --models-dir b",
+        "serve m --api-key a --api-key b",
+    ],
+)
+def test_a_flag_that_names_something_is_given_once(arguments):
+    result = CliRunner().invoke(app, arguments.split())
+    assert result.exit_code == 2
+    assert "is given 2 times" in result.stderr
+
+
+def test_a_repeated_flag_is_a_finding_in_json():
+    result = CliRunner().invoke(app, ["plan", "m", "--adapter", "a", "--adapter", "b", "--json"])
+    [finding] = json.loads(result.stdout)["findings"]
+    assert (finding["cause"], finding["message"].split()[0]) == ("usage", "--adapter")
+
+
+def test_numbers_lists_and_a_script_s_own_flags_may_repeat():
+    commands = typer.main.get_command(app).commands
+    chat = (
+        commands["chat"]
+        .make_context("chat", ["m", "--context", "8", "--context", "9", "--stop", "a", "--stop", "b"])
+        .params
+    )
+    assert (chat["context"], list(chat["stop"])) == (9, ["a", "b"])
+    run = commands["run"].make_context("run", ["script.py", "--tokenizer", "a", "--tokenizer", "b"]).params
+    assert not run.get("tokenizer")

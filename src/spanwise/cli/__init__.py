@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from spanwise.cli import batch, bench, chat, doctor, explain, plan, run, serve
-from spanwise.cli.command import command
-from spanwise.cli.help import GroupedHelp
+from spanwise.cli.command import Command, command
 from spanwise.utils.versions import installed
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -32,7 +31,7 @@ _PASSES_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_option
 for function in (chat.chat, plan.plan, run.run, doctor.doctor, explain.explain, serve.serve, batch.batch, bench.bench):
     settings = _PASSES_ARGUMENTS_ON if function is run.run else None
     summary = (function.__doc__ or "").partition(". ")[0].removesuffix(".")
-    app.command(cls=GroupedHelp, short_help=f"{summary}.", context_settings=settings)(command(function))
+    app.command(cls=Command, short_help=f"{summary}.", context_settings=settings)(command(function))
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any, NoReturn, get_args
@@ -10,8 +11,24 @@ from typing import Annotated, Any, NoReturn, get_args
 import typer
 from rich.console import Console, RenderableType
 
+from spanwise.cli.help import GroupedHelp
 from spanwise.findings import Finding, findings_of
 from spanwise.utils.terminal import show, styled
+
+# The values that name a file, a model or a text. Of a repeated number or choice the last counts, as an override.
+_GIVEN_ONCE = ("DIR", "FILE", "KEY", "MODEL", "NAME", "OUT.jsonl", "PATH", "TEXT")
+
+
+class Command(GroupedHelp):
+    """Refuses a repeated flag whose earlier values would be dropped."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given, _, order = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(order).items():
+            if count > 1 and not option.multiple and str(option.metavar).endswith(_GIVEN_ONCE):
+                message = f"{option.opts[0]} is given {count} times, but only one can be used."
+                finish([Finding("usage", message, "give it once")], {} if given.get("json") else None)
+        return super().parse_args(ctx, args)
 
 
 @dataclass(frozen=True)
@@ -21,8 +38,8 @@ class Flags:
     build: Callable[..., Any]
 
 
-def flag(panel: str, text: str, *names: str, metavar: str | None = None) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, rich_help_panel=panel, show_default=False)
+def flag(panel: str, text: str, *names: str, metavar: str | None = None, envvar: str | None = None) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, envvar=envvar, rich_help_panel=panel, show_default=False)
 
 
 Debug = Annotated[bool, typer.Option("--debug", help="Show tracebacks and the libraries' warnings.")]
