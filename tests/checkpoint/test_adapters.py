@@ -110,3 +110,37 @@ def test_an_adapter_of_another_base_model(llama_folder, tmp_path, changes):
     train(tiny.save(tmp_path / "other", tiny.tiny_model(**changes)), tmp_path / "lora", lora())
     [finding] = spanwise.plan(llama_folder, adapter=tmp_path / "lora", device_map="cpu").findings
     assert (finding.cause, finding.severity) == ("checkpoint-damaged", "error")
+
+
+def test_what_nothing_reads_is_refused_unless_it_is_harmless(llama_folder, tmp_path):
+    def findings(**options):
+        found = spanwise.plan(llama_folder, adapter=tmp_path, device_map="cpu", **options).findings
+        return [(finding.cause, finding.severity) for finding in found]
+
+    train(llama_folder, tmp_path, lora())
+    configure(tmp_path, use_gate=False, gates=[], merge_weights=True, lorap_lr_ratio=16.0, unsloth_fixed=True)
+    assert findings() == []
+    configure(tmp_path, use_gate=True)
+    gate = "base_model.model.model.layers.0.self_attn.q_proj.lora_gate"
+    rewrite(tmp_path, lambda weights: weights | {gate: torch.ones(8)})
+    assert findings() == [("unread", "error")] * 2
+    assert findings(ignore_unread=True) == [("unread", "warning")] * 2
+    model, _ = spanwise.load(llama_folder, adapter=tmp_path, device_map="cpu", ignore_unread=True)
+    assert list(model.peft_config) == ["default"]
+
+
+@torch.no_grad()
+def test_an_adapter_beside_the_weights_is_checked_as_any_other(llama_folder, tmp_path):
+    folder = tiny.save(tmp_path / "both")
+    tuned, ids = train(folder, folder, lora()), tiny.prompt_ids()
+    model, _ = spanwise.load(folder, device_map="cpu")
+    torch.testing.assert_close(model(input_ids=ids).logits, tuned(input_ids=ids).logits)
+    train(llama_folder, tmp_path / "second", lora())
+    with pytest.raises(spanwise.SpanwiseError, match="can't take another"):
+        spanwise.plan(folder, adapter=tmp_path / "second")
+    with spanwise.simulate("T4"), spanwise.protect():
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / "second", device_map="auto", adapter_name="mine")
+        assert list(model.peft_config) == ["mine"]
+        rewrite(tmp_path / "second", lambda weights: dict(list(weights.items())[1:]))
+        with pytest.raises(spanwise.SpanwiseError, match="lacks 1 weight"):
+            AutoModelForCausalLM.from_pretrained(tmp_path / "second", device_map="auto")

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
+from spanwise.checkpoint.source import access_options
 from spanwise.config import NGRAM, LoadOptions
 from spanwise.findings import SpanwiseError, refusal
-
-_SHARED_HUB_OPTIONS = ("cache_dir", "local_files_only", "proxies", "token")
 
 
 def read_draft(target: Checkpoint, context: int) -> Checkpoint:
@@ -19,7 +18,8 @@ def read_draft(target: Checkpoint, context: int) -> Checkpoint:
         dtype=given.dtype,
         trust_remote_code=given.trust_remote_code,
         enforce_eager=given.enforce_eager,
-        from_pretrained={key: value for key, value in given.hub.items() if key in _SHARED_HUB_OPTIONS},
+        ignore_unread=given.ignore_unread,
+        from_pretrained=access_options(given.hub),
     )
     try:
         draft = read_checkpoint(name, options)

@@ -13,14 +13,15 @@ from typing import Any
 import torch
 import transformers
 
+from spanwise.checkpoint.chat_template import ChatTemplate
 from spanwise.checkpoint.config import class_with_twin_config, model_class, read_config, unbuildable
-from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, describe, read_headers
+from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, describe, model_files, read_headers
 from spanwise.checkpoint.keywords import check_keywords, without_obsolete
 from spanwise.checkpoint.newer import translate_config
 from spanwise.checkpoint.pooling.config import PoolingConfig, read_pooling
 from spanwise.checkpoint.pooling.model import pooling_class, turn_off_cache, without_unsaved_pooler
-from spanwise.checkpoint.processor import load_processor
-from spanwise.checkpoint.source import Source
+from spanwise.checkpoint.processor import load_processor, tuned_template
+from spanwise.checkpoint.source import Source, access_options
 from spanwise.compat.dtypes import building_in, config_in, precision_switch
 from spanwise.compat.failures import own_line
 from spanwise.compat.families import family_of
@@ -28,7 +29,7 @@ from spanwise.compat.families.family import Family
 from spanwise.compat.own_code import is_own_code
 from spanwise.config import DEFAULT_CONTEXT, DTYPES, LoadOptions
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
-from spanwise.utils.versions import DTYPE_ARGUMENT, installed
+from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5, installed
 
 _LIMIT_NAMES = (
     "max_position_embeddings",
@@ -39,6 +40,8 @@ _LIMIT_NAMES = (
     "seq_length",
 )
 _NO_LIMIT = 10**9  # a tokenizer that has none gives a larger number
+# Sends `from_pretrained` to look for an adapter where there is none. It would load one unplanned and unchecked.
+_NO_ADAPTER = {"adapter_kwargs": {"subfolder": "no-adapter"}}
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Checkpoint:
     adapter: Source | None = None
     config_findings: tuple[Finding, ...] = ()
     pooling: PoolingConfig | None = None  # for the tasks "embed" and "rerank"
+    class_is_given: bool = False  # by a script under `protect`, which may mean to train weights that the files lack
 
     @property
     def name(self) -> str:
@@ -79,7 +83,9 @@ class Checkpoint:
     def headers(self) -> Headers:
         if "gguf_file" in self.model_arguments:
             return Headers(files=(self.model_arguments["gguf_file"],))
-        return read_headers(self.source, variant=self.model_arguments.get("variant"))
+        return read_headers(
+            self.source, model_files(self.config, self.model_arguments), self.model_arguments.get("variant")
+        )
 
     def holding(self, tensors: Mapping[str, torch.Tensor]) -> "Checkpoint":
         """A copy with the headers of these tensors, once its files have been opened."""
@@ -101,11 +107,38 @@ class Checkpoint:
     def adapter_headers(self) -> Headers:
         return read_headers(self.adapter, ADAPTER_FILES) if self.adapter else Headers()
 
+    def download(self) -> None:
+        """Fetch what loading needs from the Hub, if the disk has room for it."""
+        if not (self.pooling or {"gguf_file", "generation_config"} & self.model_arguments.keys()):
+            self.source.settle("generation_config.json", is_expected=self.model_class.can_generate())
+        if not self.headers.files:
+            self.source.settle("model.safetensors")
+        if "gguf_file" not in self.model_arguments:  # it came with the config
+            self.source.download(self.headers.files)
+        if self.adapter:
+            self.adapter.download(self.adapter_headers.files)
+
+    @cached_property
+    def tokenizer_source(self) -> Source | None:
+        """Where the `tokenizer` option leads."""
+        given = self.options.tokenizer
+        return Source.locate(given, access_options(self.options.hub)) if given else None
+
     @cached_property
     def processor(self) -> Any:
         """The tokenizer, or a vision model's processor. None if there are no files for one."""
-        sources = [Source.locate(self.options.tokenizer, {})] if self.options.tokenizer else [self.adapter, self.source]
-        return load_processor([source for source in sources if source], self.source, self.takes_images, self.options)
+        return load_processor(self._prompt_sources, self.source, self.takes_images, self.options)
+
+    @property
+    def tuned_template(self) -> ChatTemplate | None:
+        """The chat template that an adapter or another tokenizer brings, in place of the model's."""
+        return tuned_template(self._prompt_sources, self.source, self.takes_images)
+
+    @property
+    def _prompt_sources(self) -> list[Source]:
+        return (
+            [self.tokenizer_source] if self.tokenizer_source else [each for each in (self.adapter, self.source) if each]
+        )
 
     @cached_property
     def has_damaged_processor(self) -> bool:
@@ -205,15 +238,14 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, 
         name_or_path, options = path.parent, _with_gguf(options, path.name)
     source = Source.locate(name_or_path, options.hub)
     pooling = read_pooling(source, options) if options.pools else None
-    adapter = Source.locate(options.adapter, {}) if options.adapter else None
-    if source.file("adapter_config.json"):
-        adapter, source = _adapter_and_base(source, adapter)
+    adapter, source, options = _adapter_and_base(source, options)
     if "gguf_file" in options.from_pretrained:
         options = _with_gguf(options, options.from_pretrained["gguf_file"])
     elif source.file("config.json") is None and (
         ggufs := [name for name in source.filenames if name.endswith(".gguf")]
     ):
         options = _with_gguf(options, min(ggufs))
+    source.download({options.from_pretrained.get("gguf_file")} & source.filenames)
     config, rest = read_config(source, options, given_class)
     if twin := None if given_class or pooling else class_with_twin_config(source, config, options):
         config, rest = read_config(source, options, twin)
@@ -229,7 +261,12 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, 
     )
     check_keywords(rest, found, config)
     arguments = without_obsolete(rest) | gguf
-    checkpoint = Checkpoint(source, config, found, options, arguments, adapter, config_findings, pooling)
+    if adapter:
+        arguments.pop("adapter_kwargs", None)
+        arguments |= _NO_ADAPTER if source.file("adapter_config.json") else {}
+    checkpoint = Checkpoint(
+        source, config, found, options, arguments, adapter, config_findings, pooling, given_class is not None
+    )
     return _for_pooling(checkpoint) if pooling else checkpoint
 
 
@@ -244,15 +281,37 @@ def _for_pooling(checkpoint: Checkpoint) -> Checkpoint:
     return replace(checkpoint, options=options, model_arguments=arguments)
 
 
-def _adapter_and_base(source: Source, given: Source | None) -> tuple[Source | None, Source]:
-    """For a model's name that leads to an adapter, which names its base model unless it has those weights too."""
-    if read_headers(source).files:
-        return given or source, source
-    if given:
-        raise refusal("usage", f"{source.name} is an adapter itself, so it can't take another.", "name its base model")
-    settings = source.json("adapter_config.json") or {}
+def _adapter_and_base(source: Source, options: LoadOptions) -> tuple[Source | None, Source, LoadOptions]:
+    """The adapter if there is one, the model under it, and the options with that model's revision and subfolder."""
+    access, found = access_options(options.hub), options.from_pretrained.get("adapter_kwargs") or {}
+    adapters = [Source.locate(options.adapter, access)] if options.adapter else []
+    if name := found.get("_adapter_model_path"):  # an auto class has followed the adapter to its base model already
+        adapters.append(Source.locate(name, options.hub | LoadOptions(from_pretrained=found).hub))
+    settings = source.json("adapter_config.json")
+    adapters += [] if settings is None else [source]
+    if len(set(map(_place, adapters))) > 1:
+        message = f"{adapters[-1].name} is or has an adapter itself, so it can't take another."
+        raise refusal("usage", message, "name its base model, or move the adapter's files to a folder of their own")
+    # As in transformers, weights beside an adapter count only in a local folder. Elsewhere they are often merged ones.
+    if settings is None or (TRANSFORMERS_5 and source.folder and read_headers(source).files):
+        return adapters[-1] if adapters else None, source, options
+    if not (base := settings.get("base_model_name_or_path")):
+        message = f"{source.name} is an adapter that doesn't name its base model."
+        raise refusal("model-missing", message, f"name that as the model, with --adapter {source.name}")
+    keywords = {name: value for name, value in options.from_pretrained.items() if name not in ("revision", "subfolder")}
     revision = {"revision": settings["revision"]} if settings.get("revision") else {}
-    return source, Source.locate(settings.get("base_model_name_or_path") or "", revision)
+    given, options = options, replace(options, from_pretrained=keywords | revision)
+    under = Source.locate(base, options.hub)
+    if _place(under) == _place(source):
+        return source, source, given
+    if under.file("adapter_config.json"):
+        message = f"the adapter {source.name} is for {under.name}, which is or has an adapter itself."
+        raise refusal("model-unsupported", message, "merge that one into its base model with PEFT, and name the result")
+    return source, under, options
+
+
+def _place(source: Source) -> Path | str:
+    return source.folder.resolve() if source.folder else source.location
 
 
 def _with_gguf(options: LoadOptions, filename: str) -> LoadOptions:

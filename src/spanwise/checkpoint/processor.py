@@ -7,45 +7,118 @@ from typing import Any
 import transformers
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerFast
 
+from spanwise.checkpoint.chat_template import ChatTemplate, read_chat_template, set_chat_template, settle_chat_template
+from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.newer import too_new, unless_too_new
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
 from spanwise.compat.failures import own_code_failure
 from spanwise.config import LoadOptions
-from spanwise.findings import Finding, SpanwiseError, refusal, summary
+from spanwise.findings import Finding, SpanwiseError, listing, raise_errors, refusal, summary
 from spanwise.patches import own_code_support
 from spanwise.utils.versions import TRANSFORMERS_5
 
-_TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab\..*|tekken\.json|.*\.(model|tiktoken|spm|gguf)")
+_TOKENIZER_FILE = re.compile(r"tokenizer.*|vocab\..*|tekken\.json|.*\.(model|tiktoken|spm)")
 _PROCESSOR_FILES = frozenset({"preprocessor_config.json", "processor_config.json"})
+_VOCABULARY = re.compile(r"vocab\.[^/]*|merges\.txt|tekken\.json|[^/]*\.(model|tiktoken|spm)")  # or else tokenizer.json
+_OPTIONAL_FILES = ("added_tokens.json", "special_tokens_map.json", "chat_template.jinja")
 _FIX = "copy its files again, or name another: --tokenizer PATH"
 
 
 def load_processor(candidates: list[Source], model: Source, takes_images: bool, options: LoadOptions) -> Any:
-    """Load the tokenizer of the first candidate that has one. An image processor is always the model's own."""
-    source = next((source for source in candidates if any(map(_TOKENIZER_FILE.fullmatch, source.filenames))), None)
+    """Load the tokenizer of the first candidate that has one, with the chat template of the first that has one.
+
+    A processor is the model's own, with an adapter's settings for pictures if that has any.
+    """
+    if takes_images:
+        _settle_processor(model)
+    in_gguf = model if "gguf_file" in options.from_pretrained else None
+    source = next(
+        (each for each in candidates if each is in_gguf or _has_tokenizer(each, each is candidates[-1])), None
+    )
     if source is None:
         if options.tokenizer:
             raise refusal("model-missing", f"there is no tokenizer in {options.tokenizer}.", _FIX)
         return None
-    if not (takes_images and _PROCESSOR_FILES & model.filenames):
-        return _load(AutoTokenizer, source, options)
-    processor = _load(AutoProcessor, model, options)
-    if options.max_tiles and hasattr(getattr(processor, "image_processor", None), "max_patches"):
-        processor.image_processor.max_patches = options.max_tiles
-    if source is not model:
-        tokenizer = _load(AutoTokenizer, source, options)
-        if not hasattr(processor, "tokenizer"):
-            return tokenizer
-        processor.tokenizer = tokenizer
+    sees = takes_images and bool(_PROCESSOR_FILES & model.filenames)
+    processor = _load(AutoProcessor, model, model, options) if sees else None
+    if processor is None or source is not model:
+        tokenizer = _load(AutoTokenizer, source, model, options)
+        if hasattr(processor, "tokenizer"):
+            processor.tokenizer = tokenizer
+        else:
+            processor = tokenizer
+    tokenizer, adapter = tokenizer_of(processor), None if options.tokenizer or len(candidates) < 2 else candidates[0]
+    if adapter and adapter is not source and adapter.file("tokenizer_config.json"):
+        _require_same_tokens(adapter, tokenizer, options)
+    if tokenizer is not processor:
+        if adapter and _has_image_settings(adapter):
+            processor.image_processor = _load(type(processor.image_processor), adapter, model, options)
+        if options.max_tiles and hasattr(processor.image_processor, "max_patches"):
+            processor.image_processor.max_patches = options.max_tiles
+    if template := tuned_template(candidates, model, sees):
+        set_chat_template(processor, template)
+    elif not options.tokenizer:
+        # An adapter's tokenizer may have none, and transformers loses the named ones if it can't list them on the Hub.
+        own = read_chat_template(model, for_processor=False)
+        if own and (isinstance(own, dict) or (source is not model and not tokenizer.chat_template)):
+            set_chat_template(tokenizer, own)
     return processor
+
+
+def tuned_template(candidates: list[Source], model: Source, sees: bool) -> ChatTemplate | None:
+    """The chat template that comes with an adapter or another tokenizer, unless it is a mere copy of the model's."""
+    others = (read_chat_template(source, sees) for source in candidates if source is not model)
+    if template := next(filter(None, others), None):
+        return None if template in [read_chat_template(model, each) for each in {sees, False}] else template
+    return None
+
+
+def _has_tokenizer(source: Source, is_expected: bool) -> bool:
+    """This fetches its files: transformers would take one that it failed to fetch for one that doesn't exist."""
+    was_sought = any(map(source.is_known_absent, (*_OPTIONAL_FILES, "tokenizer_config.json")))
+    source.settle("tokenizer_config.json", is_expected or was_sought)
+    vocabulary = list(filter(_VOCABULARY.fullmatch, source.filenames))
+    if not vocabulary or "tokenizer.json" in source.filenames:
+        source.settle("tokenizer.json", is_expected or "tokenizer_config.json" in source.filenames)
+    for name in (*_OPTIONAL_FILES, *(() if "tokenizer.json" in source.filenames else vocabulary)):
+        source.file(name)
+    settle_chat_template(source, True, was_sought)
+    # Some trainers save only a tokenizer's settings with an adapter.
+    return any(
+        _TOKENIZER_FILE.fullmatch(name) for name in source.filenames if is_expected or name != "tokenizer_config.json"
+    )
+
+
+def _require_same_tokens(adapter: Source, tokenizer: Any, options: LoadOptions) -> None:
+    """For an adapter that has a tokenizer's settings but no vocabulary, so that only their template can be used."""
+    settings, vocabulary = adapter.json("tokenizer_config.json"), tokenizer.get_vocab()
+    added = {token["content"]: int(number) for number, token in (settings.get("added_tokens_decoder") or {}).items()}
+    ends = {name: token for name in ("bos_token", "eos_token") if isinstance(token := settings.get(name), str)}
+    other = [token for token, number in added.items() if vocabulary.get(token) != number]
+    if other := other + [name for name, token in ends.items() if getattr(tokenizer, name) != token]:
+        message = f"tokenizer_config.json in {adapter.name} changes {listing(other)}, but has no vocabulary beside it."
+        raise_errors([options.unread(message, "save the whole tokenizer with the adapter")])
+
+
+def _settle_processor(model: Source) -> None:
+    read_chat_template(model, for_processor=True)
+    found = [model.file(name) for name in (*_PROCESSOR_FILES, "video_preprocessor_config.json")]
+    if not any(found):
+        for name in sorted(_PROCESSOR_FILES):
+            model.settle(name, is_expected=False)
+
+
+def _has_image_settings(source: Source) -> bool:
+    nested = TRANSFORMERS_5 and "image_processor" in (source.json("processor_config.json") or {})
+    return nested or "image_processor_type" in (source.json("preprocessor_config.json") or {})
 
 
 def tokenizer_of(processor: Any) -> Any:
     return processor.tokenizer if hasattr(processor, "image_processor") else processor
 
 
-def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
-    gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
+def _load(loader: Any, source: Source, model: Source, options: LoadOptions) -> Any:
+    gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file" and source is model}
     settings = (source.json("tokenizer_config.json") if "tokenizer_config.json" in source.filenames else None) or {}
     has_own_code = "config.json" in source.filenames and "auto_map" in (source.json("config.json") or {})
     backend = None if TRANSFORMERS_5 else _backend_of(settings)
@@ -59,6 +132,8 @@ def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
     except SpanwiseError:
         raise
     except Exception as error:  # each tokenizer format fails in its own way
+        if failure := access_failure(error, source.name):
+            raise SpanwiseError(failure) from error
         for name in sorted(filter(_TOKENIZER_FILE.fullmatch, source.filenames)):
             path = source.file(name, download=False)
             if path and path.stat().st_size < 1024 and path.read_bytes().startswith(LFS_POINTER):

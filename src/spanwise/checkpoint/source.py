@@ -5,21 +5,20 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from transformers.utils import cached_file
-
-from spanwise.findings import refusal, summary
+from spanwise.checkpoint.hub import Repository
+from spanwise.findings import refusal
 from spanwise.utils.hub_cache import current_snapshot
 from spanwise.utils.textfiles import decode
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_FIX = "run `git lfs pull` in that folder, or download the model with `hf download`"
+_ACCESS_OPTIONS = ("cache_dir", "local_files_only", "proxies", "token")
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Source:
     name: str  # as the user knows it
     location: str  # as `from_pretrained` takes it
     hub: dict[str, Any]  # revision, token and the like
+    repository: Repository | None = field(default=None, compare=False, repr=False)  # None for a local folder
 
     @classmethod
     def locate(cls, name_or_path: str | os.PathLike[str], hub: dict[str, Any]) -> "Source":
@@ -38,40 +38,45 @@ class Source:
             raise refusal("model-missing", f"{name} is a file.", f"give the model's folder: {path.parent}")
         if not name or name.strip("/").count("/") > 1 or name.startswith((".", "/", "~")) or "\\" in name:
             raise refusal("model-missing", f"there is no folder {name!r}.", "give a model's folder or its Hub name")
-        return cls(name, name.rstrip("/"), hub)
+        repository = Repository(name.rstrip("/"), hub)
+        offline = {"local_files_only": True} if repository.is_offline else {}  # so that no library asks again
+        return cls(name, repository.name, hub | offline, repository)
 
     @property
     def folder(self) -> Path | None:
         """The local folder, or None for a model on the Hub."""
-        return Path(self.location, self.hub.get("subfolder") or "") if Path(self.location).is_dir() else None
+        return None if self.repository else Path(self.location, self.in_repository(""))
 
     @cached_property
     def filenames(self) -> frozenset[str]:
-        if self.folder:
-            return frozenset(path.name for path in self.folder.glob("*"))
-        listed = self.ask_hub(huggingface_hub.list_repo_files) or ()
+        if not self.repository:
+            return frozenset(path.name for path in Path(self.location, self.in_repository("")).glob("*"))
         prefix = self.in_repository("")
-        names = {name.removeprefix(prefix) for name in listed if name.startswith(prefix)}
-        config = self.file("config.json") or self.file("adapter_config.json")
-        return frozenset(names | {path.name for path in config.parent.glob("*")} if config else names)
+        return frozenset(name.removeprefix(prefix) for name in self.repository.files if name.startswith(prefix))
 
     def file(self, filename: str, download: bool = True) -> Path | None:
-        """A file's path, or None if there is no such file. Only small ones should be downloaded."""
-        if self.folder:
-            return self.folder / filename if (self.folder / filename).is_file() else None
-        options = {name: value for name, value in self.hub.items() if name != "code_revision"}
-        options |= {} if download else {"local_files_only": True}
-        try:
-            found = cached_file(self.location, filename, _raise_exceptions_for_missing_entries=False, **options)
-        except (OSError, ValueError) as error:
-            if not download:
-                return None
-            raise refusal("model-missing", f"{self.not_found}\n{summary(error)}", self.NOT_FOUND_FIX) from error
-        return Path(found) if found else None
+        """A file's path, or None if there is no such file. Large ones are for `download`."""
+        name = self.in_repository(filename)
+        if self.repository:
+            return self.repository.file(name) if download else self.repository.cached(name)
+        return path if (path := Path(self.location, name)).is_file() else None
+
+    def settle(self, filename: str, is_expected: bool = True) -> None:
+        """Fetch a small file that a library would silently do without, or make sure that there is none."""
+        if self.repository:
+            self.repository.settle(self.in_repository(filename), is_expected)
+
+    def is_known_absent(self, filename: str) -> bool:
+        """Whether the Hub's cache has a record that there is no such file."""
+        return bool(self.repository and self.repository.is_known_absent(self.in_repository(filename)))
+
+    def download(self, filenames: Iterable[str]) -> None:
+        if self.repository:
+            self.repository.download([self.in_repository(name) for name in filenames])
 
     def within(self, subfolder: str) -> "Source":
-        return Source(
-            f"{self.name}/{subfolder}", self.location, self.hub | {"subfolder": self.in_repository(subfolder)}
+        return replace(
+            self, name=f"{self.name}/{subfolder}", hub=self.hub | {"subfolder": self.in_repository(subfolder)}
         )
 
     def json(self, filename: str, kind: type = dict) -> Any:
@@ -96,19 +101,13 @@ class Source:
         return f"{self.hub['subfolder'].strip('/')}/{filename}" if self.hub.get("subfolder") else filename
 
     def ask_hub(self, question: Callable[..., Any], *args: Any) -> Any:
-        """Call a huggingface_hub function on this repository. Returns None if the Hub is off or doesn't answer."""
-        if self.hub.get("local_files_only"):
-            return None
-        try:
-            return question(self.location, *args, revision=self.hub.get("revision"), token=self.hub.get("token"))
-        except Exception:  # each release of huggingface_hub has its own HTTP library, with its own errors
-            return None
+        """Call a huggingface_hub function on this repository. Returns None if the Hub is off."""
+        return self.repository and self.repository.ask(question, *args)
 
-    NOT_FOUND_FIX = "check the name; for a private or gated model, log in with `hf auth login`"
 
-    @property
-    def not_found(self) -> str:
-        return f"{self.name!r} is not a folder here, and no such model can be had from the Hugging Face Hub."
+def access_options(hub: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a model's Hub options that hold for any other repository too, unlike its revision and its subfolder."""
+    return {name: value for name, value in hub.items() if name in _ACCESS_OPTIONS}
 
 
 def _readable(folder: Path) -> Path:

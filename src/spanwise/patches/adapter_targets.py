@@ -1,4 +1,4 @@
-"""Lets PEFT adapt fused experts that are packed."""
+"""Lets PEFT adapt fused experts that are packed, and keeps transformers from adding an adapter by itself."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,6 +6,7 @@ from typing import Any
 
 from spanwise.patches.interpreter import calling_after_import
 from spanwise.utils.scoped import patched
+from spanwise.utils.versions import TRANSFORMERS_5
 
 
 @contextmanager
@@ -26,4 +27,14 @@ def unpacking_experts() -> Iterator[None]:
             stack.enter_context(patched(BaseTuner, _inject_parameters=inject_parameters))
 
     with ExitStack() as stack, calling_after_import("peft", patch):
+        yield
+
+
+@contextmanager
+def without_lookup() -> Iterator[None]:
+    """`from_pretrained` would load an adapter that lies beside the weights, and only warn of what doesn't fit."""
+    from transformers import modeling_utils
+    from transformers.integrations import peft
+
+    with patched(peft if TRANSFORMERS_5 else modeling_utils, find_adapter_config_file=lambda *_, **__: None):
         yield

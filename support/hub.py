@@ -1,0 +1,85 @@
+"""A stand-in for the Hugging Face Hub on loopback, which serves folders and fails on request."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+_ADDRESS = re.compile(
+    r"(/api/models)?/(?P<name>[^/]+/[^/]+)(/(?P<kind>tree|resolve|revision)/(?P<revision>[^/]+)/?(?P<path>.*))?"
+)
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.folders = {}  # by name and revision
+        self.token = None  # that every request needs
+        self.failures = {}  # from a pattern of "METHOD /path" to a status, or to None for no answer
+        self.requests = []
+        self.closing = threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def add(self, name, folder, revision="main"):
+        self.folders[name, revision] = self.folders[name, _commit(name, revision)] = folder
+        return name
+
+    def close(self):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+
+def _commit(name, revision):
+    return revision if len(revision) == 40 else hashlib.sha1(f"{name}@{revision}".encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlparse(self.path).path)
+        hub.requests.append(line := f"{self.command} {path}")
+        for pattern, status in hub.failures.items():
+            if re.search(pattern, line):
+                if status is None:
+                    hub.closing.wait()
+                return self._send(status or 404)
+        asked = _ADDRESS.fullmatch(path)
+        if not asked:
+            return self._send(404)
+        name, revision = asked["name"], asked["revision"] or "main"
+        is_let_in = hub.token is None or self.headers["Authorization"] == f"Bearer {hub.token}"
+        if not is_let_in or name not in {known for known, _ in hub.folders}:
+            return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
+        if (name, revision) not in hub.folders:
+            return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
+        folder, commit = hub.folders[name, revision], _commit(name, revision)
+        if not (place := folder / (asked["path"] or "")).exists():
+            return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if asked["kind"] == "resolve":
+            return self._send_file(place.read_bytes(), commit)
+        files = {each.relative_to(folder).as_posix(): each for each in place.rglob("*") if each.is_file()}
+        tree = [{"type": "file", "path": at, "size": each.stat().st_size, "oid": "0"} for at, each in files.items()]
+        info = {"id": name, "sha": commit, "siblings": [{"rfilename": at} for at in files]}
+        return self._send(200, json.dumps(tree if asked["kind"] == "tree" else info).encode())
+
+    do_HEAD = do_GET
+
+    def _send_file(self, data, commit):
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            return self._send(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
+        return self._send(200, data, headers)
+
+    def _send(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
