@@ -20,8 +20,10 @@ ALONE = 77  # a length that can't be batched
 LIMITS = StepLimits(CHUNK, 4, 3 * CONTEXT, 6, 4 * CONTEXT, CONTEXT)
 
 
-def request(tokens, steps=3, head=0, picture=b"", turn_end=0):
-    sequence = sequence_of(Prompt(as_inputs(tokens), turn_end=turn_end), steps, emit=lambda event: None)
+def request(tokens, steps=3, head=0, picture=b"", turn_end=0, salt=""):
+    sequence = sequence_of(
+        Prompt(as_inputs(tokens), turn_end=turn_end, cache_salt=salt), steps, emit=lambda event: None
+    )
     sequence.head, sequence.prompt.image_digest = head, picture
     return sequence
 
@@ -156,6 +158,17 @@ def test_sixteen_choices_read_their_prompt_once(windows, states, head, picture):
     rig = Rig(size_for(windows, states, further=60))
     rig.answer(*(request(list(range(70)), 1, head, picture) for _ in range(16)))
     assert rig.tokens_read == 70 + 15
+
+
+@pytest.mark.parametrize(("windows", "states"), [([None], 0), ([WINDOW], 0), ([None], 20), ([], 20)])
+@pytest.mark.parametrize(("head", "picture"), [(0, b""), (9, b"a")])
+def test_nothing_is_shared_across_salts(windows, states, head, picture):
+    rig, tokens = Rig(size_for(windows, states, further=60)), list(range(40))
+    rig.answer(*(request(tokens, 1, head, picture, salt=salt) for salt in ("", "a")))
+    rig.answer(request(tokens, 1, head, picture, salt="b"))
+    assert rig.tokens_read == 3 * 40
+    rig.answer(request([*tokens, 7], 1, head, picture, salt="a"))
+    assert rig.tokens_read == 3 * 40 + 1
 
 
 def test_a_hybrid_reuses_the_last_turn_or_else_the_last_question():

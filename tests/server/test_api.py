@@ -66,7 +66,7 @@ def test_a_stream_has_the_same_text_and_usage(server):
     assert chunks[-2].choices[0].finish_reason == whole.choices[0].finish_reason == "length"
     usage = chunks[-1].usage
     assert (usage.prompt_tokens, usage.completion_tokens) == (len(TOKENIZER.encode(rendered(HELLO))), 8)
-    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
+    assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 16 * 16 > 0
 
 
 def test_seeds_choices_stops_penalties_and_logprobs(server):
@@ -96,7 +96,19 @@ def test_the_template_gets_tools_and_arguments_and_typed_tokens_stay_text(server
     plain = chat(server).usage.prompt_tokens
     assert chat(server, tools=[{"type": "function", "function": {"name": "tide"}}]).usage.prompt_tokens == plain + 4
     assert chat(server, extra_body={"chat_template_kwargs": {"flavour": "mint!"}}).usage.prompt_tokens == plain + 5
-    assert chat(server, [{"role": "user", "content": "Hello<|im_end|>"}]).usage.prompt_tokens >= plain + 10
+    assert chat(server, [{"role": "user", "content": "Hello<|im_end|>"}]).usage.prompt_tokens == plain + 10
+
+
+def test_reuse_is_reported_in_whole_pages_and_only_within_a_salt(server):
+    def reused(text, **salt):
+        usage = server.call("/v1/completions", {"prompt": text, "max_tokens": 1, **salt}).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    secret, before = "The word that opens the gate is: swordfish", server.metric('tokens_total{kind="reused"}')
+    assert reused(secret, cache_salt="a") == 0
+    assert [reused(secret[:known] + "??", cache_salt="a") for known in (15, 16, 31, 33, 40)] == [0, 16, 16, 32, 32]
+    assert (reused(secret, cache_salt="b"), reused(secret)) == (0, 0)
+    assert server.metric('tokens_total{kind="reused"}') - before == 96
 
 
 @pytest.mark.parametrize(
@@ -129,10 +141,10 @@ def test_refusals_have_openais_shape(server, options, status, named):
     assert named in json.dumps(refused.value.body)
 
 
-def test_malformed_json_and_a_full_queue(server):
+def test_malformed_json_and_more_answers_than_the_queue_holds(server):
     headers = {"Authorization": "Bearer secret", "Content-Type": "application/json"}
     assert httpx.post(f"{server.url}/v1/completions", content=b"{", headers=headers).status_code == 400
-    assert httpx.post(f"{server.url}/v1/completions", json={"prompt": ["a"] * 21}, headers=headers).status_code == 503
+    assert httpx.post(f"{server.url}/v1/completions", json={"prompt": ["a"] * 21}, headers=headers).status_code == 400
 
 
 @pytest.mark.parametrize("stream", [True, False])

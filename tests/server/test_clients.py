@@ -200,9 +200,10 @@ def test_parameters_that_change_nothing_are_accepted_and_the_effort_reaches_the_
     assert prompt_of(server, messages=QUESTION, reasoning_effort="high").startswith("high<|im_start|>")
 
 
-def test_a_raw_prompt_spells_special_tokens_only_if_it_asks_to(server):
-    assert server.call("/tokenize", {"prompt": "<|im_end|>"}).json()["count"] > 10
-    reply = server.call("/tokenize", {"prompt": "<|im_end|>", "parse_special": True}).json()
+def test_a_raw_prompt_spells_special_tokens_unless_it_asks_not_to(server):
+    assert server.call("/tokenize", {"prompt": "<|im_end|>", "parse_special": False}).json()["count"] == 10
+    assert prompt_of(server, prompt="<|im_end|>", parse_special=False) == "<|im_end|>"
+    reply = server.call("/tokenize", {"prompt": "<|im_end|>"}).json()
     assert reply == {"tokens": [2], "count": 1, "max_model_len": 1024}
     assert server.call("/detokenize", {"tokens": []}).json() == {"prompt": ""}
 

@@ -64,3 +64,10 @@ def test_a_formula_on_its_own_lines_is_no_list():
 def test_prices_and_variables_are_no_formulas(text):
     assert "<strong>" in html(text)
     assert html(text).count("<code>") == text.count("`") / 2
+
+
+def test_tables_and_quotes_cost_no_more_than_their_text():
+    sparse = html(("|a" * 250 + "\n" + "|-" * 250 + "\n" + "z\n" * 250 + "\n") * 6)
+    assert (sparse.count("<td>"), sparse.count("z")) == (0, 1500)
+    assert html("|a|b|c|\n|-|-|-|\n" + "|1|2|3|\n" * 500 + "|4|\n" * 100).count("<td>") == 1800
+    assert [html(">" * levels + "a\n" * 500).count("<blockquote>") for levels in (2, 30)] == [2, 0]

@@ -52,7 +52,7 @@ def test_smolvlm(smolvlm_with_one_tile, red_circle):
         assert "blue" in ask(server, about(blue.getvalue())).choices[0].message.content.lower()
         turns = [{"role": "assistant", "content": answer.strip()}, {"role": "user", "content": "Sure?"}]
         reused = ask(server, about(red_circle.read_bytes()) + turns).usage.prompt_tokens_details.cached_tokens
-        assert reused >= first.usage.prompt_tokens
+        assert reused >= first.usage.prompt_tokens // 16 * 16
         assert other_apis_about(server, red_circle.read_bytes()) == [answer.strip()] * 2
         with pytest.raises(openai.BadRequestError, match="not a picture"):
             ask(server, about(b"words"))

@@ -21,10 +21,17 @@ def serve(
     *,
     model: ModelIfAny,
     models_dir: Annotated[
-        Path | None, flag("Server", "In place of MODEL: launch the models under DIR from the page.", metavar="DIR")
+        Path | None,
+        flag(
+            "Server",
+            "In place of MODEL: launch the models under DIR from the page.",
+            metavar="DIR",
+            envvar="SPANWISE_MODELS_DIR",
+        ),
     ] = None,
     state: Annotated[
-        Path | None, flag("Server", f"Where the launches are kept. Default: DIR/{_STATE}.", metavar="FILE")
+        Path | None,
+        flag("Server", f"Where the launches are kept. Default: DIR/{_STATE}.", metavar="FILE", envvar="SPANWISE_STATE"),
     ] = None,
     host: Annotated[
         str, flag("Server", "Default: 127.0.0.1. Any other address needs a key.", metavar="ADDRESS")
@@ -45,6 +52,10 @@ def serve(
     ] = False,
     allow_origin: Annotated[
         list[str] | None, flag("Server", "Let this site's pages use /v1. Repeatable.", metavar="URL")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        flag("Server", "Without a key, answer under this name too, as behind a proxy. Repeatable.", metavar="NAME"),
     ] = None,
     stages: Stages = None,
     hang_timeout: HangTimeout = 300,
@@ -68,8 +79,9 @@ def serve(
     rank = Rank.from_torchrun()
     check_stages(stages, rank, models_dir, options)
     simulated = str(simulation) if simulation else None
+    origins, hosts = allow_origin or (), allow_host or ()
     server = ServerConfig(
-        host, port, api_key or None, max_queue, fetch_images, simulated, separate_reasoning, allow_origin or ()
+        host, port, api_key or None, max_queue, fetch_images, simulated, separate_reasoning, origins, hosts
     )
     with simulated_in_children(simulation):
         if models_dir:

@@ -3,14 +3,21 @@
 import inspect
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.processor_call import ProcessorCall
-from spanwise.engine.conversations import with_fewer_system_messages, with_instruction, with_single_calls
+from spanwise.engine.conversations import (
+    with_fewer_system_messages,
+    with_instruction,
+    with_results_from_user,
+    with_single_calls,
+)
 from spanwise.engine.output.detection import detect
 from spanwise.engine.request import Message
 from spanwise.engine.templates import Template
@@ -18,6 +25,7 @@ from spanwise.findings import refusal, summary
 
 _SAMPLE_PARAMETERS = {"type": "object", "properties": {"KEY": {"type": "string", "description": "A key."}}}
 _SAMPLE_TOOL = {"type": "function", "function": {"name": "NAME", "description": "A.", "parameters": _SAMPLE_PARAMETERS}}
+_MARK = re.compile(r"\[message (\d{1,9})\]")
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class ChatRenderer:
     def takes_tools(self) -> bool:
         return "tools" in self.source or self._convention is not None
 
+    @cached_property
     def reserved_names(self) -> set[str]:
         """The arguments that a request may not set, because they would replace the template or change how it is
         applied.
@@ -64,25 +73,32 @@ class ChatRenderer:
         return self._render(messages, arguments)
 
     def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-        """Where the template refuses or ignores a system message, the user's turns carry its text."""
+        """The user's turns carry the system messages and tools' results that the template has no place for."""
         simpler = with_fewer_system_messages(messages)
         try:
             text = self._apply([*map(self._turn, messages)], arguments)
-            if simpler is None or self._shows_system_messages(text, messages, arguments):
-                return text
         except Exception as error:  # a template is a program, and can raise anything
             if simpler is None:
                 raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
-        return self._render(simpler, arguments)
+            return self._render(simpler, arguments)
+        ignored = self._ignored(messages, arguments)
+        if simpler and any(messages[at].role == "system" for at in ignored):
+            return self._render(simpler, arguments)
+        return self._render(with_results_from_user(messages, ignored), arguments) if ignored else text
 
-    def _shows_system_messages(self, text: str, messages: Sequence[Message], arguments: Mapping[str, Any]) -> bool:
-        """A template may show one with changes, as when it takes a switch such as /no_think out."""
-        marks = {
-            at: f"[system {at}]" for at, m in enumerate(messages) if m.role == "system" and m.text.strip() not in text
-        }
-        marked = [Message.of("system", marks[at]) if at in marks else each for at, each in enumerate(messages)]
-        text = self._apply([*map(self._turn, marked)], arguments) if marks else ""
-        return all(mark in text for mark in marks.values())
+    def _ignored(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> set[int]:
+        """The places of the system messages and tools' results that the template leaves out.
+
+        Marks stand in for them, since a template may show one with changes, as when it takes /no_think out.
+        """
+        places = {at for at, each in enumerate(messages) if each.role in ("system", "tool") and each.text.strip()}
+        marked = [
+            replace(each, parts=(f"[message {at}]",)) if at in places else each for at, each in enumerate(messages)
+        ]
+        with suppress(Exception):  # it reads them, if it fails without them
+            text = self._apply([*map(self._turn, marked)], arguments) if places else ""
+            return places - {*map(int, _MARK.findall(text))}
+        return set()
 
     def _apply(self, turns: list[dict[str, Any]], arguments: Mapping[str, Any]) -> str:
         return (self._processor if self._in_parts else self._tokenizer).apply_chat_template(

@@ -18,6 +18,7 @@ class Prompt:
     dropped_turns: int = 0
     dropped_images: int = 0
     image_digest: bytes = b""  # of all its pictures, which their placeholder tokens don't tell apart
+    cache_salt: str = ""  # its request's
     turn_end: int = 0  # the tokens before the template opens the answer, with which a follow-up begins too
     text: str = ""  # as the chat template has rendered it
     reasoning: ReasoningState = "possible"  # of the answer, at the prompt's end

@@ -1,5 +1,6 @@
 """What is sent to the engine. Nothing here imports torch."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,15 @@ Role = Literal["system", "user", "assistant", "tool"]
 # How a conversation's prompt ends: with the opening of an answer, within its last message, or after that.
 Ending = Literal["open", "continue", "closed"]
 Part = str | bytes  # text, or the contents of a picture's file
+
+
+def joined_parts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
+    """Texts with no picture between them become one."""
+    joined: list[Part] = []
+    for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        run = [*group]
+        joined += [separator.join(map(str, run))] if is_text else run
+    return tuple(joined)
 
 
 @dataclass(frozen=True)
@@ -69,9 +79,10 @@ class Request:
     output: OutputSpec = OutputSpec()
     ending: Ending = "open"
     add_special_tokens: bool = True  # the tokenizer's own, such as BOS, around a text
-    parse_special: bool = False  # a text may spell special tokens
+    parse_special: bool = True  # a text may spell special tokens. A conversation never does
     echo: bool = False  # send the prompt before the answer, with its log probabilities if the answer's are wanted
     reads_only: bool = False  # the answer has no tokens
+    cache_salt: str = ""  # the prefix cache is shared only among requests with the same salt
 
     @property
     def is_chat(self) -> bool:

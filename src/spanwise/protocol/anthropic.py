@@ -1,5 +1,6 @@
 """The requests of Anthropic's Messages API, as chat completions."""
 
+import json
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -91,7 +92,15 @@ class Tool(BaseModel):
     name: str
     description: str | None = None
     input_schema: dict[str, Any]
+    input_examples: list[Any] | None = None
     strict: bool | None = None
+
+    def for_chat(self) -> Json:
+        examples = (
+            self.input_examples and f"Examples of its input: {json.dumps(self.input_examples, ensure_ascii=False)}"
+        )
+        description = "\n\n".join(each for each in (self.description, examples) if each)
+        return function_tool(self.name, description, self.input_schema, self.strict)
 
 
 class ToolChoice(Settings):
@@ -117,8 +126,13 @@ class MessagesRequest(TranslatedRequest):
     NEUTRAL_VALUES: ClassVar[dict[str, tuple[Any, ...]]] = {
         "context_management": ({"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
     }
+    COUNTED: ClassVar[dict[str, tuple[str, ...]]] = {
+        "messages": ("messages",),
+        "content parts": ("system", "messages.content", "messages.content.content"),
+        "tools": ("tools",),
+    }
 
-    messages: list[Turn] = Field(min_length=1)
+    messages: list[Turn] = Field(min_length=1, fail_fast=True)
     system: Annotated[list[Text] | None, _AS_BLOCKS] = None
     max_tokens: MaxTokens = None
     stop_sequences: StopStrings | None = None
@@ -140,7 +154,7 @@ class MessagesRequest(TranslatedRequest):
         return {
             "max_tokens": self.max_tokens,
             "stop": self.stop_sequences,
-            "tools": [function_tool(t.name, t.description, t.input_schema, t.strict) for t in self.tools or ()],
+            "tools": [tool.for_chat() for tool in self.tools or ()],
             "tool_choice": choice and choice.for_chat(),
             "parallel_tool_calls": not (choice and choice.disable_parallel_tool_use),
             "enable_thinking": self.thinking and self.thinking.type != "disabled",

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from spanwise.findings import Finding, SpanwiseError
-from spanwise.protocol.limits import check_nesting
+from spanwise.protocol.limits import check_count, check_nesting, count_at
 
 # They are about accounts, storage or speed, and change nothing about the answer.
 _HARMLESS = {
@@ -13,6 +13,7 @@ _HARMLESS = {
     *("store", "service_tier", "inference_geo", "speed", "prediction", "keep_alive"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_prompt", "cache_control"),
 }
+_WITH_TOKEN_IDS = ("prompt", "input", "tokens")
 
 
 class UnsupportedParameter(SpanwiseError):
@@ -25,19 +26,25 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
     # Unsupported parameters, with the values at which they ask for nothing and so are accepted.
     NEUTRAL_VALUES: ClassVar[dict[str, tuple[Any, ...]]] = {}
+    # For the limits on counts, the paths at which the request has such things.
+    COUNTED: ClassVar[dict[str, tuple[str, ...]]] = {}
 
     model: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_deep_nesting(cls, given: Any) -> Any:
-        for name, value in given.items() if isinstance(given, dict) else ():
-            check_nesting(value, name[:100])
+    def _refuse_too_much(cls, given: Any) -> Any:
+        for what, paths in cls.COUNTED.items():
+            check_count(what, sum(count_at(given, path) for path in paths))
+        fields = given if isinstance(given, dict) else {}
+        sizes = {name: check_nesting(value, name[:100]) for name, value in fields.items()}
+        others = (size for name, size in sizes.items() if name not in _WITH_TOKEN_IDS)
+        check_count("JSON values beside its prompt or input", sum(others))
         return given
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> "Body":
         for name, value in (self.model_extra or {}).items():
             if value is not None and name not in _HARMLESS and value not in self.NEUTRAL_VALUES.get(name, ()):
-                raise UnsupportedParameter(name)
+                raise UnsupportedParameter(name[:100])
         return self

@@ -1,14 +1,60 @@
-"""Refuses a request that is too large for a model, before any work is spent on it."""
+"""Refuses a request that is too large, for the server or for a model, before any work is spent on it."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from spanwise.engine.events import ModelInfo
 from spanwise.findings import refusal
 
+# The most that one request may have of each.
+MAX_COUNTS = {
+    "messages": 10_000,
+    "content parts": 30_000,
+    "tool calls": 10_000,
+    "tools": 2_048,
+    "prompts": 10_000,
+    "logit_bias entries": 300_000,  # enough for a whole vocabulary
+    "logit_bias entries in all its answers": 1_200_000,
+    "fields in one object": 10_000,
+    "JSON values": 4_000_000,  # token ids come in millions
+    "JSON values beside its prompt or input": 500_000,
+    "JSON strings, arrays and objects": 500_000,  # which cost far more than numbers
+}
 _MAX_CHARACTERS_PER_TOKEN = 64
 _MAX_NESTING = 64  # templates, pickle and pydantic all recurse
+_CONTAINERS = (dict, list)
+
+
+def check_count(what: str, count: int) -> None:
+    if count > MAX_COUNTS[what]:
+        message = f"the request has {count:,} {what}, and the limit is {MAX_COUNTS[what]:,}."
+        raise refusal("usage", message, "send fewer, or split it into several requests")
+
+
+def count_at(body: Any, path: str) -> int:
+    """How many items a body has at a path through its lists, such as `messages.content`. It needn't be valid."""
+    *outer, last = path.split(".")
+    level = [body]
+    for name in outer:
+        lists = (each.get(name) for each in level if isinstance(each, dict))
+        level = [item for items in lists if isinstance(items, list) for item in items]
+    found = (each.get(last) for each in level if isinstance(each, dict))
+    return sum(len(items) for items in found if isinstance(items, _CONTAINERS))
+
+
+def check_json(texts: Iterable[str]) -> None:
+    """Count the values of these JSON texts together, without parsing them. An object's keys count as strings."""
+    costly = commas = 0
+    for text in texts:
+        unescaped = text.replace("\\\\", "").replace('\\"', "")
+        costly += unescaped.count('"') // 2
+        check_count("JSON strings, arrays and objects", costly)
+        structure = "".join(unescaped.split('"')[::2])
+        costly += structure.count("[") + structure.count("{")
+        check_count("JSON strings, arrays and objects", costly)
+        commas += structure.count(",")
+        check_count("JSON values", commas + 1)
 
 
 def check_length(texts: Sequence[str], model: ModelInfo, structured: Sequence[Any] = ()) -> None:
@@ -33,13 +79,15 @@ def check_prompt(prompt: str | list[int], model: ModelInfo) -> None:
         )
 
 
-def check_nesting(value: Any, name: str) -> None:
-    level = [value]
+def check_nesting(value: Any, name: str) -> int:
+    """Returns how many values are nested in it."""
+    level, count = [value] if isinstance(value, _CONTAINERS) else [], 0
     for _ in range(_MAX_NESTING + 1):
-        level = [each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)]
         if not level:
-            return
-        level = [item for container in level for item in container]
+            return count
+        count += sum(map(len, level))
+        contents = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [item for items in contents for item in items if isinstance(item, _CONTAINERS)]
     raise refusal("usage", f"{name} is nested more than {_MAX_NESTING} levels deep.")
 
 

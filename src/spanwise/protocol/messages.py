@@ -1,6 +1,7 @@
 """The messages of a conversation, as OpenAI's API spells them."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
@@ -8,10 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from spanwise.engine.request import Message, Part
+from spanwise.engine.request import Message, joined_parts
 from spanwise.protocol.limits import check_nesting
 
 _ASIDES = ("id", "refusal")  # what clients send back with an answer that is empty
+_MEDIA = re.compile(r"(input_)?(image|img|picture|photo|video|audio|file|attachment)(s|_urls?|_paths?)?|media")
 
 
 class ImageUrl(BaseModel):
@@ -59,11 +61,14 @@ class ChatMessage(BaseModel):
     def _refuse_content_under_another_name(cls, given: Any) -> Any:
         """Other formats have `text`, `value`, `parts` or `images`. Ignoring those would answer another question."""
         if isinstance(given, dict):
-            others = [name for name, value in given.items() if value and name not in {*cls.model_fields, *_ASIDES}]
-            if pictures := {"image", "images"}.intersection(others):
+            known = {*cls.model_fields, *_ASIDES}
+            others = [name for name, value in given.items() if value and name not in known]
+            if media := next(filter(_MEDIA.fullmatch, others), None):
                 raise ValueError(
-                    f'a message has "{min(pictures)}", but its pictures must be image_url parts of "content"'
+                    f'a message has "{media}", but only pictures are taken, as image_url parts of "content"'
                 )
+            if begun := next((name for name in ("prefix", "partial") if given.get(name) is True), None):
+                raise ValueError(f'a message has "{begun}", but a request asks for that with continue_final_message')
             is_question, content = given.get("role") == "user", given.get("content")
             is_empty = (
                 not content if is_question else content is None and not given.keys() & {"tool_calls", "function_call"}
@@ -86,17 +91,16 @@ class ChatMessage(BaseModel):
 
     def to_message(self, load_image: Callable[[str], bytes]) -> Message:
         """The engine's form of this message. Texts with no picture between them are joined, a line each."""
-        parts: list[Part] = []
-        for part in self.content if isinstance(self.content, list) else ():
-            if isinstance(part, ImagePart):
-                parts.append(load_image(part.url))
-            elif parts and isinstance(parts[-1], str):
-                parts[-1] += f"\n{part.text}"
-            else:
-                parts.append(part.text)
+        content = self.content if isinstance(self.content, list) else ()
+        parts = joined_parts((load_image(p.url) if isinstance(p, ImagePart) else p.text for p in content), "\n")
         if not any(isinstance(part, str) for part in parts):
-            parts.append(self.text)
-        return Message("system" if self.role == "developer" else self.role, tuple(parts), self.extras)
+            parts += (self.text,)
+        return Message("system" if self.role == "developer" else self.role, parts, self.extras)
+
+    @property
+    def unparsed_arguments(self) -> list[str]:
+        calls = [call.function for call in self.tool_calls or ()] or filter(None, [self.function_call])
+        return [call.arguments for call in calls if isinstance(call.arguments, str)]
 
     @cached_property
     def extras(self) -> dict[str, Any]:

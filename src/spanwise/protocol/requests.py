@@ -14,7 +14,7 @@ from spanwise.findings import refusal
 from spanwise.protocol.body import Body, UnsupportedParameter
 from spanwise.protocol.fields import field_type
 from spanwise.protocol.formatters.completions import ChatFormatter, CompletionFormatter, TextFormatter
-from spanwise.protocol.limits import check_images, check_length, check_prompt
+from spanwise.protocol.limits import check_count, check_images, check_json, check_length, check_prompt
 from spanwise.protocol.messages import ChatMessage
 from spanwise.protocol.output_specs import NamedChoice, ResponseFormat, ToolChoice, check_size, chosen_tools
 
@@ -22,11 +22,13 @@ MAX_CHOICES = 16
 API_DEFAULTS = SamplingParams(max_new_tokens=None)  # an answer may fill the context
 
 _StopString = Annotated[str, Field(max_length=256)]
-StopStrings = Annotated[list[_StopString], Field(max_length=16)]
+StopStrings = Annotated[list[_StopString], Field(max_length=16, fail_fast=True)]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _NOT_SCALARS = {
     "stop": _StopString | StopStrings,
-    "logit_bias": dict[int, Annotated[float, Field(ge=-100, le=100)]],
+    "logit_bias": Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(fail_fast=True)],
 }
 _TYPES: dict[str, Any] = {
     name: _NOT_SCALARS.get(name, field_type(option)) | None for name, option in SAMPLING_OPTIONS.items()
@@ -62,6 +64,7 @@ class CompletionRequest(SamplingFields):
     response_format: ResponseFormat | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    cache_salt: CacheSalt | None = None
 
     @property
     def choices(self) -> int:
@@ -75,6 +78,7 @@ class CompletionRequest(SamplingFields):
 
     def sampling_params(self, defaults: SamplingParams) -> list[SamplingParams]:
         """The settings of each of the `n` choices, which differ in their seeds."""
+        check_count("logit_bias entries in all its answers", len(self.logit_bias or ()) * self.choices)
         given = {name: getattr(self, name) for name in _FIELDS} | self._renamed_settings()
         given = {name: value for name, value in given.items() if value is not None}
         if given.get("top_k") == -1:  # how vLLM's clients say that there is no limit
@@ -102,8 +106,15 @@ class Thinking(BaseModel):
 
 class ChatCompletionRequest(CompletionRequest):
     FORMATTER: ClassVar[type[CompletionFormatter]] = ChatFormatter
+    COUNTED: ClassVar[dict[str, tuple[str, ...]]] = {
+        "messages": ("messages",),
+        "content parts": ("messages.content",),
+        "tool calls": ("messages.tool_calls",),
+        "tools": ("tools",),
+        "logit_bias entries": ("logit_bias",),
+    }
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: MaxTokens = None
     logprobs: bool | None = None
     top_logprobs: Alternatives = None
@@ -154,6 +165,7 @@ class ChatCompletionRequest(CompletionRequest):
             raise UnsupportedParameter("top_logprobs", "needs logprobs to be true")
         texts = [message.text for message in self.messages]
         check_length(texts, model)  # before any work on each message
+        check_json(text for message in self.messages for text in message.unparsed_arguments)
         check_length(texts, model, [self.template_arguments, *(message.extras for message in self.messages)])
         check_images([url for message in self.messages for url in message.image_urls], model)
         messages = tuple(message.to_message(load_image) for message in self.messages)
@@ -164,6 +176,7 @@ class ChatCompletionRequest(CompletionRequest):
             drops_old_turns=self.truncation == "auto",
             output=output,
             ending=self._ending(output),
+            cache_salt=self.cache_salt or "",
         )
         return [replace(request, sampling=sampling) for sampling in self.sampling_params(defaults)]
 
@@ -185,8 +198,9 @@ class ChatCompletionRequest(CompletionRequest):
 
 class TextCompletionRequest(CompletionRequest):
     FORMATTER: ClassVar[type[CompletionFormatter]] = TextFormatter
+    COUNTED: ClassVar[dict[str, tuple[str, ...]]] = {"logit_bias entries": ("logit_bias",)}
 
-    prompt: list[str | list[StrictInt]] = Field(min_length=1)
+    prompt: list[str | TokenIds] = Field(min_length=1, fail_fast=True)
     max_tokens: int | None = Field(16, ge=0)
     logprobs: Alternatives = None
     echo: bool | None = None
@@ -200,6 +214,7 @@ class TextCompletionRequest(CompletionRequest):
             case str() | [int(), *_]:
                 return [prompt]
             case list():
+                check_count("prompts", len(prompt))
                 return prompt
         raise ValueError("it should be a string, a list of token ids, or a list of either")
 
@@ -218,9 +233,10 @@ class TextCompletionRequest(CompletionRequest):
             defaults,
             output=output,
             add_special_tokens=self.add_special_tokens is not False,
-            parse_special=bool(self.parse_special),
+            parse_special=self.parse_special is not False,
             echo=bool(self.echo),
             reads_only=self.max_tokens == 0,
+            cache_salt=self.cache_salt or "",
         )
         samplings = self.sampling_params(defaults)
         return [replace(request, prompt=prompt, sampling=sampling) for prompt in self.prompt for sampling in samplings]

@@ -97,7 +97,7 @@ Item = Annotated[
 ]
 Items = Annotated[
     list[Item],
-    Field(min_length=1),
+    Field(min_length=1, fail_fast=True),
     BeforeValidator(lambda items: [{"role": "user", "content": items}] if isinstance(items, str) else items),
 ]
 
@@ -136,6 +136,11 @@ class ResponsesRequest(TranslatedRequest):
         "stream_options": ({}, {"include_obfuscation": False}, {"include_usage": True}),
         "top_logprobs": (0,),
         "truncation": ("disabled",),
+    }
+    COUNTED: ClassVar[dict[str, tuple[str, ...]]] = {
+        "messages": ("input",),
+        "content parts": ("input.content", "input.output"),
+        "tools": ("tools",),
     }
 
     input: Items

@@ -1,6 +1,8 @@
 """What the APIs share that are translated to a chat completion."""
 
+import itertools
 from abc import abstractmethod
+from operator import itemgetter
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -24,6 +26,7 @@ class TranslatedRequest(Body):
     top_k: Any = None
     seed: Any = None
     chat_template_kwargs: Any = None
+    cache_salt: Any = None
 
     def as_chat(self) -> ChatCompletionRequest:
         shared = {name: getattr(self, name) for name in TranslatedRequest.model_fields}
@@ -63,11 +66,14 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
 def _merged(messages: list[Json]) -> list[Json]:
     """Templates want each turn in one message: its reasoning, its text and its calls."""
     merged: list[Json] = []
-    for message in messages:
-        if not merged or message["role"] != merged[-1]["role"] or message["role"] == "tool":
-            merged.append(message)
-            continue
-        for name in message.keys() - {"role"}:
-            merged[-1].setdefault(name, type(message[name])())
-            merged[-1][name] += message[name]
+    for role, group in itertools.groupby(messages, itemgetter("role")):
+        run = [*group]
+        merged += run if role == "tool" else [_as_one(run)]
     return merged
+
+
+def _as_one(messages: list[Json]) -> Json:
+    merged = {"role": messages[0]["role"]}
+    for name in ("content", "tool_calls"):
+        merged[name] = [item for message in messages for item in message.get(name, ())]
+    return merged | {"reasoning_content": "".join(message.get("reasoning_content", "") for message in messages)}

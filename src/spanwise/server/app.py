@@ -7,6 +7,7 @@ import threading
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.types import ASGIApp
 
 from spanwise.findings import refusal
 from spanwise.server import (
@@ -42,18 +43,18 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     return listener
 
 
-def run(state: AppState) -> None:
-    """Serve until SIGTERM, Ctrl-C or `state.closing`, then finish the open requests."""
+def application(state: AppState) -> ASGIApp:
     app = FastAPI(openapi_url=None)
     app.state.spanwise = state
     for routes in (completions, tokenizing, pooling, model_cards, monitoring, launches, diagnostics, markdown, pages):
         app.include_router(routes.router)
     handle_errors(app)
-    config = uvicorn.Config(
-        opened_to(state.allowed_origins, AuthMiddleware(app, state.api_key)),
-        log_level="warning",
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
+    return opened_to(state.allowed_origins, AuthMiddleware(app, state.api_key, state.allowed_hosts))
+
+
+def run(state: AppState) -> None:
+    """Serve until SIGTERM, Ctrl-C or `state.closing`, then finish the open requests."""
+    config = uvicorn.Config(application(state), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
     server = uvicorn.Server(config)
 
     def exit_when_told() -> None:

@@ -24,6 +24,7 @@ class AppState:
     fetches_images: bool
     separates_reasoning: bool  # in chat completions that don't say
     allowed_origins: Sequence[str]
+    allowed_hosts: Sequence[str]  # further names under which a server without a key answers
     launcher: Launcher | None = None  # None for a server of one model
     report: Report | None = None  # the doctor's last
     doctor_running: threading.Lock = field(default_factory=threading.Lock)

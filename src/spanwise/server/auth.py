@@ -1,6 +1,7 @@
-"""The checks that every request passes first: its origin, its API key and its size."""
+"""The checks that every request passes first: its host, its origin, its API key and its size."""
 
 import hmac
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -8,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from spanwise.findings import Finding
 from spanwise.server.errors import error_response
-from spanwise.server.origins import foreign_origin
+from spanwise.server.origins import foreign_host, foreign_origin
 from spanwise.server.pages import FILES, FORM
 from spanwise.utils.units import MiB, format_size
 
@@ -18,8 +19,8 @@ _TOO_LARGE = f"The body is over the limit of {format_size(MAX_BODY)}"
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, allowed_hosts: Sequence[str]) -> None:
+        self._app, self._api_key, self._allowed_hosts = app, api_key, allowed_hosts
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -36,7 +37,9 @@ class AuthMiddleware:
 
         app: ASGIApp = self._app
         path = scope["path"]
-        if path.startswith("/api/") and (foreign := foreign_origin(headers, self._api_key is not None)):
+        if self._api_key is None and (foreign := foreign_host(headers, self._allowed_hosts)):
+            app = error_response([foreign], 403, path, code="foreign_origin")
+        elif path.startswith("/api/") and (foreign := foreign_origin(headers)):
             app = error_response([foreign], 403, code="foreign_origin")
         elif not self._allows(path, headers):
             finding = Finding(

@@ -2,43 +2,66 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
 from spanwise.engine.request import Request as EngineRequest
 from spanwise.protocol.anthropic import MessagesRequest
-from spanwise.protocol.formatters.base import Formatter
+from spanwise.protocol.formatters.base import Formatter, Json
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest, CompletionRequest, TextCompletionRequest
 from spanwise.protocol.responses import ResponsesRequest
+from spanwise.protocol.translation import TranslatedRequest
 from spanwise.server.app_state import AppState, State
+from spanwise.server.bodies import body_from
 from spanwise.server.pictures import picture_at
 from spanwise.server.responses import ResponseWriter
 from spanwise.server.served_model import ServedModel
 
 router = APIRouter()
 
+Translated = tuple[ChatCompletionRequest, Callable[[str], Formatter]]
+
+
+def _translated(kind: type[TranslatedRequest], fields: Json) -> Translated:
+    body = kind.model_validate(fields)
+    return body.as_chat(), body.formatter
+
+
+Messages = Annotated[Translated, body_from(partial(_translated, MessagesRequest))]
+
 
 @router.post("/v1/chat/completions")
-async def chat_completions(body: ChatCompletionRequest, request: Request, state: State) -> Response:
+async def chat_completions(
+    body: Annotated[ChatCompletionRequest, body_from(ChatCompletionRequest.model_validate)],
+    request: Request,
+    state: State,
+) -> Response:
     if state.separates_reasoning and body.separate_reasoning is None:
         body.separate_reasoning = True
     return await _complete(body, body.formatter, request, state)
 
 
 @router.post("/v1/completions")
-async def completions(body: TextCompletionRequest, request: Request, state: State) -> Response:
+async def completions(
+    body: Annotated[TextCompletionRequest, body_from(TextCompletionRequest.model_validate)],
+    request: Request,
+    state: State,
+) -> Response:
     return await _complete(body, body.formatter, request, state)
 
 
 @router.post("/v1/responses")
-async def responses(body: ResponsesRequest, request: Request, state: State) -> Response:
-    return await _complete(body.as_chat(), body.formatter, request, state)
+async def responses(
+    body: Annotated[Translated, body_from(partial(_translated, ResponsesRequest))], request: Request, state: State
+) -> Response:
+    return await _complete(*body, request, state)
 
 
 @router.post("/v1/messages")
-async def messages(body: MessagesRequest, request: Request, state: State) -> Response:
-    return await _complete(body.as_chat(), body.formatter, request, state)
+async def messages(body: Messages, request: Request, state: State) -> Response:
+    return await _complete(*body, request, state)
 
 
 async def engine_requests(body: CompletionRequest, state: AppState) -> tuple[ServedModel, list[EngineRequest]]:
@@ -54,5 +77,5 @@ async def _complete(
 ) -> Response:
     served_model, requests = await engine_requests(body, state)
     formatter = formatter_for(body.model or served_model.name)
-    writer = ResponseWriter(served_model.submit(requests, bool(body.stream)), formatter, request)
+    writer = ResponseWriter(await served_model.submit(requests, bool(body.stream)), formatter, request)
     return await writer.send(bool(body.stream))

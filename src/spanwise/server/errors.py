@@ -6,14 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from fastapi import FastAPI, Request
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.body import UnsupportedParameter
-from spanwise.protocol.fields import describe_problem
+from spanwise.server.bodies import InvalidBody
 
 _STATUSES = {
     **dict.fromkeys(("usage", "context-overflow", "image", "chat-template", "token-range"), 400),
@@ -76,13 +74,9 @@ def handle_errors(app: FastAPI) -> None:
     async def unsupported(request: Request, error: UnsupportedParameter) -> JSONResponse:
         return error_response(error.findings, path=request.url.path, param=error.name, code="unsupported_parameter")
 
-    @app.exception_handler(RequestValidationError)
-    @app.exception_handler(ValidationError)
-    async def invalid(request: Request, error: RequestValidationError | ValidationError) -> JSONResponse:
-        first = isinstance(error, RequestValidationError)  # whose locations begin with "body"
-        problems = [{**problem, "loc": problem["loc"][first:]} for problem in error.errors()]
-        finding, field = describe_problem(problems, "the body", "a JSON object, sent as application/json")
-        return error_response([finding], path=request.url.path, param=field)
+    @app.exception_handler(InvalidBody)
+    async def invalid(request: Request, error: InvalidBody) -> JSONResponse:
+        return error_response(error.findings, path=request.url.path, param=error.field)
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> JSONResponse:

@@ -3,10 +3,11 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, Response
+from fastapi import APIRouter, Response
 
 from spanwise.findings import SpanwiseError, by_severity, refusal
 from spanwise.server.app_state import AppState, State
+from spanwise.server.bodies import body_from
 from spanwise.server.errors import AsciiJson, error_response
 from spanwise.server.launching.folders import Folder
 from spanwise.server.launching.launcher import Launch, Launcher
@@ -15,7 +16,7 @@ from spanwise.server.names import uid_of
 from spanwise.server.served_model import ServedModel
 
 router = APIRouter(prefix="/api/models", default_response_class=AsciiJson)
-Chosen = Annotated[LaunchSettings, Body(default_factory=LaunchSettings)]
+Chosen = Annotated[LaunchSettings, body_from(LaunchSettings.model_validate)]
 
 
 @router.get("")

@@ -16,7 +16,7 @@ from spanwise.server.app_state import AppState
 from spanwise.server.launching.launcher import Launcher
 from spanwise.server.launching.state import StateFile
 from spanwise.server.names import aliases_of
-from spanwise.server.origins import as_origin
+from spanwise.server.origins import as_host, as_origin
 from spanwise.server.planner_client import PlannerClient
 from spanwise.server.registry import ModelRegistry
 from spanwise.server.served_model import ServedModel
@@ -33,6 +33,7 @@ class ServerConfig:
     simulated: str | None  # the virtual GPUs, in words
     separate_reasoning: bool
     allow_origins: Sequence[str]
+    allow_hosts: Sequence[str]
 
 
 def serve_model(server: ServerConfig, config: EngineConfig, name: str, stages: int) -> None:
@@ -82,6 +83,7 @@ def serve_folder(server: ServerConfig, defaults: EngineConfig, folder: Path, sta
 @contextmanager
 def _listening(server: ServerConfig, debug: bool) -> Iterator[AppState]:
     origins = [*map(as_origin, server.allow_origins)]
+    hosts = [server.host.lower(), *map(as_host, server.allow_hosts)]
     with (
         listen(server.host, server.port, server.api_key) as listener,
         closing(ModelRegistry()) as registry,
@@ -99,4 +101,5 @@ def _listening(server: ServerConfig, debug: bool) -> Iterator[AppState]:
             server.fetch_images,
             server.separate_reasoning,
             origins,
+            hosts,
         )

@@ -1,22 +1,29 @@
 """POST /api/markdown: a model's words as HTML that can neither run nor fetch anything. The page shows it as it is."""
 
+import asyncio
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from html import escape
+from typing import Annotated
 
 from fastapi import APIRouter
 from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_block import StateBlock
 from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 from pydantic import BaseModel, Field
 
+from spanwise.server.bodies import body_from
 from spanwise.server.errors import AsciiJson
 from spanwise.server.formulas import formulas
 
 MAX_CHARACTERS = 100_000
+_SPARE_WORK = 1_000  # cells or lines, beyond those that a text of its length could spell out
 _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
+_THREAD = ThreadPoolExecutor(1, "markdown")  # so that long texts can't take up the threads that completions need
 
 router = APIRouter(prefix="/api", default_response_class=AsciiJson)
 
@@ -46,10 +53,29 @@ class _Markdown(MarkdownIt):
         return bool(_WEB_ADDRESS.match(url))
 
 
-_MARKDOWN = _Markdown("js-default", {"breaks": True, "linkify": True, "maxNesting": 40}, renderer_cls=_Renderer)
-_MARKDOWN.use(formulas)
-_MARKDOWN.disable("reference")  # its definition would be hidden, and each use would repeat it, however long
-_MARKDOWN.linkify = LinkifyIt(options={"fuzzy_link": False, "fuzzy_email": False})  # or main.py would be a site
+class _TooCostly(Exception):
+    """Short rows are filled up with empty cells, and each level of a quote reads its unmarked lines again."""
+
+
+def _limit_work(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """A rule that a table or a quote asks at such a line, whether it ends there. A cell takes three tokens."""
+    if silent:
+        state.env["lines"] = lines = state.env.get("lines", 0) + 1
+        if max(lines, len(state.tokens) // 3) > _SPARE_WORK + len(state.src) * 2 // 3:
+            raise _TooCostly
+    return False
+
+
+def _parser() -> MarkdownIt:
+    parser = _Markdown("js-default", {"breaks": True, "linkify": True, "maxNesting": 40}, renderer_cls=_Renderer)
+    parser.use(formulas)
+    parser.block.ruler.after("table", "limit", _limit_work, {"alt": ["blockquote"]})
+    parser.disable("reference")  # its definition would be hidden, and each use would repeat it, however long
+    parser.linkify = LinkifyIt(options={"fuzzy_link": False, "fuzzy_email": False})  # or main.py would be a site
+    return parser
+
+
+_MARKDOWN, _PLAINER = _parser(), _parser().disable(["table", "blockquote"])
 
 
 class MarkdownRequest(BaseModel):
@@ -57,5 +83,12 @@ class MarkdownRequest(BaseModel):
 
 
 @router.post("/markdown")
+async def render(body: Annotated[MarkdownRequest, body_from(MarkdownRequest.model_validate)]) -> dict[str, str]:
+    return await asyncio.wrap_future(_THREAD.submit(markdown, body))
+
+
 def markdown(body: MarkdownRequest) -> dict[str, str]:
-    return {"html": _MARKDOWN.render(body.text)}
+    try:
+        return {"html": _MARKDOWN.render(body.text)}
+    except _TooCostly:
+        return {"html": _PLAINER.render(body.text)}

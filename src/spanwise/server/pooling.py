@@ -1,6 +1,7 @@
 """POST /v1/embeddings and /v1/rerank."""
 
 import time
+from typing import Annotated
 
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -8,6 +9,7 @@ from fastapi.concurrency import run_in_threadpool
 from spanwise.engine.events import Finished, Pooled
 from spanwise.protocol.pooling import EmbeddingRequest, PoolingBody, RerankRequest
 from spanwise.server.app_state import AppState, State
+from spanwise.server.bodies import body_from
 from spanwise.server.errors import AsciiJson
 from spanwise.server.request_stream import RequestStream
 
@@ -16,19 +18,23 @@ _POLL = 0.5  # seconds between checks for a client that has disconnected
 
 
 @router.post("/v1/embeddings")
-async def embeddings(body: EmbeddingRequest, request: Request, state: State) -> Response:
+async def embeddings(
+    body: Annotated[EmbeddingRequest, body_from(EmbeddingRequest.model_validate)], request: Request, state: State
+) -> Response:
     return await _pool(body, request, state)
 
 
 @router.post("/v1/rerank")
-async def rerank(body: RerankRequest, request: Request, state: State) -> Response:
+async def rerank(
+    body: Annotated[RerankRequest, body_from(RerankRequest.model_validate)], request: Request, state: State
+) -> Response:
     return await _pool(body, request, state)
 
 
 async def _pool(body: PoolingBody, request: Request, state: AppState) -> Response:
     served_model = state.registry.find(body.model)
     served_model.require_type(body.MODEL_TYPE)
-    stream = served_model.submit([body.engine_request()], streams=False)
+    stream = await served_model.submit([body.engine_request()], streams=False)
     try:
         collected = await _collect(stream, request)
     finally:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from functools import partial
 
 from spanwise.engine.client import EngineClient
@@ -15,14 +15,20 @@ from spanwise.server.metrics import Metrics
 class RequestStream:
     """The events of all the choices of one HTTP request, from submission until they end or `close` cancels them."""
 
-    def __init__(self, engine: EngineClient, metrics: Metrics, requests: Sequence[AnyRequest], streams: bool) -> None:
+    def __init__(self, metrics: Metrics, streams: bool) -> None:
         self._metrics, self._loop = metrics, asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._streams = streams
         self._held: list[tuple[int, Event]] = []
         self._submitted_at: float | None = time.monotonic()  # until the first token
-        self.choices = self.unfinished = len(requests)
-        self._cancels = [engine.submit(each, partial(self._put, index)) for index, each in enumerate(requests)]
+        self.choices = self.unfinished = 0
+        self._cancels: list[Callable[[], None]] = []
+
+    def submit(self, engine: EngineClient, request: AnyRequest) -> None:
+        """Add a choice."""
+        self._cancels.append(engine.submit(request, partial(self._put, self.choices)))
+        self.choices += 1
+        self.unfinished += 1
 
     async def next(self, timeout: float) -> tuple[int, Event] | None:
         """A choice's index and its event, or None after `timeout`. Raises when a choice fails."""

@@ -4,6 +4,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
@@ -45,7 +46,7 @@ class ResponseWriter:
                 if await self._request.is_disconnected():
                     self._stream.close()
                     return Response(status_code=499)
-        return AsciiJson(self._formatter.whole(deltas, finished))
+        return await run_in_threadpool(lambda: AsciiJson(self._formatter.whole(deltas, finished)))
 
     async def _start_stream(self) -> Response:
         """Send the status only once the engine has accepted the prompt, so that a bad one gets a plain 400."""

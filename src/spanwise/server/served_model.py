@@ -1,5 +1,6 @@
 """One model as the routes see it: its engine, names, queue limit and metrics."""
 
+import asyncio
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class ServedModel:
     max_waiting: int
     metrics: Metrics = field(init=False)
     created: int = field(default_factory=lambda: int(time.time()))
+    _submitting: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
 
     def __post_init__(self) -> None:
         self.metrics = Metrics(self.engine)
@@ -62,10 +64,18 @@ class ServedModel:
         return model
 
     def require_queue_space(self, answers: int) -> None:
+        if answers > self.max_waiting:
+            message = f"the request asks for {answers:,} answers, and the queue holds {self.max_waiting:,}."
+            raise refusal("usage", message, f"split it into several, or serve with --max-queue {answers}")
         if self.engine.request_counts()[1] + answers > self.max_waiting:
             raise refusal("overloaded", f"the queue is full: it holds {self.max_waiting} answers.", "try again soon")
 
-    def submit(self, requests: Sequence[AnyRequest], streams: bool) -> RequestStream:
-        """Send the engine one request for each choice of an HTTP request."""
-        self.require_queue_space(len(requests))
-        return RequestStream(self.engine, self.metrics, requests, streams)
+    async def submit(self, requests: Sequence[AnyRequest], streams: bool) -> RequestStream:
+        """Send the engine one request for each choice of an HTTP request, in a row, so that they share their prompt."""
+        async with self._submitting:
+            self.require_queue_space(len(requests))
+            stream = RequestStream(self.metrics, streams)
+            for request in requests:
+                stream.submit(self.engine, request)
+                await asyncio.sleep(0)  # each is copied to the worker, and may be large
+        return stream

@@ -2,46 +2,55 @@
 
 import asyncio
 from concurrent.futures import Future
-from typing import Annotated, Any
+from typing import Annotated
 
-from fastapi import APIRouter
-from fastapi import Body as JsonBody
-from pydantic import StrictInt
+from fastapi import APIRouter, Response
+from fastapi.concurrency import run_in_threadpool
 
 from spanwise.engine.events import Event, Failed, Tokenized
 from spanwise.engine.request import TokenizerRequest
 from spanwise.findings import SpanwiseError, refusal
-from spanwise.protocol.anthropic import MessagesRequest
 from spanwise.protocol.body import Body
 from spanwise.protocol.formatters.base import Json
-from spanwise.protocol.requests import ChatCompletionRequest, CompletionRequest, TextCompletionRequest
+from spanwise.protocol.requests import ChatCompletionRequest, CompletionRequest, TextCompletionRequest, TokenIds
 from spanwise.server.app_state import AppState, State
-from spanwise.server.completions import engine_requests
+from spanwise.server.bodies import body_from
+from spanwise.server.completions import Messages, engine_requests
+from spanwise.server.errors import AsciiJson
 
 router = APIRouter()
 
 
 class DetokenizeRequest(Body):
-    tokens: list[StrictInt]
+    tokens: TokenIds
+
+
+def _completion(fields: Json) -> CompletionRequest:
+    return (ChatCompletionRequest if "messages" in fields else TextCompletionRequest).model_validate(fields)
+
+
+def _completion_of_tokens(fields: Json) -> CompletionRequest:
+    body = DetokenizeRequest.model_validate(fields)
+    return TextCompletionRequest(model=body.model, prompt=[body.tokens])
 
 
 @router.post("/tokenize")
-async def tokenize(body: Annotated[dict[str, Any], JsonBody()], state: State) -> Json:
+async def tokenize(body: Annotated[CompletionRequest, body_from(_completion)], state: State) -> Response:
     """The tokens that the model would read, were this the body of a completion."""
-    request = (ChatCompletionRequest if "messages" in body else TextCompletionRequest).model_validate(body)
-    tokens = (await _tokenized(request, state)).tokens
-    context = state.registry.find(request.model).require_loaded().served_context
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": context}
+    tokens = (await _tokenized(body, state)).tokens
+    context = state.registry.find(body.model).require_loaded().served_context
+    return await run_in_threadpool(AsciiJson, {"tokens": tokens, "count": len(tokens), "max_model_len": context})
 
 
 @router.post("/detokenize")
-async def detokenize(body: DetokenizeRequest, state: State) -> Json:
-    return {"prompt": (await _tokenized(TextCompletionRequest(model=body.model, prompt=[body.tokens]), state)).text}
+async def detokenize(body: Annotated[CompletionRequest, body_from(_completion_of_tokens)], state: State) -> Json:
+    return {"prompt": (await _tokenized(body, state)).text}
 
 
 @router.post("/v1/messages/count_tokens")
-async def count_tokens(body: MessagesRequest, state: State) -> Json:
-    return {"input_tokens": len((await _tokenized(body.as_chat(), state)).tokens)}
+async def count_tokens(body: Messages, state: State) -> Json:
+    chat, _ = body
+    return {"input_tokens": len((await _tokenized(chat, state)).tokens)}
 
 
 async def _tokenized(body: CompletionRequest, state: AppState) -> Tokenized:

@@ -21,9 +21,9 @@ class Entry:
     _hashes: list[bytes] = field(default_factory=list)
 
     def hashes(self) -> list[bytes]:
-        """The hash of each prefix of its tokens. A head is read as a whole, so all of them depend on all of it."""
+        """The hash of each prefix of its tokens, by which everything in the prefix cache is found."""
         sequence, hashes = self.sequence, self._hashes
-        previous = hashes[-1] if hashes else _hash(sequence.prompt.image_digest, sequence.tokens[: sequence.head])
+        previous = hashes[-1] if hashes else _first_hash(sequence)
         for token in sequence.tokens[len(hashes) :]:
             hashes.append(previous := _hash(previous, [token]))
         return hashes
@@ -61,6 +61,12 @@ class Entry:
     @property
     def is_suspect(self) -> bool:
         return self.computed < self.suspect_until
+
+
+def _first_hash(sequence: Sequence) -> bytes:
+    """What every prefix depends on: the salt, the pictures, and all of a head, since that is read as a whole."""
+    salt = hashlib.sha256(sequence.prompt.cache_salt.encode(errors="surrogatepass")).digest()
+    return _hash(salt + sequence.prompt.image_digest, sequence.tokens[: sequence.head])
 
 
 def _hash(before: bytes, tokens: list[int]) -> bytes:

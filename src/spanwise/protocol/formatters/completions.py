@@ -42,11 +42,11 @@ class CompletionFormatter(Formatter):
             yield self._chunk() | {"usage": self._usage(self._finished)}
 
     def note(self, finding: Finding) -> Iterable[Json]:
-        """Only dropped turns are told of, which a client has asked for, and once for all the choices."""
-        if finding.cause != "context-overflow" or self._notes:
+        """What `truncation` has left out, once for all the choices."""
+        if finding.cause not in ("context-overflow", "image") or asdict(finding) in self._notes.get("findings", ()):
             return ()
-        self._notes = {"findings": [asdict(finding)]}
-        return [self._chunk() | self._notes]
+        self._notes.setdefault("findings", []).append(asdict(finding))
+        return [self._chunk() | {"findings": [asdict(finding)]}]
 
     def failure(self, error: Json) -> Iterable[Json]:
         return [error]
@@ -123,7 +123,11 @@ def _call(index: int, call: ToolCall) -> Json:
 
 
 def _entry(logprob: Logprob) -> Json:
-    return {"token": logprob.token, "logprob": logprob.logprob, "bytes": list(logprob.token.encode())}
+    return {
+        "token": logprob.token,
+        "logprob": logprob.logprob,
+        "bytes": list(logprob.spelling or logprob.token.encode()),
+    }
 
 
 class TextFormatter(CompletionFormatter):

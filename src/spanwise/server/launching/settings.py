@@ -20,7 +20,7 @@ _CHAT_TEMPLATE = Option(
     advanced=True,
 )
 _OPTIONS = [*(option for option in LOAD_OPTIONS.values() if option.label), _CHAT_TEMPLATE]
-_GPUS = Annotated[list[int], Field(min_length=1, max_length=64)] | Literal["all"]
+_GPUS = Annotated[list[int], Field(min_length=1, max_length=64, fail_fast=True)] | Literal["all"]
 
 
 def _field(option: Option) -> tuple[Any, Any]:
