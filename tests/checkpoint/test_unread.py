@@ -119,6 +119,7 @@ def test_a_part_of_a_checkpoint_may_be_loaded(folder, tmp_path_factory):
     ):
         whole(whole.config_class(**sizes, **more)).save_pretrained(saved := tmp_path_factory.mktemp("whole"))
         assert found(saved, part) == ""
+        assert found(alter(saved, architectures=[part.__name__]), part) == ""  # as BERT's own release has it
 
 
 @torch.no_grad()

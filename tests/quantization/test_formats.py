@@ -235,7 +235,8 @@ def test_a_protected_script_needs_no_device_map():
 def test_a_variant_that_goes_to_transformers_is_planned_and_checked(tmp_path):
     folder = altered(tmp_path, "fp8-block-moe", change=adding("model.layers.0.self_attn.q_proj.smoothing", 64))
     plan, pairs = peaks.compare(folder, 16, hardware="RTX4090,RTX3090", ignore_unread=True)
-    assert (plan.quantization, "expands it to full size" in plan.findings[0].message) == (None, True)
+    assert (plan.quantization, "expands it to full size" in plan.findings[1].message) == (None, True)
+    assert plan.findings[0].cause == "unread"
     assert all(peak <= planned for planned, peak in pairs)
 
     tensors = load_file(folder / "model.safetensors")  # under names that transformers has no rule for
@@ -245,4 +246,4 @@ def test_a_variant_that_goes_to_transformers_is_planned_and_checked(tmp_path):
         {"format": "pt"},
     )
     with pytest.raises(spanwise.SpanwiseError, match="random"):
-        spanwise.load(folder)
+        spanwise.load(folder, ignore_unread=True)

@@ -126,3 +126,35 @@ def test_bitsandbytes_codes_that_have_no_layer_or_no_scales(tmp_path):
     assert "no file has the scales" in refusal(
         rewrite(in_nf4(save(tmp_path / "dense")), without("1.mlp.up_proj.weight."))
     )
+
+
+OWN_CODE = """
+import torch
+from transformers import LlamaForCausalLM
+
+class Shifted(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.register_buffer("table", torch.arange(4.0))
+        self.register_buffer("shift", torch.zeros(4))
+
+    @classmethod
+    def from_pretrained(cls, *args, **kwargs):
+        return super().from_pretrained(*args, **kwargs).eval()
+"""
+
+
+@pytest.mark.transformers4
+def test_own_code_may_lack_a_table_that_it_computes(tmp_path):
+    (save(tmp_path) / "shifted.py").write_text(OWN_CODE)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"auto_map": {"AutoModelForCausalLM": "shifted.Shifted"}})
+    )
+    rewrite(tmp_path, lambda stored: stored | {"shift": torch.full((4,), 0.5)})
+    loader = Loader.prepare(tmp_path, LoadOptions.of(device_map="cpu", trust_remote_code=True))
+    loader.check()
+    assert loader.load().table.tolist() == [0, 1, 2, 3]
+    rewrite(tmp_path, without("shift"))
+    with pytest.raises(spanwise.SpanwiseError, match=r"1 weight would be left random.*: shift"):
+        loader.load()

@@ -52,7 +52,8 @@ def unless_too_new(finding: Finding, saved_with: object) -> Finding:
 
 def translate_config(config: Any) -> list[Finding]:
     """Rewrite a config and its parts in place, as the installed release spells them. Returns what can't be."""
-    saved_with, problems = config.transformers_version, []
+    saved_with = config.transformers_version
+    problems: list[str] = []
     for part in parts_of(config):
         _translate_names(part)
         problems += _translate_rope(part)

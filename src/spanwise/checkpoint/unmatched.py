@@ -10,6 +10,7 @@ from transformers.modeling_utils import load_state_dict
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.new_weights import new_weights, skeleton_as_saved
 from spanwise.checkpoint.newer import is_newer
+from spanwise.compat.own_code import is_own_code
 from spanwise.findings import Finding, Severity, listing
 from spanwise.utils.dotted_names import parents_of
 from spanwise.utils.units import counted
@@ -30,7 +31,7 @@ _PREDICTOR = re.compile(r"mtp|nextn|eh_proj|\b[eh]norm\b|shared_head|medusa|eagl
 _PREDICTOR_COUNT = re.compile(r"(?=.*(mtp|nextn))(?=.*num)")
 # Parts that the text doesn't pass through: other heads, other modalities, and the other half of an encoder-decoder.
 _OTHER_PART = re.compile(
-    r"(\w*(head|pooler|classifier|predictions)|score|encoder|decoder)\."
+    r"(\w*(head|pooler|classifier|predictions)|seq_relationship|score|encoder|decoder)\."
     r"|\w*(vision|visual|image|video|audio|speech|projector|connector|resampler)"
 )
 
@@ -38,7 +39,7 @@ _OTHER_PART = re.compile(
 def check_unfilled(checkpoint: Checkpoint, model: Any, missing: Collection[str]) -> Iterator[Finding]:
     """`missing` names the parameters and buffers that no file has, of those that aren't tied to one that is stored."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
-    names = [name for name in missing if not (name in buffers and _COMPUTED.search(name))]
+    names = [name for name in missing if not (name in buffers and _is_computed(name, buffers[name], model))]
     names = _unless_ignored(names, model._keys_to_ignore_on_load_missing)
     new = new_weights(checkpoint, model, names) if names else set()
     if lost := [name for name in names if name not in new]:
@@ -47,6 +48,12 @@ def check_unfilled(checkpoint: Checkpoint, model: Any, missing: Collection[str])
     if new:
         message = f"these weights are new, and are random until they are trained: {listing(sorted(new))}."
         yield Finding("checkpoint-damaged", message, severity="warning")
+
+
+def _is_computed(name: str, buffer: Any, model: Any) -> bool:
+    """A model's own code keeps the values from its constructor. A buffer that is learned starts as zeros or ones."""
+    has_values = is_own_code(type(model)) and not buffer.is_meta and ((buffer != 0) & (buffer != 1)).any()
+    return bool(has_values or _COMPUTED.search(name))
 
 
 def severity(checkpoint: Checkpoint) -> Severity:

@@ -78,11 +78,13 @@ def legacy_name(name: str, prefix: str, expected: Container[str]) -> str:
     return next((spelling for spelling in spellings if spelling in expected), name)
 
 
-def check_weights(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], packed: bool) -> Iterator[Finding]:
+def check_weights(
+    checkpoint: Checkpoint, model: Any, matches: list[WeightMatch], packed: bool, library_names: str = ""
+) -> Iterator[Finding]:
     """Find weights that are missing, misshapen or unread.
 
     A `packed` checkpoint has its format's own names and shapes for its matrices. What that format's library makes of
-    those is checked after the load.
+    those is checked after the load. `library_names` is a pattern for all that it could read, if that is known.
     """
     yield from checkpoint.headers.findings
     if not checkpoint.headers.files and checkpoint.source.folder:
@@ -100,7 +102,11 @@ def check_weights(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch]
         layers = {name.rpartition(".")[0] for name, weight in expected.items() if weight.dim() > 1}
         stored = parents_of(present)
         present |= {name for name in expected if expected[name].dim() > 1 and name.rpartition(".")[0] in stored}
-        unused = {name: each for name, each in unused.items() if layers.isdisjoint(parents_of([name]))}
+        unused = {
+            name: each
+            for name, each in unused.items()
+            if layers.isdisjoint(parents_of([name])) or not re.search(library_names, name)
+        }
     for finding in (
         *_check_shapes(checkpoint, expected, matches, packed),
         *check_unfilled(checkpoint, model, unfilled(model, expected.keys() - present)),

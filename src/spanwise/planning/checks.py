@@ -14,7 +14,7 @@ from spanwise.planning.host import check_host
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.precision import overflows_float16
 from spanwise.quantization.checks import check_bitsandbytes, check_recipe, check_settings_of
-from spanwise.quantization.library import LibraryQuantization
+from spanwise.quantization.library import LIBRARY_NAMES, LibraryQuantization
 from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.scheme import Quantization
 
@@ -24,7 +24,7 @@ def check_checkpoint(
 ) -> Iterator[Finding]:
     """Check the files, and the options that depend on them. `model` is a skeleton, which an adapter will change."""
     options = checkpoint.options
-    yield from check_tensors(checkpoint, quantization, model, matches)
+    yield from _check_tensors(checkpoint, quantization, model, matches)
     yield from checkpoint.config_findings
     yield from check_settings(checkpoint, model)
     if isinstance(quantization, PackedCheckpoint):
@@ -53,14 +53,13 @@ def check_checkpoint(
         yield Finding("context-overflow", message, f"--context {limit}", "warning")
 
 
-def check_tensors(
+def _check_tensors(
     checkpoint: Checkpoint, quantization: Quantization | None, model: Any, matches: list[WeightMatch]
 ) -> Iterable[Finding]:
-    library = quantization if isinstance(quantization, LibraryQuantization) and quantization.stored else None
-    refused = (
-        list(check_bitsandbytes(checkpoint, model, matches)) if library and library.method == "bitsandbytes" else []
-    )
-    return refused or check_weights(checkpoint, model, matches, packed=bool(library))
+    if not (isinstance(quantization, LibraryQuantization) and quantization.stored):
+        return check_weights(checkpoint, model, matches, packed=False)
+    refused = list(check_bitsandbytes(checkpoint, model, matches)) if quantization.method == "bitsandbytes" else []
+    return refused or check_weights(checkpoint, model, matches, True, LIBRARY_NAMES.get(quantization.method, ""))
 
 
 def check_layout(checkpoint: Checkpoint, problem: PlacementProblem, layout: Layout) -> Iterator[Finding]:

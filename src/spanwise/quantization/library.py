@@ -25,6 +25,8 @@ EXPANDING: dict[str, dict[str, bool]] = {
     "mxfp4": {"dequantize": True},
     "compressed-tensors": {"dequantize": True} if at_least("transformers", "5.27") else {"run_compressed": False},
 }
+# Patterns for what transformers reads beside a layer's matrix, in the formats that it reads by rules of its own.
+LIBRARY_NAMES = {"bitsandbytes": r"\.weight\b|SCB$", "fp8": r"\.weight$|scale", "mxfp4": r"\.weight$|blocks|scales"}
 
 
 @dataclass(frozen=True)

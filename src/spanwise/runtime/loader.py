@@ -168,8 +168,13 @@ class Loader:
         if checkpoint.options.from_pretrained.get("use_cache") is False and not generates:
             turn_cache_off(model)
         elif finding := self._check_own_code(model):
-            raise_errors([finding])
-            notify(finding)
+            # A script's auto class has moved `use_cache=False` into the config.
+            is_unwanted = checkpoint.class_is_given and getattr(checkpoint.config, "use_cache", True) is False
+            if finding.severity == "error" and is_unwanted:
+                turn_cache_off(model)
+            else:
+                raise_errors([finding])
+                notify(finding)
         model = model if wrapper is None else wrapper
         return (model, *loading_info) if checkpoint.model_arguments.get("output_loading_info") else model
 
