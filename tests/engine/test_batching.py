@@ -98,6 +98,19 @@ def test_pictures_that_cannot_be_batched_do_not_end_batching(rig):
     assert answers.batched == {1, 2}
 
 
+def test_pictures_go_through_a_models_own_logits_processors(rig, monkeypatch):
+    model, inputs = with_picture("internvl")
+    usual = type(model)._get_logits_processor
+
+    def with_its_own(*args, **kwargs):
+        processors = usual(*args, **kwargs)
+        processors.insert(0, lambda input_ids, scores: -scores)
+        return processors
+
+    monkeypatch.setattr(type(model), "_get_logits_processor", with_its_own, raising=False)
+    assert checked_answers(model, [inputs], steps=2)[1].alone == {0}
+
+
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_in_a_full_kv_cache_the_newest_answer_is_preempted_and_goes_on_later(family, rig, monkeypatch):
     preempt, midway = scheduler.Scheduler._preempt, []

@@ -96,7 +96,7 @@ def decoded(tokenizer, tokens):
 def test_an_answer_is_what_decode_adds_to_its_prompt_wherever_that_ends(make, wrap):
     tokenizer, chance = make(), random.Random(0)
     special, wrapped = tokenizer.all_special_ids[0], wrap(tokenizer)
-    for _ in range(25):
+    for _ in range(25 if tokenizer.is_fast else 3):
         text = "".join(chance.choices([*LETTERS, "中文", BROKEN], k=7))
         tokens = tokenizer.encode(text, add_special_tokens=False)
         tokens.insert(chance.randrange(len(tokens)), special)

@@ -111,7 +111,7 @@ def _stock_arguments(checkpoint: Checkpoint) -> StockArguments:
         found._auto_class or found.__name__,  # only a model's own code has the first
         source.location,
         checkpoint.model_arguments | source.hub | ({"trust_remote_code": True} if options.trust_remote_code else {}),
-        str(adapter.parent) if adapter else None,
+        str(adapter.parent) if adapter and checkpoint.adapter is not source else None,
         None if quantization_of(checkpoint) else options.quantize,
     )
 

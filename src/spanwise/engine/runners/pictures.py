@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 
 from spanwise.engine.cache.spec import Unbatchable
 from spanwise.engine.cache.views import current_view, view_of
@@ -59,6 +60,8 @@ class PictureRunner:
 
     def read_head(self, batch: Batch, nans: NanReport) -> Tensor:
         """The last logits. The first head also shows whether a step gives what `generate()` does after a picture."""
+        if _has_own_processors(self._runner.language_model):
+            raise Unbatchable("its generate() adds logits processors of its own")
         [sequence], [row], length = [row.sequence for row in batch.rows], batch.metadata.rows, batch.metadata.count
         inputs = model_inputs(self._runner.model, sequence)
         inputs = {name: value[..., :length] if is_per_token(name) else value for name, value in inputs.items()}
@@ -113,3 +116,9 @@ class PictureRunner:
         if seen.calls < 2:
             raise Unbatchable("its generate() doesn't call its forward pass")
         return seen
+
+
+def _has_own_processors(model: Any) -> bool:
+    """They may depend on the pictures, as those do that keep a model's pointing valid."""
+    usual = GenerationMixin._get_logits_processor
+    return getattr(type(model), "_get_logits_processor", usual) is not usual
