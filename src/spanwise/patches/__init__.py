@@ -34,6 +34,9 @@ divert_weights = Patch("weight_loading:diverting")
 # Held by a load, until it returns.
 record_keys = Patch("weight_loading:recording_keys")
 
+# `from_pretrained` doesn't look for an adapter beside the weights. Held by a load that has one, until it returns.
+no_adapter_lookup = SharedPatch("adapter_targets:without_lookup")
+
 # PEFT expands the packed experts that an adapter targets. Held by each model that has any, until it is collected.
 experts_for_adapters = SharedPatch("adapter_targets:unpacking_experts")
 
