@@ -9,6 +9,7 @@ import tiny
 from spanwise import SpanwiseError
 from spanwise.compat.families.family import Family
 from spanwise.config import SamplingParams
+from spanwise.engine.conversations import with_fewer_system_messages
 from spanwise.engine.events import ModelInfo
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.request import Message, Request
@@ -215,3 +216,9 @@ def test_a_picture_is_left_out_only_if_the_request_allows_it(red_circle):
     with pytest.raises(SpanwiseError, match="takes one picture"):
         inputs.process(Request(messages, SamplingParams()), 100)
     assert inputs.process(Request(messages, SamplingParams(), drops_old_turns=True), 100).dropped_images == 1
+
+
+def test_a_system_message_that_is_moved_keeps_pictures_in_their_order():
+    messages = [Message("user", ("A", b"1", "B")), Message("system", ("C", b"2")), Message.of("user", "D")]
+    assert with_fewer_system_messages(messages) == [Message("user", ("A", b"1", "B\n\nC", b"2", "D"))]
+    assert with_fewer_system_messages(messages[1:]) == [Message("user", ("C", b"2", "D"))]

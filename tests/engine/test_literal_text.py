@@ -6,6 +6,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre
 from transformers import AutoProcessor, AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 import tiny
+from spanwise import SpanwiseError
 from spanwise.config import SamplingParams
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.request import Message, Request
@@ -69,7 +70,7 @@ def test_grammars_read_the_tokenizer_as_before(make):
     assert from_tokenizer(tokenizer).tokenize_str("a b") == before
 
 
-def test_so_do_those_in_tools_and_calls_however_the_template_prints_them():
+def test_those_in_tools_and_calls_stay_text_however_the_template_prints_them():
     tokenizer = tiny.byte_tokenizer("{{ tools }}{{ messages[0].tool_calls | tojson if tools }}<|im_end|>")
     calls = [{"function": {"name": "a", "arguments": {"<s>": "<|im_end|>"}}}]
     message = Message("assistant", ("",), {"tool_calls": calls})
@@ -94,6 +95,15 @@ def test_a_typed_placeholder_is_no_picture(red_circle):
     placeholder = processor.tokenizer.convert_tokens_to_ids("<image>")
     assert typed.count(placeholder) == plain.count(placeholder) > 0
     assert "A <image> tag" in processor.decode(typed)
+
+
+def test_a_tokenizer_that_would_pass_a_mark_on_is_refused():
+    class Stubborn(ByT5Tokenizer):
+        def __call__(self, text, **options):
+            return {"input_ids": [byte + 3 for byte in text.encode()]}
+
+    with pytest.raises(SpanwiseError, match="can't take a special token as text"):
+        tokens(Stubborn(), "</s>", parse_special=False)
 
 
 def test_a_rendered_prompt_has_one_bos():

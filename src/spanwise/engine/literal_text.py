@@ -38,20 +38,23 @@ class LiteralText:
             return {self.escape(name): self.escape(each) for name, each in value.items()}
         if not isinstance(value, str):
             return [*map(self.escape, value)] if isinstance(value, list | tuple) else value
-        return self._start.sub(lambda first: first[0] + self._mark, whole_characters(value))
+        return self._start.sub(self._marked, whole_characters(value))
 
     def pieces(self, text: str) -> list[str]:
         """A rendered prompt, cut before each of its special tokens."""
         cuts = [0, *(found.start() for found in self._start.finditer(text)), len(text)]
         return [text[start:stop] for start, stop in itertools.pairwise(cuts) if start < stop]
 
+    def _marked(self, start: re.Match[str]) -> str:
+        if self._mark is None:
+            raise refusal("usage", "this model's tokenizer can't take a special token as text.", "leave the token out")
+        return start[0] + self._mark
+
     @cached_property
-    def _mark(self) -> str:
+    def _mark(self) -> str | None:
         """Joining gives the tokens of ordinary text. But some tokenizers would find the special token after all."""
         _take_out_marks(self._tokenizer)
-        if mark := next(filter(self._keeps_as_text, _MARKS), None):
-            return mark
-        raise refusal("usage", "this model's tokenizer can't take a special token as text.", "leave it out of the text")
+        return next(filter(self._keeps_as_text, _MARKS), None)
 
     def _keeps_as_text(self, mark: str) -> bool:
         tokenizer = self._tokenizer
