@@ -36,6 +36,7 @@ from spanwise.kernels.sinks import attend_in_parts
 from spanwise.patches import (
     divert_weights,
     experts_for_adapters,
+    no_adapter_lookup,
     no_casting_notice,
     no_dispatch,
     no_mmap,
@@ -153,7 +154,7 @@ class Loader:
             apply_map(model, plan.device_map, config, wrapper=wrapper)
         findings = list(compare_with_plan(model, plan, self.needs))
         raise_errors(findings)
-        findings += () if self.needs.matches else unmatched  # or the plan has them already
+        findings += (each for each in unmatched if each.cause not in {known.cause for known in plan.findings})
         for finding in (*findings, *(() if config.enforce_eager else enable_fast_paths(model))):
             notify(finding)
         if plan.attention != "eager":
@@ -197,6 +198,7 @@ class Loader:
             scoped_value(loading, True),
             safe_copies.held(),
             no_dispatch.held(),
+            no_adapter_lookup.held() if checkpoint.adapter else nullcontext(),
             no_mmap.held() if "cpu" in plan.device_map.values() else nullcontext(),
             self._skipping_other_ranks(),
             self._packing(),
