@@ -13,6 +13,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceCl
 
 import spanwise
 import tiny
+from checkpoint import test_gguf
 from compat import scribe
 
 pytestmark = pytest.mark.transformers4
@@ -109,6 +110,13 @@ def test_a_plain_load_reads_the_rope_of_a_newer_config(tmp_path):
     path.write_text(json.dumps({name: value for name, value in config.items() if name != "rope_theta"}))
     loaded = LlamaForCausalLM.from_pretrained(tmp_path)
     assert torch.equal(loaded(tiny.prompt_ids()).logits, model(tiny.prompt_ids()).logits)
+
+
+def test_and_that_of_a_gguf_file(tmp_path):
+    model = test_gguf.model_of(rope_scaling={"rope_type": "linear", "factor": 4.0})
+    path = test_gguf.write(tmp_path, model, {"rope.scaling.type": "linear", "rope.scaling.factor": 4.0})
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=path.name)
+    torch.testing.assert_close(loaded(tiny.prompt_ids()).logits, model(tiny.prompt_ids()).logits, rtol=1e-4, atol=1e-4)
 
 
 @either_route

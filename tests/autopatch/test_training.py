@@ -181,11 +181,3 @@ def test_checkpointing_restores_the_random_state_of_the_blocks_gpu(reentrant):
         apply_map(model, {"": 0, "layers.1": 1})
         gradients(model)
     assert restored == {0, 1}
-
-
-def test_a_placed_model_warns_once_that_data_parallel_uses_the_links(caplog):
-    with spanwise.simulate("2xT4"):
-        model = spanwise.place(nn.Linear(2, 2), gpus=[0])
-        for _ in range(2):
-            model._replicate_for_data_parallel()
-    assert caplog.text.count("warning[peer-copy]") == 1

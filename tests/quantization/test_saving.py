@@ -31,8 +31,8 @@ def settings_in(folder):
 
 @pytest.mark.parametrize(
     ("name", "is_readable"),
-    [(name, False) for name in ("mixtral", "gpt2", "gptq-4asymact-dense", "awq-gemm-dense")]
-    + [(name, True) for name in ("llama", "gptq-8sym-dense")],
+    [(name, False) for name in ("mixtral", "gpt2", "gptq-4asymact-dense")]
+    + [(name, True) for name in ("llama", "awq-gemm-dense", "fp8-block-dense")],
 )
 @torch.no_grad()
 def test_transformers_is_refused_what_it_would_misread(tmp_path, name, is_readable):

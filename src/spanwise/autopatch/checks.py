@@ -8,6 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from transformers.utils import hub
+
+from spanwise.checkpoint.gguf import with_gguf_settings
 from spanwise.checkpoint.headers import ADAPTER_FILES, read_headers
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import translate_config
@@ -22,9 +25,8 @@ from spanwise.runtime.cache_check import check_own_code, turn_cache_off
 from spanwise.runtime.load_report import checking_keys
 from spanwise.utils.versions import TRANSFORMERS_5
 
-# The keywords that say which files are read, and how strictly.
-_KEYWORDS = {"variant", "gguf_file", "key_mapping", "ignore_mismatched_sizes", "ignore_unread", "_from_pipeline"}
-_KEYWORDS |= {"revision", "subfolder", "cache_dir", "trust_remote_code"}
+# The keywords that say which files are read, and how. A skeleton's constructor must not get the others.
+_ABOUT_FILES = ("variant", "gguf_file", "key_mapping", "ignore_mismatched_sizes")
 
 
 def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[str, Any]) -> tuple[Any, list[Finding]]:
@@ -32,14 +34,18 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
 
     The checks use the model that it builds, so any class and any arguments will do. Its files are local by then.
     """
-    wanted = {key: value for key, value in keywords.items() if key in _KEYWORDS and value is not None}
-    options, thread = LoadOptions.of(**wanted, local_files_only=True), threading.get_ident()
+    given = {key: value for key, value in keywords.items() if value is not None} | {"local_files_only": True}
+    switches = {key: bool(given.get(key)) for key in ("ignore_unread", "trust_remote_code")}
+    options, thread = replace(LoadOptions.of(**switches), from_pretrained=given), threading.get_ident()
+    wanted = {key: given[key] for key in _ABOUT_FILES if key in given}
     started: list[tuple[Any, Checkpoint, Callable[[Any], list[Finding]]]] = []
 
     def start(model: Any, config: Any, *_: Any, **__: Any) -> None:
         if started or threading.get_ident() != thread:
             return
-        source, findings = _source(config.name_or_path, options), tuple(translate_config(config))
+        source = _source(config.name_or_path, options)
+        with_gguf_settings(config, source, options)
+        findings = tuple(translate_config(config))
         checkpoint = Checkpoint(source, config, cls, options, wanted, config_findings=findings, class_is_given=True)
         check = stack.enter_context(checking_keys(checkpoint, model, (), lambda weight: _is_on_meta(model, weight)))
         started.append((model, checkpoint, check))
@@ -50,9 +56,9 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
     [(model, checkpoint, check_keys)] = started
     findings = [*checkpoint.headers.findings, *checkpoint.config_findings]
     findings += (*check_settings(checkpoint, model), *check_keys(model))
-    if getattr(model, "_hf_peft_config_loaded", False):
-        findings += read_headers(_source(name, options), ADAPTER_FILES).findings
-    elif not TRANSFORMERS_5 and len(checkpoint.headers.files) > 1:  # it trusts their index, and wouldn't report a loss
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False)  # which renames its weights
+    # transformers 4 trusts the index of shards, so it doesn't report a tensor that a shard has lost.
+    if not (TRANSFORMERS_5 or has_adapter) and len(checkpoint.headers.files) > 1:
         matches = match_weights(checkpoint, model, checkpoint.headers.tensors)
         findings += check_weights(checkpoint, model, matches, packed=getattr(model, "is_quantized", False))
     raise_errors(findings)
@@ -62,12 +68,17 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
 
 
 def check_files(location: Any, /, *_: Any, **__: Any) -> None:
-    """Refuse a damaged file of weights, or a folder with a damaged adapter."""
-    path = Path(location) if isinstance(location, str | os.PathLike) else None
-    if path and path.exists():
-        folder, names = (path.parent, (path.name,)) if path.is_file() else (path, ADAPTER_FILES)
-        findings = read_headers(Source.locate(folder, {}), names).findings
-        raise_errors(findings if path.is_dir() or path.suffix == ".safetensors" else ())
+    """Refuse a damaged safetensors file, or a damaged adapter in a folder or in the Hub's cache."""
+    if not isinstance(location, str | os.PathLike):
+        return
+    names = (path.name,) if (path := Path(location)).is_file() else ADAPTER_FILES
+    if path.is_file() and path.suffix != ".safetensors":  # a pickle may hold more than can be read without running it
+        return
+    try:
+        source = _source(location, LoadOptions.of(local_files_only=True))
+    except SpanwiseError:  # it is yet to be downloaded
+        return
+    raise_errors(read_headers(source, names).findings)
 
 
 def _check_cache(model: Any, checkpoint: Checkpoint, is_wanted: bool) -> None:
@@ -80,7 +91,8 @@ def _check_cache(model: Any, checkpoint: Checkpoint, is_wanted: bool) -> None:
 
 
 def _source(name: Any, options: LoadOptions) -> Source:
-    return Source.locate(Path(name).parent if Path(name).is_file() else name, options.hub)
+    cache = {"cache_dir": getattr(hub, "TRANSFORMERS_CACHE", None)}  # transformers 4 may have one of its own
+    return Source.locate(Path(name).parent if Path(name).is_file() else name, cache | options.hub)
 
 
 def _is_on_meta(model: Any, name: str) -> bool:

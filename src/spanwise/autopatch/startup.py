@@ -19,17 +19,14 @@ _protecting = False
 
 
 def install_hooks() -> None:
+    """Spanwise's own child processes get none: one tests the links, and would pass any if its copies were rerouted."""
+    if Path(*sys.orig_argv[1:2]).parts[-3:] == ("spanwise", "child", "__main__.py"):
+        return
     _until_exit.enter_context(after_import.applied("torch", _on_torch))
-    if _is_protected():
+    if OVERRIDES in os.environ:
         _until_exit.enter_context(after_traceback.applied(_explain))
         for module in ("transformers", "accelerate"):
             _until_exit.enter_context(after_import.applied(module, _on_transformers))
-
-
-def _is_protected() -> bool:
-    """Spanwise's own child processes aren't: one tests the links, and would pass any if its copies were rerouted."""
-    script = Path(*sys.orig_argv[1:2])
-    return OVERRIDES in os.environ and script.parts[-3:] != ("spanwise", "child", "__main__.py")
 
 
 def _explain(error: BaseException) -> None:
@@ -48,7 +45,7 @@ def _on_torch() -> None:
         from spanwise.simulator.session import running
 
         _until_exit.enter_context(running(simulation))
-    if _is_protected():
+    if OVERRIDES in os.environ:
         for patch in (safe_copies, repair_script_ops, no_peer_access):
             patch.hold()
 

@@ -14,7 +14,6 @@ from spanwise.findings import SpanwiseError
 
 _FOR_PRETRAINING = re.compile(r"(^|\.)(mask_token|masked_spec_embed)$")
 _POOLER = re.compile(r"(^|\.)pooler\.")  # which a masked language model is saved without
-_HEAD = re.compile(r"\w*(classifier|head|score|qa_outputs)")
 
 
 def new_weights(checkpoint: Checkpoint, model: Any, missing: Collection[str]) -> set[str]:
@@ -35,17 +34,24 @@ def new_weights(checkpoint: Checkpoint, model: Any, missing: Collection[str]) ->
 
 def _heads(model: Any, missing: Collection[str]) -> set[str]:
     """What lies beside the base model. A model that writes text would write gibberish without its output embeddings."""
-    is_own = _released_class(type(model)) is None
-    heads = set()
-    for name in missing:
-        part = getattr(model, top := name.partition(".")[0], None)
-        is_body = part is None or part is model.base_model or isinstance(part, PreTrainedModel)
-        if not is_body and (is_own or model.base_model is not model or _HEAD.match(top)):
-            heads.add(name)
+    heads = {name for name in missing if _is_head(model, name.partition(".")[0], missing)}
     if model.can_generate() and (output := model.get_output_embeddings()) is not None:
         heads -= {f"{name}.weight" for name, module in model.named_modules() if module is output}
     has_loaded_any = any(name not in missing for name, _ in model.named_parameters())
     return heads if has_loaded_any else set()
+
+
+def _is_head(model: Any, name: str, missing: Collection[str]) -> bool:
+    """`name` is that of a part at the model's top level."""
+    part = getattr(model, name, None)
+    if part is None or part is model.base_model or (isinstance(part, PreTrainedModel) and "head" not in name):
+        return False
+    if model.base_model is not model:
+        return True
+    # Its body has no one name, as in T5ForQuestionAnswering. A bare model, such as LlamaModel, has no head at all.
+    has_head = _released_class(type(model)) is None or ("For" in type(model).__name__ and not model.can_generate())
+    weights = [each for each, _ in model.named_parameters() if each.partition(".")[0] == name]
+    return has_head and all(each in missing for each in weights)
 
 
 def _added(checkpoint: Checkpoint, model: Any, missing: set[str]) -> set[str]:

@@ -83,12 +83,14 @@ def _is_as_gpt_oss(model: Any, matrices: dict[str, Packed]) -> bool:
 
 
 def _transformers_reads(model: Any, matrices: dict[str, Packed]) -> bool:
-    """Whether every release reads these rightly: plain integers, in layers that none of them renames or fuses."""
+    """Whether no release would misread these: plain packings, in layers that none of them renames or fuses."""
     if TRANSFORMERS_5:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         if get_model_conversion_mapping(model, add_legacy=False):
             return False
+    if len({_layout(matrix.packing) for matrix in matrices.values()}) > 1:
+        return False
     layers = dict(model.named_modules())
     return not model.config.sub_configs and all(
         isinstance(layer := layers.get(name), PackedLinear)
@@ -100,9 +102,12 @@ def _transformers_reads(model: Any, matrices: dict[str, Packed]) -> bool:
 
 
 def _is_plain(matrix: Packed) -> bool:
+    """Releases of compressed-tensors either read these packings rightly or raise."""
     packing = matrix.packing
-    has_extras = packing.zeros or packing.reordered or packing.block_rows > 1
-    return packing.code in ("uint4", "int8") and not has_extras and not matrix.columns % (packing.group or 8)
+    is_even = not (matrix.columns % (packing.group or 8) or matrix.rows % packing.block_rows)
+    has_usual_zeros = not packing.zeros or (packing.code == "uint4" and bool(packing.group))
+    has_usual_blocks = packing.block_rows == 1 or packing.code == "fp8"
+    return packing.code != "fp4" and not packing.reordered and is_even and has_usual_zeros and has_usual_blocks
 
 
 def _matrices(model: nn.Module) -> Iterator[tuple[str, Packed]]:
@@ -156,7 +161,7 @@ def _tensors(matrix: Packed) -> Iterator[tuple[str, Tensor]]:
         yield "weight_zero_point", words_of(matrix.zeros.mT, packing.bits).mT
 
 
-def _settings(model: nn.Module, matrices: dict[str, Packed]) -> dict[str, Any]:
+def _settings(model: Any, matrices: dict[str, Packed]) -> dict[str, Any]:
     names = defaultdict(list)
     for name, matrix in matrices.items():
         names[matrix.packing].append(name)

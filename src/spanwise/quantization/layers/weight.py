@@ -19,6 +19,7 @@ _ADDRESSES = frozenset({"data_ptr", "untyped_storage", "storage"})
 _ARRAYS = frozenset({"numpy", "__array__"})
 _EXPORTS = frozenset({"__dlpack__", "__cuda_array_interface__"})
 _COPIES = frozenset({"__deepcopy__", "__reduce_ex__", "__repr__"})  # which look at the class
+_share_memory: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 class LazyWeight(Tensor):
@@ -108,7 +109,7 @@ def _run_watching(func: Any, args: Any, kwargs: dict[str, Any], resolve: Callabl
         for key, weight in weights.items():
             if tensor is values[key] and (kind is _View or name == "requires_grad_"):
                 return weight
-            if type(tensor) is Tensor and _is_packed(weight.layer) and torch._C._is_alias_of(tensor, values[key]):
+            if type(tensor) is Tensor and _is_packed(weight.layer) and _share_memory(tensor, values[key]):
                 view = tensor.as_subclass(_View)
                 view.layer, view.expansion = weight.layer, weight.expansion if kind is _View else values[key]
                 return view
