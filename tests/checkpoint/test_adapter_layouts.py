@@ -15,6 +15,7 @@ import tiny
 from spanwise.checkpoint.adapters import adapter_sizes
 from spanwise.checkpoint.model import read_checkpoint
 from spanwise.config import LoadOptions
+from spanwise.runtime.loader import Loader
 
 IDS = tiny.prompt_ids()
 SIZES = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -90,6 +91,14 @@ def test_an_adapter_of_the_bare_model(llava, tmp_path):
     wanted = text.lm_head(train(copy.deepcopy(text.model), config, tmp_path)(input_ids=IDS).last_hidden_state)
     for folder in folders:
         assert_logits(folder, tmp_path, wanted)
+
+
+@pytest.mark.transformers4
+def test_an_adapter_of_the_text_class_on_the_bare_model(llava, tmp_path):
+    _, text, _, folder = llava
+    tuned = train(copy.deepcopy(text), lora(task_type="CAUSAL_LM", modules_to_save=["lm_head"]), tmp_path)
+    bare = Loader.prepare(folder, LoadOptions(adapter=tmp_path, device_map="cpu"), transformers.LlamaModel).load()
+    torch.testing.assert_close(bare(IDS).last_hidden_state, tuned.get_base_model().model(IDS).last_hidden_state)
 
 
 @pytest.mark.transformers4

@@ -8,6 +8,7 @@ import huggingface_hub
 import peft
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants
 
 import spanwise
@@ -47,7 +48,6 @@ def hub(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None), raising=False)
     yield server
     server.close()
-    assert not (tmp_path / "default").exists()
 
 
 @pytest.fixture
@@ -108,6 +108,19 @@ def test_a_complete_cache_needs_no_hub_and_an_incomplete_one_is_refused(hub, opt
         hidden.rename(path)
 
 
+@pytest.mark.parametrize("filler", ["transformers", "a whole download"])
+def test_a_cache_that_something_else_has_filled(hub, options, filler):
+    cache = {"cache_dir": options["cache_dir"]}
+    if filler == "transformers":
+        transformers.AutoModelForCausalLM.from_pretrained(NAME, **cache, **tiny.OFFLINE)
+        assert "doesn't have tokenizer_config.json" in refused(NAME, local_files_only=True, **options)
+        transformers.AutoTokenizer.from_pretrained(NAME, **cache)
+    else:
+        huggingface_hub.snapshot_download(NAME, **cache)
+    hub.failures[""] = 503
+    assert_whole(*spanwise.load(NAME, **options))
+
+
 def test_a_repository_that_has_no_tokenizer(hub, options, tmp_path):
     small().save_pretrained(tmp_path / "bare")
     for offline in (False, True):
@@ -146,6 +159,7 @@ def test_access_reaches_every_repository_but_a_revision_only_its_own(hub, folder
     model = hub.add("acme/models", tmp_path / "models", "v2")
     beside = {"adapter": hub.add("acme/lora", tmp_path / "runs" / "last"), "tokenizer": "acme/words"}
     hub.add("acme/words", tmp_path / "tokenizer")
+    hub.add(model, tmp_path / "tokenizer")  # its main branch has no model
     assert "no such model" in refused(model, **place, **beside, **options)
     wanted = tuned(input_ids=tiny.prompt_ids()).logits
     for offline in (False, True):
@@ -156,3 +170,4 @@ def test_access_reaches_every_repository_but_a_revision_only_its_own(hub, folder
             assert tokenizer.chat_template == ("other" if extra else tiny.CHATML)
         assert read_draft(read_checkpoint(model, LoadOptions.of(speculate=NAME, **given)), 16).processor
         assert bool(hub.requests) != offline
+    assert not (tmp_path / "default").exists()

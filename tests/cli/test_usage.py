@@ -84,11 +84,8 @@ def test_a_repeated_flag_is_a_finding_in_json():
 
 def test_numbers_lists_and_a_script_s_own_flags_may_repeat():
     commands = typer.main.get_command(app).commands
-    chat = (
-        commands["chat"]
-        .make_context("chat", ["m", "--context", "8", "--context", "9", "--stop", "a", "--stop", "b"])
-        .params
-    )
+    repeats = "--context", "8", "--context", "9", "--stop", "a", "--stop", "b"
+    chat = commands["chat"].make_context("chat", ["m", *repeats]).params
     assert (chat["context"], list(chat["stop"])) == (9, ["a", "b"])
     run = commands["run"].make_context("run", ["script.py", "--tokenizer", "a", "--tokenizer", "b"]).params
     assert not run.get("tokenizer")

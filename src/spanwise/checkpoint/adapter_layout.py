@@ -98,8 +98,8 @@ class AdapterLayout:
             new.layers_to_transform = new.layers_pattern = None
         if wanted := getattr(config, "target_parameters", None):
             pairs = (each.rpartition(".")[::2] for each in wanted)
-            found = [(name, leaf) for owner, leaf in pairs for name in (ending_in([owner]) if owner else trained)]
-            weights = {f"{name}.{leaf}": f"{trained[name]}.{leaf}" for name, leaf in found if self._has(name, leaf)}
+            owned = [(name, leaf) for owner, leaf in pairs for name in (ending_in([owner]) if owner else trained)]
+            weights = {f"{name}.{leaf}": f"{trained[name]}.{leaf}" for name, leaf in owned if self._has(name, leaf)}
             new.target_parameters, targets = list(weights), targets | weights
         if isinstance(feedforward := getattr(config, "feedforward_modules", None), str):
             new.feedforward_modules = {name for name, old in targets.items() if re.fullmatch(feedforward, old)}

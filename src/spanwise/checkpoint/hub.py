@@ -147,7 +147,7 @@ class Repository:
         return huggingface_hub.try_to_load_from_cache(self.name, filename, self._cache, self._revision)
 
     def _download(self, filename: str) -> Path:
-        place = {"revision": self._revision, "cache_dir": self._cache}
+        place: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
         return Path(huggingface_hub.hf_hub_download(self.name, filename, **place, **self._options))
 
     def _missing_blob(self, filename: str) -> tuple[str | None, int]:

@@ -40,8 +40,6 @@ _LIMIT_NAMES = (
     "seq_length",
 )
 _NO_LIMIT = 10**9  # a tokenizer that has none gives a larger number
-# Sends `from_pretrained` to look for an adapter where there is none. It would load one unplanned and unchecked.
-_NO_ADAPTER = {"adapter_kwargs": {"subfolder": "no-adapter"}}
 
 
 @dataclass(frozen=True)
@@ -245,7 +243,7 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, 
         ggufs := [name for name in source.filenames if name.endswith(".gguf")]
     ):
         options = _with_gguf(options, min(ggufs))
-    source.download({options.from_pretrained.get("gguf_file")} & source.filenames)
+    source.download(source.filenames & {options.from_pretrained.get("gguf_file")})
     config, rest = read_config(source, options, given_class)
     if twin := None if given_class or pooling else class_with_twin_config(source, config, options):
         config, rest = read_config(source, options, twin)
@@ -262,8 +260,7 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, 
     check_keywords(rest, found, config)
     arguments = without_obsolete(rest) | gguf
     if adapter:
-        arguments.pop("adapter_kwargs", None)
-        arguments |= _NO_ADAPTER if source.file("adapter_config.json") else {}
+        arguments.pop("adapter_kwargs", None)  # or `from_pretrained` would load it too
     checkpoint = Checkpoint(
         source, config, found, options, arguments, adapter, config_findings, pooling, given_class is not None
     )

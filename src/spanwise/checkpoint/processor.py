@@ -40,8 +40,8 @@ def load_processor(candidates: list[Source], model: Source, takes_images: bool, 
             raise refusal("model-missing", f"there is no tokenizer in {options.tokenizer}.", _FIX)
         return None
     sees = takes_images and bool(_PROCESSOR_FILES & model.filenames)
-    processor = _load(AutoProcessor, model, model, options) if sees else None
-    if processor is None or source is not model:
+    processor: Any = _load(AutoProcessor, model, model, options) if sees else None
+    if not sees or source is not model:
         tokenizer = _load(AutoTokenizer, source, model, options)
         if hasattr(processor, "tokenizer"):
             processor.tokenizer = tokenizer
