@@ -101,7 +101,7 @@ def test_experts_and_scaling_that_spares_the_sliding_layers(tmp_path):
     with pytest.raises(spanwise.SpanwiseError, match="98,304 fewer weights"):  # transformers would leave zeros
         spanwise.load(write(tmp_path, model, sizes, {"blk.1.ffn_up_exps.weight": None}))
 
-    model = model_of("gemma3_text", head_dim=8, final_logit_softcapping=2.0)
+    model = model_of("gemma3_text", head_dim=8, query_pre_attn_scalar=8, final_logit_softcapping=2.0)
     keys = {"attention.key_length": 8, "rope.freq_base": 1e6, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
     assert_same(write(tmp_path, model, keys | {"final_logit_softcapping": 2.0}), model)
     rope = spanwise.load(tmp_path, device_map="cpu")[0].config.rope_parameters

@@ -40,6 +40,8 @@ _FIELDS = {
 _OFF_AT_ONE = re.compile(
     r"attention\.causal|expert_group\w*_count|(expert_weights|logit|\w+ing|residual)_scale|.*_factor"
 )
+# No key has the queries' scale. llama.cpp goes by the head's size, but for these architectures and numbers of layers.
+_SCALED_BY_WIDTH = {("gemma2", 46), ("gemma3", 62)}
 _ROPE_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 _COPY_AGAIN = "copy or download that file again"
 
@@ -93,6 +95,10 @@ def _translate(header: _Header, config: Any) -> tuple[dict[str, Any], dict[str, 
     """The config's fields and RoPE's parameters as the file has them, and what fits into neither."""
     keys, fields = dict(header.keys), {}
     rope, unread = _rope(keys, dict(header.rope), config)
+    if "query_pre_attn_scalar" in vars(config):
+        by_width = (header.architecture, keys.get("block_count")) in _SCALED_BY_WIDTH
+        width = config.hidden_size // config.num_attention_heads
+        fields["query_pre_attn_scalar"] = width if by_width else config.head_dim
     for key, value in keys.items():
         if name := next((name for name in _FIELDS.get(key, ()) if name in vars(config)), None):
             fields[name] = value or (None if name.endswith(("window", "capping")) else value)
