@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from spanwise.distributed.serialization import pack, unpack
 from spanwise.engine.cache.views import CacheView, current_view, view_of
 from spanwise.engine.graphs.pool import GraphPool
 from spanwise.engine.graphs.steps import StepProgram, record_step
+from spanwise.engine.runners.long_context import restoring_rope
 from spanwise.engine.runners.model_runner import prepare_blocks
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
@@ -48,7 +50,9 @@ class Stage:
 
     def _run_checked(self, calls: list[BlockCall], values: Values, kept: set[int]) -> Values:
         given = [*values.values(), *leaves(calls[0].args)]
-        with guarded(self._model.forward) as guard:
+        # Only a sequence that is answered alone is long enough to change a block's RoPE, and it only grows.
+        restoring = restoring_rope(self._model) if calls[0].view is None else nullcontext()
+        with guarded(self._model.forward) as guard, restoring:
             values, last = self._run(calls, values, kept)
             is_captured = calls[0].view and calls[0].view.access.metadata.is_captured  # rank 0 would repeat it
             if not is_captured and not any(tensor.isnan().any() or tensor.isposinf().any() for tensor in given[:1]):
