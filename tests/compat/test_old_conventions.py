@@ -139,6 +139,8 @@ def test_a_diffusion_model_loads_but_the_engine_refuses_it(place, keeps_a_cache)
 
 def test_a_model_that_reads_only_its_prompt_in_both_directions_is_served(place):
     edit(scribe.save(place), "(index <= index[past:, None])", "((index <= index[past:, None]) | (index < 4))")
+    edit(place, "past_key_values=cache)", "past_key_values=None if use_cache is False else cache)")
+    edit(place, "return step | {", 'return step | {"use_cache": kwargs.get("use_cache"), ')
     model, _ = spanwise.load(place, **OWN)
     check_behaviour(model, Loader.read(place, LoadOptions(**OWN)), {})
     assert not is_causal(model)
@@ -165,12 +167,18 @@ def test_any_exception_before_loading_shows_its_line(place, name, before):
         spanwise.load(place, **OWN)
 
 
-def test_an_exception_in_an_answer_shows_its_line(place, caplog):
-    edit(scribe.save(place), "cache = past_key_values\n", "cache = past_key_values; 1 / 0\n")
+def test_an_exception_in_an_answer_shows_its_line(place):
+    edit(scribe.save(place), "cache = past_key_values\n", "cache = past_key_values; 1 / (63 not in input_ids)\n")
     with spanwise.Engine(place, **OWN) as engine:
         [result] = engine.generate([SHORT], max_tokens=2)
     assert result["error"]["cause"] == "remote-code"
-    assert all("past_key_values; 1 / 0" in text for text in (caplog.text, result["error"]["message"]))
+    assert "past_key_values; 1 / (63" in result["error"]["message"]
+
+
+def test_code_that_fails_on_every_prompt_is_refused_at_the_start(place):
+    edit(scribe.save(place), "cache = past_key_values\n", "cache = past_key_values; 1 / 0\n")
+    with pytest.raises(spanwise.SpanwiseError, match=r"(?s)remote-code.*past_key_values; 1 / 0"):
+        spanwise.Engine(place, **OWN)
 
 
 @pytest.mark.parametrize(("saved_with", "advised"), [("4.40.0", False), ("4.51.3", True), (None, False)])

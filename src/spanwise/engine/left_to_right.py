@@ -54,8 +54,10 @@ def check_behaviour(model: Any, checkpoint: Checkpoint, example: dict[str, Any])
 
 def _is_prefix_lm(model: Any, example: dict[str, Any]) -> bool:
     """One that reads only its prompt in both directions. It has a KV cache, and writes the same without it."""
-    has_cache = record(model, example, trial_tokens(STEPS + 1), 2).cache is not None
-    return has_cache and cache_agrees(model, example, context=2 * STEPS, uncached_steps=STEPS)
+    tokens = trial_tokens(2 * STEPS)
+    has_cache = record(model, example, tokens, 2).cache is not None
+    reads_afresh = record(model, example, tokens, 2, use_cache=False).last_call["input_ids"].shape[1] == len(tokens)
+    return has_cache and reads_afresh and cache_agrees(model, example, len(tokens), uncached_steps=STEPS)
 
 
 def _outcome(trial: Callable[..., bool], *args: Any) -> bool | None:
