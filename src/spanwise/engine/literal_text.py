@@ -61,7 +61,8 @@ class LiteralText:
         marked = [self._start.sub(rf"\g<0>{mark}", each) for each in self._spellings]
         text = " ".join(marked) + "\n".join(marked)
         tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        special = set(tokenizer.convert_tokens_to_ids(self._spellings))
+        special = {number for number, token in tokenizer.added_tokens_decoder.items() if str(token) in self._spellings}
+        special |= {*tokenizer.all_special_ids}
         if mark != _JOIN:  # a character that the vocabulary lacks is no spelling of this token
             special.discard(tokenizer.unk_token_id)
         return special.isdisjoint(tokens) and mark not in tokenizer.decode(tokens).replace(" ", "")
