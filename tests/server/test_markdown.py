@@ -71,3 +71,12 @@ def test_tables_and_quotes_cost_no_more_than_their_text():
     assert (sparse.count("<td>"), sparse.count("z")) == (0, 1500)
     assert html("|a|b|c|\n|-|-|-|\n" + "|1|2|3|\n" * 500 + "|4|\n" * 100).count("<td>") == 1800
     assert [html(">" * levels + "a\n" * 500).count("<blockquote>") for levels in (2, 30)] == [2, 0]
+
+
+@pytest.mark.parametrize("brackets", ["![" * 1000, "![" * 30 + "[a]" * 500 + "](http://a)" * 30], ids=["open", "nested"])
+def test_brackets_cost_no_more_than_their_text(brackets):
+    assert html(f"[b](http://b) *c* {brackets}").count("[") == 1 + brackets.count("[")
+
+
+def test_a_text_that_is_all_links_keeps_them():
+    assert html("[![*a* b](http://a)](http://b) [0, 1) \n\n" * 500).count('href="http://b"') == 500

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from html import escape
@@ -10,8 +11,10 @@ from typing import Annotated
 from fastapi import APIRouter
 from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt
+from markdown_it.parser_inline import ParserInline
 from markdown_it.renderer import RendererHTML
 from markdown_it.rules_block import StateBlock
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 from pydantic import BaseModel, Field
@@ -21,7 +24,7 @@ from spanwise.server.errors import AsciiJson
 from spanwise.server.formulas import formulas
 
 MAX_CHARACTERS = 100_000
-_SPARE_WORK = 1_000  # cells or lines, beyond those that a text of its length could spell out
+_SPARE_WORK = 1_000  # steps of one kind, beyond those that a text of its length could spell out
 _WEB_ADDRESS = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _THREAD = ThreadPoolExecutor(1, "markdown")  # so that long texts can't take up the threads that completions need
 
@@ -54,20 +57,36 @@ class _Markdown(MarkdownIt):
 
 
 class _TooCostly(Exception):
-    """Short rows are filled up with empty cells, and each level of a quote reads its unmarked lines again."""
+    """The text takes the parser far more steps than it has characters."""
+
+
+class _Inline(ParserInline):
+    def skipToken(self, state: StateInline) -> None:
+        """A step in the search for the end of a link's text, which each opening bracket starts again."""
+        state.env["skipped"] += 1
+        _check_work(state.env["skipped"], state.env)
+        super().skipToken(state)
 
 
 def _limit_work(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A rule that a table or a quote asks at such a line, whether it ends there. A cell takes three tokens."""
+    """A rule that a table or a quote asks at each line, whether it ends there.
+
+    Short rows are filled up with empty cells of three tokens, and each level of a quote reads its unmarked lines again.
+    """
     if silent:
-        state.env["lines"] = lines = state.env.get("lines", 0) + 1
-        if max(lines, len(state.tokens) // 3) > _SPARE_WORK + len(state.src) * 2 // 3:
-            raise _TooCostly
+        state.env["lines"] += 1
+        _check_work(max(state.env["lines"], len(state.tokens) // 3), state.env)
     return False
+
+
+def _check_work(steps: int, env: EnvType) -> None:
+    if steps > _SPARE_WORK + env["characters"] * 2 // 3:
+        raise _TooCostly
 
 
 def _parser() -> MarkdownIt:
     parser = _Markdown("js-default", {"breaks": True, "linkify": True, "maxNesting": 40}, renderer_cls=_Renderer)
+    parser.inline = _Inline()
     parser.use(formulas)
     parser.block.ruler.after("table", "limit", _limit_work, {"alt": ["blockquote"]})
     parser.disable("reference")  # its definition would be hidden, and each use would repeat it, however long
@@ -75,7 +94,7 @@ def _parser() -> MarkdownIt:
     return parser
 
 
-_MARKDOWN, _PLAINER = _parser(), _parser().disable(["table", "blockquote"])
+_MARKDOWN, _PLAINER = _parser(), _parser().disable(["table", "blockquote", "link", "image"])
 
 
 class MarkdownRequest(BaseModel):
@@ -89,6 +108,6 @@ async def render(body: Annotated[MarkdownRequest, body_from(MarkdownRequest.mode
 
 def markdown(body: MarkdownRequest) -> dict[str, str]:
     try:
-        return {"html": _MARKDOWN.render(body.text)}
+        return {"html": _MARKDOWN.render(body.text, Counter(characters=len(body.text)))}
     except _TooCostly:
         return {"html": _PLAINER.render(body.text)}
