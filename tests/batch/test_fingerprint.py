@@ -29,7 +29,7 @@ def folder(llama_folder, tmp_path):
 
 def fingerprint_of(folder, **options):
     options = LoadOptions.of(**options)
-    return Fingerprint(*fingerprint.ModelFiles(str(folder), options).digests(read_checkpoint(folder, options)))
+    return Fingerprint(*fingerprint.digests(read_checkpoint(folder, options)))
 
 
 def change_a_weight(folder):
@@ -74,6 +74,16 @@ def test_files_that_change_while_it_loads_are_refused(folder, monkeypatch, step,
     monkeypatch.setattr(Loader, step, lambda *args, **kwargs: change(folder) or original(*args, **kwargs))
     with pytest.raises(spanwise.SpanwiseError, match=r"(config.json|model.safetensors) changed while"):
         spanwise.Engine(folder, device_map="cpu")
+
+
+@pytest.mark.parametrize("route", ["folder", "subfolder", "embedding"])
+def test_every_load_refuses_them(folder, route):
+    options = {"subfolder": {"subfolder": folder.name}, "embedding": {"task": "embed"}}.get(route, {})
+    name = folder.parent if route == "subfolder" else folder
+    loader = Loader.prepare(name, LoadOptions.of(device_map="cpu", **options))
+    change_a_weight(folder)
+    with pytest.raises(spanwise.SpanwiseError, match=r"model\.safetensors changed while"):
+        loader.load()
 
 
 def test_an_engine_keeps_the_weights_that_it_loaded(folder, tmp_path):

@@ -14,6 +14,7 @@ from spanwise.checkpoint.model import read_checkpoint
 from spanwise.checkpoint.settings import check_settings
 from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.config import LoadOptions
+from spanwise.utils.versions import TRANSFORMERS_5
 
 pytestmark = pytest.mark.transformers4
 NEWER = {"transformers_version": "9.1.0"}
@@ -67,16 +68,48 @@ def test_a_tensor_that_would_have_been_used(folder, name):
         ({"sliding_window": 16}, "sliding_window"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         (
-            {"rope_parameters": None, "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.9}},
-            "attn_factor",
+            {"rope_parameters": None, "rope_scaling": {"rope_type": "yarn", "factor": 4.0, "ramp_power": 0.9}},
+            "ramp_power",
         ),
         ({"query_gate": True} | NEWER, "query_gate"),
+        ({"scoring_func": "sparsemax"} | NEWER, "scoring_func"),
     ],
 )
 def test_a_setting_that_would_have_been_used(folder, fields, name):
     said = found(alter(folder, **fields))
     assert said.startswith("error[unread]")
     assert name in said
+
+
+def test_yarn_s_attn_factor_is_applied(folder):
+    """DeepSeek-R1-0528-Qwen3-8B's, which cancels YaRN's own scale."""
+    yarn = {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.8782488562869419}
+    model, _ = spanwise.load(alter(folder, rope_parameters=None, rope_scaling=yarn), device_map="cpu")
+    assert model.model.rotary_emb.attention_scaling == pytest.approx(1)
+
+
+def test_the_context_ends_where_dual_chunk_attention_would_begin(folder):
+    chunks = {"chunk_size": 8192, "local_size": 512, "original_max_position_embeddings": 8192}
+    alter(folder, max_position_embeddings=32768, dual_chunk_attention_config=chunks)
+    assert spanwise.plan(folder, device_map="cpu").longest_context == 8192
+    assert found(folder, context=8192) == ""
+    assert found(folder, context=8193).startswith("error[unread]: beyond 8,192 tokens")
+
+
+@torch.no_grad()
+def test_a_stored_head_is_not_lost_to_a_config_that_ties_it(tmp_path):
+    model, ids = tiny.tiny_model(num_hidden_layers=1, tie_word_embeddings=False), tiny.prompt_ids()
+
+    def is_loaded_rightly(**options):
+        alter(tiny.save(tmp_path, model), tie_word_embeddings=True)
+        return torch.equal(spanwise.load(tmp_path, device_map="cpu", **options)[0](ids).logits, model(ids).logits)
+
+    if not TRANSFORMERS_5:
+        with pytest.raises(spanwise.SpanwiseError, match=r"unread.*lm_head\.weight.*differ"):
+            is_loaded_rightly()
+    assert is_loaded_rightly(tie_word_embeddings=TRANSFORMERS_5)
+    model.lm_head.weight.copy_(model.model.embed_tokens.weight)
+    assert is_loaded_rightly()
 
 
 def test_scaling_for_a_model_without_rope(tmp_path):
@@ -104,6 +137,7 @@ def test_leftovers_are_passed_over(folder, saved_by):
         "rope_interleaved": False,
         "attn_logit_softcapping": None,
     }
+    fields |= {"attn_output_gate": True, "in_chans": 3, "experts_per_token": 4, "topk_method": "noaux_tc"}
     alter(folder, ["model.layers.0.self_attn.o_proj.bias"], torch.zeros)
     assert found(alter(folder, tensors, **fields | saved_by)) == ""
 

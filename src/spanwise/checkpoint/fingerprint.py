@@ -9,12 +9,11 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.checkpoint.source import Source
+from spanwise.checkpoint.source import Source, Stamp, stamp_of
 from spanwise.compat.own_code import is_own_code
-from spanwise.config import LoadOptions
 from spanwise.findings import listing, refusal
 
 _PROMPT_FILE = re.compile(r"(tokenizer|chat_template|generation_config|(pre)?processor_config|vocab|merges)[\w.]*")
@@ -28,48 +27,31 @@ _SAMPLES, _SAMPLE_SIZE = 4096, 4096
 _CHUNK = 2**20
 
 
-class _Stamp(NamedTuple):
-    """What changes whenever a file is written or replaced, even by a copy that keeps its size and its date."""
+def digests(checkpoint: Checkpoint) -> tuple[str, str]:
+    """A few characters for all that answers depend on, and the same as earlier releases made it, from samples.
 
-    path: Path
-    size: int
-    modified: int
-    changed: int
+    This downloads the weights of a model on the Hub.
+    """
+    checkpoint.download()
+    for source, name in _watched(checkpoint):
+        if name not in source.stamps and (source.repository or "/" in name):
+            source.stamps[name] = stamp_of(source.file(name))
+    whole = [*_facts(checkpoint, _digest), *filter(None, _further_facts(checkpoint))]
+    return _short(whole), _short(_facts(checkpoint, _sampled_digest))
+
+
+def check_unchanged(checkpoint: Checkpoint) -> None:
+    """Call it after loading. Otherwise the model could be parts of two, or another than the digests say."""
+    if changed := {name for source, name in _watched(checkpoint) if source.has_changed(name)}:
+        message = f"{listing(sorted(changed))} changed while {checkpoint.name} was loading."
+        raise refusal("checkpoint-damaged", message, "start again once nothing is writing the model's files")
 
 
 class ModelFiles:
-    """Watches a model's files, from before anything reads them until the model is loaded."""
+    def __init__(self, *_: object) -> None:
+        pass
 
-    def __init__(self, name: str, options: LoadOptions) -> None:
-        folders = [Path(each).expanduser() for each in (name, options.adapter, options.tokenizer) if each]
-        self._folders = {str(folder) for folder in folders if folder.is_dir()}
-        self._stamps = {
-            (folder, path.name): _stamp(path) for folder in self._folders for path in Path(folder).glob("*")
-        }
-
-    def digests(self, checkpoint: Checkpoint) -> tuple[str, str]:
-        """A few characters for all that answers depend on, and the same as earlier releases made it, from samples.
-
-        This downloads the weights of a model on the Hub.
-        """
-        checkpoint.download()
-        for source, name in _watched(checkpoint):
-            if (place := _place(source)) not in self._folders:
-                self._stamps[place, name] = _stamp(source.file(name))
-        whole = [*_facts(checkpoint, _digest), *filter(None, _further_facts(checkpoint))]
-        return _short(whole), _short(_facts(checkpoint, _sampled_digest))
-
-    def check_unchanged(self, checkpoint: Checkpoint) -> None:
-        """Call it after loading. Otherwise the model could be parts of two, or another than the digests say."""
-        changed = {
-            name
-            for source, name in _watched(checkpoint)
-            if (place := _place(source)) in self._folders or (place, name) in self._stamps
-            if self._stamps.get((place, name)) != _stamp(source.file(name, download=False))
-        }
-        if changed:
-            message = f"{listing(sorted(changed))} changed while {checkpoint.name} was loading."
-            raise refusal("checkpoint-damaged", message, "start again once nothing is writing the model's files")
+    digests, check_unchanged = staticmethod(digests), staticmethod(check_unchanged)
 
 
 def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
@@ -148,18 +130,6 @@ def _watched(checkpoint: Checkpoint) -> Iterator[tuple[Source, str]]:
         yield from ((source, name) for name in names)
 
 
-def _place(source: Source) -> str:
-    return str(source.folder or source.location)
-
-
-def _stamp(path: Path | None) -> _Stamp | None:
-    """None unless it is a file."""
-    if path is None or not os.path.isfile(path):  # noqa: PTH113 (never raises)
-        return None
-    status = path.stat()
-    return _Stamp(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-
-
 def _digests(source: Source, names: list[str], digest: Callable[[Path], str]) -> dict[str, str]:
     paths = {name: path for name in names if (path := source.file(name))}
     with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -167,11 +137,11 @@ def _digests(source: Source, names: list[str], digest: Callable[[Path], str]) ->
 
 
 def _digest(path: Path) -> str:
-    return _whole_digest(path, _stamp(path))
+    return _whole_digest(path, stamp_of(path))
 
 
 @cache
-def _whole_digest(path: Path, stamp: _Stamp | None) -> str:
+def _whole_digest(path: Path, stamp: Stamp | None) -> str:
     """A file is read again only when its stamp is new."""
     digest = hashlib.sha256()
     with path.open("rb") as file:

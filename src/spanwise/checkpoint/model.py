@@ -187,6 +187,8 @@ class Checkpoint:
         if self.pooling:
             shortest = min(limit or _NO_LIMIT, getattr(self.processor, "model_max_length", _NO_LIMIT))
             return shortest if shortest < _NO_LIMIT else None
+        if limit and self.dual_chunk_start:
+            return min(limit, self.dual_chunk_start)
         rope = vars(self.text_config).get("rope_parameters") or vars(self.text_config).get("rope_scaling") or {}
         if (
             limit
@@ -195,6 +197,14 @@ class Checkpoint:
         ):
             return max(limit, int(rope.get("original_max_position_embeddings", limit) * rope.get("factor", 1)))
         return limit
+
+    @property
+    def dual_chunk_start(self) -> int | None:
+        """The length beyond which the model needs dual chunk attention, which transformers doesn't have."""
+        settings = vars(self.text_config).get("dual_chunk_attention_config")
+        if not isinstance(settings, dict) or is_own_code(self.model_class):
+            return None
+        return settings.get("original_max_position_embeddings") or settings.get("chunk_size")
 
     @property
     def least_batch(self) -> int:

@@ -1,6 +1,7 @@
 """Files that a newer transformers has saved: what the installed one would misread is translated, or reported."""
 
 import inspect
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -57,6 +58,7 @@ def translate_config(config: Any) -> list[Finding]:
     for part in parts_of(config):
         _translate_names(part)
         problems += _translate_rope(part)
+        _translate_attn_factor(part)
         problems += translate_rope_scaling(part) if is_newer(saved_with) else ()
         problems += _check_layer_types(part)
     return [too_new(problem, saved_with) for problem in problems]
@@ -124,6 +126,16 @@ def _translate_rope(config: Any) -> Iterator[str]:
         fields["rope_scaling"] = {"type": kind, "rope_type": kind, **parameters}
         if not source_mentions(cls, "rope_scaling"):
             yield f"its {config.model_type} can't scale RoPE, as rope_parameters does."
+
+
+def _translate_attn_factor(config: Any) -> None:
+    """vLLM's `attn_factor` multiplies YaRN's scale. transformers takes the product, as `attention_factor`."""
+    rope = vars(config).get("rope_parameters") or vars(config).get("rope_scaling")
+    if is_own_code(type(config)) or not isinstance(rope, dict) or rope.get("rope_type", rope.get("type")) != "yarn":
+        return
+    has_numbers = all(isinstance(rope.get(name), int | float) for name in ("attn_factor", "factor"))
+    if has_numbers and not (rope.get("attention_factor") or rope.get("mscale")):
+        rope["attention_factor"] = rope.pop("attn_factor") * (1 + 0.1 * math.log(max(rope["factor"], 1)))
 
 
 def translate_rope_scaling(config: Any) -> Iterator[str]:

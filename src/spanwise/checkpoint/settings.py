@@ -14,7 +14,6 @@ from spanwise.checkpoint.gguf import check_gguf
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import is_newer, parts_of, too_new
 from spanwise.compat.own_code import is_own_code
-from spanwise.config import DEFAULT_CONTEXT
 from spanwise.findings import Finding, listing
 
 # Configs carry all sorts of notes, so a field that nothing reads is usually harmless. These aren't, unless they are
@@ -33,12 +32,16 @@ _ABOUT_OTHER_THINGS = re.compile(
     r"|compression|cache|tokenizer|token_ids?|vocab|mtp|nextn|flash\w*|kernels?|fused?|implementation|parallel|tp|ep"
     r"|layer_types|max_window_layers|sliding_window|dual_chunk)($|[_.])"
 )
-# Or unless it is a size or a bias, which the tensors would show, or was left by code that is long gone.
+# Or unless the tensors would show it, as they do a size or a bias, or a publisher's own code left it in a release.
 _LEFT_OVER = re.compile(
     r"(?!.*(chunk|window|block|group))\w+_(size|dim|bias)|max_\w+_(len|length|tokens|embeddings)|n_(ctx|positions)"
     r"|output_past|position_embedding_type|directionality|ignore_index|(summary|pooler)_\w+|perceiver_config"
-    r"|pixel_shuffle_factor|use_base_siglip"
+    r"|pixel_shuffle_factor|use_base_siglip|attn_output_gate|use_qk_norm|qk_norm_type|in_chans|n_shared_experts"
+    r"|moe_layer_freq|attn_type_list|time_step_rank|experts_per_token|nope_layer_interval|for_llm_compressor"
+    r"|vision_feature_layer|vision_soft_tokens_per_image|default_output_length|(image|video)_seq_length"
 )
+# Fields that a publisher sets to what transformers' code for that architecture always does.
+_AS_RELEASED = {"topk_method": "noaux_tc", "norm_topk_prob": True, "output_gate_type": "swish"}
 _ROPE_NOTES = re.compile(r"finetuned|mrope_\w+|interleaved|\w*max_position_embeddings|rope_theta|(rope_)?type")
 
 
@@ -49,6 +52,9 @@ def check_settings(checkpoint: Checkpoint, model: Any) -> Iterator[Finding]:
         yield from check_gguf(checkpoint.source, options, model)
     if is_own_code(type(model)) or is_own_code(type(config)):
         return
+    if (start := checkpoint.dual_chunk_start) and (options.requested_context or 0) > start:
+        message = f"beyond {start:,} tokens the model needs dual chunk attention, which transformers doesn't have."
+        yield options.unread(message, f"--context {start}")
     classes = {base for each in (*model.modules(), *parts_of(config)) for base in type(each).__mro__}
     words = frozenset().union(*(_words(cls.__module__) for cls in classes if ".models." in cls.__module__))
     unread = {name for part in (config, checkpoint.text_config) for name in _consequential(checkpoint, part, words)}
@@ -69,9 +75,6 @@ def _consequential(checkpoint: Checkpoint, config: Any, words: frozenset[str]) -
     window, limit = fields.get("sliding_window"), checkpoint.context_limit
     if isinstance(window, int) and vars(config).get("use_sliding_window", True) and not (limit and window >= limit):
         yield "sliding_window"
-    chunk = (fields.get("dual_chunk_attention_config") or {}).get("original_max_position_embeddings")
-    if chunk and (checkpoint.options.requested_context or DEFAULT_CONTEXT) > chunk:
-        yield "dual_chunk_attention_config"
     rope = vars(config).get("rope_parameters") or vars(config).get("rope_scaling")
     if isinstance(rope, dict):
         for parameters in [each for each in rope.values() if isinstance(each, dict)] or [rope]:
@@ -94,7 +97,10 @@ def _unknown(config: Any, words: frozenset[str]) -> Iterator[str]:
     known = words | _words(PretrainedConfig.__module__) | vars(GenerationConfig()).keys()
     for name, value in vars(config).items():
         is_harmless = name.startswith("_") or _ABOUT_OTHER_THINGS.search(name) or _LEFT_OVER.fullmatch(name)
-        if value and not (name in known or is_harmless):
+        is_built_in = value == _AS_RELEASED.get(name) or (
+            name in ("scoring_func", "hidden_act") and str(value) in words
+        )
+        if value and not (name in known or is_harmless or is_built_in):
             yield name
 
 

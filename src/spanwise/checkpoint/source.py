@@ -6,10 +6,11 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from spanwise.checkpoint.hub import Repository
 from spanwise.findings import refusal
@@ -21,12 +22,36 @@ LFS_FIX = "run `git lfs pull` in that folder, or download the model with `hf dow
 _ACCESS_OPTIONS = ("cache_dir", "local_files_only", "proxies", "token")
 
 
+class Stamp(NamedTuple):
+    """What changes whenever a file is written or replaced, even by a copy that keeps its size and its date."""
+
+    path: Path
+    size: int
+    modified: int
+    changed: int
+
+
+def stamp_of(path: Path | None) -> Stamp | None:
+    """None unless it is a file."""
+    with suppress(OSError):
+        if path and path.is_file():
+            status = path.stat()
+            return Stamp(path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return None
+
+
 @dataclass(frozen=True)
 class Source:
     name: str  # as the user knows it
     location: str  # as `from_pretrained` takes it
     hub: dict[str, Any]  # revision, token and the like
     repository: Repository | None = field(default=None, compare=False, repr=False)  # None for a local folder
+    stamps: dict[str, Stamp | None] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        """Stamp a folder's files before anything reads them."""
+        if self.folder:
+            self.stamps.update((path.name, stamp_of(path)) for path in self.folder.glob("*"))
 
     @classmethod
     def locate(cls, name_or_path: str | os.PathLike[str], hub: dict[str, Any]) -> "Source":
@@ -60,6 +85,11 @@ class Source:
         if self.repository:
             return self.repository.file(name) if download else self.repository.cached(name)
         return path if (path := Path(self.location, name)).is_file() else None
+
+    def has_changed(self, filename: str) -> bool:
+        """Whether a file has been written, replaced, added or removed since it was stamped."""
+        is_watched = filename in self.stamps or (self.folder and "/" not in filename)
+        return bool(is_watched) and self.stamps.get(filename) != stamp_of(self.file(filename, download=False))
 
     def settle(self, filename: str, is_expected: bool = True) -> None:
         """Fetch a small file that a library would silently do without, or make sure that there is none."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from transformers.modeling_utils import load_state_dict
 
 from spanwise.checkpoint.model import Checkpoint
@@ -146,11 +147,28 @@ def _predictor_layers(checkpoint: Checkpoint, names: Collection[str]) -> set[str
 def _zero_biases(checkpoint: Checkpoint, names: Collection[str]) -> set[str]:
     """Converters give layers a bias of zeros. Until the files are downloaded, every bias is taken for one of those."""
     biases = {name for name in names if name.endswith(".bias")}
-    paths = [checkpoint.source.file(name, download=False) for name in checkpoint.headers.files] if biases else []
+    stored = _stored_tensors(checkpoint, biases)
+    return biases if stored is None else {name for name, tensor in stored.items() if not tensor.any()}
+
+
+def check_tied(checkpoint: Checkpoint, stored_names: Collection[str]) -> Iterator[Finding]:
+    """`stored_names` were loaded into one weight, so all but one of them are lost unless they are copies."""
+    tensors = [each for each in (_stored_tensors(checkpoint, stored_names) or {}).values() if each.is_floating_point()]
+    if not all(_is_copy(tensors[0], other) or _is_copy(other, tensors[0]) for other in tensors[1:]):
+        message = f"{listing(sorted(stored_names))} differ in the files, but the config ties them, so only one is read."
+        yield checkpoint.options.unread(message, 'set "tie_word_embeddings": false in config.json')
+
+
+def _is_copy(original: torch.Tensor, copy: torch.Tensor) -> bool:
+    return torch.equal(original.to(copy.dtype), copy)
+
+
+def _stored_tensors(checkpoint: Checkpoint, names: Collection[str]) -> dict[str, torch.Tensor] | None:
+    """None until the files are downloaded."""
+    paths = [checkpoint.source.file(name, download=False) for name in checkpoint.headers.files] if names else []
     if None in paths:
-        return biases
-    stored = (item for path in paths for item in load_state_dict(str(path)).items())
-    return {name for name, tensor in stored if name in biases and not tensor.any()}
+        return None
+    return {name: tensor for path in paths for name, tensor in load_state_dict(str(path)).items() if name in names}
 
 
 def _dropped_on_request(checkpoint: Checkpoint, model: Any) -> set[str]:

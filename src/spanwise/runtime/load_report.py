@@ -5,12 +5,13 @@ file can change in between.
 """
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.checkpoint.unmatched import check_unfilled, check_unused, unfilled
+from spanwise.checkpoint.unmatched import check_tied, check_unfilled, check_unused, unfilled
 from spanwise.checkpoint.weights import WeightMatch, legacy_name
 from spanwise.findings import Finding, raise_errors
 from spanwise.patches import record_keys
@@ -47,6 +48,7 @@ def checking_keys(
         return [
             *check_unfilled(checkpoint, skeleton, [name for name in missing if not is_absent(name)]),
             *check_unused(checkpoint, skeleton, unused),
+            *(() if TRANSFORMERS_5 else _check_ties(checkpoint, model)),
         ]
 
     with record_keys.applied(checkpoint.model_class, reports):
@@ -58,6 +60,18 @@ def checking_keys(
                     missing = [name for name in unfilled(skeleton, report.missing_keys) if not is_absent(name)]
                     raise_errors(check_unfilled(checkpoint, skeleton, missing))
             raise
+
+
+def _check_ties(checkpoint: Checkpoint, model: Any) -> Iterator[Finding]:
+    """transformers 4 ties a head to the embedding whatever the files hold. transformers 5 unties those that differ."""
+    weights, stored_names = dict(model.named_parameters(remove_duplicate=False)), defaultdict(list)
+    for stored_name, stored in checkpoint.headers.tensors.items():
+        weight = weights.get(legacy_name(stored_name, model.base_model_prefix, weights))
+        if weight is not None and weight.dim() > 1 and stored.shape == tuple(weight.shape):
+            stored_names[weight].append(stored_name)
+    for names in stored_names.values():
+        if len(names) > 1:
+            yield from check_tied(checkpoint, names)
 
 
 def _missing(model: Any, skeleton: Any, reported: set[str]) -> list[str]:

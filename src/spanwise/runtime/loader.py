@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from spanwise.checkpoint.draft import read_draft
+from spanwise.checkpoint.fingerprint import check_unchanged
 from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
 from spanwise.checkpoint.newer import is_newer, too_new
@@ -151,6 +152,7 @@ class Loader:
             raise_errors(unmatched := check(model))
             wrapper = load_adapter(model, checkpoint) if checkpoint.adapter else None
             _detach_from_files(model)
+            check_unchanged(checkpoint)
             apply_map(model, plan.device_map, config, wrapper=wrapper)
         findings = list(compare_with_plan(model, plan, self.needs))
         raise_errors(findings)
