@@ -78,6 +78,13 @@ def test_files_that_change_while_it_loads_are_refused(folder, monkeypatch, step,
 
 @pytest.mark.parametrize("route", ["folder", "subfolder", "embedding"])
 def test_every_load_refuses_them(folder, route):
+    if route == "embedding":
+        kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+        modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "1_Pooling").mkdir()
+        pooling = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True}
+        (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
     options = {"subfolder": {"subfolder": folder.name}, "embedding": {"task": "embed"}}.get(route, {})
     name = folder.parent if route == "subfolder" else folder
     loader = Loader.prepare(name, LoadOptions.of(device_map="cpu", **options))

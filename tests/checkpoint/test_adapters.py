@@ -62,14 +62,16 @@ def test_each_method(llama_folder, tmp_path, method):
     assert_same_answers(tmp_path, train(llama_folder, tmp_path, METHODS[method]()))
 
 
-@pytest.mark.parametrize("saved", [None, ["embed_tokens", "lm_head"]], ids=str)
+@pytest.mark.parametrize(
+    "saved", [{}, {"modules_to_save": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [260, 261]}], ids=str
+)
 @pytest.mark.parametrize("tied", [False, True])
 def test_added_tokens(tmp_path, tied, saved):
     base = tiny.save(tmp_path / "base", tiny.tiny_model(tie_word_embeddings=tied))
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens(["<plan>", "</plan>"])
     tokenizer.save_pretrained(tmp_path / "lora")
-    assert_same_answers(tmp_path / "lora", train(base, tmp_path / "lora", lora(modules_to_save=saved), rows=262))
+    assert_same_answers(tmp_path / "lora", train(base, tmp_path / "lora", lora(**saved), rows=262))
 
 
 def rewrite(folder, change):
@@ -119,6 +121,8 @@ def test_what_nothing_reads_is_refused_unless_it_is_harmless(llama_folder, tmp_p
 
     train(llama_folder, tmp_path, lora())
     configure(tmp_path, use_gate=False, gates=[], merge_weights=True, lorap_lr_ratio=16.0, unsloth_fixed=True)
+    spare = ("v_head.summary.weight", "base_model.model.model.layers.0.self_attn.rotary_emb.inv_freq")
+    rewrite(tmp_path, lambda weights: weights | {name: torch.ones(4) for name in spare})
     assert findings() == []
     configure(tmp_path, use_gate=True)
     gate = "base_model.model.model.layers.0.self_attn.q_proj.lora_gate"

@@ -45,7 +45,13 @@ def prune(weight):
     weight[weight.abs() < 0.3] = 0
 
 
+def sparse_beside_dense(weight):
+    weight.zero_()[100] = 1
+    weight[[99, 101], 128] = 2
+
+
 MEANT = {
+    "sparse rows beside a dense one": lambda model: sparse_beside_dense(model.lm_head.weight),
     "padding rows": lambda model: model.lm_head.weight[200:].zero_(),
     "a block that starts as the identity": lambda model: model.model.layers[-1].self_attn.o_proj.weight.zero_(),
     "norms": lambda model: [weight.zero_() for weight in model.parameters() if weight.dim() == 1],

@@ -19,6 +19,7 @@ from spanwise.utils.units import counted
 from spanwise.utils.versions import installed
 
 _STORED_TWICE = re.compile(r"\.(modules_to_save|original_module)\.(weight|bias)$")  # with save_embedding_layers
+_LEFT_OVER = re.compile(r"^v_head\.|\.inv_freq$")  # TRL's value head, and a buffer that the model computes
 _NEVER_STORED = re.compile(r"\.ranknum\.")  # AdaLoRA's
 _CHANGES_THE_BASE = ("pissa", "corda")  # ways to initialize, which PEFT repeats as it loads
 # Fields that say how an adapter was trained or saved. The last are those that newer releases of PEFT always write.
@@ -163,7 +164,13 @@ def _unmatched(checkpoint: Checkpoint, layout: AdapterLayout, wrapper: Any, resu
     own = [] if is_prompt else [name for name in tensors if wrapper.active_adapter in name.split(".")]
     absent = [name.removeprefix(PREFIX) for name in own if id(tensors[name]) not in loaded]
     unexpected = [name.removeprefix(PREFIX) for name in result.unexpected_keys if "." in name or not is_prompt]
-    unused = [name for name in unexpected if not (_STORED_TWICE.search(name) or layout.is_for_absent_part(name))]
+
+    def is_harmless(name: str) -> bool:
+        is_tied_copy = id(tensors.get(f"{PREFIX}{name}.{wrapper.active_adapter}")) in loaded  # of trainable tokens
+        is_spare = _STORED_TWICE.search(name) or _LEFT_OVER.search(name)
+        return bool(is_tied_copy or is_spare or layout.is_for_absent_part(name))
+
+    unused = list(filterfalse(is_harmless, unexpected))
     no_place = f"no place for {counted(len(unused), 'weight')}"
     if unused and (absent or any(map(layout.is_for_further_layer, unused))):
         yield from _misfit(adapter, f"The model has {no_place}: {listing(unused)}.").findings

@@ -40,6 +40,11 @@ def digests(checkpoint: Checkpoint) -> tuple[str, str]:
     return _short(whole), _short(_facts(checkpoint, _sampled_digest))
 
 
+def stamps(checkpoint: Checkpoint) -> str:
+    """A few characters that change whenever a file of a loaded model is written or replaced. No file is read."""
+    return _short(sorted({str(stamp_of(source.file(name, download=False))) for source, name in _watched(checkpoint)}))
+
+
 def check_unchanged(checkpoint: Checkpoint) -> None:
     """Call it after loading. Otherwise the model could be parts of two, or another than the digests say."""
     if changed := {name for source, name in _watched(checkpoint) if source.has_changed(name)}:

@@ -138,7 +138,9 @@ def _ends_inside_a_row(file: BinaryIO, extent: Extent, stop: int) -> bool:
     after = stop + extent.row_size
     if taken < _SHORTEST or after > extent.stop:
         return False
-    by_chance = _share_of_zeros(file, stop, min(stop + _WINDOW, extent.stop)) ** (taken / 4) > 1e-9
+    row_end = after - (stop - extent.start) % extent.row_size
+    sparsity = max(_share_of_zeros(file, stop, min(stop + _WINDOW, end)) for end in (row_end, extent.stop))
+    by_chance = sparsity ** (taken / 4) > 1e-9
     return not by_chance and _share_of_zeros(file, after - taken, after) < 0.7
 
 
@@ -155,7 +157,8 @@ def _cuts_a_row(file: BinaryIO, extent: Extent, start: int) -> bool:
     before = start - (extent.row_size if start - extent.row_size >= extent.start else rest)
     if rest < _SHORTEST or before < extent.start or extent.name.endswith("bias"):
         return False
-    sparsity = _share_of_zeros(file, max(start - _WINDOW, extent.start), start)
+    row_start = start - (start - extent.start) % extent.row_size
+    sparsity = max(_share_of_zeros(file, max(start - _WINDOW, first), start) for first in (row_start, extent.start))
     by_chance = sparsity ** (rest / 4) > 1e-9  # that so many weights in a row were pruned
     return not by_chance and _share_of_zeros(file, before, before + rest) < 0.7  # float32 from bfloat16 is half zeros
 
