@@ -46,7 +46,8 @@ def prune(weight):
 
 
 def sparse_beside_dense(weight):
-    weight.zero_()[100] = 1
+    weight[80:120] = 0
+    weight[100] = 1
     weight[[99, 101], 128] = 2
 
 
