@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from spanwise.checkpoint.fingerprint import ModelFiles
 from spanwise.distributed.joining import Assignment, join
 from spanwise.distributed.microbatch import Microbatch
 from spanwise.distributed.rank_info import attributed_to, name_of
@@ -30,7 +29,6 @@ class Follower:
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         assert config.rank
         self._config, self._notify, self._number = config, notify, config.rank.number
-        self._files = ModelFiles(config.model, config.options)
         self._checkpoint, meeting = join(config, notify)
         ranks = meeting.ranks
         self._name, self._next = name_of(self._number, ranks), (self._number + 1) % len(ranks)
@@ -56,7 +54,6 @@ class Follower:
         loader = Loader.for_plan(self._checkpoint, assignment.machine, plan)
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify)
-            self._files.check_unchanged(self._checkpoint)
             stage = Stage(model, plan)
         for note in stage.cpu_products.notes:
             self._notify(note)

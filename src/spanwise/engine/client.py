@@ -228,7 +228,7 @@ class EngineClient:
                 elif isinstance(event, Failed):
                     return event
                 elif isinstance(event, Fingerprint) and self._fingerprint not in (None, event):
-                    return _files_changed(self._config.model)
+                    return _files_changed(self._config)
                 else:
                     self._on_engine_event(event)
                 if isinstance(event, _SIGNS_OF_PROGRESS):
@@ -306,6 +306,8 @@ class EngineClient:
     def _give_up(self, failure: Failed) -> None:
         if self.model_info and failure.lost:
             self._notify(Finding("worker-died", f"the model failed {MAX_RESTARTS + 1} times in a row, and stays down."))
+        elif self.model_info and self._config.is_serving:  # the server goes on, so nothing else would say why
+            self._notify(failure.findings[0])
         self._end_with(failure)
 
     def _end_with(self, failure: Failed) -> None:
@@ -323,9 +325,11 @@ def blamed_for(failure: Failed) -> Failed:
     return Failed((Finding("worker-died", message, "make it smaller, or leave it out"),))
 
 
-def _files_changed(model: str) -> Failed:
-    message = f"the files of {model} have changed, so it would restart as another model."
-    fix = "put the earlier files back and run again; or write to another file, or add --allow-mixed"
+def _files_changed(config: EngineConfig) -> Failed:
+    message = f"the files of {config.model} have changed, so it would restart as another model."
+    fix = "to use the new files, start it again yourself"
+    if config.reports_fingerprint:
+        fix = "put the earlier files back and run again; or write to another file, or add --allow-mixed"
     return Failed((Finding("checkpoint-damaged", message, fix),))
 
 

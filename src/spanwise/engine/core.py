@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from spanwise.checkpoint.fingerprint import ModelFiles
+from spanwise.checkpoint.fingerprint import digests, stamps
 from spanwise.checkpoint.tasks import require_generation
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.compat.own_generate import fit_generate
@@ -37,7 +37,6 @@ class EngineCore:
         """`notify` gets the findings and events that are about the engine as a whole."""
         self._config, self._notify = config, notify
         self.request_queued = threading.Event()
-        self._files = ModelFiles(config.model, config.options)
 
     @property
     def busy(self) -> bool:
@@ -65,11 +64,12 @@ class EngineCore:
         for finding in plan.findings:
             self._notify(finding)
         if self._config.reports_fingerprint:
-            self._notify(Fingerprint(*self._files.digests(checkpoint)))
+            self._notify(Fingerprint(*digests(checkpoint)))
 
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify, generates=True)
-        self._files.check_unchanged(checkpoint)
+        if not self._config.reports_fingerprint:
+            self._notify(Fingerprint(stamps(checkpoint)))
         if checkpoint.family:
             checkpoint.family.prepare(model)
         fit_generate(model, inputs.tokenizer, set(inputs.example))
@@ -88,7 +88,7 @@ class EngineCore:
             left_to_right.check_behaviour(model, checkpoint, inputs.example)
         self._intake = Intake(model, inputs, self.loop, self.request_queued, self._config.debug)
         if self._config.is_serving:
-            self._intake.prepare_grammars()
+            self._intake.prepare_to_serve()
         if contexts > 1 and inputs.output_format.warning:
             self._notify(inputs.output_format.warning)
 
@@ -104,7 +104,7 @@ class EngineCore:
         )
 
     def add_request(self, request: AnyRequest, emit: Callable[[Event], None]) -> Sequence | None:
-        """Queue a request, or emit why not. One thread may do this while another runs steps."""
+        """Queue a request, or emit why not. Other threads may do this while one runs steps."""
         return self._intake.add(request, emit)
 
     def step(self) -> None:

@@ -20,7 +20,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """A digest of the model's config, weights, adapter and code."""
+    """A digest of the model's config, weights, adapter and code, which a worker that is restarted must repeat.
+
+    Without `reports_fingerprint`, it is made from the files' sizes and dates alone.
+    """
 
     digest: str
     sampled: str = ""  # as earlier releases made it, from samples of the files. Their outputs record this one

@@ -1,5 +1,6 @@
 """Turns a request into a model's inputs: applies the chat template, decodes the pictures, and tokenizes."""
 
+import copy
 import hashlib
 import itertools
 import threading
@@ -59,6 +60,13 @@ class InputProcessor:
             why = f"{checkpoint.name} builds its prompts with its own code"
             raise_errors([checkpoint.options.unread(f"{why}, so its adapter's or tokenizer's template can't be used.")])
         return cls(checkpoint.name, checkpoint.require_processor(), template, checkpoint.family)
+
+    def for_another_thread(self) -> "InputProcessor":
+        """One with a tokenizer of its own, which needn't wait for this one. Where none can be copied, this one."""
+        if self.tokenizer.is_fast and not self.family:
+            with suppress(Exception):  # a model's own processor may hold anything
+                return InputProcessor(self.name, copy.deepcopy(self.processor), self.template)
+        return self
 
     def require_template(self) -> None:
         if not self.has_template:
@@ -143,7 +151,7 @@ class InputProcessor:
     def _tokens_of_long_start(self, text: str, most: int) -> int | None:
         """The tokens of a start of the text, if that alone has more than `most`.
 
-        Tokenizing takes seconds a megabyte, and other requests wait for it. So ever longer starts go first.
+        Tokenizing takes seconds a megabyte, and other large requests wait for it. So ever longer starts go first.
         """
         size = max(_CHARACTERS_PER_TOKEN * most, _QUICK_CHARACTERS)
         while size < len(text):

@@ -36,15 +36,21 @@ class Intake:
         stop = (*input_processor.stop, *input_processor.output_format.calls.stop)
         tokenizer = input_processor.tokenizer
         self._grammars = GrammarCompiler(tokenizer, end_tokens(tokenizer, self._generation_config, stop))
+        self._for_large = input_processor
         self._with_pixels: weakref.WeakSet[Prompt] = weakref.WeakSet()
-        self._last_input: tuple[Request, Prompt | Failed] | None = None
+        self._counting_pixels = threading.Lock()
+        self._last_inputs: dict[bool, tuple[Request, Prompt | Failed]] = {}  # by whether the request is large
 
-    def prepare_grammars(self) -> None:
-        """Do now what would pause all answers at the first constrained one."""
+    def prepare_to_serve(self) -> None:
+        """Do now what would pause all answers at the first constrained request, or at the first large one."""
         self._grammars.prepare()
+        self._for_large = self._input_processor.for_another_thread()
 
     def add(self, request: AnyRequest, emit: Callable[[Event], None]) -> Sequence | None:
-        """Tokenize a request and queue it, or emit why not. One thread may do this while another runs steps."""
+        """Tokenize a request and queue it, or emit why not.
+
+        While one thread runs steps, a second may add large requests, and a third the others.
+        """
         try:
             if isinstance(request, PoolingRequest):
                 raise refusal("usage", "this model only writes text.")
@@ -88,34 +94,34 @@ class Intake:
 
     def _tokenized(self, request: Request) -> Tokenized:
         served_context = self._loop.served_context if request.drops_old_turns else None
-        tokens = self._input_processor.process(request, served_context).inputs["input_ids"][0].tolist()
-        decode = partial(self._input_processor.tokenizer.decode, clean_up_tokenization_spaces=False)
+        inputs = self._processor_for(request)
+        tokens = inputs.process(request, served_context).inputs["input_ids"][0].tolist()
+        decode = partial(inputs.tokenizer.decode, clean_up_tokenization_spaces=False)
         return Tokenized(tokens, decode(tokens) if isinstance(request.prompt, list) else "")
 
     def forget_last_prompt(self) -> None:
-        self._last_input = None
+        self._last_inputs.clear()
+
+    def _processor_for(self, request: Request) -> InputProcessor:
+        return self._for_large if request.is_large else self._input_processor
 
     def _prompt_of(self, request: Request) -> Prompt | Failed:
         """The choices of one request come in a row, and share their prompt: its pictures can take hundreds of MiB."""
         key = replace(request, sampling=SamplingParams(request.sampling.max_new_tokens))
-        if (last := self._last_input) and last[0] == key and _as_written(last[0]) == _as_written(key):
+        last = self._last_inputs.get(request.is_large)
+        if last and last[0] == key and last[0].extras_as_written == key.extras_as_written:
             return last[1]
         try:
-            prompt: Prompt | Failed = self._input_processor.process(request, self._loop.served_context)
+            prompt: Prompt | Failed = self._processor_for(request).process(request, self._loop.served_context)
         except Exception as error:
             prompt = failure_of(error, self._debug)
         if isinstance(prompt, Prompt) and prompt.image_digest:
-            self._with_pixels.add(prompt)
-            if sum(each.nbytes for each in self._with_pixels) > WAITING_PIXELS:
-                prompt.unload_pictures()
-        self._last_input = key, prompt
+            with self._counting_pixels:
+                self._with_pixels.add(prompt)
+                if sum(each.nbytes for each in self._with_pixels) > WAITING_PIXELS:
+                    prompt.unload_pictures()
+        self._last_inputs[request.is_large] = key, prompt
         return prompt
-
-
-def _as_written(request: Request) -> str:
-    """What a template gets beside the texts. Unlike `==`, it tells 1 from true, and one order of keys from another."""
-    messages = request.prompt if isinstance(request.prompt, tuple) else ()
-    return repr((request.template_arguments, [message.extras for message in messages]))
 
 
 def _notes_on(prompt: Prompt, served_context: int) -> list[Finding]:

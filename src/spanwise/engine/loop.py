@@ -87,7 +87,7 @@ class EngineLoop:
         return self.scheduler.busy or bool(self._in_flight)
 
     def add(self, sequence: Sequence) -> None:
-        """One thread may do this while another runs steps."""
+        """Other threads may do this while one runs steps."""
         sequence.add_processors(self._model)
         if batching := self.batching:
             sequence.head = batching.head_length(sequence.prompt)

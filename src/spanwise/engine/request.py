@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from spanwise.config import SamplingParams
@@ -11,6 +12,7 @@ Role = Literal["system", "user", "assistant", "tool"]
 # How a conversation's prompt ends: with the opening of an answer, within its last message, or after that.
 Ending = Literal["open", "continue", "closed"]
 Part = str | bytes  # text, or the contents of a picture's file
+_LARGE = 2**16  # characters or bytes
 
 
 def joined_parts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
@@ -88,6 +90,20 @@ class Request:
     def is_chat(self) -> bool:
         return isinstance(self.prompt, tuple)
 
+    @property
+    def extras_as_written(self) -> str:
+        """What a template gets beside the texts. Unlike `==`, it tells 1 from true, and orders of keys apart."""
+        messages = self.prompt if isinstance(self.prompt, tuple) else ()
+        return repr((self.template_arguments, [message.extras for message in messages]))
+
+    @cached_property
+    def is_large(self) -> bool:
+        """Whether others would notice the time that its prompt takes to render and tokenize."""
+        if not isinstance(self.prompt, tuple):
+            return len(self.prompt) > _LARGE
+        size = sum(len(part) for message in self.prompt for part in message.parts)
+        return size + len(self.extras_as_written) > _LARGE
+
 
 @dataclass(frozen=True)
 class PoolingRequest:
@@ -102,6 +118,10 @@ class TokenizerRequest:
     """Asks for a prompt's tokens, and for their text if they are given as ids. No model runs."""
 
     prompt: Request
+
+    @property
+    def is_large(self) -> bool:
+        return self.prompt.is_large
 
 
 AnyRequest = Request | PoolingRequest | TokenizerRequest

@@ -1,10 +1,12 @@
-"""The worker: the child process that holds the model. One thread tokenizes requests while the other runs steps.
+"""The worker: the child process that holds the model. One thread tokenizes requests while another runs steps.
+In a server, a third tokenizes the large ones, so that the others needn't wait for them.
 
 It receives `(request_id, Request)`, or `(request_id, None)` to cancel. It sends lists of `(request_id, event)`. An
 event about the engine as a whole has the id None, and `(None, None)` is a heartbeat.
 """
 
 import gc
+import queue
 import sys
 import threading
 import weakref
@@ -24,6 +26,7 @@ from spanwise.engine.events import Pooled, Proving, TokenDelta
 from spanwise.engine.failures import failure_of
 from spanwise.engine.pooling.core import PoolingCore
 from spanwise.engine.pooling.scheduler import Job
+from spanwise.engine.request import AnyRequest, PoolingRequest
 from spanwise.engine.sequence import Sequence
 from spanwise.kernels import proof
 from spanwise.patches import quiet_libraries
@@ -55,7 +58,8 @@ class Worker:
     def __init__(
         self, channel: Channel, config: EngineConfig, core_class: type[EngineCore | PoolingCore] = EngineCore
     ) -> None:
-        self._channel = channel
+        self._channel, self._is_serving = channel, config.is_serving
+        self._large: queue.SimpleQueue[tuple[int, AnyRequest | None]] = queue.SimpleQueue()
         self._sequences: weakref.WeakValueDictionary[int, Sequence | Job] = weakref.WeakValueDictionary()  # by id
         self._outbox: list[tuple[int | None, Any]] = []
         self._sending = threading.Lock()
@@ -64,7 +68,7 @@ class Worker:
     def run(self) -> None:
         self._send(None, self._core.load())
         gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
-        threading.Thread(target=self._receive_requests, daemon=True).start()
+        self._take_requests()
         while True:
             self._core.request_queued.clear()
             if self._core.busy:
@@ -73,14 +77,29 @@ class Worker:
                 self._core.request_queued.wait(1)
             self._send(None, None)
 
+    def _take_requests(self) -> None:
+        for target in (self._receive_requests, self._handle_large_requests):
+            threading.Thread(target=target, daemon=True).start()
+
     def _receive_requests(self) -> None:
         while True:
             request_id, request = self._channel.receive()
-            if request is None:
-                if sequence := self._sequences.get(request_id):
-                    sequence.cancel()
-            elif sequence := self._core.add_request(request, partial(self._send, request_id)):
-                self._sequences[request_id] = sequence
+            is_large = self._is_serving and not isinstance(request, PoolingRequest | None) and request.is_large
+            if is_large or request is None:  # the request to cancel may not have left that queue yet
+                self._large.put((request_id, request))
+            if not is_large:
+                self._handle(request_id, request)
+
+    def _handle_large_requests(self) -> None:
+        while True:
+            self._handle(*self._large.get())
+
+    def _handle(self, request_id: int, request: AnyRequest | None) -> None:
+        if request is None:
+            if sequence := self._sequences.get(request_id):
+                sequence.cancel()
+        elif sequence := self._core.add_request(request, partial(self._send, request_id)):
+            self._sequences[request_id] = sequence
 
     def _send(self, request_id: int | None, event: Any) -> None:
         """A batch's results wait for the heartbeat that ends their step, so that the client wakes only once."""

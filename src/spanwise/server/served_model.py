@@ -48,7 +48,7 @@ class ServedModel:
     def require_loaded(self) -> ModelInfo:
         """What the model can do. Raises if it is still loading, or has failed."""
         if self.engine.failure:
-            what = "has failed too often, and stays down" if self.engine.model_info else "failed to load"
+            what = "has failed, and stays down" if self.engine.model_info else "failed to load"
             raise SpanwiseError(Finding("overloaded", f"the model {what}."), *self.engine.failure.findings)
         if self.engine.model_info is None:
             raise refusal("overloaded", "the model is still loading.")

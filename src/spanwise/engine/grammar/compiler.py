@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _THREADS, _CACHED_GRAMMARS = 4, 32
 _STACK = 128 * MiB  # llguidance follows a chain of references by recursion, and an overflow ends the process
+_SETTING_STACK = threading.Lock()  # the size is one setting for the whole process
 
 Result = TypeVar("Result")
 
@@ -57,11 +58,12 @@ class GrammarCompiler:
         return self._in_thread(partial(self._matcher, spec, model, reasoning))
 
     def _in_thread(self, function: Callable[[], Result]) -> Future[Result]:
-        usual = threading.stack_size(_STACK)
-        try:
-            return self._threads.submit(function)
-        finally:
-            threading.stack_size(usual)
+        with _SETTING_STACK:
+            usual = threading.stack_size(_STACK)
+            try:
+                return self._threads.submit(function)
+            finally:
+                threading.stack_size(usual)
 
     def _matcher(self, spec: OutputSpec, model: OutputFormat, reasoning: ReasoningState) -> Matcher:
         compiled = partial(self._compiled_spec, model=model, reasoning=reasoning)

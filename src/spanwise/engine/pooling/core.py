@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise.checkpoint.fingerprint import stamps
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import placement_of, reporting_progress
-from spanwise.engine.events import Accepted, Event, Failed, ModelInfo, Pooled, Progress
+from spanwise.engine.events import Accepted, Event, Failed, Fingerprint, ModelInfo, Pooled, Progress
 from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.engine.pooling.inputs import PoolingInputs
 from spanwise.engine.pooling.runner import PoolingRunner, load_head
@@ -47,6 +48,7 @@ class PoolingCore:
             self._notify(finding)
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify)
+        self._notify(Fingerprint(stamps(checkpoint)))
         self._runner, self._dtype = PoolingRunner(model, checkpoint.pooling, head), plan.dtype
 
         context = self._inputs.context
