@@ -53,6 +53,8 @@ def test_pictures_under_their_usual_names_are_used(columns, expected):
         {"input_audio": {"data": "AAAA", "format": "wav"}},
         {"recording": "first call.mp3"},
         {"pdf": "report.pdf"},
+        {"multi_modal_data": {"image": "a.png"}},
+        {"pixel_values": [[0.1, 0.2]]},
         {"url": "https://example.org/a.mp4?t=3"},
         {"file_name": "a.png"},
         {"front_photo": "a.png"},

@@ -76,15 +76,27 @@ def test_files_that_change_while_it_loads_are_refused(folder, monkeypatch, step,
         spanwise.Engine(folder, device_map="cpu")
 
 
+def add_pooling(folder):
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"}
+    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    pooling = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True}
+    (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+
+
+def test_the_stamps_cover_an_embedding_model_s_modules(folder):
+    add_pooling(folder)
+    checkpoint = read_checkpoint(folder, LoadOptions.of(task="embed"))
+    before = fingerprint.stamps(checkpoint)
+    (folder / "1_Pooling" / "config.json").write_text("{}")
+    assert fingerprint.stamps(checkpoint) != before
+
+
 @pytest.mark.parametrize("route", ["folder", "subfolder", "embedding"])
 def test_every_load_refuses_them(folder, route):
     if route == "embedding":
-        kinds = {"": "Transformer", "1_Pooling": "Pooling"}
-        modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in kinds.items()]
-        (folder / "modules.json").write_text(json.dumps(modules))
-        (folder / "1_Pooling").mkdir()
-        pooling = {"word_embedding_dimension": 32, "pooling_mode_mean_tokens": True}
-        (folder / "1_Pooling" / "config.json").write_text(json.dumps(pooling))
+        add_pooling(folder)
     options = {"subfolder": {"subfolder": folder.name}, "embedding": {"task": "embed"}}.get(route, {})
     name = folder.parent if route == "subfolder" else folder
     loader = Loader.prepare(name, LoadOptions.of(device_map="cpu", **options))

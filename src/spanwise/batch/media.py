@@ -18,6 +18,7 @@ from spanwise.protocol.data_urls import from_data_url
 Kind = Literal["picture", "unclear", "unsupported"]
 
 _OWN_NAMES = ("image", "images")
+_MODEL_INPUTS = re.compile(r"multi_?modal_data|mm_data|pixel_values\w*")  # as vLLM and transformers take media
 _PICTURE_WORDS = {"image", "img", "picture", "pic", "photo", "screenshot"}
 _MEDIA_WORDS = _PICTURE_WORDS | {"video", "vid", "movie", "clip", "frame", "media", "attachment", "pdf", "scan"}
 _MEDIA_WORDS |= {"audio", "sound", "speech", "voice", "recording", "wav", "thumbnail", "figure"}
@@ -39,6 +40,8 @@ def kind_of(name: str, value: Any) -> Kind | None:
     if name in _OWN_NAMES:
         return None if value in (None, "", []) else "picture"
     items = list(_items(value))
+    if items and _MODEL_INPUTS.fullmatch(name):
+        return "unsupported"
     texts = [item[:_HEAD] for item in items if isinstance(item, str)]
     is_picture, is_other = (any(map(pattern.match, texts)) for pattern in (_PICTURE, _OTHER))
     subject, is_located = _subject(name)

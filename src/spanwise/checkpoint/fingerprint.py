@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.pooling.config import pooling_files
 from spanwise.checkpoint.source import Source, Stamp, stamp_of
 from spanwise.compat.own_code import is_own_code
 from spanwise.findings import listing, refusal
@@ -50,13 +51,6 @@ def check_unchanged(checkpoint: Checkpoint) -> None:
     if changed := {name for source, name in _watched(checkpoint) if source.has_changed(name)}:
         message = f"{listing(sorted(changed))} changed while {checkpoint.name} was loading."
         raise refusal("checkpoint-damaged", message, "start again once nothing is writing the model's files")
-
-
-class ModelFiles:
-    def __init__(self, *_: object) -> None:
-        pass
-
-    digests, check_unchanged = staticmethod(digests), staticmethod(check_unchanged)
 
 
 def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
@@ -133,6 +127,9 @@ def _watched(checkpoint: Checkpoint) -> Iterator[tuple[Source, str]]:
         yield from ((source, name) for name in (*names, *(_PREFERRED_WEIGHTS if source.folder else ())))
     for source, names in _further_files(checkpoint):
         yield from ((source, name) for name in names)
+    if checkpoint.pooling:
+        own = checkpoint.adapter if checkpoint.adapter and not checkpoint.options.adapter else checkpoint.source
+        yield from ((own, name) for name in pooling_files(own))
 
 
 def _digests(source: Source, names: list[str], digest: Callable[[Path], str]) -> dict[str, str]:

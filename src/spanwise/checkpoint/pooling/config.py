@@ -62,6 +62,13 @@ def read_pooling(source: Source, options: LoadOptions) -> PoolingConfig:
         raise refusal("checkpoint-damaged", message, "copy them again from where the weights came from") from error
 
 
+def pooling_files(source: Source) -> list[str]:
+    """The files that a sentence-transformers model may have beside transformers' own."""
+    folders = [folder for _, folder in _modules(source) if folder]
+    names = ("config.json", "model.safetensors", "pytorch_model.bin")
+    return [MODULES_FILE, SETTINGS_FILE, *_TRANSFORMER_FILES, *(f"{each}/{name}" for each in folders for name in names)]
+
+
 def _read(source: Source, is_reranker: bool) -> PoolingConfig:
     modules = _modules(source)
     settings = (source.json(SETTINGS_FILE) or {}) if modules else {}
