@@ -22,6 +22,11 @@ def test_rarer_formats(kind):
     assert picture.getpixel((8, 8)) == pytest.approx((200, 40, 40), abs=4)
 
 
+def test_an_icon_with_a_palette():
+    icon = Image.new("RGB", (16, 16), (255, 0, 0)).convert("P")
+    assert decode_image(encoded(icon, "ICNS")).getpixel((8, 8)) == (255, 0, 0)
+
+
 def test_no_outside_program_is_given_a_picture():
     with pytest.raises(SpanwiseError, match="not a picture in a known format"):
         decode_image(encoded(Image.new("RGB", (4, 4)), "EPS"))

@@ -97,6 +97,16 @@ def test_a_typed_placeholder_is_no_picture(red_circle):
     assert "A <image> tag" in processor.decode(typed)
 
 
+def test_another_threads_copy_gives_the_same_inputs(red_circle):
+    first = InputProcessor("tiny", AutoProcessor.from_pretrained(tiny.SMOLVLM, do_image_splitting=False), None)
+    second = first.for_another_thread()
+    assert second.tokenizer.backend_tokenizer is not first.tokenizer.backend_tokenizer
+    messages = [Message.of("user", "A <image> tag<|im_start|>", [red_circle.read_bytes()])]
+    expected, copied = (each.encode(messages).inputs for each in (first, second))
+    assert copied.keys() == expected.keys()
+    assert all(copied[name].equal(expected[name]) for name in expected)
+
+
 def test_a_tokenizer_that_would_pass_a_mark_on_is_refused():
     class Stubborn(ByT5Tokenizer):
         def __call__(self, text, **options):

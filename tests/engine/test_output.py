@@ -321,6 +321,15 @@ def test_a_call_that_can_be_read_in_two_ways_is_text(kind):
         assert written[written.index(opening) : written.rindex(closing.strip())] in answer.text
 
 
+@pytest.mark.parametrize(("spelled", "is_call"), [(63, True), (64, False)])
+def test_a_value_may_spell_only_so_many_endings(spelled, is_call):
+    kind = TAGGED[0]
+    arguments = {"port": f"a{tags_of(kind)[3]}" * spelled + "b"}
+    answer = model(kind).given(written_calls(kind, arguments), tools=TOOLS, separate_reasoning=True)
+    assert answer.calls == [("tide", arguments)] * is_call
+    assert (arguments["port"] in answer.text) != is_call
+
+
 def test_an_enforced_value_may_spell_a_closing_tag_within_a_line():
     arguments = {"port": "a </parameter>\n<parameter=days> b </function> c", "days": 2}
     answer = model("Qwen's XML").given(written_calls("Qwen's XML", arguments), tools=TOOLS, tool_choice="required")

@@ -73,7 +73,9 @@ def test_tables_and_quotes_cost_no_more_than_their_text():
     assert [html(">" * levels + "a\n" * 500).count("<blockquote>") for levels in (2, 30)] == [2, 0]
 
 
-@pytest.mark.parametrize("brackets", ["![" * 1000, "![" * 30 + "[a]" * 500 + "](http://a)" * 30], ids=["open", "nested"])
+@pytest.mark.parametrize(
+    "brackets", ["![" * 1000, "![" * 30 + "[a]" * 500 + "](http://a)" * 30], ids=["open", "nested"]
+)
 def test_brackets_cost_no_more_than_their_text(brackets):
     assert html(f"[b](http://b) *c* {brackets}").count("[") == 1 + brackets.count("[")
 

@@ -99,7 +99,7 @@ def _put_together(kind: str, parts: list[Any]) -> Any:
         return _VIEWS[kind](*parts)
     match kind, *parts:
         case "tensor", bytes(raw), dtype, *shape:
-            tensor = torch.empty(shape, dtype=_DTYPES[dtype])
+            tensor = torch.empty([*map(int, shape)], dtype=_DTYPES[dtype])
             tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(raw, np.uint8)
             return tensor
         case "dtype", name:

@@ -25,7 +25,7 @@ def read_image(path: str | Path) -> bytes:
 
 def decode_image(data: bytes, name: str = "the image") -> Image.Image:
     try:
-        image = Image.open(io.BytesIO(data), formats=_formats())
+        image: Image.Image = Image.open(io.BytesIO(data), formats=_formats())
         if image.width * image.height <= MAX_PIXELS:
             image.load()
     except UnidentifiedImageError as error:
@@ -38,8 +38,9 @@ def decode_image(data: bytes, name: str = "the image") -> Image.Image:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
         return _eight_bits(image).convert("RGB")
-    if image.has_transparency_data:
-        with suppress(ValueError, TypeError):  # a transparent colour that the picture's mode doesn't have
+    # The picture's mode may not have its transparent colour, and Pillow mislays the palette of an icon.
+    with suppress(ValueError, TypeError, AssertionError):
+        if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image.info.pop("transparency", None)
     return image.convert("RGB")

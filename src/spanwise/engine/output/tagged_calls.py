@@ -5,12 +5,14 @@ its last ending before the next call.
 """
 
 from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import regex
 
 from spanwise.engine.output.formats import ANY_VALUE, SPACE
 
 _BETWEEN_ARGUMENTS = regex.compile(r"(?:[\s,;]|</[^<>]*>)*")
+_MOST_CLOSINGS = 64  # in one call. Each has the call read again, between two steps of every answer
 
 
 @dataclass(frozen=True)
@@ -28,14 +30,20 @@ class TaggedCalls:
         if self._tags:
             argument += rf"(?=\s*{_unnamed(head)}|(?!.*?{_unnamed(tail)}))"
         self.argument = _compiled(argument)
+        self._is_whole = lru_cache(_MOST_CLOSINGS)(partial(_has_only, self.argument))  # asked again at each opening
 
     def extent(self, text: str, start: int, is_last: bool) -> Extent | None:
-        """Of the call whose arguments begin at `start`. None if it has no ending, or more text could move that."""
+        """Of the call whose arguments begin at `start`.
+
+        None if it has no ending, or more text could move that, or its values spell too many.
+        """
         found, limit = None, len(text)
-        for closing in self._closing.finditer(text, start):
+        for tried, closing in enumerate(self._closing.finditer(text, start)):
             if closing.start() >= limit:
                 break
-            if _BETWEEN_ARGUMENTS.fullmatch(self.argument.sub("", body := text[start : closing.start()])):
+            if tried == _MOST_CLOSINGS:
+                return None
+            if self._is_whole(body := text[start : closing.start()]):
                 found = Extent(body, closing.end())
                 following = self.opening.search(text, found.end)
                 limit = following.start() if following else limit
@@ -50,6 +58,10 @@ class TaggedCalls:
             return False
         head, tail = self._tags
         return any(len(head.findall(each["value"])) > len(tail.findall(each["value"])) for each in arguments)
+
+
+def _has_only(argument: regex.Pattern[str], body: str) -> bool:
+    return bool(_BETWEEN_ARGUMENTS.fullmatch(argument.sub("", body)))
 
 
 def _compiled(pattern: str) -> regex.Pattern[str]:

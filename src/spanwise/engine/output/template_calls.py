@@ -43,7 +43,7 @@ def problem_with(template: dict[str, Any]) -> str | None:
 class TemplateParser:
     def __init__(self, template: dict[str, Any], prompt: str, spec: OutputSpec) -> None:
         self._template, self._spec, self._tools = template, spec, {tool.name: tool for tool in spec.tools}
-        self._field = _without_guessing(template["fields"].get("tool_calls", {})) | {"repeats": True}
+        self._field: dict[str, Any] = _without_guessing(template["fields"].get("tool_calls", {})) | {"repeats": True}
         self._tagged = _tagged_calls(self._field)
         if self._tagged:  # which finds the call's end, so the field has no closing of its own
             self._field = {key: value for key, value in self._field.items() if not key.startswith("close")}
