@@ -14,6 +14,7 @@ from huggingface_hub import constants
 import spanwise
 import tiny
 from spanwise.checkpoint.draft import read_draft
+from spanwise.checkpoint.fingerprint import stamps
 from spanwise.checkpoint.model import read_checkpoint
 from spanwise.config import LoadOptions
 from support.hub import Hub
@@ -119,6 +120,18 @@ def test_a_cache_that_something_else_has_filled(hub, options, filler):
         huggingface_hub.snapshot_download(NAME, **cache)
     hub.failures[""] = 503
     assert_whole(*spanwise.load(NAME, **options))
+
+
+def test_files_that_reach_the_cache_later_make_no_other_model(hub, folder, options, tmp_path):
+    (shutil.copytree(folder, tmp_path / "more") / "merges.txt").write_text("")
+    name, cache = hub.add("acme/more", tmp_path / "more"), {"cache_dir": options["cache_dir"]}
+    checkpoint = read_checkpoint(name, LoadOptions.of(**options))
+    assert checkpoint.processor
+    without_weights = stamps(checkpoint)
+    checkpoint.download()
+    first = stamps(checkpoint)
+    huggingface_hub.snapshot_download(name, **cache)
+    assert stamps(read_checkpoint(name, LoadOptions.of(**options))) == first != without_weights
 
 
 def test_a_repository_that_has_no_tokenizer(hub, options, tmp_path):

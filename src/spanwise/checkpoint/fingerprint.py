@@ -22,6 +22,8 @@ _PROMPT_FILE = re.compile(r"(tokenizer|chat_template|generation_config|(pre)?pro
 _FURTHER_FILE = re.compile(
     r"(special_tokens_map|added_tokens|tekken|quant\w*_config)\.json|[^/]*\.(model|tiktoken|spm)"
 )
+# Of a repository. Its other files may reach the cache at any later time, through another program.
+_ALWAYS_FETCHED = re.compile(r"((adapter_|tokenizer_)?config|tokenizer)\.json|chat_template\.jinja")
 _PREFERRED_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")  # transformers takes them over any others
 _NOT_THE_MODEL = ("_name_or_path", "transformers_version", "base_model_name_or_path")
 _SAMPLES, _SAMPLE_SIZE = 4096, 4096
@@ -43,7 +45,13 @@ def digests(checkpoint: Checkpoint) -> tuple[str, str]:
 
 def stamps(checkpoint: Checkpoint) -> str:
     """A few characters that change whenever a file of a loaded model is written or replaced. No file is read."""
-    return _short(sorted({str(stamp_of(source.file(name, download=False))) for source, name in _watched(checkpoint)}))
+    weights = {name for _, _, files in _parts(checkpoint) for name in files}
+    found = {
+        stamp_of(source.file(name, download=False))
+        for source, name in _watched(checkpoint)
+        if not source.repository or name in weights or _ALWAYS_FETCHED.fullmatch(name)
+    }
+    return _short(sorted(map(str, filter(None, found))))
 
 
 def check_unchanged(checkpoint: Checkpoint) -> None:
