@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch.nn.parallel import _functions
@@ -107,7 +107,7 @@ class _Stream:
         self.device = torch.device("cuda", self.rig.index(device))
 
     def __enter__(self) -> "_Stream":
-        entered: Any = torch.cuda.stream(self)
+        entered: Any = torch.cuda.stream(cast(Any, self))
         entered.__enter__()
         self.rig.thread.entered.append(entered)
         return self

@@ -55,7 +55,8 @@ class PagedCall(NamedTuple):
         return 1 << max(most.bit_length() - 1, 0)
 
     def to(self, device: torch.device) -> "PagedCall":
-        return self._make(each.to(device) if isinstance(each, Tensor) else each for each in self)
+        moved: list[Any] = [each.to(device) if isinstance(each, Tensor) else each for each in self]
+        return PagedCall(*moved)
 
 
 def runs_on(device: torch.device) -> bool:
