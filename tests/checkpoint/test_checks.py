@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -139,16 +138,6 @@ def test_a_first_token_beyond_the_table_is_refused_and_another_tokenizer_mends_i
     with pytest.raises(spanwise.SpanwiseError, match=r"token-range.*<bos>, id 260.*260 rows[^$]*--tokenizer"):
         spanwise.load(folder)
     assert spanwise.load(folder, tokenizer=llama_folder)[1].bos_token_id == 1
-
-
-def test_gguf_names_the_package_that_it_needs(folder, monkeypatch):
-    monkeypatch.setattr("spanwise.checkpoint.model.installed", lambda package: None)
-    shutil.rmtree(folder)
-    folder.mkdir()
-    (folder / "model-Q4_K_M.gguf").write_bytes(b"GGUF")
-    for name in (folder, folder / "model-Q4_K_M.gguf"):
-        with pytest.raises(spanwise.SpanwiseError, match="pip install gguf"):
-            spanwise.plan(name)
 
 
 @pytest.mark.slow

@@ -128,6 +128,7 @@ def routes():
     with tempfile.TemporaryDirectory() as folder:
         tiny.save(Path(folder, "tiny"))
         with running("--models-dir", folder, "--simulate", "2xT4") as server:
+            yield from _reply(server, "/api/doctor", {"skip_links": True})  # while no GPU is in use
             yield from _reply(server, "/api/models/tiny/plan", LAUNCH)
             yield from _reply(server, "/api/models/tiny/launch", LAUNCH)
             server.settled("tiny")
@@ -141,7 +142,6 @@ def routes():
                     yield from _reply(server, path, own | {"temperature": 0} | more)
             for path, own in COUNTING.items():
                 yield from _reply(server, path, own)
-            yield from _reply(server, "/api/doctor", {"skip_links": True})
             yield from _reply(server, "/api/explain", {"log": LOG})
             for path in ("/api/models", "/api/machine"):
                 yield from _reply(server, path)

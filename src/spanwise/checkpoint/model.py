@@ -29,7 +29,7 @@ from spanwise.compat.families.family import Family
 from spanwise.compat.own_code import is_own_code
 from spanwise.config import DEFAULT_CONTEXT, DTYPES, LoadOptions
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
-from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5, installed
+from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
 _LIMIT_NAMES = (
     "max_position_embeddings",
@@ -322,9 +322,6 @@ def _place(source: Source) -> Path | str:
 
 
 def _with_gguf(options: LoadOptions, filename: str) -> LoadOptions:
-    if installed("gguf") is None:
-        message = f"{filename} is in llama.cpp's GGUF format. transformers needs the gguf package to read it."
-        raise refusal("quantization", message, "pip install gguf; or use llama.cpp, which keeps it quantized")
     return replace(options, from_pretrained={**options.from_pretrained, "gguf_file": filename})
 
 
