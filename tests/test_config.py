@@ -24,6 +24,7 @@ import inspect, json, spanwise
 from typer.testing import CliRunner
 from spanwise.cli import app
 from spanwise.config import LoadOptions
+from spanwise.engine.config import EngineConfig
 from spanwise.protocol.requests import API_DEFAULTS, TextCompletionRequest
 from spanwise.server.launching.settings import LaunchSettings, form_fields
 
@@ -31,7 +32,7 @@ print(json.dumps({
     "default": inspect.signature(spanwise.load).parameters["spare"].default,
     "help": " ".join(CliRunner().invoke(app, ["chat", "--help"]).stdout.split()),
     "refusal": CliRunner().invoke(app, ["plan", "m", "--spare", "10"]).stderr,
-    "launch": LaunchSettings(spare=5).applied_to(LoadOptions()).as_keywords(),
+    "launch": LaunchSettings(spare=5).applied_to(EngineConfig("", LoadOptions()), None).options.as_keywords(),
     "form": [field for field in form_fields() if field["name"] == "spare"],
     "request": TextCompletionRequest(prompt="", typical_p=0.5).sampling_params(API_DEFAULTS)[0].typical_p,
 }))

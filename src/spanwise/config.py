@@ -278,6 +278,15 @@ class SamplingParams:
         if self.seed == -1:  # as in llama.cpp and vLLM
             object.__setattr__(self, "seed", None)
 
+    def updated(self, **settings: Any) -> "SamplingParams":
+        """A copy with these settings, spelled as a request has them. None leaves one as it is."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        if given.get("top_k") == -1:  # how vLLM's clients say that there is no limit
+            given["top_k"] = 0
+        if "stop" in given:
+            given["stop"] = (given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"])
+        return replace(self, **given)
+
 
 LOAD_OPTIONS, SAMPLING_OPTIONS = options_of(LoadOptions), options_of(SamplingParams)
 

@@ -1,6 +1,7 @@
 """`serve --models-dir` over HTTP: sharing the GPUs, coming back after a restart, and the guards."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -62,7 +63,7 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
 
         assert server.launch("two", context=100)["placement"] == "float32 on GPU 1"
         assert server.call("/api/models/two/launch", {}).status_code == 400
-        assert [model.id for model in server.client.models.list()] == [first, "two"]
+        assert [model.id for model in server.client.models.list()] == [first, "two"]  # the third is damaged
         assert server.call("/v1/completions", {"prompt": "Hi"}).status_code == 400  # which of the two?
         assert server.metric('ready{model="two"}') == 1
 
@@ -79,6 +80,30 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
         assert server.call("/api/machine").json()["gpus"][0]["claims"] == {}
     kept = json.loads((tmp_path / ".spanwise-state.json").read_text())
     assert kept == {"version": 1, "launches": [{"uid": "two", "settings": {"context": 100}}]}
+
+
+def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_folder):
+    (config := tmp_path / "models.yaml").write_text(
+        f"""
+        models:
+          piped: {{model: {llama_folder}, stages: 2, aliases: [gpt-5], sampling: {{stop: aa}}}}
+          plain: {{model: {llama_folder}, gpus: [1], speculate: ngram}}
+        """
+    )
+    flags = ("--simulate", "2xT4", "--max-memory", "600MiB", "--enforce-eager", "--idle-unload", "3")
+    with running("--config", config, *flags) as server:
+        assert [model.id for model in server.client.models.list()] == ["piped", "plain"]
+        assert answer(server, "gpt-5").choices[0].finish_reason == "stop"
+        assert server.entry("piped")["placement"] == "float32 in 2 stages"
+        stages = [each for each in server.workers if each.cmdline()[-1].startswith("spanwise.distributed")]
+        assert "".join(chunk.choices[0].text for chunk in answer(server, "plain", stream=True)) == "aaa"
+        assert [each.is_running() for each in stages] == [False, False]
+        wait_for(lambda: server.entry("plain")["status"] == "stopped")
+        assert [gpu["claims"] for gpu in server.call("/api/machine").json()["gpus"]] == [{}, {}]
+        assert "plain is unloaded, after 3 idle seconds." in server.log.read_text()
+        assert re.search(
+            r"POST /v1/completions status=200 model=plain prompt=\d+ cached=0 new=3 ttft=", server.log.read_text()
+        )
 
 
 @pytest.mark.parametrize("key", [None, "secret"])

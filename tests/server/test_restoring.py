@@ -3,9 +3,8 @@
 import json
 import os
 import shutil
-import threading
-from contextlib import closing, contextmanager
-from types import SimpleNamespace
+from contextlib import closing
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -15,12 +14,13 @@ from spanwise.config import LoadOptions
 from spanwise.engine.client import EngineClient
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import refusal
-from spanwise.server import launches, planner_worker
-from spanwise.server.launching import launcher as launching
+from spanwise.server import launches
 from spanwise.server.launching import state
 from spanwise.server.launching.budget import claim_of
+from spanwise.server.launching.launcher import Launch
 from spanwise.server.launching.settings import LaunchSettings
 from spanwise.server.served_model import ServedModel
+from support.launchers import pretending
 from support.servers import wait_for
 
 
@@ -29,35 +29,25 @@ def server(tmp_path, llama_folder):
     """Starts a launcher on two GPUs, each with room for one model."""
     for name in "abc":
         shutil.copytree(llama_folder, tmp_path / name)
-    planner, ended = SimpleNamespace(gpus=planner_worker._gpus, plan=planner_worker._plan), threading.Event()
-    running = Mock(status="ready", engine=Mock(wait_until_ended=ended.wait, failure=None))
-
-    @contextmanager
-    def server():
-        with closing(state.StateFile(tmp_path / "state.json")) as saved:
-            defaults = EngineConfig("", LoadOptions(max_memory="600MiB"))
-            with closing(
-                launching.Launcher(tmp_path, saved, defaults, Mock(), planner, lambda *_: running)
-            ) as launcher:
-                launcher.restore()
-                yield launcher
-
     with spanwise.simulate("2xT4"):
-        yield server
-    ended.set()
+        yield partial(pretending, tmp_path, max_memory="600MiB")
+
+
+def launch(launcher, uid, **settings):
+    assert not launcher.try_launch(launcher.catalog.listing(uid), Launch(LaunchSettings(**settings)))
 
 
 def claims(launcher):
-    return {uid: not launch.failed and claim_of(launch.plan) for uid, launch in launcher.launches.items()}
+    return {uid: not each.failed and claim_of(each.plan) for uid, each in launcher.launches.items()}
 
 
 @pytest.mark.parametrize("has_places", [True, False])
 def test_what_ran_together_comes_back_together(server, tmp_path, has_places):
     with server() as launcher:
-        launcher.launch("a", LaunchSettings())
-        launcher.launch("b", LaunchSettings())
+        launch(launcher, "a")
+        launch(launcher, "b")
         launcher.stop("a")
-        launcher.launch("c", LaunchSettings(gpus=[0]))
+        launch(launcher, "c", gpus=[0])
         before = claims(launcher)
     assert {uid: list(claim) for uid, claim in before.items()} == {"b": [1], "c": [0]}
     kept = json.loads((tmp_path / "state.json").read_text())
@@ -70,9 +60,9 @@ def test_what_ran_together_comes_back_together(server, tmp_path, has_places):
 
 
 def test_a_stop_on_a_full_disk_is_recorded_later(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(launching, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(state, "_RETRY_SECONDS", 0.01)
     with server() as launcher:
-        launcher.launch("a", LaunchSettings())
+        launch(launcher, "a")
         with monkeypatch.context() as disk:
             disk.setattr(state, "write_text", Mock(side_effect=refusal("usage", "No space left on device.")))
             with pytest.raises(spanwise.SpanwiseError, match="No space"):

@@ -28,7 +28,6 @@ class BatchConfig:
     encoding: str | None = None
     retry_errors: bool = False
     allow_mixed: bool = False
-    stages: int = 1
 
 
 def run_batch(batch: BatchConfig, config: EngineConfig) -> None:
@@ -55,7 +54,7 @@ def _answer_the_rest(batch: BatchConfig, config: EngineConfig, rows: list[Row], 
         message = f"{batch.output} has answers that don't say which model gave them, so that can't be checked."
         show(Finding("usage", message, severity="note"))
 
-    with running_engine(replace(config, reports_fingerprint=True), batch.stages, show) as engine:
+    with running_engine(replace(config, reports_fingerprint=True), show) as engine:
         fingerprint = engine.wait_for_fingerprint()
         if note := check_model(answers, config.model, fingerprint, batch.output):
             show(note)

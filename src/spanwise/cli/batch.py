@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from spanwise.cli.command import Debug, Encoding
-from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config, check_stages
+from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config
 from spanwise.cli.flags import ChatTemplate, Simulation, simulated_in_children
 from spanwise.cli.option_flags import SamplingFlags
 
@@ -34,7 +34,6 @@ def batch(
     """Answer every row of a file, in batches. After a kill, run it again to go on."""
     from spanwise.batch.main import BatchConfig, run_batch
 
-    config = batching_config(model, options, template, hang_timeout, debug)
-    check_stages(stages, None, None, options)
+    config = batching_config(model, options, template, hang_timeout, stages, debug)
     with simulated_in_children(simulation):
-        run_batch(BatchConfig(source, output, sampling, encoding, retry_errors, allow_mixed, stages or 1), config)
+        run_batch(BatchConfig(source, output, sampling, encoding, retry_errors, allow_mixed), config)

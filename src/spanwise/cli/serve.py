@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from spanwise.cli.command import Debug, flag
-from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config, check_stages
+from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config
 from spanwise.cli.flags import ChatTemplate, ModelIfAny, Simulation, simulated_in_children
 from spanwise.config import LOAD_OPTIONS, LoadOptions
 from spanwise.distributed.launch import as_rank
@@ -24,10 +24,17 @@ def serve(
         Path | None,
         flag(
             "Server",
-            "In place of MODEL: launch the models under DIR from the page.",
+            "In place of MODEL: the models under DIR, each loaded when it is asked for.",
             metavar="DIR",
             envvar="SPANWISE_MODELS_DIR",
         ),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        flag("Server", "In place of MODEL: models with their options, in TOML or YAML.", metavar="FILE"),
+    ] = None,
+    idle_unload: Annotated[
+        float | None, flag("Server", "Unload a model that has had no request for so long.", metavar="SECONDS")
     ] = None,
     state: Annotated[
         Path | None,
@@ -64,40 +71,55 @@ def serve(
     simulation: Simulation,
     debug: Debug = False,
 ) -> None:
-    """Serve a model, or the models in a folder, through OpenAI's and Anthropic's APIs and a web page."""
-    from spanwise.server.main import ServerConfig, serve_folder, serve_model, serve_stage
+    """Serve a model, or several, through OpenAI's and Anthropic's APIs and a web page."""
+    from spanwise.server.main import ServerConfig, serve_catalog, serve_model, serve_stage, serve_when_asked
 
-    if (model is None) == (models_dir is None):
-        raise refusal("usage", "name one model, or a folder of them.", "give either MODEL or --models-dir DIR")
+    catalog_flag, rank = "--models-dir" if models_dir else "--config" if config else None, Rank.from_torchrun()
+    if (model is None) == (catalog_flag is None):
+        raise refusal("usage", "name one model, or several.", "give either MODEL, or --models-dir DIR or --config FILE")
     if max_queue < 1:
         raise refusal("usage", f"--max-queue must be at least 1, not {max_queue}.")
-    if models_dir:
-        _check_for_folder(models_dir, name, options)
+    if idle_unload is not None and not idle_unload > 0:
+        raise refusal("usage", f"--idle-unload must be more than 0 seconds, not {idle_unload:g}.")
+    if catalog_flag:
+        _check_for_catalog(catalog_flag, models_dir, name, options)
     elif state:
-        raise refusal("usage", "--state keeps the launches of --models-dir, and one MODEL has none.")
-    config = replace(batching_config(model or "", options, template, hang_timeout, debug), is_serving=True)
-    rank = Rank.from_torchrun()
-    check_stages(stages, rank, models_dir, options)
+        raise refusal("usage", "--state keeps the launches of --models-dir or --config, and one MODEL has none.")
+    if rank:
+        _check_for_torchrun(rank, stages, catalog_flag or ("--idle-unload" if idle_unload else None))
+    engine = replace(batching_config(model or "", options, template, hang_timeout, stages, debug), is_serving=True)
     simulated = str(simulation) if simulation else None
     origins, hosts = allow_origin or (), allow_host or ()
     server = ServerConfig(
-        host, port, api_key or None, max_queue, fetch_images, simulated, separate_reasoning, origins, hosts
+        host, port, api_key or None, max_queue, fetch_images, simulated, separate_reasoning, origins, hosts, idle_unload
     )
     with simulated_in_children(simulation):
-        if models_dir:
-            serve_folder(server, config, models_dir.expanduser(), (state or models_dir / _STATE).expanduser())
+        if catalog_flag:
+            paths = models_dir, config, state or (models_dir and models_dir / _STATE)
+            serve_catalog(server, engine, *(path and path.expanduser() for path in paths))
+        elif idle_unload:
+            serve_when_asked(server, engine, name or engine.model)
         elif rank is None:
-            serve_model(server, config, name or config.model, stages or 1)
+            serve_model(server, engine, name or engine.model)
         elif rank.number == 0:
-            serve_model(server, as_rank(config, rank), name or config.model, stages=1)  # torchrun starts the others
+            serve_model(server, as_rank(engine, rank), name or engine.model)  # torchrun starts the others
         else:
-            serve_stage(as_rank(config, rank))
+            serve_stage(as_rank(engine, rank))
 
 
-def _check_for_folder(folder: Path, name: str | None, options: LoadOptions) -> None:
-    if not folder.expanduser().is_dir():
+def _check_for_catalog(catalog_flag: str, folder: Path | None, name: str | None, options: LoadOptions) -> None:
+    if folder and not folder.expanduser().is_dir():
         raise refusal("usage", f"--models-dir {folder} is not a folder.")
     declared = {each.flag: getattr(options, each.attribute) for each in LOAD_OPTIONS.values() if each.one_model}
     of_one_model = {"--name": name, **declared, "--revision": options.hub}
     if given := next((flag for flag, value in of_one_model.items() if value), None):
-        raise refusal("usage", f"{given} is for one MODEL, so it can't go with --models-dir.")
+        fix = "set it for that model in a --config file"
+        raise refusal("usage", f"{given} is for one MODEL, so it can't go with {catalog_flag}.", fix)
+
+
+def _check_for_torchrun(rank: Rank, stages: int | None, clash: str | None) -> None:
+    if stages not in (None, rank.count):
+        message = f"torchrun has started {rank.count} ranks, which are the stages, but --stages is {stages}."
+        raise refusal("usage", message, "leave --stages out")
+    if clash:
+        raise refusal("usage", f"a pipeline under torchrun can't be run with {clash}.", "start it with --stages")

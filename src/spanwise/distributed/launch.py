@@ -16,15 +16,15 @@ from spanwise.findings import Finding
 
 def as_rank(config: EngineConfig, rank: Rank) -> EngineConfig:
     rank = replace(rank, secret=rank.secret or shared_secret())
-    return replace(config, rank=rank, worker=f"{__package__}.worker:main")
+    return replace(config, rank=rank, stages=1, worker=f"{__package__}.worker:main")
 
 
 @contextmanager
-def running_engine(config: EngineConfig, stages: int, notify: Callable[[Finding], None]) -> Iterator[EngineClient]:
-    """An engine whose `stages` all run on this machine. The client is rank 0's, which takes the requests."""
+def running_engine(config: EngineConfig, notify: Callable[[Finding], None]) -> Iterator[EngineClient]:
+    """An engine whose stages all run on this machine. The client is rank 0's, which takes the requests."""
     with ExitStack() as stack:
         followers: list[EngineConfig] = []
-        if stages > 1:
+        if (stages := config.stages) > 1:
             store = str(Path(stack.enter_context(TemporaryDirectory(prefix="spanwise-")), "store"))
             secret = new_secret()
             ranks = [Rank(number, stages, number, stages, store, secret=secret) for number in range(stages)]

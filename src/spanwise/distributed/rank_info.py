@@ -14,11 +14,9 @@ from spanwise.engine.ranks import Rank
 from spanwise.findings import Cause, Finding, SpanwiseError, raise_errors, refusal
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu, describe_gpus
-from spanwise.planning.gpu_selection import available, candidates, check_kernels, reserve
-from spanwise.planning.pipeline import CPU
+from spanwise.planning.pipeline import CPU, divide_gpus, limited
 from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.selection import quantization_of
-from spanwise.utils.units import counted
 from spanwise.utils.versions import installed
 
 _MAX_DIFFERENCES = 4
@@ -103,21 +101,8 @@ def _differences(first: dict[str, str], second: dict[str, str]) -> list[str]:
 
 
 def _own_gpus(rank: Rank, options: LoadOptions) -> list[Gpu]:
-    """This rank's GPUs: a machine's are divided among its ranks in order. With none, its host memory is divided."""
-    machine = () if options.device_map else describe_gpus()
-    everything = replace(options, gpus=options.gpus or "all")
-    gpus = next(candidates(machine, everything), [])
-    raise_errors(check_kernels(machine, gpus, everything))
-    if not gpus:
-        memory = psutil.virtual_memory().available // rank.local_count
-        return [_limited(Gpu(CPU, "CPU", AMPERE, memory, memory), options)]
-    if len(gpus) < rank.local_count:
-        message = f"each stage needs a GPU, and {counted(rank.local_count, 'stage')} have {counted(len(gpus), 'GPU')}."
-        raise refusal("gpu-missing", message, "start fewer stages on this machine")
-    start, stop = (len(gpus) * number // rank.local_count for number in (rank.local_number, rank.local_number + 1))
-    return [_limited(gpu, options) for gpu in gpus[start:stop]]
-
-
-def _limited(gpu: Gpu, options: LoadOptions) -> Gpu:
-    """The GPU with no more free memory than `--max-memory` allows, since rank 0 doesn't know that flag's value here."""
-    return replace(gpu, free=min(gpu.free, available(gpu, options) + reserve(gpu)))
+    """With no GPUs, the host's memory is divided among the machine's ranks."""
+    if gpus_by_rank := divide_gpus(() if options.device_map else describe_gpus(), options, rank.local_count):
+        return gpus_by_rank[rank.local_number]
+    memory = psutil.virtual_memory().available // rank.local_count
+    return [limited(Gpu(CPU, "CPU", AMPERE, memory, memory), options)]

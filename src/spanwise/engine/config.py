@@ -1,11 +1,15 @@
 """The settings of one engine. Nothing here imports torch."""
 
 from dataclasses import dataclass
+from math import inf
+from typing import Annotated
 
 from spanwise.config import LoadOptions
 from spanwise.engine.events import FastPaths
 from spanwise.engine.ranks import Rank
 from spanwise.engine.templates import Template
+from spanwise.findings import refusal
+from spanwise.utils.options import Option, options_of
 
 BATCHING_IMAGES = 4  # in one prompt, unless the options say otherwise
 _BATCHING_CONTEXTS = 16
@@ -19,7 +23,12 @@ class EngineConfig:
     needs_template: bool = False  # refuse a model that has no chat template, before loading it
     needs_images: bool = False  # likewise a model that takes no pictures
     kv_cache_contexts: int = 1  # how many sequences of the full context the KV cache should hold, if memory allows
-    hang_timeout: float | None = None  # seconds for one step
+    hang_timeout: Annotated[
+        float | None, Option("Replace a worker whose step takes longer.", metavar="SECONDS", bounds=(2, inf))
+    ] = None
+    stages: Annotated[
+        int, Option("Run the model as a pipeline of N processes, which work at once.", metavar="N", bounds=(1, 64))
+    ] = 1
     reports_fingerprint: bool = False  # the worker identifies the model's files before it loads them
     debug: bool = False
     worker: str = "spanwise.engine.worker:main"  # the function that the worker process runs
@@ -29,6 +38,17 @@ class EngineConfig:
     barred: FastPaths = frozenset()  # the fast paths that are blamed for an earlier worker's crash
     is_serving: bool = False  # requests come at any time, and of any kind
 
+    def __post_init__(self) -> None:
+        clashes = {
+            "--offload": self.options.offload,
+            "a --device-map other than cpu": self.options.device_map not in (None, "cpu"),
+        }
+        if (self.rank or self.stages > 1) and (given := next(filter(clashes.get, clashes), None)):
+            raise refusal("usage", f"a pipeline can't be run with {given}.")
+
     @classmethod
     def for_batching(cls, model: str, options: LoadOptions, template: Template | None) -> "EngineConfig":
         return cls(model, options, template, kv_cache_contexts=max(_BATCHING_CONTEXTS, options.batch))
+
+
+ENGINE_OPTIONS = options_of(EngineConfig)

@@ -1,6 +1,6 @@
 """What the engine sends back. Nothing here imports torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from spanwise.findings import Finding
@@ -124,6 +124,8 @@ class Finished:
     cached_tokens: int = 0
     stop: str | None = None  # the request's stop string that ended it
     reasoning_tokens: int = 0  # of the new ones, if the reasoning was separated
+    prefill_seconds: float = field(default=0, compare=False)  # from its first step to its first token
+    decode_seconds: float = field(default=0, compare=False)  # from its first token to its last
 
     @property
     def finish_reason(self) -> Literal["stop", "length"]:

@@ -62,6 +62,10 @@ BUILT_IN = {
 _FASTCHAT_NAMES = {"vicuna_v1.1": "vicuna", "llama2": "llama-2", "raw": "plain"}
 
 
+def is_built_in(name: str) -> bool:
+    return name.lower() in BUILT_IN | _FASTCHAT_NAMES
+
+
 def find_template(name_or_path: str) -> Template:
     """A built-in template, or one from a Jinja file or from a JSON file with a `chat_template` field."""
     name = name_or_path.lower()

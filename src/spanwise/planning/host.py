@@ -1,6 +1,7 @@
 """Whether the host's memory holds the weights that a plan puts on the CPU."""
 
 from collections.abc import Iterator
+from contextvars import ContextVar
 
 import psutil
 
@@ -8,10 +9,14 @@ from spanwise.config import LoadOptions
 from spanwise.findings import Finding
 from spanwise.utils.units import format_size
 
+# For a plan of what will be free once other models have been unloaded.
+assumed_host_room: ContextVar[int | None] = ContextVar("assumed_host_room", default=None)
+
 
 def host_room(options: LoadOptions) -> int:
     """The bytes that can be had without the process being killed, within `max_memory`."""
-    room = psutil.virtual_memory().available + psutil.swap_memory().free
+    if (room := assumed_host_room.get()) is None:
+        room = psutil.virtual_memory().available + psutil.swap_memory().free
     return room if options.host_limit is None else min(room, options.host_limit)
 
 

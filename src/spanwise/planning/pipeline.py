@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from spanwise.checkpoint.adapters import needs_wrapper, read_adapter_config
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.findings import SpanwiseError, listing, refusal, summary
+from spanwise.config import LoadOptions
+from spanwise.findings import SpanwiseError, listing, raise_errors, refusal, summary
 from spanwise.hardware.gpus import Gpu
+from spanwise.planning.gpu_selection import available, candidates, check_kernels, reserve
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.plan import DeviceMap, Plan
 from spanwise.planning.tracing.split_points import SplitPoints
@@ -15,6 +18,23 @@ from spanwise.utils.units import counted, format_size
 CPU = -1  # the index of the `Gpu` that represents a rank's CPU and host memory
 OTHER_RANK = "meta"  # in a rank's device map, the place of what another rank holds
 GpusByRank = Sequence[Sequence[Gpu]]  # each rank's GPUs, by its own indices
+
+
+def divide_gpus(machine: Sequence[Gpu], options: LoadOptions, ranks: int) -> list[list[Gpu]]:
+    """A machine's GPUs among its ranks, in order. Empty if it has none to use."""
+    everything = replace(options, gpus=options.gpus or "all")
+    gpus = next(candidates(machine, everything), [])
+    raise_errors(check_kernels(machine, gpus, everything))
+    if 0 < len(gpus) < ranks:
+        message = f"each stage needs a GPU, and {counted(ranks, 'stage')} have {counted(len(gpus), 'GPU')}."
+        raise refusal("gpu-missing", message, "start fewer stages on this machine")
+    bounds = pairwise(len(gpus) * number // ranks for number in range(ranks + 1))
+    return [[limited(gpu, options) for gpu in gpus[start:stop]] for start, stop in bounds if gpus]
+
+
+def limited(gpu: Gpu, options: LoadOptions) -> Gpu:
+    """The GPU with no more free memory than `--max-memory` allows, since each rank has its own value of that."""
+    return replace(gpu, free=min(gpu.free, available(gpu, options) + reserve(gpu)))
 
 
 def merge_ranks(gpus_by_rank: GpusByRank) -> list[Gpu]:
@@ -59,6 +79,11 @@ def plan_for_rank(plan: Plan, gpus_by_rank: GpusByRank, rank: int) -> Plan:
     return replace(
         plan, device_map=dict(sorted(places.items(), key=lambda entry: entry[1] == OTHER_RANK)), gpus=allocations
     )
+
+
+def plan_for_machine(plan: Plan, gpus_by_rank: GpusByRank) -> Plan:
+    """The plan of ranks that share a machine, with that machine's GPU indices."""
+    return plan_for_rank(plan, [[gpu for _, gpu in _in_order(gpus_by_rank)]], 0)
 
 
 def describe(plan: Plan, gpus_by_rank: GpusByRank) -> list[str]:

@@ -31,7 +31,8 @@ class Planner:
         self._planned_context = self._sizer.context(self._options)
         self._findings = list(self._sizer.findings)
 
-    def plan(self) -> tuple[Plan, MemoryNeeds]:
+    def plan(self, with_remedies: bool = True) -> tuple[Plan, MemoryNeeds]:
+        """The search for remedies takes most of the time, for a model that doesn't fit."""
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
         longest = self._longest_context(problem, layout)
         if longest and longest > self._planned_context and not self._keeps_split(problem) and problem.gpus:
@@ -42,7 +43,7 @@ class Planner:
         if problem.gpus or self._options.device_map is None:
             self._findings += check_kernels(self._machine, problem.gpus, self._options)
         self._findings += check_layout(self._checkpoint, problem, layout)
-        remedies = self._report_shortfall(problem, layout)
+        remedies = self._report_shortfall(problem, layout, with_remedies)
         dtype = self._sizer.dtype(self._options, problem.gpus)
         attention = choose_attention(self._options.attention, dtype.value, problem.gpus, self._sizer.model)
         self._findings += (*dtype.findings, *attention.findings)
@@ -98,13 +99,13 @@ class Planner:
         problem = self._sizer.problem(self._options, next(candidates(self._machine, self._options)))
         return problem, problem.measure(device_map, self._planned_context)
 
-    def _report_shortfall(self, problem: PlacementProblem, layout: Layout) -> tuple[Remedy, ...]:
+    def _report_shortfall(self, problem: PlacementProblem, layout: Layout, with_remedies: bool) -> tuple[Remedy, ...]:
         """If the GPUs or the host have too little memory, say so, with the changes that would do."""
         of_host = [each for each in self._findings if each.cause == "out-of-memory"]
         if layout.fits and not (of_host and self._options.device_map is None):
             return ()
         as_given = replace(problem, options=self._checkpoint.options)
-        remedies = RemedySearch(self._sizer, as_given, self._machine).remedies()
+        remedies = RemedySearch(self._sizer, as_given, self._machine).remedies() if with_remedies else ()
         if not layout.fits:
             self._findings.append(
                 too_large(problem, layout, self._planned_context, self._sizer.images(self._options), remedies)

@@ -79,13 +79,7 @@ class CompletionRequest(SamplingFields):
     def sampling_params(self, defaults: SamplingParams) -> list[SamplingParams]:
         """The settings of each of the `n` choices, which differ in their seeds."""
         check_count("logit_bias entries in all its answers", len(self.logit_bias or ()) * self.choices)
-        given = {name: getattr(self, name) for name in _FIELDS} | self._renamed_settings()
-        given = {name: value for name, value in given.items() if value is not None}
-        if given.get("top_k") == -1:  # how vLLM's clients say that there is no limit
-            given["top_k"] = 0
-        if "stop" in given:
-            given["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
-        first = replace(defaults, **given)
+        first = defaults.updated(**{name: getattr(self, name) for name in _FIELDS} | self._renamed_settings())
         seeds = [None if first.seed is None else (first.seed + choice) % 2**63 for choice in range(self.n or 1)]
         return [replace(first, seed=seed) for seed in seeds]
 

@@ -87,10 +87,18 @@ class Loader:
     needs: MemoryNeeds
 
     @classmethod
-    def prepare(cls, name_or_path: str | os.PathLike[str], options: LoadOptions, model_class: Any = None) -> "Loader":
-        """Read a checkpoint's config and headers, and plan it for this machine."""
+    def prepare(
+        cls,
+        name_or_path: str | os.PathLike[str],
+        options: LoadOptions,
+        model_class: Any = None,
+        gpus: Sequence[Gpu] | None = None,
+        with_remedies: bool = True,
+    ) -> "Loader":
+        """Read a checkpoint's config and headers, and plan it for these GPUs, or else for this machine's."""
         with _advising_built_in(name_or_path, options), _inspecting(options, model_class):
-            return cls.for_gpus(read_checkpoint(name_or_path, options, model_class), describe_gpus())
+            checkpoint = read_checkpoint(name_or_path, options, model_class)
+            return cls.for_gpus(checkpoint, describe_gpus() if gpus is None else gpus, with_remedies)
 
     @staticmethod
     def read(name_or_path: str, options: LoadOptions) -> Checkpoint:
@@ -99,9 +107,9 @@ class Loader:
             return read_checkpoint(name_or_path, options)
 
     @classmethod
-    def for_gpus(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> "Loader":
+    def for_gpus(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], with_remedies: bool = True) -> "Loader":
         with _inspecting(checkpoint.options):
-            return cls(checkpoint, *Planner(checkpoint, gpus).plan())
+            return cls(checkpoint, *Planner(checkpoint, gpus).plan(with_remedies))
 
     @classmethod
     def for_plan(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], plan: Plan) -> "Loader":

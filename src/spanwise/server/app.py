@@ -1,9 +1,12 @@
 """Builds the FastAPI application, and runs it until the server is told to stop."""
 
+import asyncio
 import ipaddress
 import signal
 import socket
 import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import uvicorn
 from fastapi import FastAPI
@@ -24,7 +27,9 @@ from spanwise.server import (
 from spanwise.server.app_state import AppState
 from spanwise.server.auth import AuthMiddleware
 from spanwise.server.errors import handle_errors
+from spanwise.server.exchange import ExchangeMiddleware
 from spanwise.server.origins import opened_to
+from spanwise.server.request_log import log
 
 DRAIN_SECONDS = 120
 
@@ -44,12 +49,20 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def application(state: AppState) -> ASGIApp:
-    app = FastAPI(openapi_url=None)
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        tasks = [asyncio.create_task(chore()) for chore in state.chores]
+        yield
+        for task in tasks:
+            task.cancel()
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.state.spanwise = state
     for routes in (completions, tokenizing, pooling, model_cards, monitoring, launches, diagnostics, markdown, pages):
         app.include_router(routes.router)
     handle_errors(app)
-    return opened_to(state.allowed_origins, AuthMiddleware(app, state.api_key, state.allowed_hosts))
+    guarded = AuthMiddleware(app, state.api_key, state.allowed_hosts)
+    return ExchangeMiddleware(opened_to(state.allowed_origins, guarded), log)
 
 
 def run(state: AppState) -> None:

@@ -10,12 +10,14 @@ from fastapi.concurrency import run_in_threadpool
 from spanwise.engine.request import Request as EngineRequest
 from spanwise.protocol.anthropic import MessagesRequest
 from spanwise.protocol.formatters.base import Formatter, Json
-from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest, CompletionRequest, TextCompletionRequest
+from spanwise.protocol.requests import ChatCompletionRequest, CompletionRequest, TextCompletionRequest
 from spanwise.protocol.responses import ResponsesRequest
 from spanwise.protocol.translation import TranslatedRequest
 from spanwise.server.app_state import AppState, State
 from spanwise.server.bodies import body_from
+from spanwise.server.exchange import Exchange, unless_abandoned
 from spanwise.server.pictures import picture_at
+from spanwise.server.request_stream import RequestStream
 from spanwise.server.responses import ResponseWriter
 from spanwise.server.served_model import ServedModel
 
@@ -64,18 +66,24 @@ async def messages(body: Messages, request: Request, state: State) -> Response:
     return await _complete(*body, request, state)
 
 
-async def engine_requests(body: CompletionRequest, state: AppState) -> tuple[ServedModel, list[EngineRequest]]:
-    served_model = state.registry.find(body.model)
-    model = served_model.require_type("LLM")
+async def engine_requests(
+    body: CompletionRequest, state: AppState, exchange: Exchange
+) -> tuple[ServedModel, list[EngineRequest]]:
+    served_model = await state.lease(body.model, "LLM", exchange)
     served_model.require_queue_space(body.choices)
-    load_image = partial(picture_at, may_fetch=state.fetches_images)
-    return served_model, await run_in_threadpool(body.engine_requests, model, API_DEFAULTS, load_image)
+    model, load_image = served_model.require_loaded(), partial(picture_at, may_fetch=state.fetches_images)
+    return served_model, await run_in_threadpool(body.engine_requests, model, served_model.sampling, load_image)
 
 
 async def _complete(
     body: CompletionRequest, formatter_for: Callable[[str], Formatter], request: Request, state: AppState
 ) -> Response:
-    served_model, requests = await engine_requests(body, state)
-    formatter = formatter_for(body.model or served_model.name)
-    writer = ResponseWriter(await served_model.submit(requests, bool(body.stream)), formatter, request)
-    return await writer.send(bool(body.stream))
+    exchange, name = Exchange.of(request.scope), await state.name_of(body.model)
+    exchange.choices_per_prompt = body.n or 1
+
+    async def submit() -> RequestStream:
+        served_model, requests = await engine_requests(body, state, exchange)
+        return await served_model.submit(requests, bool(body.stream), exchange)
+
+    writer = ResponseWriter(submit, formatter_for(body.model or name), request)
+    return await (writer.stream() if body.stream else unless_abandoned(request, writer.whole()))

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.body import UnsupportedParameter
 from spanwise.server.bodies import InvalidBody
+from spanwise.server.exchange import Exchange
 
 _STATUSES = {
     **dict.fromkeys(("usage", "context-overflow", "image", "chat-template", "token-range"), 400),
@@ -26,6 +27,15 @@ _ANTHROPIC_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
+
+
+class LaunchRefused(SpanwiseError):
+    """Its status is 422 if the model is what can't run, so that a client doesn't try again."""
+
+    @property
+    def status(self) -> int | None:
+        is_servers = self.findings[0].cause in ("usage", "model-missing", "worker-died", "unexpected")
+        return None if is_servers else 422
 
 
 def status_of(findings: Sequence[Finding]) -> int:
@@ -66,17 +76,25 @@ class AsciiJson(JSONResponse):
 
 
 def handle_errors(app: FastAPI) -> None:
+    def respond(request: Request, error: SpanwiseError, status: int | None = None, **fields: Any) -> JSONResponse:
+        Exchange.of(request.scope).failure = error.findings[0].cause
+        return error_response(error.findings, status, request.url.path, **fields)
+
     @app.exception_handler(SpanwiseError)
     async def refused(request: Request, error: SpanwiseError) -> JSONResponse:
-        return error_response(error.findings, path=request.url.path)
+        return respond(request, error)
+
+    @app.exception_handler(LaunchRefused)
+    async def not_launched(request: Request, error: LaunchRefused) -> JSONResponse:
+        return respond(request, error, error.status)
 
     @app.exception_handler(UnsupportedParameter)
     async def unsupported(request: Request, error: UnsupportedParameter) -> JSONResponse:
-        return error_response(error.findings, path=request.url.path, param=error.name, code="unsupported_parameter")
+        return respond(request, error, param=error.name, code="unsupported_parameter")
 
     @app.exception_handler(InvalidBody)
     async def invalid(request: Request, error: InvalidBody) -> JSONResponse:
-        return error_response(error.findings, path=request.url.path, param=error.field)
+        return respond(request, error, param=error.field)
 
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> JSONResponse:

@@ -3,15 +3,16 @@
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter
+from fastapi.concurrency import run_in_threadpool
 
 from spanwise.findings import SpanwiseError, by_severity, refusal
 from spanwise.server.app_state import AppState, State
 from spanwise.server.bodies import body_from
-from spanwise.server.errors import AsciiJson, error_response
-from spanwise.server.launching.folders import Folder
+from spanwise.server.errors import AsciiJson, LaunchRefused
+from spanwise.server.launching.catalog import Listing
 from spanwise.server.launching.launcher import Launch, Launcher
-from spanwise.server.launching.settings import LaunchSettings
+from spanwise.server.launching.settings import LaunchSettings, default_settings
 from spanwise.server.names import uid_of
 from spanwise.server.served_model import ServedModel
 
@@ -24,58 +25,57 @@ def models(state: State) -> dict[str, Any]:
     if state.launcher is None:
         listed = [{"uid": uid_of(each.name), "name": each.name} | _running(each) for each in state.registry]
         return {"can_launch": False, "models": listed}
-    folders, launches = state.launcher.folders(), dict(state.launcher.launches)
-    listed = [_entry(state.launcher, uid, folders.get(uid), launches.get(uid)) for uid in folders | launches]
-    return {"can_launch": True, "models": listed, "defaults": state.launcher.default_settings}
+    listings, launches = state.launcher.catalog.listings(), dict(state.launcher.launches)
+    listed = [_entry(state.launcher, uid, listings.get(uid), launches.get(uid)) for uid in listings | launches]
+    return {"can_launch": True, "models": listed, "defaults": default_settings(state.launcher.catalog.defaults)}
 
 
-@router.post("/{uid}/plan", response_model=None)
-def plan(uid: str, settings: Chosen, state: State) -> dict[str, Any] | Response:
+@router.post("/{uid}/plan")
+def plan(uid: str, settings: Chosen, state: State) -> dict[str, Any]:
     launcher = _launcher(state)
     try:
         return launcher.plan(uid, settings) | {"simulated": state.simulated is not None}
     except SpanwiseError as error:
-        return _refused(error)
+        raise LaunchRefused(*error.findings) from None
 
 
-@router.post("/{uid}/launch", status_code=202, response_model=None)
-def launch(uid: str, settings: Chosen, state: State) -> dict[str, Any] | Response:
+@router.post("/{uid}/launch", status_code=202)
+async def launch(uid: str, settings: Chosen, state: State) -> dict[str, Any]:
     launcher = _launcher(state)
-    try:
-        launcher.launch(uid, settings)
-    except SpanwiseError as error:
-        return _refused(error)
-    return _entry(launcher, uid, launcher.folders().get(uid), launcher.launches.get(uid))
+    assert state.on_demand
+    await state.on_demand.launch(uid, settings)
+    return await run_in_threadpool(_entry_now, launcher, uid)
 
 
 @router.post("/{uid}/stop")
 def stop(uid: str, state: State) -> dict[str, Any]:
     launcher = _launcher(state)
     launcher.stop(uid)
-    return _entry(launcher, uid, launcher.folders().get(uid), None)
+    return _entry_now(launcher, uid)
 
 
 def _launcher(state: AppState) -> Launcher:
     if state.launcher is None:
-        raise refusal("usage", "this server runs one model.", "start it with --models-dir DIR to launch others")
+        fix = "start it with --models-dir DIR or --config FILE to launch others"
+        raise refusal("usage", "this server runs one model.", fix)
     return state.launcher
 
 
-def _refused(error: SpanwiseError) -> Response:
-    """The response to a refusal: 422 if the model is what can't run, and otherwise the cause's usual status."""
-    is_servers = error.findings[0].cause in ("usage", "model-missing", "worker-died", "unexpected")
-    return error_response(error.findings, None if is_servers else 422)
+def _entry_now(launcher: Launcher, uid: str) -> dict[str, Any]:
+    return _entry(launcher, uid, launcher.catalog.listings().get(uid), launcher.launches.get(uid))
 
 
-def _entry(launcher: Launcher, uid: str, folder: Folder | None, launch: Launch | None) -> dict[str, Any]:
+def _entry(launcher: Launcher, uid: str, listing: Listing | None, launch: Launch | None) -> dict[str, Any]:
     entry: dict[str, Any] = {"uid": uid, "name": uid, "status": "stopped", "findings": []}
-    if folder:
+    if listing:
+        entry |= {"name": listing.names[0], "aliases": listing.names[1:], "defaults": default_settings(listing.config)}
+    if listing and (folder := listing.folder):
         entry |= {"name": folder.name, "size": folder.size, "model_type": folder.model_type, "vision": folder.vision}
-        entry |= {"task": folder.task, "changed": folder.changed, "findings": [*map(asdict, folder.findings)]}
+        entry |= {"task": listing.task, "changed": folder.changed, "findings": [*map(asdict, folder.findings)]}
         entry["damage"] = launcher.damage.of(folder)
     if launch:
         failure = {"status": "failed", "findings": [*map(asdict, launch.refused)]}
-        entry |= {"settings": launch.settings.chosen, "plan": launch.plan}
+        entry |= {"settings": launch.settings.chosen, "plan": launch.plan, "on_demand": launch.on_demand}
         entry |= _running(launch.served_model) if launch.served_model else failure
     return entry
 

@@ -1,11 +1,13 @@
-"""The ways in which the server runs: one model, a later stage of a pipeline, or a folder of models."""
+"""The ways in which the server runs: one model, a later stage of a pipeline, or a catalog of models."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from spanwise.config import LoadOptions
 from spanwise.distributed.launch import running_engine
 from spanwise.engine.client import EngineClient
 from spanwise.engine.config import EngineConfig
@@ -13,7 +15,11 @@ from spanwise.findings import SpanwiseError
 from spanwise.server.announcements import announce
 from spanwise.server.app import listen, run
 from spanwise.server.app_state import AppState
+from spanwise.server.exchange import Exchange
+from spanwise.server.launching.catalog import Catalog, Listing
+from spanwise.server.launching.config_file import read_config
 from spanwise.server.launching.launcher import Launcher
+from spanwise.server.launching.on_demand import OnDemand
 from spanwise.server.launching.state import StateFile
 from spanwise.server.names import aliases_of
 from spanwise.server.origins import as_host, as_origin
@@ -34,17 +40,38 @@ class ServerConfig:
     separate_reasoning: bool
     allow_origins: Sequence[str]
     allow_hosts: Sequence[str]
+    idle_unload: float | None  # seconds
 
 
-def serve_model(server: ServerConfig, config: EngineConfig, name: str, stages: int) -> None:
-    """Serve one model, in this many stages on this machine, until the server is told to stop or the load fails."""
-    with _listening(server, config.debug) as state, running_engine(config, stages, show) as engine:
-        model = ServedModel(engine, aliases_of(name), server.max_queue)
+def serve_model(server: ServerConfig, config: EngineConfig, name: str) -> None:
+    """Serve one model, until the server is told to stop or the load fails."""
+    with _listening(server, config.debug) as state:
+        model = _start(config, Listing(aliases_of(name), config), server.max_queue)
         state.registry.add(model)
         announce(model, on_failure=lambda error: state.closing.set())
         run(state)
-    if engine.failure:
-        raise SpanwiseError(*engine.failure.findings)
+    if model.engine.failure:
+        raise SpanwiseError(*model.engine.failure.findings)
+
+
+def serve_when_asked(server: ServerConfig, config: EngineConfig, name: str) -> None:
+    """Serve one model that is unloaded when idle. It is loaded at the start, so that a refusal ends the server."""
+    listing = Listing(aliases_of(name), config, is_alone=True)
+    failures: list[SpanwiseError] = []
+
+    async def load() -> None:
+        try:
+            with closing(Exchange()) as exchange:
+                await state.lease(name, None, exchange)
+        except SpanwiseError as error:
+            failures.append(error)
+            state.closing.set()
+
+    with _launching(server, Catalog(config, None, [listing]), config.options, None) as state:
+        state.chores.append(load)
+        run(state)
+    if failures:
+        raise SpanwiseError(failures[0].findings[0])
 
 
 def serve_stage(config: EngineConfig) -> NoReturn:
@@ -56,28 +83,50 @@ def serve_stage(config: EngineConfig) -> NoReturn:
     raise SpanwiseError(*engine.failure.findings if engine.failure else ())
 
 
-def serve_folder(server: ServerConfig, defaults: EngineConfig, folder: Path, state_file: Path) -> None:
-    """Serve whichever models under `folder` clients launch, starting with those that the state file lists."""
+def serve_catalog(
+    server: ServerConfig, flags: EngineConfig, folder: Path | None, config_file: Path | None, state_file: Path | None
+) -> None:
+    """Serve the models of a folder and of a config file. `flags` are their defaults, and bound their memory."""
+    options = replace(flags.options, gpus="all" if flags.options.gpus == "all" else None, max_memory=None)
+    defaults = replace(flags, options=options)
+    catalog = Catalog(defaults, folder, read_config(config_file, defaults) if config_file else ())
+    with _launching(server, catalog, flags.options, state_file) as state:
+        run(state)
 
-    def start(config: EngineConfig, names: Sequence[str]) -> ServedModel:
+
+@contextmanager
+def _launching(
+    server: ServerConfig, catalog: Catalog, limits: LoadOptions, state_file: Path | None
+) -> Iterator[AppState]:
+    def start(config: EngineConfig, listing: Listing) -> ServedModel:
         def report(error: SpanwiseError) -> None:
-            if not model.engine.closed:
+            if error.findings and error.findings[0].cause != "model-stopped":
                 tell(f"{model.name} didn't load:")
                 show(*error.findings)
 
-        model = ServedModel(EngineClient(config, show), names, server.max_queue)
-        announce(model, on_failure=report)
+        announce(model := _start(config, listing, server.max_queue), on_failure=report)
         return model
 
-    with _listening(server, defaults.debug) as state, closing(StateFile(state_file)) as saved:
-        state.launcher = Launcher(folder, saved, defaults, state.registry, state.planner, start)
+    with (
+        _listening(server, catalog.defaults.debug) as state,
+        closing(StateFile(state_file)) if state_file else nullcontext() as saved,
+    ):
+        state.launcher = Launcher(catalog, limits, saved, state.registry, state.planner, start)
+        state.on_demand = OnDemand(state.launcher, server.max_queue, tell)
+        if server.idle_unload:
+            state.chores.append(partial(state.on_demand.unload_idle_models, server.idle_unload))
         state.launcher.restore()
         for uid, launch in state.launcher.launches.items():
             if launch.refused:
-                tell(f"{uid} can't be launched again:")
+                tell(f"{uid} can't be launched{'' if launch.is_configured else ' again'}:")
                 show(*launch.refused)
-        with closing(state.launcher):
-            run(state)
+        yield state
+
+
+def _start(config: EngineConfig, listing: Listing, max_queue: int) -> ServedModel:
+    stages = ExitStack()
+    engine = stages.enter_context(running_engine(config, show))
+    return ServedModel(engine, listing.names, max_queue, listing.sampling, stages)
 
 
 @contextmanager

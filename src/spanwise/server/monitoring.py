@@ -12,7 +12,7 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(state: State) -> Response:
-    """With --models-dir the server is healthy whatever becomes of one model."""
+    """With a catalog of models, the server is healthy whatever becomes of one model."""
     status = "ready" if state.launcher else state.registry.find(None).status
     return JSONResponse({"status": status}, 200 if status == "ready" else 503)
 

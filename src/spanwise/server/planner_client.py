@@ -3,11 +3,12 @@ code.
 """
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
-from spanwise.config import LoadOptions
-from spanwise.engine.templates import Template
+from spanwise.engine.config import EngineConfig
 from spanwise.findings import SpanwiseError, refusal
+from spanwise.planning.plan import Place
 from spanwise.utils.subprocesses import ChildProcess
 
 TIMEOUT = 180.0  # seconds for one answer
@@ -22,8 +23,9 @@ class PlannerClient:
     def gpus(self) -> list[dict[str, Any]]:
         return self._ask("gpus")
 
-    def plan(self, model: str, options: LoadOptions, template: Template | None) -> dict[str, Any]:
-        return self._ask("plan", model, options, template)
+    def plan(self, config: EngineConfig, room: Mapping[Place, int], with_remedies: bool) -> dict[str, Any]:
+        """`room` has the bytes that the plan may use on the host and on each GPU, whatever is free there now."""
+        return self._ask("plan", config, room, with_remedies)
 
     def close(self) -> None:
         child, self._child = self._child, None

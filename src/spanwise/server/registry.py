@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from spanwise.engine.events import Failed
-from spanwise.findings import Finding, listing, refusal
+from spanwise.findings import Finding, refusal
 from spanwise.server.served_model import ServedModel
 
 
@@ -20,21 +20,15 @@ class ModelRegistry:
 
     def remove(self, served_model: ServedModel) -> None:
         self._models = tuple(each for each in self._models if each is not served_model)
-        served_model.engine.close(Failed((Finding("model-stopped", f"{served_model.name} was stopped."),)))
+        served_model.close(Failed((Finding("model-stopped", f"{served_model.name} was stopped."),)))
 
     def find(self, name: str | None) -> ServedModel:
-        """The model that has this name or alias. With no name, the only one that is running."""
-        running = [each for each in self if each.status != "failed"] or list(self)
-        named = [each for each in self if each.name == name] or [each for each in self if name in each.names]
-        found = named if name else running
-        if len(found) == 1:
-            return found[0]
-        choices = listing((repr(each.name) for each in found or running), 8)
-        if found:
-            raise refusal("usage", "the request could mean more than one model.", f"ask for one of {choices}")
-        message = f"there is no model {name!r} here." if name else "no model is running."
-        raise refusal("model-missing", message, f"ask for {choices}" if choices else "launch one on the page at /")
+        """On a server of one model: that model, if the request gives one of its names or none."""
+        [served_model] = self
+        if name and name not in served_model.names:
+            raise refusal("model-missing", f"there is no model {name[:200]!r} here.", f"ask for {served_model.name!r}")
+        return served_model
 
     def close(self) -> None:
         for served_model in self:
-            served_model.engine.close()
+            served_model.close()

@@ -9,14 +9,15 @@ from spanwise.engine.client import EngineClient
 from spanwise.engine.events import Event, Failed, Finished, TokenDelta
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import SpanwiseError
+from spanwise.server.exchange import Exchange
 from spanwise.server.metrics import Metrics
 
 
 class RequestStream:
     """The events of all the choices of one HTTP request, from submission until they end or `close` cancels them."""
 
-    def __init__(self, metrics: Metrics, streams: bool) -> None:
-        self._metrics, self._loop = metrics, asyncio.get_running_loop()
+    def __init__(self, metrics: Metrics, streams: bool, exchange: Exchange) -> None:
+        self._metrics, self._exchange, self._loop = metrics, exchange, asyncio.get_running_loop()
         self._events: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
         self._streams = streams
         self._held: list[tuple[int, Event]] = []
@@ -30,7 +31,7 @@ class RequestStream:
         self.choices += 1
         self.unfinished += 1
 
-    async def next(self, timeout: float) -> tuple[int, Event] | None:
+    async def next(self, timeout: float | None = None) -> tuple[int, Event] | None:
         """A choice's index and its event, or None after `timeout`. Raises when a choice fails."""
         try:
             waiting = self._events.empty()
@@ -40,6 +41,7 @@ class RequestStream:
         if isinstance(event, Finished):
             self.unfinished -= 1
             self._metrics.count(event)
+            self._exchange.answers[index] = event
         elif isinstance(event, Failed):
             self.close("failed")
             raise SpanwiseError(*event.findings)
@@ -54,7 +56,8 @@ class RequestStream:
     def _put(self, index: int, event: Event) -> None:
         """Called in the client's thread. Unless the response is streamed, text waits here and doesn't wake the loop."""
         if isinstance(event, TokenDelta) and self._submitted_at is not None:
-            self._metrics.first_token.observe(time.monotonic() - self._submitted_at)
+            self._exchange.first_token = time.monotonic()
+            self._metrics.first_token.observe(self._exchange.first_token - self._submitted_at)
             self._submitted_at = None
         self._held.append((index, event))
         if self._streams or not isinstance(event, TokenDelta):

@@ -1,94 +1,91 @@
 """Turns a request's events into one JSON response or a stream of server-sent events."""
 
+import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from spanwise.engine.events import Accepted, Finished, TokenDelta
 from spanwise.findings import Finding, SpanwiseError
-from spanwise.protocol.formatters.base import Formatter, Json
+from spanwise.protocol.formatters.base import COMMENT, Formatter, Json
 from spanwise.server.errors import AsciiJson, error_body
+from spanwise.server.exchange import Exchange
 from spanwise.server.request_stream import RequestStream
 
 KEEP_ALIVE = 5.0  # seconds
-_POLL = 0.5  # seconds between checks for a client that has disconnected
+_POLL = 0.5  # seconds between looks at the clock, for a keep-alive
+_UNBUFFERED = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 class ResponseWriter:
-    def __init__(self, stream: RequestStream, formatter: Formatter, request: Request) -> None:
-        self._stream, self._formatter, self._request = stream, formatter, request
+    def __init__(self, submit: Callable[[], Awaitable[RequestStream]], formatter: Formatter, request: Request) -> None:
+        """`submit` may have to wait for the model to load."""
+        self._submit, self._formatter = submit, formatter
+        self._path, self._exchange = request.url.path, Exchange.of(request.scope)
 
-    async def send(self, streams: bool) -> Response:
-        try:
-            return await (self._start_stream() if streams else self._collect())
-        except BaseException:
-            self._stream.close()
-            raise
-
-    async def _collect(self) -> Response:
-        deltas: list[list[TokenDelta]] = [[] for _ in range(self._stream.choices)]
+    async def whole(self) -> Response:
+        stream = await self._submit()
+        deltas: list[list[TokenDelta]] = [[] for _ in range(stream.choices)]
         finished: dict[int, Finished] = {}
-        checked = time.monotonic()
-        while self._stream.unfinished:
-            match await self._stream.next(_POLL):
+        while stream.unfinished:
+            match await stream.next():
                 case index, TokenDelta() as delta:
                     deltas[index].append(delta)
                 case index, Finished() as ending:
                     finished[index] = ending
                 case _, Finding() as note:
                     self._formatter.note(note)
-            if time.monotonic() - checked >= _POLL:
-                checked = time.monotonic()
-                if await self._request.is_disconnected():
-                    self._stream.close()
-                    return Response(status_code=499)
         return await run_in_threadpool(lambda: AsciiJson(self._formatter.whole(deltas, finished)))
 
-    async def _start_stream(self) -> Response:
-        """Send the status only once the engine has accepted the prompt, so that a bad one gets a plain 400."""
-        while (item := await self._stream.next(KEEP_ALIVE)) and not isinstance(item[1], Accepted):
-            pass
-        prompt_tokens = item[1].prompt_tokens if item and isinstance(item[1], Accepted) else 0
-        return _EventStream(self._lines(prompt_tokens), self._stream)
+    async def stream(self) -> Response:
+        """The status waits a little for the engine to accept the prompt, so that a bad one gets a plain 400."""
+        accepted = self._exchange.start(self._until_accepted())
+        await asyncio.wait([accepted], timeout=KEEP_ALIVE)
+        if accepted.done():
+            accepted.result()
+        return StreamingResponse(self._lines(accepted), media_type="text/event-stream", headers=_UNBUFFERED)
 
-    async def _lines(self, prompt_tokens: int) -> AsyncIterator[str]:
-        formatter, last_sent = self._formatter, time.monotonic()
-        yield self._text_of(formatter.opening(self._stream.choices, prompt_tokens))
+    async def _until_accepted(self) -> tuple[RequestStream, int]:
+        """The stream, and the tokens of its first prompt."""
+        stream = await self._submit()
+        while True:
+            match await stream.next():
+                case _, Accepted(prompt_tokens):
+                    return stream, prompt_tokens
+
+    async def _lines(self, accepted: "asyncio.Task[tuple[RequestStream, int]]") -> AsyncIterator[str]:
+        formatter, self._exchange.is_abandoned = self._formatter, True  # were it to end here
+        while not accepted.done():
+            yield COMMENT
+            await asyncio.wait([accepted], timeout=KEEP_ALIVE)
         try:
-            while self._stream.unfinished:
-                match await self._stream.next(_POLL):
-                    case index, TokenDelta() | Finished() as event:
-                        text = self._text_of(formatter.events(index, event))
-                    case _, Finding() as note:
-                        text = self._text_of(formatter.note(note))
-                    case _:
-                        text = ""
-                if text or time.monotonic() - last_sent >= KEEP_ALIVE:
-                    yield text or ": keep-alive\n\n"
-                    last_sent = time.monotonic()
+            stream, prompt_tokens = accepted.result()
+            yield self._text_of(formatter.opening(stream.choices, prompt_tokens))
+            async for text in self._answer(stream):
+                yield text
         except SpanwiseError as error:
-            yield self._text_of(formatter.failure(error_body(error.findings, self._request.url.path)))
+            self._exchange.failure = error.findings[0].cause
+            self._exchange.is_abandoned = False
+            yield self._text_of(formatter.failure(error_body(error.findings, self._path)))
         yield formatter.last_line()
+
+    async def _answer(self, stream: RequestStream) -> AsyncIterator[str]:
+        formatter, last_sent = self._formatter, time.monotonic()
+        while stream.unfinished:
+            match await stream.next(_POLL):
+                case index, TokenDelta() | Finished() as event:
+                    text = self._text_of(formatter.events(index, event))
+                case _, Finding() as note:
+                    text = self._text_of(formatter.note(note))
+                case _:
+                    text = ""
+            self._exchange.is_abandoned = stream.unfinished > 0
+            if text or time.monotonic() - last_sent >= KEEP_ALIVE:
+                yield text or formatter.keep_alive()
+                last_sent = time.monotonic()
 
     def _text_of(self, events: Iterable[Json]) -> str:
         return "".join(map(self._formatter.line, events))
-
-
-class _EventStream(StreamingResponse):
-    """Cancels the request's choices when the response ends, as it does when the client disconnects."""
-
-    def __init__(self, lines: AsyncIterator[str], stream: RequestStream) -> None:
-        super().__init__(
-            lines, media_type="text/event-stream", headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        )
-        self._stream = stream
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._stream.close()

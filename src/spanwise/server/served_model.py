@@ -3,16 +3,21 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import Literal
 
+from spanwise.config import SamplingParams
 from spanwise.engine.client import EngineClient
-from spanwise.engine.events import ModelInfo
+from spanwise.engine.events import Failed, ModelInfo
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError, refusal
+from spanwise.protocol.requests import API_DEFAULTS
+from spanwise.server.exchange import Exchange
 from spanwise.server.metrics import Metrics
 from spanwise.server.request_stream import RequestStream
 
+MODEL_TYPES = {"generate": "LLM", "embed": "embedding", "rerank": "rerank"}  # by task
 _ROUTES = {"LLM": "/v1/chat/completions", "embedding": "/v1/embeddings", "rerank": "/v1/rerank"}
 
 
@@ -21,6 +26,8 @@ class ServedModel:
     engine: EngineClient
     names: Sequence[str]  # /v1/models lists the first; the others are aliases
     max_waiting: int
+    sampling: SamplingParams = API_DEFAULTS  # for what a request leaves out
+    stages: ExitStack = field(default_factory=ExitStack)  # ends the later stages of its pipeline
     metrics: Metrics = field(init=False)
     created: int = field(default_factory=lambda: int(time.time()))
     _submitting: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
@@ -57,10 +64,7 @@ class ServedModel:
     def require_type(self, model_type: str) -> ModelInfo:
         """Like `require_loaded`, for a route that takes only one type of model."""
         if (model := self.require_loaded()).model_type != model_type:
-            fix = f"use {_ROUTES[model.model_type]}"
-            if (model.model_type, model_type) == ("LLM", "embedding"):
-                fix += "; or, if its folder has a modules.json, serve it with --task embed"
-            raise refusal("usage", f"{self.name} is of the type {model.model_type}, not {model_type}.", fix)
+            raise wrong_type(self.name, model.model_type, model_type)
         return model
 
     def require_queue_space(self, answers: int) -> None:
@@ -70,12 +74,24 @@ class ServedModel:
         if self.engine.request_counts()[1] + answers > self.max_waiting:
             raise refusal("overloaded", f"the queue is full: it holds {self.max_waiting} answers.", "try again soon")
 
-    async def submit(self, requests: Sequence[AnyRequest], streams: bool) -> RequestStream:
+    async def submit(self, requests: Sequence[AnyRequest], streams: bool, exchange: Exchange) -> RequestStream:
         """Send the engine one request for each choice of an HTTP request, in a row, so that they share their prompt."""
         async with self._submitting:
             self.require_queue_space(len(requests))
-            stream = RequestStream(self.metrics, streams)
+            stream = exchange.held.enter_context(closing(RequestStream(self.metrics, streams, exchange)))
             for request in requests:
                 stream.submit(self.engine, request)
                 await asyncio.sleep(0)  # each is copied to the worker, and may be large
         return stream
+
+    def close(self, error: Failed | None = None) -> None:
+        """Open requests fail with `error`, if it is given."""
+        self.engine.close(error)
+        self.stages.close()
+
+
+def wrong_type(name: str, has: str, wanted: str) -> SpanwiseError:
+    fix = f"use {_ROUTES[has]}"
+    if (has, wanted) == ("LLM", "embedding"):
+        fix += "; or, if its folder has a modules.json, serve it with --task embed"
+    return refusal("usage", f"{name} is of the type {has}, not {wanted}.", fix)

@@ -10,6 +10,7 @@ from spanwise.engine.events import Finished, TokenDelta
 from spanwise.findings import Finding
 
 Json = dict[str, Any]
+COMMENT = ": keep-alive\n\n"  # which every reader of server-sent events passes over
 
 
 class Formatter(ABC):
@@ -32,6 +33,10 @@ class Formatter(ABC):
     def note(self, finding: Finding) -> Iterable[Json]:
         """Take a note on the prompt, before the answer. Returns its events, if the format has a place for it."""
         return ()
+
+    def keep_alive(self) -> str:
+        """What an open stream gets when there has been nothing to send for a while."""
+        return COMMENT
 
     def line(self, event: Json) -> str:
         return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"

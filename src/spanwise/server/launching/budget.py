@@ -1,80 +1,61 @@
-"""Keeps account of the GPU memory that each launched model has claimed.
+"""Keeps account of the memory that each loaded model has claimed, on the GPUs and on the host.
 
 The driver's count of free memory isn't enough: a model that is loading, or idle, hasn't yet taken all that it will. So
 each launch claims what its plan needs, and may not exceed that.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from spanwise.config import LoadOptions
-from spanwise.findings import listing, refusal
-from spanwise.server.launching.state import Place
+from spanwise.planning.host import host_room
+from spanwise.planning.plan import Place
 
 Json = dict[str, Any]
+Bytes = dict[Place, int]
+HOST = "cpu"
 
 
 class MemoryBudget:
     def __init__(self, operator: LoadOptions) -> None:
         self._limits = operator
-        self._idle: dict[int, int] = {}  # what a GPU had free when it last had no claims
-        self.claims: dict[str, Mapping[int, int]] = {}  # by uid, then by GPU
+        self._idle: Bytes = {}  # what each place had free when it last had no claims
+        self.claims: dict[str, Mapping[Place, int]] = {}  # by uid
 
     def accounts(self, gpus: Sequence[Json]) -> list[Json]:
         """The GPUs that the operator allows, each with its `claims`, and what a new launch has `available` there."""
-        rows = []
+        room = self.room(gpus)
+        allowed = {gpu["index"]: gpu for gpu in gpus if gpu["index"] in room}
+        return [{**gpu, "claims": self._claims_on(index), "available": room[index]} for index, gpu in allowed.items()]
+
+    def room(self, gpus: Sequence[Json], without: Collection[str] = ()) -> Bytes:
+        """What a plan may use on the host and on each GPU that the operator allows, were these models unloaded."""
+        room: Bytes = {HOST: self._room_on(HOST, host_room(LoadOptions()), self._limits.host_limit, without)}
         for gpu in gpus:
             index, limit = gpu["index"], self._limits.memory_limit(gpu["index"])
-            if limit == 0 or (self._limits.gpus not in (None, "all") and index not in self._limits.gpus):
-                continue
-            claims = {uid: claim[index] for uid, claim in list(self.claims.items()) if index in claim}
-            self._idle[index] = max(self._idle.get(index, 0), gpu["free"]) if claims else gpu["free"]
-            room = self._idle[index] - gpu["reserve"]
-            left = min(room, room if limit is None else limit) - sum(claims.values())
-            rows.append({**gpu, "claims": claims, "available": max(min(left, gpu["free"] - gpu["reserve"]), 0)})
-        return rows
+            if limit != 0 and (self._limits.chooses_gpus or index in (self._limits.gpus or ())):
+                room[index] = self._room_on(index, gpu["free"] - gpu["reserve"], limit, without)
+        return room
 
-    def limited_to_free(self, options: LoadOptions, gpus: Sequence[Json]) -> LoadOptions:
-        """`options`, limited to unclaimed memory. A full GPU gets one byte, since the planner skips one with none."""
-        limits: dict[int | str, int | str] = {gpu["index"]: max(gpu["available"], 1) for gpu in self.accounts(gpus)}
-        for index in () if options.gpus in (None, "all") else options.gpus:
-            if index not in limits:
-                fix = f"choose from {listing(map(str, limits), 16)}" if limits else "leave gpus out to run on the CPU"
-                raise refusal("usage", f"this server has no GPU {index} to use.", fix)
-        return replace(options, max_memory={gpu["index"]: 0 for gpu in gpus} | limits)
+    def _room_on(self, place: Place, free: int, limit: int | None, without: Collection[str]) -> int:
+        claims = self._claims_on(place)
+        idle = self._idle[place] = max(self._idle.get(place, 0), free) if claims else free
+        staying = [size for uid, size in claims.items() if uid not in without]
+        left = (idle if limit is None else min(idle, limit)) - sum(staying)
+        return max(min(left, free) if len(staying) == len(claims) else left, 0)  # other programs may have come since
+
+    def _claims_on(self, place: Place) -> dict[str, int]:
+        return {uid: claim[place] for uid, claim in list(self.claims.items()) if place in claim}
 
 
 def needs_of(plan: Json) -> dict[int, int]:
-    return {
-        allocation["index"]: sum(allocation[part] for part in ("weights", "cache", "activations", "draft"))
-        for allocation in plan["gpus"]
-    }
+    """A plan's bytes on each of its GPUs."""
+    parts = ("weights", "cache", "activations", "draft")
+    return {gpu["index"]: sum(gpu[part] for part in parts) for gpu in plan["gpus"]}
 
 
-def claim_of(plan: Json) -> dict[int, int]:
-    """A plan's bytes on each GPU, with the reserve, since each worker has its own CUDA context."""
+def claim_of(plan: Json) -> Bytes:
+    """On a GPU it includes the reserve, since each worker has its own CUDA context."""
     needs = needs_of(plan)
-    return {allocation["index"]: needs[allocation["index"]] + allocation["reserve"] for allocation in plan["gpus"]}
-
-
-def place_of(plan: Json) -> Place | None:
-    needs = needs_of(plan)
-    return Place(gpus=list(needs), needs=list(needs.values())) if needs else None
-
-
-def within(place: Place, options: LoadOptions) -> LoadOptions:
-    """`options`, which are limited to free memory, for the same GPUs as before and no more of them."""
-    needs = dict(zip(place.gpus, place.needs, strict=False))
-    if any((options.memory_limit(index) or 0) < max(size, 1) for index, size in needs.items()):
-        raise refusal("out-of-memory", "the GPUs that it ran on no longer have room for it.")
-    return _held_to(options, needs)
-
-
-def pinned_to(options: LoadOptions, plan: Json) -> LoadOptions:
-    """The options with which a worker arrives at this same plan, and takes no more memory than it says."""
-    return replace(_held_to(options, needs_of(plan)), requested_context=plan["context"])
-
-
-def _held_to(options: LoadOptions, needs: Mapping[int, int]) -> LoadOptions:
-    return replace(options, gpus=list(needs) or None, max_memory={str(index): size for index, size in needs.items()})
+    claim: Bytes = {gpu["index"]: needs[gpu["index"]] + gpu["reserve"] for gpu in plan["gpus"]}
+    return claim | ({HOST: plan["cpu_weights"]} if plan["cpu_weights"] else {})

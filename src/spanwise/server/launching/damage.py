@@ -2,12 +2,13 @@
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from spanwise.findings import Finding, listing
+from spanwise.findings import Finding, SpanwiseError, listing
 from spanwise.server.launching.folders import Folder
 
 _OF_THE_FILES = ("checkpoint-damaged", "weights-missing", "model-missing")
@@ -22,7 +23,7 @@ class DamageRecord:
         self._planned: dict[Path, tuple[float, str | None]] = {}
 
     def of(self, folder: Folder) -> str | None:
-        if folder.findings:  # its links may lead anywhere, so it isn't read
+        if folder.findings or folder.is_adapter:  # its links may lead anywhere, so it isn't read
             return None
         changed, damage = self._checked.get(folder.path, (None, None))
         if changed != folder.changed:
@@ -31,9 +32,20 @@ class DamageRecord:
         changed, planned = self._planned.get(folder.path, (None, None))
         return damage or (planned if changed == folder.changed else None)
 
-    def learn(self, folder: Folder, of_plan: Iterable[Finding]) -> None:
+    def learn(self, folder: Folder | None, of_plan: Iterable[Finding]) -> None:
         errors = (each.message for each in of_plan if each.severity == "error" and each.cause in _OF_THE_FILES)
-        self._planned[folder.path] = folder.changed, next(errors, None)
+        if folder:
+            self._planned[folder.path] = folder.changed, next(errors, None)
+
+    @contextmanager
+    def learning(self, folder: Folder | None) -> Iterator[None]:
+        """Learn from a block that plans, and raises the plan's errors."""
+        try:
+            yield
+        except SpanwiseError as error:
+            self.learn(folder, error.findings)
+            raise
+        self.learn(folder, ())
 
 
 def _quick_check(folder: Folder) -> str | None:

@@ -7,7 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,20 @@ class Folder:
     changed: float = 0  # when any of its files last did
     findings: tuple[Finding, ...] = ()  # why it can't be launched
     task: str = "generate"  # unless a launch asks for another
+    is_adapter: bool = False
+
+    @property
+    def unreadable(self) -> list[Finding]:
+        """Why not even another model may use it, as its adapter or its draft model."""
+        return [finding for finding in self.findings if finding.cause == "model-missing"]
+
+
+def describe_folder(name: str, path: Path) -> Folder:
+    """A folder that the operator has named. Its links may lead anywhere, and so may an adapter's base model."""
+    try:
+        return replace(_describe(Path(path.anchor), name, path), findings=())
+    except OSError as error:
+        return _unreadable(name, path, error)
 
 
 def find_models(root: Path) -> dict[str, Folder]:
@@ -59,7 +73,7 @@ def _search(root: Path, path: Path) -> Iterator[Folder]:
             return
         folder = _describe(root, name, path)
     except OSError as error:
-        yield Folder(name, path, findings=(Finding("model-missing", f"can't read {name}: {error.strerror}."),))
+        yield _unreadable(name, path, error)
         return
     if folder.model_type or any(_WEIGHTS.fullmatch(entry.name) for entry in entries):
         yield folder
@@ -75,16 +89,19 @@ def _describe(root: Path, name: str, path: Path) -> Folder:
     config, of_modules = read("config.json") or {}, path.glob("*/*") if read(MODULES_FILE, list) else ()
     outside = sorted(str(file.relative_to(path)) for file in (*files, *of_modules) if not _is_within(root, file))
     findings = [_leads_outside(f"{listing(outside)} in {name}")] if outside else []
-    if (path / "adapter_config.json").exists():  # transformers would follow it to a base model, wherever that is
-        fix = "serve it alone, with spanwise serve FOLDER, or merge it into its base model"
+    is_adapter = (path / "adapter_config.json").exists()
+    if is_adapter:  # transformers would follow it to a base model, wherever that is
+        fix = "launch its base model with this as the adapter, or name it in a --config file"
         findings.append(Finding("model-unsupported", f"{name} is an adapter, whose base model is elsewhere.", fix))
     size = sum(file.stat().st_size for file in files if _WEIGHTS.fullmatch(file.name))
     model_type = config.get("model_type") or ("unknown" if "architectures" in config else None)
     changed = max(entry.stat().st_ctime for entry in (path, *files))
-    vision = "vision_config" in config
-    return Folder(
-        name, path, size, model_type and str(model_type), vision, changed, tuple(findings), default_task(read)
-    )
+    facts = size, model_type and str(model_type), "vision_config" in config, changed
+    return Folder(name, path, *facts, tuple(findings), default_task(read), is_adapter)
+
+
+def _unreadable(name: str, path: Path, error: OSError) -> Folder:
+    return Folder(name, path, findings=(Finding("model-missing", f"can't read {name}: {error.strerror}."),))
 
 
 def _read_json(root: Path, folder: Path, filename: str, kind: type = dict) -> Any:

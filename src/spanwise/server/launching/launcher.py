@@ -1,171 +1,215 @@
-"""Launches and stops the models of a folder, each in a worker of its own."""
+"""Starts and stops a server's models, each in a worker of its own, and records those that were launched by hand."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
+from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.templates import BUILT_IN
 from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal
-from spanwise.server.launching.budget import MemoryBudget, claim_of, pinned_to, place_of, within
+from spanwise.server.launching.budget import MemoryBudget, claim_of
+from spanwise.server.launching.catalog import Catalog, Listing
 from spanwise.server.launching.damage import DamageRecord
-from spanwise.server.launching.folders import Folder, find_models
-from spanwise.server.launching.settings import LaunchSettings, default_settings
+from spanwise.server.launching.placing import Placement, Placer, Plans, place_of
+from spanwise.server.launching.settings import LaunchSettings
 from spanwise.server.launching.state import Entry, Place, StateFile
-from spanwise.server.names import aliases_of
+from spanwise.server.launching.turns import Usage
 from spanwise.server.planner_client import PlannerClient
 from spanwise.server.registry import ModelRegistry
 from spanwise.server.served_model import ServedModel
 
-_RETRY_SECONDS = 2
-
-Start = Callable[[EngineConfig, Sequence[str]], ServedModel]
+Start = Callable[[EngineConfig, Listing], ServedModel]
 
 
-@dataclass
+@dataclass(eq=False)
 class Launch:
     settings: LaunchSettings
+    on_demand: bool = False  # otherwise it was launched by hand, and stays
+    has_run: bool = False  # it has run, now or before a restart, so it is kept in the state file even if it fails
+    is_configured: bool = False  # the config file launches it, so the state file needn't
     served_model: ServedModel | None = None  # None if it was refused before a worker started
     refused: Sequence[Finding] = ()
-    has_run: bool = False  # it has run, now or before a restart, so it is kept in the state file even if it fails
     plan: dict[str, Any] | None = None
+    usage: Usage = field(default_factory=Usage)
 
     @property
     def failed(self) -> bool:
         return self.served_model is None or self.served_model.status == "failed"
 
     @property
+    def stays_down(self) -> bool:
+        """A request doesn't replace a launch by hand that has run, since it would load with other settings."""
+        return self.failed and self.has_run and not self.on_demand
+
+    @property
     def place(self) -> Place | None:
-        return None if self.failed or not self.plan else place_of(self.plan)
+        return None if self.failed else place_of(self.plan)
 
 
 class Launcher:
     def __init__(
         self,
-        root: Path,
-        state: StateFile,
-        defaults: EngineConfig,
+        catalog: Catalog,
+        limits: LoadOptions,
+        state: StateFile | None,
         registry: ModelRegistry,
         planner: PlannerClient,
         start: Start,
     ) -> None:
-        """`defaults` has the operator's flags. `start` starts an engine, and serves it under the given names."""
-        self._root, self._state, self._defaults = root, state, defaults
+        """`limits` has the operator's --gpus and --max-memory, which bound all the models together."""
+        self.catalog, self._state = catalog, state
         self._registry, self._planner, self._start = registry, planner, start
-        self._budget = MemoryBudget(defaults.options)
+        self._budget = MemoryBudget(limits)
+        self._placer = Placer(planner, self._budget)
+        self._plans: dict[str, Plans] = {}  # by uid
         self._lock = threading.RLock()  # no two launches may be planned into the same memory
         self.launches: dict[str, Launch] = {}
-        self.default_settings = default_settings(defaults)
         self.damage = DamageRecord()
-        self._retry: threading.Timer | None = None  # while the state file is out of date
 
-    def folders(self) -> dict[str, Folder]:
-        return find_models(self._root)
+    @property
+    def loaded_on_demand(self) -> dict[str, Launch]:
+        return {uid: each for uid, each in list(self.launches.items()) if each.on_demand and not each.failed}
 
     def gpus(self) -> list[dict[str, Any]]:
         return self._budget.accounts(self._planner.gpus())
 
     def plan(self, uid: str, settings: LaunchSettings) -> dict[str, Any]:
-        """A plan as `spanwise plan --json` has it, made for the memory that the running models leave."""
-        return self._plan(_one_of(self.folders(), uid), settings)[1]
+        """A plan as `spanwise plan --json` has it, for the memory that the models launched by hand leave."""
+        listing = self.catalog.listing(uid)
+        plans = Plans(self.catalog.config_for(listing, settings), None, on_demand=False)
+        with self.damage.learning(listing.folder):
+            placement = self._placer.best(plans, [*self.loaded_on_demand])
+        self.damage.learn(listing.folder, placement.errors)
+        return _shown(placement, listing)
 
-    def launch(self, uid: str, settings: LaunchSettings) -> None:
-        """Returns once the worker has started. Raises, and leaves the failure on record, if the plan has an error."""
+    def can_run(self, listing: Listing) -> bool:
+        """As far as is known without planning it: by its files, and by its last plan for as much memory as there is."""
+        if listing.folder and (listing.folder.findings or self.damage.of(listing.folder)):
+            return False
+        plans = self._plans.get(listing.uid)
+        if not (plans and plans.on_demand and plans.changed == _changed(listing) and plans.best and plans.best.errors):
+            return True
+        return not plans.best.had_as_much_as(self._budget.room(self._planner.gpus(), [*self._budget.claims]))
+
+    def try_launch(self, listing: Listing, launch: Launch, unloadable: Sequence[str] = ()) -> list[str]:
+        """Start its worker; or else return those of `unloadable` that must be unloaded first.
+
+        Raises if it wouldn't run even then. A launch by hand leaves that refusal on record.
+        """
         with self._lock:
-            folders = self.folders()
-            _one_of(folders, uid)  # an unknown uid leaves no record
-            if uid in self.launches and not self.launches[uid].failed:
+            uid, before = listing.uid, self.launches.get(listing.uid)
+            is_running = before is not None and not before.failed
+            if before and is_running and not before.on_demand:
                 raise refusal("usage", f"{uid} has been launched already.", "stop it first")
-            self._save(self.launches | {uid: Launch(settings, has_run=True)})  # if it can't be kept, nothing starts
-            has_run = uid in self.launches and self.launches[uid].has_run
-            launch = self._try_launch(uid, Launch(settings, has_run=has_run), folders)
-            self._record()
-        raise_errors(launch.refused)
+            launch.has_run |= before is not None and before.has_run and not before.on_demand
+            try:
+                config, in_the_way = self._place(listing, launch, unloadable)
+            except SpanwiseError as error:
+                if not (launch.on_demand or is_running):
+                    self._keep_refused(uid, launch, error)
+                    self._record()
+                raise
+            if in_the_way:
+                return in_the_way
+            if self._state and not launch.on_demand:  # if it can't be kept, nothing starts
+                self._state.write(_entries(self.launches) | {uid: Entry(launch.settings, place_of(launch.plan))})
+            self._run(listing, launch, config)
+            if not launch.on_demand:
+                self._record()
+            return []
 
     def restore(self) -> None:
         """Each model returns to its place. Only then are those that can't planned afresh, with named GPUs first."""
         with self._lock:
-            kept = self._state.read()
-            folders = self.folders() if kept else {}
-            for uid, (settings, place) in kept.items():
-                if place:
-                    self._try_launch(uid, Launch(settings, has_run=True), folders, place)
-            for uid, (settings, _) in sorted(
-                kept.items(), key=lambda each: not isinstance(each[1].settings.gpus, list)
-            ):
+            kept = self._state.read() if self._state else {}
+            configured = [each.uid for each in self.catalog.configured if each.stays and each.uid not in kept]
+            kept |= dict.fromkeys(configured, Entry(LaunchSettings()))
+            returning = [(uid, entry.place) for uid, entry in kept.items() if entry.place]
+            afresh = [
+                (uid, None) for uid in sorted(kept, key=lambda uid: not isinstance(kept[uid].settings.gpus, list))
+            ]
+            for uid, place in (*returning, *afresh):
                 if uid not in self.launches or self.launches[uid].refused:
-                    self._try_launch(uid, Launch(settings, has_run=True), folders)
+                    launch = Launch(kept[uid].settings, has_run=True, is_configured=uid in configured)
+                    try:
+                        listing = self.catalog.listing(uid)
+                        self._run(listing, launch, self._place(listing, launch, (), place)[0])
+                    except SpanwiseError as error:
+                        self._keep_refused(uid, launch, error)
             self.launches = {uid: self.launches[uid] for uid in kept}
             if kept:
                 self._record_if_possible()
 
-    def close(self) -> None:
-        """Try once more to write what couldn't be written."""
-        with self._lock:
-            if self._retry:
-                self._retry.cancel()
-                self._retry = None
-                with suppress(SpanwiseError):
-                    self._save(self.launches)
-
     def stop(self, uid: str) -> None:
         """Stop a model, failing its open requests. A launch that has failed is forgotten."""
         with self._lock:
-            if uid not in self.launches:
+            if (launch := self.launches.get(uid)) is None:
                 raise refusal("model-missing", f"no model {uid!r} has been launched.")
             self._forget(uid)
-            self._record()
+            if not launch.on_demand:
+                self._record()
 
-    def _plan(
-        self, folder: Folder, settings: LaunchSettings, place: Place | None = None
-    ) -> tuple[EngineConfig, dict[str, Any]]:
-        raise_errors(folder.findings)
-        operator = self._defaults.options
-        # The operator's list of GPUs only limits the choice, through the budget.
-        options = settings.applied_to(replace(operator, gpus="all" if operator.gpus == "all" else None))
-        if (options.task or folder.task) != "generate":  # the operator's --speculate is for the models that can
-            options = replace(options, speculate=None)
-        template = BUILT_IN[settings.chat_template] if settings.chat_template else self._defaults.template
-        options = self._budget.limited_to_free(options, self._planner.gpus())
-        options = within(place, options) if place else options
-        try:
-            plan = self._planner.plan(str(folder.path), options, template)
-        except SpanwiseError as error:
-            self.damage.learn(folder, error.findings)
-            raise
-        plan["model"] = folder.name
-        self.damage.learn(folder, (Finding(**finding) for finding in plan["findings"]))
-        return replace(
-            self._defaults, model=str(folder.path), options=pinned_to(options, plan), template=template
-        ), plan
+    def unload(self, uid: str) -> None:
+        """Stop a model that was loaded on demand, if it still runs."""
+        with self._lock:
+            if uid in self.loaded_on_demand:
+                self._forget(uid)
 
-    def _try_launch(self, uid: str, launch: Launch, folders: dict[str, Folder], place: Place | None = None) -> Launch:
-        self._forget(uid)
-        try:
-            folder = _one_of(folders, uid)
-            config, launch.plan = self._plan(folder, launch.settings, place)
-            raise_errors(Finding(**finding) for finding in launch.plan["findings"])
-        except SpanwiseError as error:
-            launch.refused = error.findings
-        else:
-            self._budget.claims[uid] = claim_of(launch.plan)
-            launch.served_model = self._start(config, [uid, *aliases_of(folder.name)])
-            self._registry.add(launch.served_model)
-            threading.Thread(target=self._watch, args=(uid, launch, launch.served_model), daemon=True).start()
+    def _place(
+        self, listing: Listing, launch: Launch, unloadable: Sequence[str], place: Place | None = None
+    ) -> tuple[EngineConfig, list[str]]:
+        """The worker's config, and the models that are in its way."""
+        uid, config = listing.uid, self.catalog.config_for(listing, launch.settings)
+        itself = [uid] * (uid in self.loaded_on_demand)  # a launch by hand replaces that
+        if listing.is_alone:
+            return config, itself
+        in_the_way: list[str] = []
+        with self.damage.learning(listing.folder):
+            if place:
+                placement = self._placer.as_before(config, place)
+            else:
+                plans = self._plans_for(listing, config, launch.on_demand)
+                placement, in_the_way = self._placer.make_room(plans, [*dict.fromkeys([*itself, *unloadable])])
+            launch.plan = _shown(placement, listing)
+            raise_errors(placement.errors)
+        return placement.pinned, [*dict.fromkeys([*itself, *in_the_way])]
+
+    def _run(self, listing: Listing, launch: Launch, config: EngineConfig) -> None:
+        self._forget(uid := listing.uid)
+        launch.served_model, launch.usage = self._start(config, listing), Usage()
+        self._budget.claims[uid] = claim_of(launch.plan) if launch.plan else {}
+        self._registry.add(launch.served_model)
         self.launches[uid] = launch
-        return launch
+        threading.Thread(target=self._watch, args=(uid, launch, launch.served_model), daemon=True).start()
+
+    def _plans_for(self, listing: Listing, config: EngineConfig, on_demand: bool) -> Plans:
+        known, fresh = self._plans.get(listing.uid), Plans(config, _changed(listing), on_demand)
+        if known is None or (known.config, known.changed, known.on_demand) != (config, fresh.changed, on_demand):
+            self._plans[listing.uid] = fresh
+        return self._plans[listing.uid]
+
+    def _keep_refused(self, uid: str, launch: Launch, error: SpanwiseError) -> None:
+        self._forget(uid)
+        launch.refused = error.findings
+        self.launches[uid] = launch
 
     def _watch(self, uid: str, launch: Launch, served_model: ServedModel) -> None:
-        """Release a model's claim on memory if its engine fails for good."""
+        """Note when a model is ready, and release its claim on memory if its engine fails for good."""
+        with suppress(SpanwiseError):
+            served_model.engine.wait_until_ready()
+            launch.usage.ready = time.monotonic()
         served_model.engine.wait_until_ended()
         with self._lock:
             if self.launches.get(uid) is launch and served_model.engine.failure:
                 launch.has_run |= served_model.engine.model_info is not None
+                served_model.close()
                 del self._budget.claims[uid]
-                self._record_if_possible()
+                self._plans.pop(uid, None)
+                if not launch.on_demand:
+                    self._record_if_possible()
 
     def _forget(self, uid: str) -> None:
         launch = self.launches.pop(uid, None)
@@ -174,35 +218,25 @@ class Launcher:
         self._budget.claims.pop(uid, None)
 
     def _record(self) -> None:
-        """Save what has happened. If that fails, as on a full disk, raise, and keep trying in the background."""
-        if self._retry:
-            self._retry.cancel()
-        self._retry = None
-        try:
-            self._save(self.launches)
-        except SpanwiseError:
-            self._retry = threading.Timer(_RETRY_SECONDS, self._record_again)
-            self._retry.daemon = True
-            self._retry.start()
-            raise
-
-    def _record_again(self) -> None:
-        with self._lock:
-            if self._retry:
-                self._record_if_possible()
+        if self._state:
+            self._state.write_until_done(_entries(self.launches))
 
     def _record_if_possible(self) -> None:
         with suppress(SpanwiseError):
             self._record()
 
-    def _save(self, launches: dict[str, Launch]) -> None:
-        """Write the state file. Failed launches come last, so that after a restart they can't crowd out the rest."""
-        kept = [(uid, launch) for uid, launch in launches.items() if launch.has_run or not launch.failed]
-        kept.sort(key=lambda entry: entry[1].failed)
-        self._state.write({uid: Entry(launch.settings, launch.place) for uid, launch in kept})
+
+def _entries(launches: dict[str, Launch]) -> dict[str, Entry]:
+    """Failed launches come last, so that after a restart they can't crowd out the rest."""
+    by_hand = [(uid, each) for uid, each in launches.items() if not (each.on_demand or each.is_configured)]
+    kept = sorted(((uid, each) for uid, each in by_hand if each.has_run or not each.failed), key=lambda e: e[1].failed)
+    return {uid: Entry(launch.settings, launch.place) for uid, launch in kept}
 
 
-def _one_of(folders: dict[str, Folder], uid: str) -> Folder:
-    if uid not in folders:
-        raise refusal("model-missing", f"there is no model {uid!r} in the models folder.")
-    return folders[uid]
+def _changed(listing: Listing) -> float | None:
+    return listing.folder.changed if listing.folder else None
+
+
+def _shown(placement: Placement, listing: Listing) -> dict[str, Any]:
+    """A client sees the model's name, and not its path."""
+    return placement.plan | {"model": listing.folder.name if listing.folder else listing.names[0]}

@@ -1,13 +1,15 @@
-"""What a client may choose for a launch. Nothing here names a file or runs code: that is for the operator's flags."""
+"""What a client may choose for a launch: every option of `serve`, but with no way to name a path or to run code."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, create_model, model_validator
 
-from spanwise.config import LOAD_OPTIONS, LoadOptions
-from spanwise.engine.config import EngineConfig
-from spanwise.engine.templates import BUILT_IN
+from spanwise.config import LOAD_OPTIONS, NGRAM
+from spanwise.engine.config import ENGINE_OPTIONS, EngineConfig
+from spanwise.engine.templates import BUILT_IN, find_template
 from spanwise.protocol.fields import field_type
 from spanwise.utils.options import Option
 
@@ -19,12 +21,20 @@ _CHAT_TEMPLATE = Option(
     label="Chat template",
     advanced=True,
 )
-_OPTIONS = [*(option for option in LOAD_OPTIONS.values() if option.label), _CHAT_TEMPLATE]
-_GPUS = Annotated[list[int], Field(min_length=1, max_length=64, fail_fast=True)] | Literal["all"]
+_OPTIONS = [*LOAD_OPTIONS.values(), *ENGINE_OPTIONS.values(), _CHAT_TEMPLATE]
+_ON_THE_FORM = [option for option in _OPTIONS if option.label]
+_NOT_SCALARS = {
+    "gpus": Annotated[list[int], Field(min_length=1, max_length=64, fail_fast=True)] | Literal["all"],
+    "max_memory": int | str | dict[int | str, int | str],
+    "device_map": Literal["cpu"] | dict[str, int | str],
+}
+_NAME_FILES = ("adapter", "tokenizer", "speculate")
+
+Locate = Callable[[str, str], str]  # from a setting's name and value to the path or the Hub name that it stands for
 
 
 def _field(option: Option) -> tuple[Any, Any]:
-    kind: Any = _GPUS if option.name == "gpus" else field_type(option)
+    kind: Any = _NOT_SCALARS.get(option.name) or field_type(option)
     return kind | None if option.optional else kind, option.default
 
 
@@ -32,10 +42,28 @@ _FIELDS: dict[str, Any] = {option.name: _field(option) for option in _OPTIONS}
 _Fields: Any = create_model("Fields", **_FIELDS)
 
 
-class LaunchSettings(_Fields):
-    """The load options that have a label, and a chat template. A setting that is left out is the operator's."""
+class Settings(_Fields):
+    """A model's options. One that is left out is the operator's."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, include=set(_FIELDS))
+
+    def applied_to(self, config: EngineConfig, locate: Locate) -> EngineConfig:
+        chosen = self.chosen
+        for name in _NAME_FILES:
+            if chosen.get(name) and (name, chosen[name]) != ("speculate", NGRAM):
+                chosen[name] = locate(name, chosen[name])
+        changes = {name: chosen.pop(name) for name in ENGINE_OPTIONS if name in chosen}
+        if template := chosen.pop(_CHAT_TEMPLATE.name, None):
+            changes["template"] = find_template(template)
+        return replace(config, options=config.options.updated(**chosen), **changes)
+
+
+class LaunchSettings(Settings):
+    """Those of a request, in which an adapter, a tokenizer or a draft model is one of the server's, by its uid."""
 
     @model_validator(mode="before")
     @classmethod
@@ -44,27 +72,17 @@ class LaunchSettings(_Fields):
             raise ValueError("trust_remote_code can't be set over HTTP; the operator passes --trust-remote-code")
         return given
 
-    @property
-    def chosen(self) -> dict[str, Any]:
-        return self.model_dump(exclude_unset=True)
 
-    def applied_to(self, options: LoadOptions) -> LoadOptions:
-        return options.updated(**self.model_dump(exclude_unset=True, exclude={_CHAT_TEMPLATE.name}))
-
-
-def default_settings(operator: EngineConfig) -> dict[str, Any]:
-    """What the operator's flags make of each setting that is left out. None, like "auto", leaves it to the plan."""
-    values = {each.name: getattr(operator.options, each.attribute) for each in _OPTIONS if each is not _CHAT_TEMPLATE}
-    built_in = (name for name, template in BUILT_IN.items() if template == operator.template)
-    return values | {
-        "gpus": "all" if operator.options.gpus == "all" else None,  # a list only limits the choice
-        _CHAT_TEMPLATE.name: next(built_in, "file") if operator.template else None,
-    }
+def default_settings(config: EngineConfig) -> dict[str, Any]:
+    """What each of the form's settings is if it is left out. None, like "auto", leaves it to the plan."""
+    values = {each.name: getattr(config.options, each.attribute) for each in _ON_THE_FORM if each is not _CHAT_TEMPLATE}
+    built_in = [name for name, template in BUILT_IN.items() if template == config.template]
+    return values | {_CHAT_TEMPLATE.name: [*built_in, "file"][0] if config.template else None}
 
 
 def form_fields() -> list[dict[str, Any]]:
     """What the page builds its form from. The GPUs aren't here: it draws those from the machine."""
-    return [_form_field(option) for option in _OPTIONS if option.name != "gpus"]
+    return [_form_field(option) for option in _ON_THE_FORM if option.name != "gpus"]
 
 
 def _form_field(option: Option) -> dict[str, Any]:

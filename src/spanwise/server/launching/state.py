@@ -1,18 +1,21 @@
 """The file that says what was launched, so that it comes back after a restart."""
 
 import json
+import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
-from spanwise.findings import refusal, summary
+from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.server.launching.settings import LaunchSettings
 from spanwise.utils.textfiles import read_text, write_text
 
 VERSION = 1
+_RETRY_SECONDS = 2
 
 
 class Place(BaseModel):
@@ -34,6 +37,8 @@ class StateFile:
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, FileLock(f"{path}.lock", thread_local=False)
+        self._writing = threading.RLock()
+        self._unwritten: Mapping[str, Entry] | None = None  # while the file is out of date
         fix = "name another file: --state FILE"
         try:
             self._lock.acquire(timeout=0)
@@ -61,10 +66,33 @@ class StateFile:
             {"uid": uid, "settings": settings.chosen, **({"place": place.model_dump()} if place else {})}
             for uid, (settings, place) in launches.items()
         ]
-        write_text(self._path, json.dumps({"version": VERSION, "launches": entries}, indent=2) + "\n")
+        with self._writing:
+            write_text(self._path, json.dumps({"version": VERSION, "launches": entries}, indent=2) + "\n")
+            self._unwritten = None
+
+    def write_until_done(self, launches: Mapping[str, Entry]) -> None:
+        """If that fails, as on a full disk, raise, and keep trying in the background."""
+        with self._writing:
+            try:
+                self.write(launches)
+            except SpanwiseError:
+                self._unwritten = launches
+                retry = threading.Timer(_RETRY_SECONDS, self._retry, [launches])
+                retry.daemon = True
+                retry.start()
+                raise
 
     def close(self) -> None:
+        with self._writing, suppress(SpanwiseError):
+            launches, self._unwritten = self._unwritten, None
+            if launches is not None:
+                self.write(launches)
         self._lock.release()
+
+    def _retry(self, launches: Mapping[str, Entry]) -> None:
+        with self._writing, suppress(SpanwiseError):
+            if self._unwritten is launches:
+                self.write_until_done(launches)
 
 
 def _entry(fields: dict[str, Any]) -> Entry:

@@ -119,7 +119,7 @@ subscribe(({ models, machine, defaults }) => {
   if (complaint?.about !== situation()) complaint = null;
   if (!machine || !isEditable(model) || mistakes().length) forgetPlan();
   else if (!byId("view-models").hidden) planIfStale(model, readSettings(), store);
-  drawDefaults(model, defaults, preview.plan, preview.settings);
+  drawDefaults(model, model.defaults ?? defaults, preview.plan, preview.settings);
   drawModel(model);
 });
 
