@@ -105,8 +105,9 @@ class Launcher:
             if before and is_running and not before.on_demand:
                 raise refusal("usage", f"{uid} has been launched already.", "stop it first")
             launch.has_run |= before is not None and before.has_run and not before.on_demand
+            config = self.catalog.config_for(listing, launch.settings)
             try:
-                config, in_the_way = self._place(listing, launch, unloadable)
+                config, in_the_way = self._place(listing, config, launch, unloadable)
             except SpanwiseError as error:
                 if not (launch.on_demand or is_running):
                     self._keep_refused(uid, launch, error)
@@ -136,7 +137,8 @@ class Launcher:
                     launch = Launch(kept[uid].settings, has_run=True, is_configured=uid in configured)
                     try:
                         listing = self.catalog.listing(uid)
-                        self._run(listing, launch, self._place(listing, launch, (), place)[0])
+                        config = self.catalog.config_for(listing, launch.settings)
+                        self._run(listing, launch, self._place(listing, config, launch, (), place)[0])
                     except SpanwiseError as error:
                         self._keep_refused(uid, launch, error)
             self.launches = {uid: self.launches[uid] for uid in kept}
@@ -159,11 +161,15 @@ class Launcher:
                 self._forget(uid)
 
     def _place(
-        self, listing: Listing, launch: Launch, unloadable: Sequence[str], place: Place | None = None
+        self,
+        listing: Listing,
+        config: EngineConfig,
+        launch: Launch,
+        unloadable: Sequence[str],
+        place: Place | None = None,
     ) -> tuple[EngineConfig, list[str]]:
         """The worker's config, and the models that are in its way."""
-        uid, config = listing.uid, self.catalog.config_for(listing, launch.settings)
-        itself = [uid] * (uid in self.loaded_on_demand)  # a launch by hand replaces that
+        itself = [listing.uid] * (listing.uid in self.loaded_on_demand)  # a launch by hand replaces that
         if listing.is_alone:
             return config, itself
         in_the_way: list[str] = []
