@@ -35,6 +35,7 @@ Cause = Literal[
     "out-of-memory",
     "overloaded",
     "package-missing",
+    "passed-over",
     "peer-copy",
     "quantization",
     "rank-lost",
@@ -86,6 +87,11 @@ class SpanwiseError(Exception):
 def refusal(cause: Cause, message: str, fix: str = "") -> SpanwiseError:
     """An exception with one error finding."""
     return SpanwiseError(Finding(cause, message, fix))
+
+
+def passed_over(message: str) -> Finding:
+    """A note on something in a request that the model doesn't get, or that isn't applied."""
+    return Finding("passed-over", message, severity="note")
 
 
 def raise_errors(findings: Iterable[Finding]) -> None:

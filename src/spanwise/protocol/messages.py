@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
 from spanwise.engine.request import Message, joined_parts
 from spanwise.protocol.limits import check_nesting
 
-_ASIDES = ("id", "refusal")  # what clients send back with an answer that is empty
 _MEDIA = re.compile(r"(input_)?(image|img|picture|photo|video|audio|file|attachment)(s|_urls?|_paths?)?|media")
+_PICTURE = re.compile(r"data:image/(?!svg)", re.IGNORECASE)
 
 
 class ImageUrl(BaseModel):
@@ -22,7 +22,7 @@ class ImageUrl(BaseModel):
 
 
 class TextPart(BaseModel):
-    type: Literal["text"]
+    type: Literal["text"] = "text"
     text: str
 
 
@@ -33,6 +33,29 @@ class ImagePart(BaseModel):
     @property
     def url(self) -> str:
         return self.image_url if isinstance(self.image_url, str) else self.image_url.url
+
+
+class File(BaseModel):
+    filename: str | None = None
+    file_data: str | None = None
+
+
+class FilePart(BaseModel):
+    type: Literal["file"]
+    file: File
+
+
+def _plainly(part: Any) -> Any:
+    """A refusal is text, and a file may be a picture."""
+    match part:
+        case {"type": "refusal", "refusal": text}:
+            return {"type": "text", "text": text}
+        case {"type": "file", "file": {"file_data": str(url)}} if _PICTURE.match(url):
+            return {"type": "image_url", "image_url": url}
+    return part
+
+
+Part = Annotated[TextPart | ImagePart | FilePart, Field(discriminator="type"), BeforeValidator(_plainly)]
 
 
 class FunctionCall(BaseModel):
@@ -48,24 +71,25 @@ class ToolCall(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: FunctionCall | None = None  # the older spelling of one call, which Dify sends back
     reasoning_content: Any = None  # these two go to the template if they are text
     reasoning: Any = None
+    refusal: Any = None  # the text of an answer that has no other
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_content_under_another_name(cls, given: Any) -> Any:
         """Other formats have `text`, `value`, `parts` or `images`. Ignoring those would answer another question."""
         if isinstance(given, dict):
-            known = {*cls.model_fields, *_ASIDES}
+            known = {*cls.model_fields, "id"}  # clients send that back with an answer that is empty
             others = [name for name, value in given.items() if value and name not in known]
             if media := next(filter(_MEDIA.fullmatch, others), None):
                 raise ValueError(
-                    f'a message has "{media}", but only pictures are taken, as image_url parts of "content"'
+                    f'a message has "{media}", but only pictures and files are taken, as parts of "content"'
                 )
             if begun := next((name for name in ("prefix", "partial") if given.get(name) is True), None):
                 raise ValueError(f'a message has "{begun}", but a request asks for that with continue_final_message')
@@ -83,15 +107,15 @@ class ChatMessage(BaseModel):
     def text(self) -> str:
         if isinstance(self.content, list):
             return "\n".join(part.text for part in self.content if isinstance(part, TextPart))
-        return self.content or ""
+        return self.content or (self.refusal if isinstance(self.refusal, str) else "")
 
     @property
     def image_urls(self) -> list[str]:
         return [part.url for part in self.content or () if isinstance(part, ImagePart)]
 
     def to_message(self, load_image: Callable[[str], bytes]) -> Message:
-        """The engine's form of this message. Texts with no picture between them are joined, a line each."""
-        content = self.content if isinstance(self.content, list) else ()
+        """The engine's form of this message, once it is `readable`. Adjacent texts are joined, a line each."""
+        content = [part for part in self.content or () if isinstance(part, TextPart | ImagePart)]
         parts = joined_parts((load_image(p.url) if isinstance(p, ImagePart) else p.text for p in content), "\n")
         if not any(isinstance(part, str) for part in parts):
             parts += (self.text,)

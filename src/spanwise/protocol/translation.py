@@ -1,15 +1,20 @@
 """What the APIs share that are translated to a chat completion."""
 
 import itertools
+import json
 from abc import abstractmethod
+from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict
 
-from spanwise.protocol.body import Body
+from spanwise.findings import Finding, listing, passed_over
+from spanwise.protocol.body import Body, UnsupportedParameter
 from spanwise.protocol.formatters.base import Formatter, Json
 from spanwise.protocol.requests import ChatCompletionRequest
+
+AS_PARTS = BeforeValidator(lambda content: [text_part(content)] if isinstance(content, str) else content)
 
 
 class Settings(BaseModel):
@@ -52,15 +57,54 @@ def image_part(url: str) -> Json:
     return {"type": "image_url", "image_url": url}
 
 
+def file_part(name: str | None, data: str | None) -> Json:
+    """`data` is None for a file that the provider stores."""
+    return {"type": "file", "file": {"filename": name, "file_data": data}}
+
+
+def record_part(record: Any) -> Json:
+    """A result of one of the provider's own tools, as JSON."""
+    return text_part(json.dumps(_legible(record), ensure_ascii=False))
+
+
+def _legible(value: Any) -> Any:
+    match value:
+        case {"type": "base64"}:
+            return "[binary data, left out]"
+        case dict():
+            return {name: _legible(each) for name, each in value.items() if not name.startswith("encrypted_")}
+        case list():
+            return [*map(_legible, value)]
+    return value
+
+
+def result_message(call_id: str | None, parts: list[Json]) -> Json:
+    return {"role": "tool", "tool_call_id": call_id, "content": parts}
+
+
 def call_message(call_id: str, name: str, arguments: str | Json) -> Json:
     call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
     return {"role": "assistant", "content": [], "tool_calls": [call]}
 
 
-def function_tool(name: str, description: str | None, parameters: Json | None, strict: bool | None) -> Json:
+def function_tool(name: str, description: str, parameters: Json | None, strict: bool | None) -> Json:
     """Some templates fail without a description."""
-    function = {"name": name, "description": description or "", "parameters": parameters, "strict": strict or None}
+    function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def paragraphs(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def unusable_tools(types: Sequence[str]) -> Iterator[Finding]:
+    if types:
+        names = listing((kind[:100] for kind in dict.fromkeys(types)), 8)
+        yield passed_over(f"the model isn't offered the tools that need their provider's servers or models: {names}.")
+
+
+def cannot_force(tool: str) -> UnsupportedParameter:
+    return UnsupportedParameter("tool_choice", f"names {tool[:100]}, which needs its provider's servers or models")
 
 
 def _merged(messages: list[Json]) -> list[Json]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 
 from spanwise.engine.events import Finished
+from spanwise.findings import Finding
 from spanwise.protocol.formatters.base import Json, new_id
 from spanwise.protocol.formatters.blocks import Block, BlockFormatter
 
@@ -16,33 +17,39 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "context": "model_c
 
 
 class MessageFormatter(BlockFormatter):
-    def __init__(self, model: str) -> None:
-        super().__init__()
+    def __init__(self, model: str, notes: Iterable[Finding]) -> None:
+        super().__init__(notes)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
 
     def opening(self, choices: int, prompt_tokens: int) -> Iterator[Json]:
-        usage = {"input_tokens": prompt_tokens, "output_tokens": 0}
+        """How much of the prompt is cached isn't known yet. The last event corrects the counts, and their sum stays."""
+        usage = _usage(Finished("stop", prompt_tokens, new_tokens=0))
         yield {"type": "message_start", "message": self._response(None) | {"usage": usage}}
 
     def failure(self, error: Json) -> Iterable[Json]:
         return [error]
 
+    def keep_alive(self) -> str:
+        return self.line({"type": "ping"})
+
     def _response(self, finished: Finished | None) -> Json:
-        content = [*map(_content, self.blocks)]
-        return {**self._head, "content": content, **self._stop(finished), "usage": finished and _usage(finished)}
+        content, usage = [*map(_content, self.blocks)], finished and _usage(finished)
+        return {**self._head, "content": content, **self._stop(finished), "usage": usage, **self._extras(finished)}
 
     def _opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def _added(self, block: Block, text: str) -> Json:
+    def _added(self, block: Block, text: str) -> Iterator[Json]:
         kind, name = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: text}}
 
     def _closed(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
     def _ending(self, finished: Finished) -> Iterator[Json]:
-        yield {"type": "message_delta", "delta": self._stop(finished), "usage": _usage(finished)}
+        yield {"type": "message_delta", "delta": self._stop(finished), "usage": _usage(finished)} | self._extras(
+            finished
+        )
         yield {"type": "message_stop"}
 
     def _stop(self, finished: Finished | None) -> Json:
@@ -66,4 +73,10 @@ def _content(block: Block) -> Json:
 
 
 def _usage(finished: Finished) -> Json:
-    return {"input_tokens": finished.prompt_tokens, "output_tokens": finished.new_tokens}
+    """Clients add up the three counts of input. Writing to the cache costs nothing more, so it isn't counted apart."""
+    return {
+        "input_tokens": finished.prompt_tokens - finished.cached_tokens,
+        "cache_read_input_tokens": finished.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": finished.new_tokens,
+    }

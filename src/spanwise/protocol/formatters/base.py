@@ -35,7 +35,7 @@ class Formatter(ABC):
         return ()
 
     def keep_alive(self) -> str:
-        """What an open stream gets when there has been nothing to send for a while."""
+        """What a stream gets when there has been nothing to send for a while, also before its `opening`."""
         return COMMENT
 
     def line(self, event: Json) -> str:

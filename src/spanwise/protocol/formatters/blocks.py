@@ -2,11 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
 from spanwise.engine.events import Finished, TokenDelta, ToolCall
+from spanwise.findings import Finding
 from spanwise.protocol.formatters.base import Formatter, Json
+from spanwise.protocol.formatters.timings import timings_of
 
 
 @dataclass
@@ -26,9 +28,15 @@ class Block:
 class BlockFormatter(Formatter):
     """For the APIs that have one choice."""
 
-    def __init__(self) -> None:
+    def __init__(self, notes: Iterable[Finding]) -> None:
+        """`notes` are on what the request's translation passed over."""
         self.blocks: list[Block] = []
         self._open: Block | None = None
+        self._notes = [*notes]
+
+    def note(self, finding: Finding) -> Iterable[Json]:
+        self._notes.append(finding)
+        return ()
 
     def whole(self, deltas: Sequence[Sequence[TokenDelta]], finished: Mapping[int, Finished]) -> Json:
         events: list[TokenDelta | Finished] = [*deltas[0], finished[0]]
@@ -42,7 +50,8 @@ class BlockFormatter(Formatter):
                 self._open.is_cut = event.reason != "stop"
             yield from self._close()
             yield from self._ending(event)
-        elif text := event.call.arguments if event.call else event.reasoning or event.text:
+        elif event.call or event.reasoning or event.text:
+            text = event.call.arguments if event.call else event.reasoning or event.text
             block = Block(len(self.blocks), "call" if event.call else "text" if event.text else "reasoning", event.call)
             if self._open is None or self._open.kind != block.kind:
                 yield from self._close()
@@ -50,9 +59,14 @@ class BlockFormatter(Formatter):
                 self._open = block
                 yield from self._opened(block)
             self._open.pieces.append(text)
-            yield self._added(self._open, text)
+            yield from self._added(self._open, text)
             if event.call:
                 yield from self._close()
+
+    def _extras(self, finished: Finished | None) -> Json:
+        """The fields of a finished response that are beyond its API."""
+        findings = {"findings": [*map(asdict, self._notes)]} if self._notes else {}
+        return {"timings": timings_of(finished), **findings} if finished else {}
 
     def _close(self) -> Iterable[Json]:
         block, self._open = self._open, None
@@ -65,7 +79,7 @@ class BlockFormatter(Formatter):
     def _opened(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def _added(self, block: Block, text: str) -> Json: ...
+    def _added(self, block: Block, text: str) -> Iterable[Json]: ...
 
     @abstractmethod
     def _closed(self, block: Block) -> Iterable[Json]: ...
