@@ -9,7 +9,8 @@ from spanwise.engine.events import ModelInfo
 from spanwise.engine.grammar.compiler import GrammarCompiler
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.sampler import Sample
-from spanwise.engine.sequence import Sequence, end_tokens
+from spanwise.engine.sequence import Sequence
+from spanwise.engine.stopping import end_tokens
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest
 
 QUESTION = [{"role": "user", "content": "When is high tide?"}]

@@ -27,6 +27,7 @@ TASKS = ("generate", "embed", "rerank")
 
 PLACEMENT, MODEL, SAMPLING = "Placement", "Model", "Sampling"  # headings in --help
 
+_HIGHEST_LAST_TEMPERATURE = 5  # the sampler raises its noise to that power, in float32
 _STRATEGIES = {"auto": "all", "balanced": "all", "balanced_low_0": "all", "sequential": None}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -272,19 +273,39 @@ class SamplingParams:
         default_factory=dict
     )
     logprobs: Annotated[int | None, Option("How many alternatives to report beside each token.", bounds=(0, 20))] = None
+    min_tokens: Annotated[
+        int, Option("Nothing stops an answer before this many tokens.", SAMPLING, bounds=(0, inf))
+    ] = 0
+    ignore_eos: Annotated[bool, Option("Go on after the model has ended its answer.", SAMPLING)] = False
+    stop_token_ids: Annotated[tuple[int, ...], Option("End an answer at any of these tokens.")] = ()
+    include_stop_str_in_output: Annotated[bool, Option("Keep the text that has ended an answer.")] = False
+    skip_special_tokens: Annotated[bool, Option("Leave special tokens out of the text.", SAMPLING)] = True
+    allowed_token_ids: Annotated[tuple[int, ...], Option("Choose only among these tokens.")] = ()
+    # As in llama.cpp, the prompt then counts for the presence and frequency penalties too.
+    repeat_last_n: Annotated[
+        int | None, Option("The penalties look at this many of the last tokens. -1 is all.", bounds=(-1, 2**31 - 1))
+    ] = None
+    temperature_last: Annotated[bool, Option("Apply the temperature after top-p and min-p.")] = False
+    thinking_token_budget: Annotated[
+        int | None, Option("End reasoning after this many tokens. -1 is no limit.", SAMPLING, bounds=(-1, inf))
+    ] = None
 
     def __post_init__(self) -> None:
         check_options(self, SAMPLING_OPTIONS)
-        if self.seed == -1:  # as in llama.cpp and vLLM
-            object.__setattr__(self, "seed", None)
+        for name in ("seed", "thinking_token_budget"):
+            if getattr(self, name) == -1:  # as in llama.cpp and vLLM
+                object.__setattr__(self, name, None)
+        if self.temperature_last and (self.temperature or 0) > _HIGHEST_LAST_TEMPERATURE:
+            raise refusal("usage", f"temperature_last needs a temperature of at most {_HIGHEST_LAST_TEMPERATURE}.")
 
     def updated(self, **settings: Any) -> "SamplingParams":
         """A copy with these settings, spelled as a request has them. None leaves one as it is."""
         given = {name: value for name, value in settings.items() if value is not None}
         if given.get("top_k") == -1:  # how vLLM's clients say that there is no limit
             given["top_k"] = 0
-        if "stop" in given:
-            given["stop"] = (given["stop"],) if isinstance(given["stop"], str) else tuple(given["stop"])
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        given |= {name: tuple(value) for name, value in given.items() if isinstance(value, list)}
         return replace(self, **given)
 
 

@@ -17,7 +17,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine.events import ModelInfo
 from spanwise.findings import refusal, unknown
 
-_LENGTH_NAMES = {"max_tokens", "max_completion_tokens", "max_new_tokens"}  # of one setting
+_LENGTH_NAMES = {"max_tokens", "max_completion_tokens", "max_new_tokens", "n_predict"}  # of one setting
 
 
 def checked_settings(settings: Mapping[str, Any], model: ModelInfo) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Turns a row into the request that the server would get, so that both are read by the same code."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,11 +22,24 @@ _TextRow: Any = create_model(
 _ROUTES = {"/v1/chat/completions": _ChatRow, "/v1/completions": _TextRow}
 
 # Fields of a request that mean nothing here, so a column of that name is the user's own.
-_IGNORED = {"model", "stream", "stream_options"}
+_IGNORED = {"model", "stream", "stream_options", "timings_per_token"}
+# Data sets have these with the very values that a request has. So do `grammar`, `regex`, `json_schema` and `reasoning`.
+_IGNORED |= {"verbosity"}
 # Data sets use these names too. A value of another kind, such as the text of some reasoning, is the user's own.
 _KINDS: dict[str, Any] = {"thinking": bool | dict, "logprobs": int, "response_format": dict}
+# Likewise, and a table has left their cells as text.
+_KINDS_OF_CELLS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("min_tokens", "repeat_last_n", "thinking_token_budget", "n_predict", "repeat_penalty"), int | float
+    ),
+    **dict.fromkeys(("ignore_eos", "skip_special_tokens", "include_stop_str_in_output"), int),
+    **dict.fromkeys(("include_reasoning", "temperature_last"), int),
+    **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "guided_choice"), list),
+    **dict.fromkeys(("structured_outputs", "guided_json"), dict),
+}
+_OTHER_SPELLINGS = {"function_call", "guided_regex", "guided_grammar", *_KINDS_OF_CELLS}
 # Parameters that would change the answer, and that the server refuses by name.
-_UNSUPPORTED = {"best_of", "function_call", "functions"}
+_UNSUPPORTED = {"best_of"}
 
 
 class _Shorthands(BaseModel):
@@ -36,7 +51,9 @@ class _Shorthands(BaseModel):
     max_new_tokens: int | None = None
 
 
-_REQUEST_FIELDS = {*_ChatRow.model_fields, "echo", "parse_special", "add_special_tokens", *_UNSUPPORTED} - _IGNORED
+_REQUEST_FIELDS = (
+    {*_ChatRow.model_fields, *_TextRow.model_fields, *_OTHER_SPELLINGS, *_UNSUPPORTED} - _IGNORED - {"prompt"}
+)
 ROW_FIELDS = {*_REQUEST_FIELDS, *_Shorthands.model_fields, "image", "images", "id", "custom_id"}
 _CONTENT = {"id", "custom_id", "prompt", "messages"}
 SETTINGS = sorted(ROW_FIELDS - _UNSUPPORTED - _CONTENT)
@@ -96,7 +113,11 @@ def _from_columns(fields: Any, model: ModelInfo) -> CompletionRequest:
     row = _Shorthands.model_validate(fields)
     if (row.prompt is None) == (not row.messages):
         raise refusal("usage", "a row needs either a prompt or messages.")
-    body = {name: value for name, value in fields.items() if name in _REQUEST_FIELDS and not is_own_column(name, value)}
+    body = {
+        name: _parsed(name, value)
+        for name, value in fields.items()
+        if name in _REQUEST_FIELDS and not is_own_column(name, value)
+    }
     if row.max_new_tokens is not None:
         body["max_tokens"] = row.max_new_tokens
     columns = {name: value for name, value in fields.items() if name not in {*body, *_CONTENT, "system"}}
@@ -117,7 +138,20 @@ def is_own_column(name: str, value: Any) -> bool:
         return not isinstance(value, list) or not any(isinstance(each, dict) for each in value)
     if name == "response_format" and isinstance(value, str) and value.startswith(("{", "json_")):
         return False  # it is mistyped
-    return not isinstance(value, _KINDS.get(name, object))
+    return not isinstance(_parsed(name, value), _KINDS.get(name) or _KINDS_OF_CELLS.get(name, object))
+
+
+def _parsed(name: str, value: Any) -> Any:
+    """The number, switch, list or object in a table's cell, if the column is for one."""
+    if name not in _KINDS_OF_CELLS or not isinstance(value, str):
+        return value
+    cell = value.strip()
+    if re.fullmatch(r"-?\d+,\d{1,2}", cell):
+        cell = cell.replace(",", ".")
+    try:
+        return json.loads(cell.lower() if cell.isalpha() else cell)
+    except (ValueError, RecursionError):
+        return value
 
 
 def _pictures_in(messages: list[dict[str, Any]]) -> list[str]:

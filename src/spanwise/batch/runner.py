@@ -114,7 +114,9 @@ def _answer(attempt: _Attempt) -> dict[str, Any]:
         "finish_reason": first["finish_reason"],
         "usage": {name: usage[name] for name in ("prompt_tokens", "completion_tokens")},
     }
-    has_more = len(choices) > 1 or first["logprobs"] or message.keys() & {"tool_calls", "reasoning_content"}
+    has_more = (
+        len(choices) > 1 or first["logprobs"] or message.keys() & {"tool_calls", "function_call", "reasoning_content"}
+    )
     return answer | ({"choices": choices} if has_more else {})
 
 

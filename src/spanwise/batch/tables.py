@@ -10,18 +10,19 @@ from typing import Any
 
 from spanwise.batch.media import is_media_name
 from spanwise.batch.requests import ROW_FIELDS
-from spanwise.config import SAMPLING_OPTIONS
 from spanwise.findings import refusal
 
 _DELIMITERS = ",;\t|"
 _MAX_ROWS_ABOVE_HEADER, _HEAD = 30, 4096  # the header is within so many rows and characters
 _MAX_CELL = 2**31 - 1  # a cell may hold a picture as a data URL
 _PROMPT_COLUMNS = {"prompt", "messages"}
+# A row's digest is made from the converted cells, so another column here would keep earlier outputs from resuming.
+# The cells of further settings are read in `requests.py`.
 _JSON_COLUMNS = {"messages", "images", "stop", "logit_bias", "chat_template_kwargs"}
 _JSON_COLUMNS |= {"tools", "tool_choice", "response_format"}
 _INTEGER_COLUMNS = {"max_tokens", "max_completion_tokens", "n", "top_logprobs"}
-_INTEGER_COLUMNS |= {name for name, option in SAMPLING_OPTIONS.items() if option.scalar_type is int}
-_FLOAT_COLUMNS = {name for name, option in SAMPLING_OPTIONS.items() if option.scalar_type is float}
+_INTEGER_COLUMNS |= {"max_new_tokens", "top_k", "seed", "logprobs"}
+_FLOAT_COLUMNS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
 def read_table(text: str, path: str) -> list[tuple[dict[str, Any], str]]:

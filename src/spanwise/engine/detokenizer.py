@@ -26,13 +26,17 @@ class Detokenizer:
         preceding: Sequence[int] = (),
         markers: Mapping[int, str] | None = None,
         shows_broken_end: bool = False,
+        skip_special_tokens: bool = True,
+        kept_stop: Sequence[str] = (),
     ) -> None:
         """`preceding` are tokens that the answer continues. They decide whether it starts with a space, and it may
-        complete their last character. If it doesn't, that belongs to its text only with `shows_broken_end`. Special
-        tokens are left out, except for `markers`.
+        complete their last character. If it doesn't, that belongs to its text only with `shows_broken_end`. `markers`
+        are special tokens that are never skipped, and `kept_stop` are stop strings that stay in the text.
         """
-        self._tokenizer, self._markers = tokenizer, markers or {}
-        self._stop = [text for text in stop if text]
+        self._tokenizer, self._skips_special = tokenizer, skip_special_tokens
+        self._markers = markers if markers and skip_special_tokens else {}
+        self._stop, self._kept_stop = [text for text in stop if text], kept_stop
+        self.may_stop = True  # while it is false, stop strings are text like any other
         # The tokens of the last text that was decoded, and those after them, which have produced no text yet.
         self._previous, self._pending = self._last_whole_text(list(preceding))
         self._given = ""  # the start of the pending tokens' text, as far as it is the prompt's
@@ -41,25 +45,27 @@ class Detokenizer:
         self._held = ""  # decoded, but possibly the start of a stop string
         self.stopped: str | None = None  # the stop string that it has met
         decodes_in_rust = getattr(type(tokenizer), "_decode", None) is PreTrainedTokenizerFast._decode
-        self._stream = DecodeStream(skip_special_tokens=True) if decodes_in_rust and not self._pending else None
+        self._stream = (
+            DecodeStream(skip_special_tokens=skip_special_tokens) if decodes_in_rust and not self._pending else None
+        )
         for token in self._previous if self._stream else ():
             self._step(token)
 
     def add(self, token: int) -> str:
         if token in self._markers:
-            return self._release(self._held + self._markers[token])
+            return self._release(self._markers[token])
         self._pending.append(token)
         text = self._step(token)
         if not text:
             return self._shorten_pending() if len(self._pending) >= _MOST_PENDING else ""
         self._previous, self._pending, self._given = self._pending, [], ""
-        return self._release(self._held + text)
+        return self._release(text)
 
     def finish(self) -> str:
         """Whatever has been held back."""
         if self.stopped:
             return ""
-        text = self._release(self._held + self._decode_pending())
+        text = self._release(self._decode_pending())
         return text + self._held
 
     def _step(self, token: int) -> str | None:
@@ -72,7 +78,9 @@ class Detokenizer:
         return None if text.endswith(BROKEN) else text
 
     def _decode(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        return self._tokenizer.decode(
+            tokens, skip_special_tokens=self._skips_special, clean_up_tokenization_spaces=False
+        )
 
     def _decode_pending(self) -> str:
         """For what `DecodeStream` can't do. A token's text depends on the one before, so decode with and without it."""
@@ -84,7 +92,7 @@ class Detokenizer:
         text, self._stream = self._decode_pending()[:-1], None
         self._pending, self._given = self._pending[-_LOOK_BACK:], ""
         self._given = self._decode_pending()[:-1]
-        return self._release(self._held + text)
+        return self._release(text)
 
     def _last_whole_text(self, tokens: list[int]) -> tuple[list[int], list[int]]:
         """The last few tokens that spell whole characters, and the tokens after them.
@@ -97,11 +105,13 @@ class Detokenizer:
                     return tokens[start:stop], tokens[stop:]
         return [], tokens[-_LOOK_BACK:]
 
-    def _release(self, text: str) -> str:
-        """The part of `text` before any stop string, or before what could become one."""
-        if found := [stop for stop in self._stop if stop in text]:
-            self.stopped, self._held = min(found, key=text.index), ""
-            return text[: text.index(self.stopped)]
+    def _release(self, new: str) -> str:
+        """The held and the new text, up to a stop string that ends in the new, or to what could become one."""
+        text = self._held + new
+        starts = {stop: text.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stop}
+        if self.may_stop and (found := [stop for stop, start in starts.items() if start >= 0]):
+            self.stopped, self._held = min(found, key=starts.__getitem__), ""
+            return text[: starts[self.stopped]] + self.stopped * (self.stopped in self._kept_stop)
         partial = (at for at in range(len(text)) for stop in self._stop if stop.startswith(text[at:]))
         cut = next(partial, len(text)) if self._stop else len(text)
         self._held = text[cut:]

@@ -98,6 +98,7 @@ class TokenDelta:
     logprob: Logprob | None = None
     reasoning: str = ""
     call: ToolCall | None = None
+    progress: "Finished | None" = field(default=None, compare=False)  # were the answer cut off here
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from spanwise.engine.loop import EngineLoop
 from spanwise.engine.output.detection import OutputFormat
 from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import AnyRequest, PoolingRequest, Request, TokenizerRequest
-from spanwise.engine.sequence import Sequence, end_tokens
+from spanwise.engine.sequence import Sequence
+from spanwise.engine.stopping import end_tokens
 from spanwise.findings import Finding, refusal
 from spanwise.utils.units import MiB, counted
 
@@ -73,21 +74,21 @@ class Intake:
         if request.output.is_constrained:
             spelling = inputs.output_format if request.is_chat else OutputFormat()
             compiled = self._grammars.submit(request.output, spelling, prompt.reasoning)
-            compiled.add_done_callback(partial(self._queue_with_grammar, sequence))
+            compiled.add_done_callback(partial(self._queue_with_grammar, sequence, request))
         else:
-            self._queue(sequence)
+            self._queue(sequence, request)
         return sequence
 
-    def _queue_with_grammar(self, sequence: Sequence, compiled: Future[Matcher]) -> None:
+    def _queue_with_grammar(self, sequence: Sequence, request: Request, compiled: Future[Matcher]) -> None:
         if error := compiled.exception():  # a panic in llguidance is no `Exception`
             sequence.fail(failure_of(error if isinstance(error, Exception) else unhonoured(str(error)), self._debug))
         else:
             sequence.sampling.grammar = compiled.result()
-            self._queue(sequence)
+            self._queue(sequence, request)
 
-    def _queue(self, sequence: Sequence) -> None:
+    def _queue(self, sequence: Sequence, request: Request) -> None:
         sequence.emit(Accepted(sequence.prompt.length))
-        for note in _notes_on(sequence.prompt, self._loop.served_context):
+        for note in (*request.notes, *_notes_on(sequence.prompt, self._loop.served_context)):
             sequence.emit(note)
         self._loop.add(sequence)
         self._queued.set()

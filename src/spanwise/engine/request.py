@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from spanwise.config import SamplingParams
+from spanwise.findings import Finding
 
 Role = Literal["system", "user", "assistant", "tool"]
 # How a conversation's prompt ends: with the opening of an answer, within its last message, or after that.
@@ -52,6 +53,14 @@ class Tool:
 
 
 @dataclass(frozen=True)
+class Grammar:
+    """What an answer's text must match, where that isn't JSON."""
+
+    syntax: Literal["gbnf", "regex", "choice"]
+    alternatives: tuple[str, ...]  # several only for a choice
+
+
+@dataclass(frozen=True)
 class OutputSpec:
     """The form that an answer must have, and the parts that it is split into."""
 
@@ -59,11 +68,16 @@ class OutputSpec:
     tools: tuple[Tool, ...] = ()  # those that may be called
     needs_call: bool = False
     parallel_calls: bool = True
-    separates_reasoning: bool | None = None  # None leaves it in the text, wherever a client could find it there
+    separates_reasoning: bool | None = None  # None: if the model is known to reason. False puts it in <think> tags
+    grammar: Grammar | None = None  # in place of a schema
+
+    @property
+    def constrains_text(self) -> bool:
+        return self.schema is not None or self.grammar is not None
 
     @property
     def is_constrained(self) -> bool:
-        return self.schema is not None or any(map(self.enforces, self.tools))
+        return self.constrains_text or any(map(self.enforces, self.tools))
 
     def enforces(self, tool: Tool) -> bool:
         """Whether a call's arguments are held to their schema."""
@@ -85,6 +99,8 @@ class Request:
     echo: bool = False  # send the prompt before the answer, with its log probabilities if the answer's are wanted
     reads_only: bool = False  # the answer has no tokens
     cache_salt: str = ""  # the prefix cache is shared only among requests with the same salt
+    reports_progress: bool = False  # each part of the answer has the counts and times so far
+    notes: tuple[Finding, ...] = ()  # on what the front end left out of the prompt, sent back with the engine's own
 
     @property
     def is_chat(self) -> bool:

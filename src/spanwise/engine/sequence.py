@@ -1,13 +1,15 @@
 """The state of one answer while it is generated."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
+from spanwise.config import SamplingParams
 from spanwise.engine.detokenizer import Detokenizer
 from spanwise.engine.echo import Echo, logprob_of
-from spanwise.engine.events import Event, Failed, Finished, Logprob, TokenDelta
+from spanwise.engine.events import Event, Failed, Finished, Logprob, Started, TokenDelta
 from spanwise.engine.input_processor import InputProcessor
 from spanwise.engine.output.parser import OutputParser
 from spanwise.engine.processors import Processors
@@ -15,6 +17,8 @@ from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import Request
 from spanwise.engine.sampler import Sample, SamplingState
 from spanwise.engine.scheduling.metadata import PAGE_SIZE
+from spanwise.engine.stopping import Stops
+from spanwise.engine.thinking_budget import ThinkingBudget
 from spanwise.findings import refusal
 from spanwise.runtime.generation_config import LATE_PROCESSED, PROCESSED, has_beams, in_force
 
@@ -45,19 +49,31 @@ class Sequence:
         self.done = False
         self._reasoning_tokens = 0
         self._deadline: float | None = None  # from the generation config's `max_time`
+        self._started_at = self._first_token_at = 0.0
+        self._reports_progress = request.reports_progress
         self.tokenizer = tokenizer = input_processor.tokenizer
-        bias = request.sampling.logit_bias
-        if bias and (unknown := [token for token in (min(bias), max(bias)) if not 0 <= token < len(tokenizer)]):
-            raise refusal("usage", f"logit_bias has the token {unknown[0]}, which the tokenizer doesn't.")
-        self.sampling = SamplingState(request.sampling, generation_config, self.tokens)
+        _check_token_ids(params := request.sampling, len(tokenizer))
+        if params.allowed_token_ids and request.output.is_constrained:
+            raise refusal("usage", "allowed_token_ids can't be combined with a schema, a grammar or an enforced call.")
+        self.stops = Stops(request, input_processor, generation_config)
+        self.sampling = SamplingState(params, generation_config, self.tokens, self.stops.tokens)
+        if self.sampling.noise_power != 1 and has_beams(generation_config):
+            raise refusal("usage", "temperature_last can't be applied to this model's beam search.")
+        self.sampling.budget = _thinking_budget(request, prompt, input_processor)
 
         self._parser = OutputParser(request, prompt, input_processor.output_format, input_processor.special_tokens)
-        self._stop = (*request.sampling.stop, *_own_stop_strings(request, input_processor, generation_config))
         preceding = self.tokens if request.ending == "continue" or not request.is_chat else ()
         text = request.prompt if isinstance(request.prompt, str) else None
         echoes_ids = request.echo and text is None
-        self._detokenizer = Detokenizer(tokenizer, self._stop, preceding, self._parser.markers, echoes_ids)
-        self._end_tokens = end_tokens(tokenizer, generation_config, self._stop)
+        self._new_detokenizer = partial(
+            Detokenizer,
+            tokenizer,
+            self.stops.strings,
+            markers=self._parser.markers,
+            skip_special_tokens=params.skip_special_tokens,
+            kept_stop=self.stops.kept_strings,
+        )
+        self._detokenizer = self._new_detokenizer(preceding, shows_broken_end=echoes_ids)
         self._echoes, self._echo = request.echo, None
         if request.echo:
             is_scored = request.sampling.logprobs is not None
@@ -75,8 +91,8 @@ class Sequence:
     def generate_arguments(self) -> dict[str, Any]:
         """The request's sampling settings, and the model's that need a logits processor, for `generate()`."""
         arguments = in_force(self.generation_config, PROCESSED)
-        if self._end_tokens and arguments.keys() & {"min_length", "min_new_tokens"}:
-            arguments["eos_token_id"] = sorted(self._end_tokens)
+        if self.stops.tokens and arguments.keys() & {"min_length", "min_new_tokens"}:
+            arguments["eos_token_id"] = sorted(self.stops.tokens)
         return arguments | self.sampling.generate_arguments() | {"max_new_tokens": self.max_new_tokens}
 
     def add_processors(self, model: Any) -> None:
@@ -87,9 +103,14 @@ class Sequence:
             arguments["do_sample"] &= filters
             self.sampling.hand_over(Processors(model, config, arguments, self.tokens), filters)
 
+    def start(self) -> None:
+        """Its first step is about to run. Its times count from here, so they leave out the wait in the queue."""
+        self._started_at = self._started_at or time.perf_counter()
+        self.emit(Started())
+
     def start_new_text(self) -> None:
         """An encoder reads the prompt, so the answer doesn't continue its text."""
-        self._detokenizer = Detokenizer(self.tokenizer, self._stop, (), self._parser.markers)
+        self._detokenizer = self._new_detokenizer()
 
     def add_score(self, sample: Sample) -> None:
         logprob = self._logprob_of(sample)
@@ -98,6 +119,7 @@ class Sequence:
 
     def append(self, sample: Sample) -> None:
         """Take the next token, emit its text, and finish if the answer has ended."""
+        self._first_token_at = self._first_token_at or time.perf_counter()
         if echo := self._echo:
             self._echo = None
             self._emit(echo.deltas())
@@ -108,13 +130,14 @@ class Sequence:
         self.tokens.append(token)
         self.sampling.add(token)
         is_complete = grammar is not None and grammar.advance(token)
-        if token not in self._end_tokens:
+        self._detokenizer.may_stop = self.num_generated > self.sampling.params.min_tokens
+        if token not in self.stops.tokens or token in self.stops.kept_tokens:
             self._emit(self._parser.feed(self._detokenizer.add(token)), self._logprob_of(sample))
         elif self._echoes:  # whoever scores a prompt cuts the last entry off as the answer's
             self._emit([], self._logprob_of(sample))
         is_last = self.num_generated == self.max_new_tokens
         is_forced = is_last and getattr(self.generation_config, "forced_eos_token_id", None) is not None
-        has_ended = token in self._end_tokens and not is_forced
+        has_ended = token in self.stops.tokens and not is_forced
         if has_ended or self._detokenizer.stopped or is_complete or self._parser.is_complete:
             self.finish("stop")
         elif is_last:
@@ -135,16 +158,22 @@ class Sequence:
         if logprob:
             deltas[:1] = [replace(deltas[0] if deltas else TokenDelta(), logprob=logprob)]
         for delta in deltas:
-            self.emit(delta)
+            self.emit(replace(delta, progress=self._summary("length")) if self._reports_progress else delta)
             if delta.reasoning:
                 self._reasoning_tokens = self.num_generated
 
     def finish(self, reason: Literal["stop", "length", "context"]) -> None:
         self._emit(self._parser.feed(self._detokenizer.finish(), is_last=True))
         self.done = True
+        self.emit(self._summary(reason))
+
+    def _summary(self, reason: Literal["stop", "length", "context"]) -> Finished:
         stop = self._detokenizer.stopped if self._detokenizer.stopped in self.sampling.params.stop else None
         cached = self.cached_tokens // PAGE_SIZE * PAGE_SIZE  # an exact count would let a client guess another's prompt
-        self.emit(Finished(reason, self.prompt.length, self.num_generated, cached, stop, self._reasoning_tokens))
+        now = time.perf_counter()
+        first_token = self._first_token_at or now
+        seconds = first_token - (self._started_at or first_token), now - first_token
+        return Finished(reason, self.prompt.length, self.num_generated, cached, stop, self._reasoning_tokens, *seconds)
 
     def _is_out_of_time(self) -> bool:
         """The time counts from the first token, so that waiting for other requests doesn't."""
@@ -160,23 +189,19 @@ class Sequence:
         return logprob_of(self.tokenizer, sample.token, sample.logprob, others)
 
 
-def end_tokens(tokenizer: Any, generation_config: Any, stop: Iterable[str]) -> set[int]:
-    """A stop string that is a special token is never decoded, so it has to be caught as a token."""
-    added, model_eos = tokenizer.added_tokens_encoder if stop else {}, getattr(generation_config, "eos_token_id", None)
-    tokens = {
-        *(model_eos if isinstance(model_eos, list) else [model_eos]),
-        tokenizer.eos_token_id,
-        *map(added.get, stop),
-    }
-    return {token for token in tokens if token is not None}
+def _check_token_ids(params: SamplingParams, vocabulary: int) -> None:
+    for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        tokens = getattr(params, name)
+        if tokens and (unknown := [token for token in (min(tokens), max(tokens)) if not 0 <= token < vocabulary]):
+            raise refusal("usage", f"{name} has the token {unknown[0]}, which the tokenizer doesn't.")
 
 
-def _own_stop_strings(request: Request, input_processor: InputProcessor, generation_config: Any) -> tuple[str, ...]:
-    """The model's and the template's. A constrained answer may have them in a string, so only their tokens end it."""
-    stated = getattr(generation_config, "stop_strings", None) or ()
-    stop = (stated,) if isinstance(stated, str) else tuple(stated)
-    if request.is_chat:
-        stop += (*input_processor.stop, *(input_processor.output_format.calls.stop if request.output.tools else ()))
-    if request.output.is_constrained:
-        stop = tuple(text for text in stop if text in input_processor.special_tokens.values())
-    return stop
+def _thinking_budget(request: Request, prompt: Prompt, input_processor: InputProcessor) -> ThinkingBudget | None:
+    if (tokens := request.sampling.thinking_token_budget) is None:
+        return None
+    tokenizer, markers = input_processor.tokenizer, input_processor.output_format.reasoning
+    is_open = prompt.reasoning == "open"
+    if not request.is_chat:
+        text = request.prompt if isinstance(request.prompt, str) else tokenizer.decode(request.prompt)
+        is_open = text.rfind(markers.opening) > text.rfind(markers.closing)
+    return ThinkingBudget.of(tokens, tokenizer, markers, is_open)

@@ -40,11 +40,19 @@ class Body(BaseModel):
         sizes = {name: check_nesting(value, name[:100]) for name, value in fields.items()}
         others = (size for name, size in sizes.items() if name not in _WITH_TOKEN_IDS)
         check_count("JSON values beside its prompt or input", sum(others))
-        return given
+        return cls._in_own_spelling(given) if fields else given
+
+    @classmethod
+    def _in_own_spelling(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The body with other servers' names for its parameters translated."""
+        return fields
+
+    def _asks_for_nothing(self, name: str, value: Any) -> bool:
+        return value is None or name in _HARMLESS or value in self.NEUTRAL_VALUES.get(name, ())
 
     @model_validator(mode="after")
     def _refuse_unsupported(self) -> "Body":
         for name, value in (self.model_extra or {}).items():
-            if value is not None and name not in _HARMLESS and value not in self.NEUTRAL_VALUES.get(name, ()):
+            if not self._asks_for_nothing(name, value):
                 raise UnsupportedParameter(name[:100])
         return self

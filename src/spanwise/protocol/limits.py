@@ -16,6 +16,7 @@ MAX_COUNTS = {
     "prompts": 10_000,
     "logit_bias entries": 300_000,  # enough for a whole vocabulary
     "logit_bias entries in all its answers": 1_200_000,
+    "allowed or stop token ids in all its answers": 1_200_000,
     "fields in one object": 10_000,
     "JSON values": 4_000_000,  # token ids come in millions
     "JSON values beside its prompt or input": 500_000,

@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from spanwise.engine.request import OutputSpec, Tool
+from spanwise.engine.request import Grammar, OutputSpec, Tool
 from spanwise.protocol.body import UnsupportedParameter
+from spanwise.protocol.limits import check_nesting
 from spanwise.utils.units import KiB, format_size
 
 MAX_SCHEMA = 128 * KiB  # as JSON without spaces. The tools' schemas count together
@@ -34,6 +35,59 @@ class ResponseFormat(BaseModel):
     def required_schema(self) -> dict[str, Any] | None:
         given = self.json_schema.value if self.json_schema else self.value
         return None if self.type == "text" else {"type": "object"} if given is None else given
+
+
+class StructuredOutputs(BaseModel):
+    """vLLM's form of a constraint on the answer's text."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    value: dict[str, Any] | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: Annotated[str, Field(max_length=MAX_SCHEMA)] | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    grammar: Annotated[str, Field(max_length=MAX_SCHEMA)] | None = None
+    disable_any_whitespace: bool | None = None  # JSON is always compact
+    disable_additional_properties: Literal[False] | None = None
+    whitespace_pattern: None = None
+    structural_tag: None = None
+
+    @field_validator("value", mode="before")
+    @classmethod
+    def _parsed(cls, schema: Any) -> Any:
+        if not isinstance(schema, str):
+            return schema
+        if len(schema) > 4 * MAX_SCHEMA:  # with room for indentation
+            raise ValueError(f"the limit of a schema is {format_size(MAX_SCHEMA)}")
+        try:
+            parsed = json.loads(schema) if schema else None
+        except (ValueError, RecursionError) as error:
+            raise ValueError("it isn't valid JSON") from error
+        check_nesting(parsed, "the schema")
+        return parsed
+
+    @property
+    def specs(self) -> list[OutputSpec]:
+        """One for each constraint that it has."""
+        schemas = self.value, {"type": "object"} if self.json_object else None
+        grammars = (
+            self.regex and Grammar("regex", (self.regex,)),
+            self.choice and Grammar("choice", tuple(self.choice)),
+            self.grammar and Grammar("gbnf", (self.grammar,)),
+        )
+        specs = [OutputSpec(schema) for schema in schemas if schema is not None]
+        return specs + [OutputSpec(grammar=grammar) for grammar in grammars if grammar]
+
+
+def text_spec(response_format: ResponseFormat | None, structured: StructuredOutputs | None) -> OutputSpec:
+    """The one constraint that these put on the answer's text, if any."""
+    specs = structured.specs if structured else []
+    if response_format and response_format.required_schema is not None:
+        specs.append(OutputSpec(response_format.required_schema))
+    if any(spec != specs[0] for spec in specs):
+        why = "has more than one of a schema, a grammar, a regex and a choice, counting response_format"
+        raise UnsupportedParameter("structured_outputs", why)
+    return specs[0] if specs else OutputSpec()
 
 
 class Named(BaseModel):
@@ -63,7 +117,9 @@ def chosen_tools(offered: Sequence[Mapping[str, Any]], choice: ToolChoice | None
 
 def check_size(spec: OutputSpec) -> None:
     """Tools count only if they become a grammar."""
-    schemas = {"response_format": spec.schema, "tools": [tool.parameters for tool in spec.tools]}
+    schemas: dict[str, Any] = {"response_format": spec.schema, "tools": [tool.parameters for tool in spec.tools]}
+    if spec.grammar and spec.grammar.syntax == "choice":
+        schemas["structured_outputs"] = list(spec.grammar.alternatives)
     for name, schema in schemas.items() if spec.is_constrained else ():
         if (size := len(json.dumps(schema, separators=(",", ":")))) > MAX_SCHEMA:
             limit = format_size(MAX_SCHEMA)

@@ -75,33 +75,34 @@ class GrammarCompiler:
         return compiled(replace(spec, tools=tuple(_accepted(tool, spec, compiled) for tool in spec.tools)))
 
     def _compiled_spec(self, spec: OutputSpec, model: OutputFormat, reasoning: ReasoningState) -> Matcher:
+        subject = "grammar" if spec.grammar else "schema"
         try:
             grammar = grammar_of(spec, model, reasoning, self._special_tokens(model))
         except ValueError as error:
-            raise unhonoured(str(error)) from error
+            raise unhonoured(str(error), subject) from error
         except (TypeError, AttributeError) as error:
             raise unhonoured("it isn't a valid JSON schema") from error
-        return Matcher(self._compiled(grammar).deep_copy())
+        return Matcher(self._compiled(grammar, subject).deep_copy(), subject)
 
     def _special_tokens(self, model: OutputFormat) -> dict[str, int]:
         spelled = {text: token for text, token in self._added_tokens.items() if text in model.spellings}
         return {text: token for text, token in spelled.items() if self.vocabulary.is_special_token(token)}
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def _compile(self, grammar: str, subject: str) -> "LLMatcher":
         vocabulary = self.vocabulary
         from llguidance import LLMatcher
 
         matcher = LLMatcher(vocabulary, grammar, log_level=0)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
-            raise unhonoured(matcher.get_error())
+            raise unhonoured(matcher.get_error(), subject)
         return matcher
 
 
 def _accepted(tool: Tool, spec: OutputSpec, compiled: Callable[[OutputSpec], Matcher]) -> Tool:
     """The tool if it compiles by itself. Otherwise it loses its limits, or if it is strict, is named in the error."""
     try:
-        compiled(replace(spec, schema=None, tools=(tool,)))
+        compiled(replace(spec, schema=None, grammar=None, tools=(tool,)))
     except SpanwiseError as error:
         if not tool.strict and (simpler := without_limits(tool.parameters)) != tool.parameters:
             return _accepted(replace(tool, parameters=simpler), spec, compiled)

@@ -7,6 +7,7 @@ from typing import Any
 import regex
 
 from spanwise.engine.grammar.schemas import enforceable
+from spanwise.engine.request import Grammar
 from spanwise.utils.units import MiB
 
 _MAX_SIZE = 4 * MiB  # a schema's definitions are repeated for each parameter that refers to them
@@ -48,6 +49,21 @@ class Lark:
         """Unless it is strict, keywords that llguidance can't enforce are passed over."""
         options = _COMPACT | {"lenient": not is_strict, "coerce_one_of": not is_strict}
         return self.rule(f"%json {json.dumps(enforceable(schema) | {'x-guidance': options})}")
+
+    def text(self, grammar: Grammar) -> str:
+        """A text that matches a request's own grammar."""
+        from llguidance import regex_to_lark
+
+        from spanwise.engine.grammar.gbnf import translate
+
+        if grammar.syntax == "choice":
+            return self.rule(" | ".join(json.dumps(each, ensure_ascii=False) for each in grammar.alternatives))
+        [source] = grammar.alternatives
+        if grammar.syntax == "regex":
+            return self.rule(f"/{regex_to_lark(source, '')}/")
+        root, rules = translate(source)
+        self._rules += rules
+        return root
 
     def _pieces(self, spelling: str, words: Mapping[str, str]) -> list[str]:
         def filled(text: str) -> str:

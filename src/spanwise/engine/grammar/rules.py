@@ -1,4 +1,4 @@
-"""The grammar of an answer: any reasoning, and then JSON or tool calls in the model's own spelling."""
+"""The grammar of an answer: any reasoning, and then its text, or tool calls in the model's own spelling."""
 
 import json
 from collections.abc import Mapping
@@ -31,6 +31,8 @@ def grammar_of(spec: OutputSpec, model: OutputFormat, reasoning: ReasoningState,
 
 
 def _text(lark: Lark, spec: OutputSpec, calls: CallFormat) -> str:
+    if spec.grammar:
+        return lark.text(spec.grammar)
     return lark.json(spec.schema) if spec.schema is not None else _NO_OBJECT if calls.is_bare else "TEXT"
 
 
@@ -39,7 +41,7 @@ def _calls(lark: Lark, spec: OutputSpec, calls: CallFormat) -> str:
     rule_for = _bare if calls.is_bare else _from_name
     tools = [tool if spec.enforces(tool) else Tool(tool.name, _ANY_ARGUMENTS) for tool in spec.tools]
     call, first = lark.rule(" | ".join(rule_for(lark, tool, calls) for tool in tools)), calls.before + head
-    if calls.marker and not spec.needs_call and spec.schema is None:  # text may come first
+    if calls.marker and not spec.needs_call and not spec.constrains_text:  # text may come first
         opening = f"{lark.until(calls.marker)} {lark.literal(first.removeprefix(calls.marker))}"
     else:
         opening = lark.literal(first)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from spanwise.engine.sampler import SamplingState, shift_and_mask
+from spanwise.engine.sampler import SamplingState, penalize_repeats, shift_and_mask
 from spanwise.engine.sequence import Sequence
 from spanwise.runtime.generation_config import BEAM_SEARCH, in_force, plain_decoding
 from spanwise.runtime.recording import language_model_of
@@ -27,7 +27,10 @@ class _Beams:
         self._states = {
             beam: self._states[beam[:-1]].after(beam[-1]) if beam else self._sequence.sampling for beam in beams
         }
-        shift_and_mask(scores, [self._states[beam] for beam in beams])
+        states = [self._states[beam] for beam in beams]
+        if self._sequence.sampling.window is not None:  # otherwise `generate()` has applied it
+            penalize_repeats(scores, states)
+        shift_and_mask(scores, states)
         return scores
 
 
@@ -36,11 +39,14 @@ def search_beams(model: Any, sequence: Sequence, inputs: dict[str, Any]) -> list
     config, sampling, beams = sequence.generation_config, sequence.sampling, _Beams(sequence)
     arguments = plain_decoding(model) | sequence.generate_arguments() | in_force(config, BEAM_SEARCH)
     arguments |= in_force(config, {"max_time": None})
+    params = sampling.params
+    if params.ignore_eos or params.stop_token_ids:
+        arguments["eos_token_id"] = sorted(sequence.stops.tokens) or None
     if sampling.grammar:
         arguments["forced_eos_token_id"] = None
-    elif config.stop_strings:
+    elif config.stop_strings and not (params.ignore_eos or params.min_tokens):
         arguments |= {"stop_strings": config.stop_strings, "tokenizer": sequence.tokenizer}
-    device, seed = language_model_of(model).device, sampling.params.seed
+    device, seed = language_model_of(model).device, params.seed
     with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=seed is not None):
         if seed is not None:
             torch.manual_seed(seed)

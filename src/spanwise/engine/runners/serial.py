@@ -71,8 +71,10 @@ def _decode(model: Any, sequence: Sequence, given: list[int] | None) -> None:
     A sequence that began in a batch first goes through the tokens that it has. So does a prompt that is to be scored.
     """
     inputs, start = model_inputs(model, sequence), sequence.next_to_score or sequence.prompt.length
-    if sequence.next_to_score:  # an end token in the prompt must not end it
-        inputs = {name: value[:, :start] for name, value in inputs.items()} | {"eos_token_id": None}
+    if sequence.next_to_score:
+        inputs = {name: value[:, :start] for name, value in inputs.items()}
+    if sequence.next_to_score or sequence.sampling.params.ignore_eos:  # an end token in the prompt must not end it
+        inputs = inputs | {"eos_token_id": None}
     report, positions = NanReport(), itertools.count(start)
 
     def choose(input_ids: Tensor, scores: Tensor) -> Tensor:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from operator import attrgetter
 
-from spanwise.engine.events import Started
 from spanwise.engine.scheduling.cache_manager import Allocation, KVCacheManager
 from spanwise.engine.scheduling.entry import Entry
 from spanwise.engine.scheduling.metadata import PAGE_SIZE, AttentionMetadata, CacheSize
@@ -71,7 +70,7 @@ class Scheduler:
         """The next step, or a sequence that is to be generated alone, or None if all have to wait for a step."""
         self._take_stock()
         if self.waiting and not self.running and not self._batches(self.waiting[0].sequence):
-            self.waiting[0].sequence.emit(Started())
+            self.waiting[0].sequence.start()
             return self.waiting.pop(0).sequence
         self._admit()
         entries, count = self._policy.choose(self.running)
@@ -181,7 +180,7 @@ class Scheduler:
             self._plan_snapshot(entry, branch)  # where two prompts have parted, a third is likely to
         if not entry.last_step:
             sequence.cached_tokens = known
-            sequence.emit(Started())
+            sequence.start()
 
     def _plan_snapshot(self, entry: Entry, length: int) -> None:
         if self.cache.states and length > entry.scheduled and length >= entry.sequence.head:

@@ -10,6 +10,9 @@ from dataclasses import asdict
 from spanwise.engine.events import Finished, Logprob, TokenDelta, ToolCall
 from spanwise.findings import Finding
 from spanwise.protocol.formatters.base import Formatter, Json, new_id
+from spanwise.protocol.formatters.timings import timings_of
+
+_ABOUT_THE_PROMPT = ("context-overflow", "image", "passed-over")
 
 
 class CompletionFormatter(Formatter):
@@ -25,8 +28,7 @@ class CompletionFormatter(Formatter):
 
     def whole(self, deltas: Sequence[Sequence[TokenDelta]], finished: Mapping[int, Finished]) -> Json:
         choices = [self._whole_choice(index, each, finished[index]) for index, each in enumerate(deltas)]
-        usage = self._usage(finished)
-        return {**self._head, "object": self.object_name, "choices": choices, "usage": usage, **self._notes}
+        return {**self._head, "object": self.object_name, "choices": choices, **self._totals(finished), **self._notes}
 
     def opening(self, choices: int, prompt_tokens: int) -> Iterable[Json]:
         self._choices = choices
@@ -34,16 +36,17 @@ class CompletionFormatter(Formatter):
 
     def events(self, index: int, event: TokenDelta | Finished) -> Iterator[Json]:
         if isinstance(event, TokenDelta):
-            yield self._chunk(self._choice(index, [event], None))
+            timings = {"timings": timings_of(event.progress)} if event.progress else {}
+            yield self._chunk(self._choice(index, [event], None)) | timings
             return
         self._finished[index] = event
-        yield self._chunk(self._choice(index, [], event))
+        yield self._chunk(self._choice(index, [], event)) | {"timings": timings_of(event)}
         if self._streams_usage and len(self._finished) == self._choices:
-            yield self._chunk() | {"usage": self._usage(self._finished)}
+            yield self._chunk() | self._totals(self._finished)
 
     def note(self, finding: Finding) -> Iterable[Json]:
-        """What `truncation` has left out, once for all the choices."""
-        if finding.cause not in ("context-overflow", "image") or asdict(finding) in self._notes.get("findings", ()):
+        """What has been left out of the prompt, once for all the choices."""
+        if finding.cause not in _ABOUT_THE_PROMPT or asdict(finding) in self._notes.get("findings", ()):
             return ()
         self._notes.setdefault("findings", []).append(asdict(finding))
         return [self._chunk() | {"findings": [asdict(finding)]}]
@@ -67,6 +70,10 @@ class CompletionFormatter(Formatter):
     def _chunk(self, *choices: Json) -> Json:
         return {**self._head, "object": self.chunk_object_name, "choices": choices}
 
+    def _totals(self, finished: Mapping[int, Finished]) -> Json:
+        """As in llama.cpp, the timings of a whole response are those of its first choice."""
+        return {"usage": self._usage(finished), "timings": timings_of(finished[0])}
+
     def _usage(self, finished: Mapping[int, Finished]) -> Json:
         """A prompt counts once for its `n` choices."""
         prompts = [each for index, each in finished.items() if index % self._n == 0]
@@ -83,8 +90,10 @@ class CompletionFormatter(Formatter):
 class ChatFormatter(CompletionFormatter):
     id_prefix, object_name, chunk_object_name = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: str, n: int, streams_usage: bool) -> None:
+    def __init__(self, model: str, n: int, streams_usage: bool, shows_reasoning: bool, has_functions: bool) -> None:
+        """`has_functions` is for a request with the older `functions`, whose one call is a `function_call`."""
         super().__init__(model, n, streams_usage)
+        self._shows_reasoning, self._call_field = shows_reasoning, "function_call" if has_functions else "tool_calls"
         self._calls: Counter[int] = Counter()  # that have been sent, by choice
 
     def opening(self, choices: int, prompt_tokens: int) -> Iterable[Json]:
@@ -98,22 +107,23 @@ class ChatFormatter(CompletionFormatter):
 
     def _choice(self, index: int, deltas: Sequence[TokenDelta], finished: Finished | None) -> Json:
         part: Json = {"content": "".join(delta.text for delta in deltas)}
-        if reasoning := "".join(delta.reasoning for delta in deltas):
-            part["reasoning_content"] = reasoning
+        if self._shows_reasoning and (reasoning := "".join(delta.reasoning for delta in deltas)):
+            part["reasoning_content"] = part["reasoning"] = reasoning  # clients read one or the other
         if calls := [_call(*each) for each in enumerate(filter(None, (d.call for d in deltas)), self._calls[index])]:
-            part |= {"content": part["content"] or None, "tool_calls": calls}
+            part["content"] = part["content"] or None
+            part[self._call_field] = calls if self._call_field == "tool_calls" else calls[0]["function"]
             self._calls[index] += len(calls)
         entries = [
             _entry(delta.logprob) | {"top_logprobs": [*map(_entry, delta.logprob.alternatives)]}
             for delta in deltas
-            if delta.logprob
+            if delta.logprob and (self._shows_reasoning or not delta.reasoning)
         ]
         reason = finished and finished.finish_reason
         return {
             "index": index,
             "delta": part,
             "logprobs": {"content": entries} if entries else None,
-            "finish_reason": "tool_calls" if reason == "stop" and self._calls[index] else reason,
+            "finish_reason": self._call_field if reason == "stop" and self._calls[index] else reason,
         }
 
 
