@@ -115,7 +115,7 @@ def memory():
         print(f"weights: {sum(file.stat().st_size for file in Path(folder).glob('*.safetensors')) / 1e9:.1f} GB")
         peaks = {}
         for stages in (1, 2):
-            with serving(folder, "--stages", stages) as server:
+            with serving(folder, "--stages", stages, env={"SPANWISE_FORK_SERVER": "off"}) as server:  # as `bare` is
                 server.client.chat.completions.create(model="model", messages=[question(0)], max_tokens=8, n=4)
                 peaks[stages] = [peak(Path(f"/proc/{each.pid}/status").read_text()) - bare for each in server.workers]
     print(f"one process: {peaks[1][0]:.0f} MiB")

@@ -32,6 +32,12 @@ def end(process):
     process.wait()
 
 
+def _is_worker(process):
+    with suppress(psutil.NoSuchProcess):
+        names = process.name(), *(each.removeprefix("spanwise.") for each in process.cmdline()[2:3])
+        return any(name.startswith(("engine.worker", "distributed.wor")) for name in names)
+
+
 def is_healthy(url):
     with suppress(httpx.TransportError):
         return httpx.get(f"{url}/health").status_code == 200
@@ -50,8 +56,9 @@ class Server:
 
     @property
     def workers(self):
-        """By rank, which is the order in which they start."""
-        return sorted(psutil.Process(self.process.pid).children(), key=lambda each: (each.create_time(), each.pid))
+        """In the order in which they started, which for a pipeline is by rank. They are the fork server's children."""
+        family = psutil.Process(self.process.pid).children(recursive=True)
+        return sorted(filter(_is_worker, family), key=lambda each: (each.create_time(), each.pid))
 
     @property
     def worker(self):

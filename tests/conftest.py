@@ -6,6 +6,7 @@ from importlib.util import find_spec
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["SPANWISE_CACHE"] = "off"  # for the processes that tests start, so that each does all its own checks
 
 import pytest
 import torch

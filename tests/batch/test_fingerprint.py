@@ -118,7 +118,7 @@ def test_a_worker_may_restart_only_with_the_same_files(monkeypatch):
     info = ModelInfo("CPU", served_context=100, max_images=0, has_template=True, takes_tools=True)
 
     class DiesOnceLoaded:
-        def __init__(self, *_):
+        def __init__(self, *_, start):
             self._messages = [[(None, Fingerprint(next(digests))), (None, info)]]
 
         def receive(self, *_):

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
-import psutil
 import pytest
 
 import tiny
@@ -23,9 +22,9 @@ def answer(server, model, **options):
 
 
 def worker_started_by(server, action):
-    before = set(psutil.Process(server.process.pid).children())
+    before = set(server.workers)
     action()
-    return wait_for(lambda: set(psutil.Process(server.process.pid).children()) - before).pop()
+    return wait_for(lambda: set(server.workers) - before).pop()
 
 
 def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
@@ -95,7 +94,7 @@ def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_fo
         assert [model.id for model in server.client.models.list()] == ["piped", "plain"]
         assert answer(server, "gpt-5").choices[0].finish_reason == "stop"
         assert server.entry("piped")["placement"] == "float32 in 2 stages"
-        stages = [each for each in server.workers if each.cmdline()[-1].startswith("spanwise.distributed")]
+        stages = server.workers
         assert "".join(chunk.choices[0].text for chunk in answer(server, "plain", stream=True)) == "aaa"
         assert [each.is_running() for each in stages] == [False, False]
         wait_for(lambda: server.entry("plain")["status"] == "stopped")

@@ -54,6 +54,17 @@ def stamps(checkpoint: Checkpoint) -> str:
     return _short(sorted(map(str, filter(None, found))))
 
 
+def file_stamps(checkpoint: Checkpoint) -> list[Any]:
+    """The stamps of all that is in a model's folders, as it was before anything read it, and of its files as they are.
+
+    A path in the Hub's cache names the commit, which stands for the files that haven't been downloaded.
+    """
+    watched = list(_watched(checkpoint))
+    paths = {path for source, name in watched if (path := source.file(name, download=False))}
+    folders = {source.location: source.stamps for source, _ in watched if source.folder}
+    return [folders, [(path, stamp_of(path)) for path in sorted(paths)]]
+
+
 def check_unchanged(checkpoint: Checkpoint) -> None:
     """Call it after loading. Otherwise the model could be parts of two, or another than the digests say."""
     if changed := {name for source, name in _watched(checkpoint) if source.has_changed(name)}:

@@ -1,33 +1,49 @@
-"""Runs the function of a `ChildProcess`. It is started by path, so that the working directory stays off `sys.path`."""
+"""Runs the function of a `ChildProcess`, or a fork server whose children do.
+
+It is started by path, so that the working directory stays off `sys.path`.
+"""
 
 import gc
 import inspect
 import pkgutil
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 
 def main() -> None:
     sys.path.append(str(Path(__file__).parents[2]))  # for a parent that found Spanwise through its own sys.path
+    from spanwise.findings import SpanwiseError
     from spanwise.simulator.config import SimulatorConfig
-    from spanwise.utils.subprocesses import parent_channel
+    from spanwise.utils import fork_server, memo
+    from spanwise.utils.subprocesses import die_with_parent, parent_channel
 
     gc.disable()  # collecting among the million objects that the imports make would take a seventh of their time
-    channel, rig = parent_channel(), None
+    die_with_parent()
+    memo.software()
+    name, *modules = sys.argv[1:]
+    channel, rig, refusal = None if name == fork_server.FLAG else parent_channel(), None, None
     with ExitStack() as stack:
         if config := SimulatorConfig.inherited():
-            from spanwise.findings import SpanwiseError
             from spanwise.simulator.session import is_running, running
 
+            memo.set_apart(repr(replace(config, scratch="")))
             try:
                 if not is_running():  # under `spanwise run`, importing torch has started it
                     rig = stack.enter_context(running(config))
             except SpanwiseError as error:
-                channel.send(error)
-                return
-        function = pkgutil.resolve_name(sys.argv[1])
+                refusal = error
+        if channel is None:
+            from spanwise.child.forking import fork_on_request, preload
+
+            preload(modules)
+            name, channel = fork_on_request(), parent_channel()
+        if refusal:
+            channel.send(refusal)
+            return
+        function = pkgutil.resolve_name(name)
         gc.freeze()
         gc.enable()
         if rig and "meter" in inspect.signature(function).parameters:  # it counts what the GPUs are asked to do

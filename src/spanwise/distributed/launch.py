@@ -12,6 +12,7 @@ from spanwise.engine.client import EngineClient
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.ranks import Rank
 from spanwise.findings import Finding
+from spanwise.utils.subprocesses import Start, spawn
 
 
 def as_rank(config: EngineConfig, rank: Rank) -> EngineConfig:
@@ -20,7 +21,9 @@ def as_rank(config: EngineConfig, rank: Rank) -> EngineConfig:
 
 
 @contextmanager
-def running_engine(config: EngineConfig, notify: Callable[[Finding], None]) -> Iterator[EngineClient]:
+def running_engine(
+    config: EngineConfig, notify: Callable[[Finding], None], start: Start = spawn
+) -> Iterator[EngineClient]:
     """An engine whose stages all run on this machine. The client is rank 0's, which takes the requests."""
     with ExitStack() as stack:
         followers: list[EngineConfig] = []
@@ -29,9 +32,11 @@ def running_engine(config: EngineConfig, notify: Callable[[Finding], None]) -> I
             secret = new_secret()
             ranks = [Rank(number, stages, number, stages, store, secret=secret) for number in range(stages)]
             config, *followers = (as_rank(config, rank) for rank in ranks)
-        leader = EngineClient(config, notify)
+        leader = EngineClient(config, notify, start)
         for each in followers:
-            follower = stack.enter_context(closing(EngineClient(replace(each, only_local_findings=True), notify)))
+            follower = stack.enter_context(
+                closing(EngineClient(replace(each, only_local_findings=True), notify, start))
+            )
             threading.Thread(target=_fail_together, args=(follower, leader), daemon=True).start()
         with closing(leader):  # before the followers, or it would report them as lost
             yield leader

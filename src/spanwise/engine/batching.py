@@ -66,7 +66,8 @@ def start_batching(model: Any, example: dict[str, Any], contexts: int, executor:
         chunks, budgeter = trial.takes_chunks(), Budgeter(trial.runner, contexts)
         longest = trial.longest_batched(budgeter.served_context)
         fast = FastDecoding(trial, is_allowed=not model.forward.config.enforce_eager)
-        budget = budgeter.divide(longest, chunks, reads_heads=bool(executor.plan.images) or not chunks)
+        memo = trial.memo.under(fast.gathers)
+        budget = budgeter.divide(longest, chunks, bool(executor.plan.images) or not chunks, memo)
     except Exception as error:  # a model that isn't an ordinary decoder fails in any way
         if isinstance(error, Unbatchable | torch.cuda.OutOfMemoryError) or is_fatal(error):
             raise

@@ -16,6 +16,7 @@ from spanwise.engine.scheduling.metadata import PAGE_SIZE, CacheSize, pages_for
 from spanwise.engine.scheduling.policy import IDLE_PREFILL_CHUNK, MAX_SEQUENCES, StepLimits
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.planning.tracing.footprint import SPARE_STATES
+from spanwise.utils.memo import Memo
 from spanwise.utils.units import MiB
 
 _TYPICAL_LENGTH = 2048  # spare memory is spent as if on further sequences of this length
@@ -55,7 +56,7 @@ class Budgeter:
         self._chunk = max(min(IDLE_PREFILL_CHUNK, self._plan.context // 2 // runner.executor.depth), 2)
         self.served_context = self._host_context()
 
-    def divide(self, context: int, chunks: bool, reads_heads: bool) -> Budget:
+    def divide(self, context: int, chunks: bool, reads_heads: bool, memo: Memo) -> Budget:
         """`context` is the longest sequence in a batch. With `reads_heads`, some prompts are read in one step."""
         rows, typical = self._rows, min(context, _TYPICAL_LENGTH)
         limits = StepLimits(self._chunk, rows, context, rows, max(rows * typical, context), context, chunks)
@@ -63,7 +64,7 @@ class Budgeter:
         spare, for_steps = self._left_by(self._size(context, 0)), np.zeros(0)
         if self._gpus:
             plenty = self._left_by(self._size(context, most_further)) / 2
-            profiler = StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty)
+            profiler = StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty, memo)
             limits, for_steps = profiler.limits_within(spare, limits, context, typical)
         if self._gpus and reads_heads:
             for_heads, head_tokens = self._room_for_heads(spare)

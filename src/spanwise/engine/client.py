@@ -30,7 +30,7 @@ from spanwise.engine.events import (
 from spanwise.engine.ranks import RANK_TIMEOUT
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError, listing
-from spanwise.utils.subprocesses import ChildProcess
+from spanwise.utils.subprocesses import ChildProcess, Start, spawn
 
 MAX_RESTARTS = 5  # in a row, with no answer finished in between
 _MAX_NOTES = 20
@@ -70,8 +70,8 @@ class Client(Protocol):
 class EngineClient:
     """Starts loading at once. `notify` and each request's `deliver` are called from the client's supervisor thread."""
 
-    def __init__(self, config: EngineConfig, notify: Callable[[Finding], None]) -> None:
-        self._config, self._on_finding = config, notify
+    def __init__(self, config: EngineConfig, notify: Callable[[Finding], None], start: Start = spawn) -> None:
+        self._config, self._on_finding, self._start = config, notify, start
         self.model_info: ModelInfo | None = None  # known once it has first loaded
         self.ready = False
         self.progress = Progress("starting")
@@ -168,7 +168,7 @@ class EngineClient:
 
     def _start_worker(self) -> ChildProcess:
         config = replace(self._config, restarted=self.model_info is not None, barred=self._blame.barred)
-        return ChildProcess(config.worker, config)
+        return ChildProcess(config.worker, config, start=self._start)
 
     def _supervise(self) -> None:
         """Listen to each worker until it fails, then start the next, after a delay that doubles."""

@@ -135,7 +135,7 @@ class EngineCore:
         return Loader.prepare(self._config.model, self._config.options)
 
     def _start_executor(self, loader: Loader, model: Any) -> Executor:
-        return Executor(loader.plan)
+        return Executor.for_loaded(loader, model)
 
 
 def placement_of(plan: Plan, config: EngineConfig) -> str:

@@ -1,6 +1,10 @@
-"""Turns paged attention and graphs on, each once it has given the trial's logits on these GPUs."""
+"""Turns paged attention and graphs on, each once it has given the trial's logits on these GPUs.
 
-from collections.abc import Sequence
+A model's first start captures all its graphs. A later one captures the first, and each other when a step needs it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 
 import torch
 import transformers
@@ -12,8 +16,10 @@ from spanwise.engine.graphs import pool, sampling
 from spanwise.engine.graphs.pool import GraphPool
 from spanwise.engine.graphs.sampling import SamplingGraphs
 from spanwise.engine.graphs.steps import Shape, shapes_for
+from spanwise.engine.runners.convention import Shift
 from spanwise.engine.runners.executor import rpc
 from spanwise.engine.runners.trial import TRIAL_LENGTH, Trial
+from spanwise.engine.scheduling.metadata import AttentionMetadata
 from spanwise.findings import Finding
 from spanwise.kernels import proof
 from spanwise.kernels.paged.op import runs_on
@@ -32,6 +38,9 @@ class FastDecoding:
             self._notes.append(proof.turned_off(pool.NAME, "these GPUs", "needs the embeddings on one of them"))
         self.gathers = True  # a decode step copies keys out of their pages
         self.sampling: SamplingGraphs | None = None
+        self._postponed: set[Shape] = set()
+        if self._may_capture:
+            trial.prepare_proofs()
         if is_allowed and hasattr(getattr(transformers, "AttentionInterface", None), "get_interface"):
             self._try_paged_attention()
 
@@ -62,21 +71,34 @@ class FastDecoding:
         if attention := runner.kv_cache.paged_attention:  # it may have failed a proof since the start
             self.gathers |= attention.devices != _gpus_of(runner.kv_cache)
         pads_freely = runner.executor.depth == 1 and not self.gathers  # a pipeline sends the mask from rank to rank
-        with proof.proving(pool.NAME, graphs.devices):
-            try:
-                if not all(map(self._capture, shapes_for(budget.rows, counts, context, pads_freely))):
-                    graphs.turn_off(_WRONG + ", here or in a later stage" * (runner.executor.depth > 1))
-                elif not runner.graphs:
-                    graphs.turn_off("has no room beside the KV cache")
-            except Exception as error:
-                graphs.give_up(error)
+        shapes = shapes_for(budget.rows, counts, context, pads_freely)
+        have_passed = self._trial.memo.under("graphs", [*map(astuple, shapes)], self.gathers)
+        self._postponed = set()
+        if have_passed.recall():
+            self._capture_all(graphs, shapes[:1])
+            self._postponed = set(shapes[1:] if runner.graphs else ())
+        if not (self._postponed or graphs.has_failed):
+            self._capture_all(graphs, [shape for shape in shapes if shape not in runner.graphs])
+        if not (runner.graphs or graphs.has_failed):
+            self.stop_replaying("has no room beside the KV cache")
         if graphs.has_failed:
-            self._stay_eager()
             return
+        have_passed.keep(True)
         if not proof.is_barred(sampling.NAME, runner.device):
             with proof.proving(sampling.NAME, [runner.device]):
                 self.sampling = SamplingGraphs(graphs, runner.device, self._trial.vocabulary, budget.rows)
         self._note_eager_blocks()
+
+    def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:
+        """The smallest graph that can take this step. If that was postponed, it is captured and proved now."""
+        shifts, graphs = list(shifts), self._runner.kv_cache.graphs
+        while graphs and (shape := self._runner.shape_for(metadata, shifts, self._postponed)):
+            if shape not in self._postponed:
+                return shape
+            self._postponed.remove(shape)
+            with self._trial.keeping_cache():
+                self._capture_all(graphs, [shape])
+        return None
 
     def stop_replaying(self, failure: str) -> None:
         if self._may_capture and (graphs := self._runner.kv_cache.graphs):
@@ -85,6 +107,18 @@ class FastDecoding:
 
     def _stay_eager(self) -> None:
         self._runner.graphs, self.sampling, self._may_capture = {}, None, False
+        self._postponed = set()
+
+    def _capture_all(self, graphs: GraphPool, shapes: Iterable[Shape]) -> None:
+        """One that is wrong turns them all off."""
+        with proof.proving(pool.NAME, graphs.devices):
+            try:
+                if not all(map(self._capture, shapes)):
+                    graphs.turn_off(_WRONG + ", here or in a later stage" * (self._runner.executor.depth > 1))
+            except Exception as error:
+                graphs.give_up(error)
+        if graphs.has_failed:
+            self._stay_eager()
 
     def _capture(self, shape: Shape) -> bool:
         """False if its graph is wrong. A shape that there is no room for stays eager."""

@@ -136,7 +136,7 @@ class EngineLoop:
             logits = self.batching.pictures.read_head(batch, nans)
             return _Step(batch, lambda: logits, nans, began)
         shifts = (row.sequence.position_shift for row in batch.rows)
-        shape = None if first.entry.is_suspect else runner.shape_for(batch.metadata, shifts)
+        shape = None if first.entry.is_suspect else self.batching.fast.shape_for(batch.metadata, shifts)
         return _Step(batch, runner.start(batch, nans, shape), nans, began, is_replay=shape is not None)
 
     def _sample(self, step: _Step) -> None:

@@ -30,6 +30,7 @@ from spanwise.engine.request import AnyRequest, PoolingRequest
 from spanwise.engine.sequence import Sequence
 from spanwise.kernels import proof
 from spanwise.patches import quiet_libraries
+from spanwise.utils.memo import remembering
 from spanwise.utils.subprocesses import Channel
 
 
@@ -47,7 +48,7 @@ def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     proof.supervisor = proof.Supervisor(config.barred, lambda paths: channel.send([(None, Proving(paths))]))
-    with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad():
+    with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad(), remembering():
         try:
             yield
         except Exception as error:

@@ -8,13 +8,15 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from spanwise.findings import SpanwiseError, summary
-from spanwise.utils.subprocesses import Channel, ChildProcess
+from spanwise.utils.subprocesses import Channel, ChildProcess, spawn
 
 TIMEOUT = 120.0  # seconds for imports and for making CUDA contexts, which can be slow on a sound machine
 Heartbeat = Callable[[float], None]  # a check calls it with the seconds that its next step may take
+_spawn_quietly = partial(spawn, stderr=subprocess.DEVNULL)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class CheckRunner:
 
     def run(self, check: str, *args: Any) -> Any:
         """Call `check(heartbeat, *args)`, named as "module:function". Returns its result, or a `CheckFailure`."""
-        self._child = child = self._child or ChildProcess(f"{__name__}:serve", stderr=subprocess.DEVNULL)
+        self._child = child = self._child or ChildProcess(f"{__name__}:serve", start=_spawn_quietly)
         child.send((check, args))
         answer: Any = _Deadline(TIMEOUT)
         while isinstance(answer, _Deadline):

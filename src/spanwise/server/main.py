@@ -26,7 +26,11 @@ from spanwise.server.origins import as_host, as_origin
 from spanwise.server.planner_client import PlannerClient
 from spanwise.server.registry import ModelRegistry
 from spanwise.server.served_model import ServedModel
+from spanwise.utils.fork_server import fork_server
+from spanwise.utils.subprocesses import Start
 from spanwise.utils.terminal import show, tell
+
+_PRELOADED = ("spanwise.engine.worker", "spanwise.distributed.worker", "spanwise.server.planner_worker")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class ServerConfig:
     max_queue: int
     fetch_images: bool
     simulated: str | None  # the virtual GPUs, in words
-    separate_reasoning: bool
+    separate_reasoning: bool | None
     allow_origins: Sequence[str]
     allow_hosts: Sequence[str]
     idle_unload: float | None  # seconds
@@ -45,8 +49,8 @@ class ServerConfig:
 
 def serve_model(server: ServerConfig, config: EngineConfig, name: str) -> None:
     """Serve one model, until the server is told to stop or the load fails."""
-    with _listening(server, config.debug) as state:
-        model = _start(config, Listing(aliases_of(name), config), server.max_queue)
+    with fork_server(_PRELOADED) as fork, _listening(server, config.debug, fork) as state:
+        model = _start(config, Listing(aliases_of(name), config), server.max_queue, fork)
         state.registry.add(model)
         announce(model, on_failure=lambda error: state.closing.set())
         run(state)
@@ -77,7 +81,7 @@ def serve_when_asked(server: ServerConfig, config: EngineConfig, name: str) -> N
 def serve_stage(config: EngineConfig) -> NoReturn:
     """Run as a rank after the first under torchrun, with no HTTP server, until a signal ends the process."""
     assert config.rank
-    with closing(EngineClient(config, show)) as engine:
+    with fork_server(_PRELOADED) as fork, closing(EngineClient(config, show, fork)) as engine:
         tell(f"Rank {config.rank.number} is ready: {engine.wait_until_ready().placement}.")
         engine.wait_until_ended()
     raise SpanwiseError(*engine.failure.findings if engine.failure else ())
@@ -104,11 +108,12 @@ def _launching(
                 tell(f"{model.name} didn't load:")
                 show(*error.findings)
 
-        announce(model := _start(config, listing, server.max_queue), on_failure=report)
+        announce(model := _start(config, listing, server.max_queue, fork), on_failure=report)
         return model
 
     with (
-        _listening(server, catalog.defaults.debug) as state,
+        fork_server(_PRELOADED) as fork,
+        _listening(server, catalog.defaults.debug, fork) as state,
         closing(StateFile(state_file)) if state_file else nullcontext() as saved,
     ):
         state.launcher = Launcher(catalog, limits, saved, state.registry, state.planner, start)
@@ -123,20 +128,20 @@ def _launching(
         yield state
 
 
-def _start(config: EngineConfig, listing: Listing, max_queue: int) -> ServedModel:
+def _start(config: EngineConfig, listing: Listing, max_queue: int, fork: Start) -> ServedModel:
     stages = ExitStack()
-    engine = stages.enter_context(running_engine(config, show))
+    engine = stages.enter_context(running_engine(config, show, fork))
     return ServedModel(engine, listing.names, max_queue, listing.sampling, stages)
 
 
 @contextmanager
-def _listening(server: ServerConfig, debug: bool) -> Iterator[AppState]:
+def _listening(server: ServerConfig, debug: bool, fork: Start) -> Iterator[AppState]:
     origins = [*map(as_origin, server.allow_origins)]
     hosts = [server.host.lower(), *map(as_host, server.allow_hosts)]
     with (
         listen(server.host, server.port, server.api_key) as listener,
         closing(ModelRegistry()) as registry,
-        closing(PlannerClient(debug)) as planner,
+        closing(PlannerClient(debug, fork)) as planner,
     ):
         host = f"[{server.host}]" if ":" in server.host else server.host
         address = f"http://{host}:{listener.getsockname()[1]}"

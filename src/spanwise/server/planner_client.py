@@ -9,14 +9,15 @@ from typing import Any
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.planning.plan import Place
-from spanwise.utils.subprocesses import ChildProcess
+from spanwise.utils.subprocesses import ChildProcess, Start, spawn
 
 TIMEOUT = 180.0  # seconds for one answer
+_WORKER = "spanwise.server.planner_worker:main"
 
 
 class PlannerClient:
-    def __init__(self, debug: bool) -> None:
-        self._debug = debug
+    def __init__(self, debug: bool, start: Start = spawn) -> None:
+        self._debug, self._start = debug, start
         self._child: ChildProcess | None = None
         self._lock = threading.Lock()
 
@@ -34,7 +35,7 @@ class PlannerClient:
 
     def _ask(self, *query: Any) -> Any:
         with self._lock:
-            child = self._child = self._child or ChildProcess("spanwise.server.planner_worker:main", self._debug)
+            child = self._child = self._child or ChildProcess(_WORKER, self._debug, start=self._start)
             child.send(query)
             try:
                 answer = child.receive(TIMEOUT)

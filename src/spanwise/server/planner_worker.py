@@ -18,6 +18,7 @@ from spanwise.planning.host import assumed_host_room
 from spanwise.planning.pipeline import divide_gpus, merge_ranks, plan_for_machine
 from spanwise.planning.plan import Place
 from spanwise.runtime.loader import Loader
+from spanwise.utils.memo import remembering
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.subprocesses import Channel
 
@@ -25,7 +26,7 @@ _SHOWN = ("index", "name", "capability", "total", "free", "has_kernels")
 
 
 def main(channel: Channel, debug: bool) -> None:
-    with nullcontext() if debug else quiet_libraries.held():
+    with nullcontext() if debug else quiet_libraries.held(), remembering():
         while True:
             query, *args = channel.receive()
             try:

@@ -16,10 +16,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from subprocess import PIPE
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
-_ENTRY_POINT = Path(__file__).parents[1] / "child" / "__main__.py"
+ENTRY_POINT = (sys.executable, str(Path(__file__).parents[1] / "child" / "__main__.py"))
 _CLOSED = object()
 _PR_SET_PDEATHSIG = 1
 
@@ -63,32 +62,55 @@ class Channel:
             on_close()
 
 
+class Process(Protocol):
+    """What `ChildProcess` needs of a `subprocess.Popen`."""
+
+    stdin: IO[bytes] | None
+    stdout: IO[bytes] | None
+
+    def kill(self) -> None: ...
+
+    def wait(self, timeout: float) -> int: ...
+
+
+Start = Callable[[str], Process]  # from the name of a function, a process that will run it
+
+
+def spawn(*arguments: str, **streams: Any) -> subprocess.Popen[bytes]:
+    """Run the entry point in a new interpreter, in a session of its own, since Ctrl-C is for the parent to handle."""
+    started: Future[subprocess.Popen[bytes]] = Future()
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE} | streams
+
+    def keep() -> None:
+        """Linux kills the child when the thread that started it ends."""
+        try:
+            process = subprocess.Popen([*ENTRY_POINT, *arguments], **streams, start_new_session=True)
+        except OSError as error:
+            started.set_exception(error)
+        else:
+            started.set_result(process)
+            process.wait()
+
+    threading.Thread(target=keep, daemon=True).start()
+    return started.result()
+
+
 class ChildProcess(Channel):
     """Runs `function(channel, *args)`, named as "module:function", in a new process that dies with this one."""
 
-    def __init__(self, function: str, *args: Any, stderr: int | None = None) -> None:
+    def __init__(self, function: str, *args: Any, start: Start = spawn) -> None:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        started: Future[subprocess.Popen[bytes]] = Future()
-        threading.Thread(target=self._keep, args=(function, stderr, started), daemon=True).start()
-        self._process = started.result()
+        self._process = start(function)
         assert self._process.stdin and self._process.stdout
         super().__init__(self._process.stdout, self._process.stdin)
+        threading.Thread(target=self._write_until_stopped, daemon=True).start()
         self.send(args)
 
     def send(self, message: Any) -> None:
         """Queue a message. This never blocks, even if the child has hung and doesn't read."""
         self._outbox.put(pickle.dumps(message))
 
-    def _keep(self, function: str, stderr: int | None, started: Future[subprocess.Popen[bytes]]) -> None:
-        """Start the child, and write to it until `stop`. Linux kills it when the thread that started it ends."""
-        command = [sys.executable, str(_ENTRY_POINT), function]
-        try:  # in a session of its own, since Ctrl-C is for the parent to handle
-            started.set_result(
-                subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=stderr, start_new_session=True)
-            )
-        except OSError as error:
-            started.set_exception(error)
-            return
+    def _write_until_stopped(self) -> None:
         for data in iter(self._outbox.get, None):
             self._write(data)
         with suppress(OSError):
@@ -104,10 +126,14 @@ class ChildProcess(Channel):
             return None
 
 
+def die_with_parent() -> None:
+    """Even a process that is stopped, or stuck with the GIL, and so wouldn't notice that its input has closed."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+
+
 def parent_channel() -> Channel:
     """In a child: take over standard input and output, and exit the moment that the parent closes them."""
-    if sys.platform == "linux":  # a child that is stopped, or stuck with the GIL, wouldn't notice that
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # whatever a library prints must not end up in the channel

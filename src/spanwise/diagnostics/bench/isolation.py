@@ -6,12 +6,13 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, TypeVar
 
 from spanwise.diagnostics.bench.job import Meter, Stage
 from spanwise.findings import Cause, Finding, SpanwiseError, refusal
 from spanwise.hardware.check_runner import anonymized
-from spanwise.utils.subprocesses import Channel, ChildProcess
+from spanwise.utils.subprocesses import Channel, ChildProcess, spawn
 
 Message = TypeVar("Message")
 
@@ -43,7 +44,7 @@ class Isolation:
         """Call `function(send, meter, *args)`, named as "module:function". Its process ends with this call."""
         outcome, start = Outcome(), time.monotonic()
         stderr = None if self.debug else subprocess.DEVNULL
-        child = ChildProcess(f"{__name__}:serve", function, args, stderr=stderr)
+        child = ChildProcess(f"{__name__}:serve", function, args, start=partial(spawn, stderr=stderr))
         try:
             self._listen(child, title, outcome)
         except SpanwiseError as error:

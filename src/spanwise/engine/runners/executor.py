@@ -3,7 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from spanwise.checkpoint.memo import memo_of
+from spanwise.kernels import proof
 from spanwise.planning.plan import Plan
+from spanwise.quantization.layers.fast_paths import kernels_in_use
+from spanwise.runtime.loader import Loader
+from spanwise.utils.memo import Memo
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,8 +25,16 @@ def rpc(function: Function) -> Function:
 class Executor:
     depth = 1  # how many steps may have been started and not finished
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, memo: Memo | None = None) -> None:
         self.plan = plan  # of this rank
+        self.memo = memo or Memo()  # of what earlier processes have measured of the model, as it is placed
+
+    @classmethod
+    def for_loaded(cls, loader: Loader, model: Any) -> "Executor":
+        plan = loader.plan
+        choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context
+        kernels = sorted(kernels_in_use(model)), sorted(proof.supervisor.barred)
+        return cls(plan, memo_of(loader.checkpoint).under(choices, kernels))
 
     def start(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Returns the function that finishes `work` and gives its result."""

@@ -25,7 +25,7 @@ class ModelRunner:
         self.model, self.convention, self.kv_cache, self.executor = model, convention, kv_cache, executor
         self.language_model = language_model_of(model)
         self.device = self.language_model.device
-        # The smallest first. Each has a program for each step that may be in flight.
+        # Each has a program for each step that may be in flight.
         self.graphs: dict[Shape, list[StepProgram]] = {}
         self._lanes = itertools.cycle(range(executor.depth))
         self.cpu_products = prepare_blocks(model)
@@ -37,13 +37,15 @@ class ModelRunner:
         tokens, shifts = [row.tokens for row in batch.rows], [row.sequence.position_shift for row in batch.rows]
         return self.executor.start(lambda: self.forward(tokens, batch.metadata, shifts, nans, shape))
 
-    def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:
-        """The smallest graph that can take this step."""
+    def shape_for(
+        self, metadata: AttentionMetadata, shifts: Iterable[Shift] = (), further: Iterable[Shape] = ()
+    ) -> Shape | None:
+        """The smallest graph that can take this step, or of `further` shapes."""
         if not metadata.past or metadata.verifies != (metadata.count > 1) or any(row.copies for row in metadata.rows):
             return None
         if any(len(shift) > len(self.convention.text_shift) for shift in shifts):
             return None
-        return next((shape for shape in self.graphs if shape.holds(metadata)), None)
+        return min((shape for shape in (*self.graphs, *further) if shape.holds(metadata)), default=None)
 
     def forward(
         self,
@@ -77,7 +79,7 @@ class ModelRunner:
             if program is None:
                 return
             programs.append(program)
-        self.graphs = dict(sorted({**self.graphs, shape: programs}.items()))
+        self.graphs[shape] = programs
 
     def resize_cache(self, size: CacheSize) -> None:
         self.graphs = {}

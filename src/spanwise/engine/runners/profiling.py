@@ -15,6 +15,7 @@ from spanwise.engine.scheduling.metadata import AttentionMetadata, RowMetadata, 
 from spanwise.engine.scheduling.policy import StepLimits
 from spanwise.planning.plan import Plan
 from spanwise.runtime.recording import ORDINARY_TOKEN
+from spanwise.utils.memo import Memo
 
 Bytes = np.ndarray  # for each GPU of each rank, in their order
 _GROWTH = 8
@@ -28,6 +29,7 @@ class StepProfiler:
     runner: ModelRunner
     room: Bytes  # no step is tried that might take more
     plenty: Bytes  # and none has to be that is sure to take less
+    memo: Memo
 
     def limits_within(self, spare: Bytes, most: StepLimits, context: int, typical: int) -> tuple[StepLimits, Bytes]:
         """Limits up to `most` whose steps take about half of `spare`, and what they take.
@@ -69,7 +71,20 @@ class StepProfiler:
         return size, peak
 
     def _peak(self, rows: int, count: int, length: int, sampled: bool = True) -> Bytes:
-        """What a step that is padded to `length` takes beside the weights and the cache. It uses only one page."""
+        """What a step that is padded to `length` takes beside the weights and the cache."""
+
+        def entry() -> Memo:
+            attention = self.runner.kv_cache.paged_attention
+            return self.memo.under("peak", rows, count, length, sampled, attention and sorted(attention.in_use))
+
+        if known := entry().recall():
+            return np.array(known)
+        peak = self._measure(rows, count, length, sampled)
+        entry().keep(peak.tolist())  # for the kernels that are in use now, since one may just have failed its proof
+        return peak
+
+    def _measure(self, rows: int, count: int, length: int, sampled: bool) -> Bytes:
+        """The step uses only one page."""
         runner, length = self.runner, length - 1 + length % 2  # SDPA copies a mask whose rows aren't aligned
         row = RowMetadata(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
         before = runner.executor.collective_rpc(_restart_peaks)

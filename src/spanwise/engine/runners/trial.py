@@ -1,6 +1,7 @@
 """The start-up trial: a model is batched only as far as its batched logits are those of its own `generate()`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -17,7 +18,7 @@ from spanwise.engine.runners.long_context import length_limit
 from spanwise.engine.runners.model_runner import ModelRunner
 from spanwise.engine.scheduling.metadata import AttentionMetadata, CacheSize, RowMetadata, pages_for
 from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
-from spanwise.runtime.recording import language_model_of, record, rounding_noise, trial_tokens
+from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
 
 _LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
 TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
@@ -32,7 +33,10 @@ class _Reference:
 
 
 class Trial:
-    """Making one runs the essential part, and raises `Unbatchable` or whatever the model's code does."""
+    """Making one checks prefill and decode in a batch, and raises `Unbatchable` or whatever the model's code does.
+
+    What the plain path has passed is remembered. The checks of the fast paths, `decodes_in`, never are.
+    """
 
     def __init__(self, model: Any, example: dict[str, Any], executor: Executor) -> None:
         inner, tokens = language_model_of(model), trial_tokens(TRIAL_LENGTH)
@@ -44,13 +48,18 @@ class Trial:
         last_logits = cached.logits[-1]
         self.vocabulary = len(last_logits)
         del cached  # whose cache there may be no room to keep
-        self.tolerance = tolerance_for(inner, rounding_noise(model, example, tokens))
-        difference = logits_error(record(model, example, tokens, 1).logits[0], last_logits)
-        self.is_causal = difference <= self.tolerance  # a prompt's tokens don't attend to later ones
+        memo = executor.memo.under(_last_entries(example))
+        self.tolerance, self.is_causal = memo.under("rounding").get(lambda: _rounding(model, example, last_logits))
         self._reference = cache(partial(_reference, model, example))
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), executor)
-        if not self._passes(lambda reference: self._reads_prompts(reference) and self._decodes(reference)):
+        self.memo = memo.under(sorted(self.runner.cpu_products.in_use))
+        verdict = self.memo.under("batches")
+        if verdict.recall():
+            self._shape_cache()
+        elif self._passes(lambda reference: self._reads_prompts(reference) and self._decodes(reference)):
+            verdict.keep(True)
+        else:
             raise Unbatchable("its logits in a padded batch are not those of generate()")
 
     def takes_chunks(self) -> bool:
@@ -63,7 +72,7 @@ class Trial:
             return self._agree(logits, reference.logits[:, 0]) and self._decodes(reference)
 
         try:
-            return self._passes(check)
+            return self.memo.under("chunks").get(lambda: self._passes(check))
         except (RuntimeError, ValueError, AssertionError, Unbatchable):  # code that expects one token after a prompt
             return False
 
@@ -74,10 +83,30 @@ class Trial:
             self._step(reference, {1: 0}, _SHORT)
             return self._agree(self._step(reference, {1: _SHORT}, 1, length - _SHORT - 1), reference.logits[1:, 1])
 
+        def passes(length: int) -> bool:
+            return self.memo.under("length", length).get(lambda: self._passes(partial(check, length)))
+
         length = min(context, length_limit(self.runner.language_model.config) or context)
-        while length > TRIAL_LENGTH and not self._passes(partial(check, length)):
+        while length > TRIAL_LENGTH and not passes(length):
             length //= 2
         return length
+
+    def prepare_proofs(self) -> None:
+        """Run `generate()` for the logits that they compare with, before the KV cache takes the memory for that."""
+        self._reference(0)
+
+    @contextmanager
+    def keeping_cache(self) -> Iterator[None]:
+        """Around a capture or a check while sequences are in the KV cache. What it writes to waits on the host."""
+        kv_cache = self.runner.kv_cache
+        used = [pages[: 2 * _PAGES] for pages in kv_cache.pages.values()]
+        used += [states[:2] for states in kv_cache.states.values()]
+        copies = [part.to("cpu", copy=True) for part in used]
+        try:
+            yield
+        finally:
+            for part, copy in zip(used, copies, strict=True):
+                part.copy_(copy)
 
     def capture(self, shape: Shape) -> None:
         """Capture a graph with other tokens and positions than those with which `decodes_in` checks it."""
@@ -104,6 +133,13 @@ class Trial:
             return actual.shape[1] == _DECODED and self._agree(actual, reference.logits[order, 1:])
 
         return self._passes(check)
+
+    def _shape_cache(self) -> None:
+        """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
+        unchecked = _Reference([trial_tokens(TRIAL_LENGTH)] * 2, torch.empty(0))
+        self._step(unchecked, {0: 0}, _LONG)
+        self._step(unchecked, {1: 0}, _SHORT)
+        self._step(unchecked, {0: _LONG, 1: _SHORT}, 1)
 
     def _passes(self, check: Callable[[_Reference], bool]) -> bool:
         return any(check(self._reference(variant)) for variant in range(ATTEMPTS))
@@ -137,6 +173,19 @@ class Trial:
             tokens.append(reference.sequences[index][start : start + count])
             rows.append(RowMetadata(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
         return tokens, AttentionMetadata(tuple(rows), count, padding, verifies)
+
+
+def _last_entries(example: dict[str, Any]) -> dict[str, Any]:
+    """All that `record` takes from an example. The rest of it may have today's date."""
+    tensors = {name: value for name, value in example.items() if is_per_token(name) and isinstance(value, Tensor)}
+    return {name: value[:, -1:].tolist() for name, value in tensors.items()}
+
+
+def _rounding(model: Any, example: dict[str, Any], last_logits: Tensor) -> tuple[float, bool]:
+    """The tolerance, and whether the model is causal: a prompt's tokens don't attend to later ones."""
+    tokens = trial_tokens(TRIAL_LENGTH)
+    tolerance = tolerance_for(language_model_of(model), rounding_noise(model, example, tokens))
+    return tolerance, logits_error(record(model, example, tokens, 1).logits[0], last_logits) <= tolerance
 
 
 def _reference(model: Any, example: dict[str, Any], variant: int) -> _Reference:

@@ -72,5 +72,5 @@ class ModelDrafter:
         assert len(rows) == len(tokens), "the draft model's KV cache had no room"
         metadata = AttentionMetadata(rows, count)
         known = [[min(token, self._batching.trial.vocabulary - 1) for token in row] for row in tokens.values()]
-        logits = runner.forward(known, metadata, shape=runner.shape_for(metadata))
+        logits = runner.forward(known, metadata, shape=self._batching.fast.shape_for(metadata))
         return logits[:, : self._vocabulary].argmax(1).tolist()

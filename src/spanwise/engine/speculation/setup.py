@@ -41,7 +41,7 @@ def start_speculation(
 def _drafter_of(loader: Loader, target: Batching, notify: Callable[[Finding], None]) -> Drafter:
     model: Any = loader.load(notify)
     try:
-        batching = start_batching(model, {}, _DRAFT_CONTEXTS, Executor(loader.plan))
+        batching = start_batching(model, {}, _DRAFT_CONTEXTS, Executor.for_loaded(loader, model))
     except Unbatchable as reason:
         raise Unbatchable(f"the draft model can't be batched: {reason}") from reason
     _require_rewinding(batching, "the draft model")

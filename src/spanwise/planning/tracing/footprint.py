@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Any
 
 SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
 
@@ -25,6 +26,11 @@ class Footprint:
     blocks: tuple[MemoryUse | None, ...]  # None for a block that didn't run
     in_order: bool = False  # the blocks ran in their order, so each ran before the later ones had any cache
     caveats: tuple[str, ...] = ()  # why it is only an estimate
+
+    @classmethod
+    def from_fields(cls, non_block: Any, blocks: Any, in_order: bool, caveats: Any) -> "Footprint":
+        """The inverse of `astuple`."""
+        return cls(MemoryUse(*non_block), tuple(use and MemoryUse(*use) for use in blocks), in_order, tuple(caveats))
 
     def combined(self, other: "Footprint", how: Callable[[int, int], int] = max) -> "Footprint":
         def both(first: MemoryUse | None, second: MemoryUse | None) -> MemoryUse | None:

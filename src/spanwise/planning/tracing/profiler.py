@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from dataclasses import astuple, replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from spanwise.checkpoint.memo import memo_of
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.failures import own_line
 from spanwise.findings import summary
@@ -20,11 +21,13 @@ from spanwise.planning.tracing.fake_tensors import TooManyOps
 from spanwise.planning.tracing.footprint import Footprint, MemoryUse
 from spanwise.planning.tracing.split_points import SplitPoints, find_split_points
 from spanwise.planning.tracing.tracer import Scratch, Tracer
+from spanwise.utils.memo import Memo
 from spanwise.utils.nested import map_leaves
 from spanwise.utils.torch_internals import allocation_size
 
 _FEW = 8
 _SHORT = 128  # a model that loops over tokens is traced at this length and half of it
+_SCALED = f"the model's code loops over tokens, so a trace of {_SHORT} was scaled up"
 _SAMPLING_COPIES = 12  # of the last logits, in float32: top-p sorts them, with 64-bit indices
 _SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
 
@@ -49,8 +52,7 @@ class MemoryProfiler:
     def footprint(self, context: int, capability: Capability) -> Footprint:
         key = context, capability >= AMPERE  # all that the choice of attention kernel depends on
         if key not in self._footprints:
-            with quiet_libraries.held():
-                found = self._measure(context, capability)
+            found = self._recall_or_measure(context, capability)
             if self._dummy_inputs.images:
                 found = found.as_the_engine_reads_pictures(self._checkpoint.options.batch)
             vocabulary = getattr(self._checkpoint.text_config, "vocab_size", None) or 0
@@ -80,6 +82,21 @@ class MemoryProfiler:
                     return find(context - 2, with_images=True)
             return find(_FEW, with_images=False)
 
+    @cached_property
+    def _memo(self) -> Memo:
+        return memo_of(self._checkpoint).under("footprint", str(self._dtype), self._dummy_inputs.images)
+
+    def _recall_or_measure(self, context: int, capability: Capability) -> Footprint:
+        """The estimate that follows a failed trace isn't remembered, since the failure may not last."""
+        memo = self._memo.under(context, capability)
+        if fields := memo.recall():
+            return Footprint.from_fields(*fields)
+        with quiet_libraries.held():
+            found = self._measure(context, capability)
+        if set(found.caveats) <= {_SCALED}:
+            memo.keep(astuple(found))
+        return found
+
     def _measure(self, context: int, capability: Capability) -> Footprint:
         if self._dummy_inputs.images:
             with suppress(Exception):
@@ -107,7 +124,7 @@ class MemoryProfiler:
                 self._loops_from = min(length, 4 * _SHORT)
         half, whole = (self._generate(short, capability, with_images) for short in (_SHORT // 2, _SHORT))
         scaled = half.combined(whole, lambda low, high: high + max(high - low, 0) * (2 * length // _SHORT - 1))
-        return scaled.noting(f"the model's code loops over tokens, so a trace of {_SHORT} was scaled up")
+        return scaled.noting(_SCALED)
 
     def _trace(self, run: Callable[[], Any], capability: Capability) -> Footprint:
         if self._shortcut:

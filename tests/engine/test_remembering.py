@@ -1,0 +1,143 @@
+"""A model that has run before skips its traces, trials and profile, but no proof, and gives the same answers."""
+
+import os
+import shutil
+from collections import Counter
+
+import pytest
+import torch
+
+import spanwise
+import tiny
+from spanwise.checkpoint.memo import memo_of
+from spanwise.config import LoadOptions
+from spanwise.engine.graphs import steps
+from spanwise.engine.runners.executor import Executor
+from spanwise.engine.runners.profiling import StepProfiler
+from spanwise.engine.runners.trial import Trial
+from spanwise.engine.speculation.setup import Speculation
+from spanwise.planning.tracing.tracer import Tracer
+from spanwise.runtime.loader import Loader
+from spanwise.utils.memo import remembering
+from support.engines import TinyEngine, reference, saved, text
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("SPANWISE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(steps, "ROWS", (1, 4))
+    with remembering():
+        yield
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the calls of what is slow."""
+    counts = Counter()
+
+    def count(name, owner, method):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *args, **kw: counts.update([name]) or original(*args, **kw))
+
+    count("traces", Tracer, "measure")
+    count("trials", Trial, "_decodes")
+    count("profiled", StepProfiler, "_measure")
+    count("captures", Trial, "capture")
+    count("proofs", Trial, "decodes_in")
+    return counts
+
+
+def start(folder, **options):
+    loader = Loader.prepare(folder, LoadOptions.of(**{"gpus": "all", "context": 128} | options))
+    loader.check()
+    model, speculation = loader.load(), Speculation(loader.for_draft()) if "speculate" in options else None
+    return TinyEngine(model, Executor.for_loaded(loader, model), speculation=speculation)
+
+
+def assert_answers(engine, prompts, expected):
+    torch.testing.assert_close(engine.answer(prompts).logits, expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "cards"), [("llama", "2xA40"), ("qwen3_next", "T4")])
+def test_a_second_start_measures_nothing_and_captures_graphs_among_running_answers(tmp_path, work, name, cards):
+    prompts, expected = saved(name, tmp_path)
+    with spanwise.simulate(cards):
+        first = start(tmp_path, max_memory="4GiB").loop.batching
+        cold, shapes, budget, plan = work.copy(), set(first.runner.graphs), first.budget, first.runner.executor.plan
+        del first
+        work.clear()
+        engine = start(tmp_path, max_memory="4GiB")
+        second = engine.loop.batching
+        assert (len(cold), len(shapes), cold["captures"]) == (5, 2, 2)
+        assert work == {"captures": 1, "proofs": cold["proofs"] - 1}
+        assert (second.budget, second.runner.executor.plan.gpus) == (budget, plan.gpus)
+        assert_answers(engine, prompts, expected)
+        assert (set(second.runner.graphs), work["proofs"], engine.notes) == (shapes, cold["proofs"], [])
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_a_graph_that_passed_last_time_must_pass_again(tmp_path, is_late):
+    prompts, expected = saved("llama", tmp_path)
+    with spanwise.simulate("A40"):
+        assert start(tmp_path).notes == []
+    with spanwise.simulate("A40", [] if is_late else ["graph-wrong"]) as rig:
+        engine = start(tmp_path)
+        rig.faults |= {"graph-wrong"} if is_late else set()
+        if is_late:  # the one that has been proved would be wrong too
+            engine.loop.batching.runner.graphs.clear()
+        assert_answers(engine, prompts, expected)
+        assert ["gave other logits" in note.message for note in engine.notes] == [True]
+        assert not engine.loop.batching.runner.graphs
+
+
+def test_a_draft_model_is_remembered_too(tmp_path, work, monkeypatch):
+    monkeypatch.setattr(steps, "ROWS", (1, 4, 8))
+    model = tiny.tiny_model(num_hidden_layers=2, eos_token_id=None)
+    folder, draft = tiny.save(tmp_path / "model", model), tiny.save(tmp_path / "draft", model)
+    with spanwise.simulate("A40"):
+        start(folder, speculate=draft)
+        work.clear()
+        engine = start(folder, speculate=draft)
+        assert (work.keys(), work["captures"]) == ({"captures", "proofs"}, 2)
+        answers = engine.answer(prompts := text(5, 40), steps=12)
+        torch.testing.assert_close(answers.logits, reference(model, prompts, 12), rtol=1e-3, atol=1e-3)
+        assert (work["captures"] > 2, engine.notes) == (True, [])
+
+
+def test_a_remembered_trace_meets_the_memory_that_is_free_now(llama_folder, work):
+    with spanwise.simulate("A40"):
+        [gpu] = spanwise.plan(llama_folder, context=128).gpus
+        work.clear()
+        limited = LoadOptions.of(context=128, max_memory=gpu.weights + gpu.cache)
+        assert not Loader.prepare(llama_folder, limited, with_remedies=False).plan.fits
+        assert not work
+
+
+def key_of(folder, **options):
+    return memo_of(Loader.read(folder, LoadOptions.of(**options))).key
+
+
+@pytest.mark.parametrize("part", ["model", "adapter", "tokenizer"])
+def test_any_file_that_is_written_changes_the_key(tmp_path, llama_folder, part):
+    peft = pytest.importorskip("peft")
+    for name in ("model", "tokenizer"):
+        shutil.copytree(llama_folder, tmp_path / name)
+    peft.get_peft_model(tiny.tiny_model(), peft.LoraConfig()).save_pretrained(tmp_path / "adapter")
+    options = {"adapter": tmp_path / "adapter", "tokenizer": tmp_path / "tokenizer"}
+    keys = [key_of(tmp_path / "model", **options) for _ in range(2)]
+    for path in (paths := [*(tmp_path / part).iterdir()]):
+        before = path.stat()
+        path.write_bytes(path.read_bytes())
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` leaves it
+        keys.append(key_of(tmp_path / "model", **options))
+    assert (keys[0], len(set(keys))) == (keys[1], 1 + len(paths))
+
+
+def test_options_and_cards_change_the_key(llama_folder):
+    changes = [{}, {"batch": 2}, {"quantize": "8bit"}, {"attention": "eager"}, {"num_hidden_layers": 4}]
+    keys = [key_of(llama_folder, **options) for options in changes]
+    for cards in ("A40", "T4", "2xT4"):
+        with spanwise.simulate(cards):
+            keys.append(key_of(llama_folder))
+    assert len(set(keys) - {""}) == len(keys)
+    assert key_of(llama_folder, task="generate", max_memory="1GiB") == keys[0]  # as the server's planner has them
