@@ -4,28 +4,35 @@ import inspect
 import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.processor_call import ProcessorCall
-from spanwise.engine.conversations import (
-    with_fewer_system_messages,
-    with_instruction,
-    with_results_from_user,
-    with_single_calls,
-)
 from spanwise.engine.output.detection import detect
+from spanwise.engine.repairs.calls import with_text_arguments
+from spanwise.engine.repairs.efforts import EFFORTS, known_efforts, nearest_effort
+from spanwise.engine.repairs.preambles import with_preambles
+from spanwise.engine.repairs.probes import Probes, Repair, last_resort, repaired
+from spanwise.engine.repairs.schemas import SchemaRepairs, function_with
+from spanwise.engine.repairs.turns import AS_STRING, with_fewer_system_messages, with_instruction
 from spanwise.engine.request import Message
 from spanwise.engine.templates import Template
 from spanwise.findings import refusal, summary
 
-_SAMPLE_PARAMETERS = {"type": "object", "properties": {"KEY": {"type": "string", "description": "A key."}}}
-_SAMPLE_TOOL = {"type": "function", "function": {"name": "NAME", "description": "A.", "parameters": _SAMPLE_PARAMETERS}}
+_SAMPLE_TOOL = function_with({"type": "string", "description": "A key."})
+_QUESTION = (Message.of("user", "QUESTION"),)
+_PROBING = {"add_generation_prompt": True, "enable_thinking": True, "thinking": True}
 _MARK = re.compile(r"\[message (\d{1,9})\]")
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    messages: Sequence[Message]  # as the template got them, so their pictures are in the text's order
 
 
 @dataclass(frozen=True)
@@ -34,9 +41,10 @@ class _CallConvention:
 
     without_content: bool = False
     arguments_as_text: bool = False
+    misplaces_text: bool = False  # what the turn says doesn't come before its calls
 
     def applied(self, turn: dict[str, Any]) -> dict[str, Any]:
-        calls = [*map(_with_text_arguments, turn["tool_calls"])] if self.arguments_as_text else turn["tool_calls"]
+        calls = [*map(with_text_arguments, turn["tool_calls"])] if self.arguments_as_text else turn["tool_calls"]
         return turn | {"tool_calls": calls} | ({"content": None} if self.without_content else {})
 
 
@@ -51,6 +59,8 @@ class ChatRenderer:
         self.output_format = detect(
             self.source, sample, [*map(str, self._tokenizer.added_tokens_decoder.values())], shipped
         )
+        self._repairs = cache(self._probe)
+        self._repaired_tools = SchemaRepairs(lambda tools: self._attempt(_QUESTION, tools=tools))
 
     @property
     def takes_tools(self) -> bool:
@@ -65,26 +75,52 @@ class ChatRenderer:
         own = {name for owner in owners for name in inspect.signature(owner.apply_chat_template).parameters}
         return own - {"documents"} | {"self", "messages", "conversations", "tokenize", "return_dict"}
 
-    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-        if arguments.get("tools") and "tools" not in self.source:
-            messages = with_instruction(messages, self._description_of(arguments["tools"]))
-        if self.output_format.calls.is_single:
-            messages = with_single_calls(messages)
-        return self._render(messages, arguments)
+    def render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> Rendered:
+        """Render the first form of the conversation that the template takes whole."""
+        arguments = dict(arguments)
+        if (effort := arguments.get("reasoning_effort")) in EFFORTS:
+            arguments["reasoning_effort"] = nearest_effort(effort, self._efforts)
+        if (tools := arguments.get("tools")) and self._shows_tools:
+            arguments["tools"] = self._repaired_tools(tools)
+        elif tools:
+            messages = with_instruction(messages, self._description_of(tools))
+        errors = []
+        for form in self._forms(messages, bool(tools)):
+            try:
+                text = self._prompt(form, arguments)
+            except Exception as error:  # a template is a program, and can raise anything
+                errors.append(error)
+                continue
+            if not self._ignored(form, arguments):
+                return Rendered(text, form)
+        raise refusal("chat-template", f"the chat template failed. {summary(errors[0])}") from errors[0]
 
-    def _render(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
-        """The user's turns carry the system messages and tools' results that the template has no place for."""
-        simpler = with_fewer_system_messages(messages)
-        try:
-            text = self._apply([*map(self._turn, messages)], arguments)
-        except Exception as error:  # a template is a program, and can raise anything
-            if simpler is None:
-                raise refusal("chat-template", f"the chat template failed. {summary(error)}") from error
-            return self._render(simpler, arguments)
-        ignored = self._ignored(messages, arguments)
-        if simpler and any(messages[at].role == "system" for at in ignored):
-            return self._render(simpler, arguments)
-        return self._render(with_results_from_user(messages, ignored), arguments) if ignored else text
+    def _forms(self, messages: Sequence[Message], has_tools: bool) -> Iterator[Sequence[Message]]:
+        """With the repairs that the template is known to need, then ever plainer, for what no probe foresaw."""
+        for repairs in (self._repairs(has_tools), last_resort(self.output_format.calls)):
+            form: Sequence[Message] | None = repaired(messages, repairs)
+            while form:
+                yield form
+                form = with_fewer_system_messages(form)
+
+    def _probe(self, has_tools: bool) -> list[Repair]:
+        render = partial(self._attempt, tools=[_SAMPLE_TOOL]) if has_tools else self._attempt
+        return Probes(render, self.source, self.output_format, self._convention is not None).repairs
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return "tools" in self.source and self._attempt(_QUESTION, tools=[_SAMPLE_TOOL]) != self._attempt(_QUESTION)
+
+    @cached_property
+    def _efforts(self) -> Sequence[str]:
+        stated = self.output_format.reasoning.efforts
+        return stated or known_efforts(lambda effort: self._attempt(_QUESTION, reasoning_effort=effort), self.source)
+
+    def _attempt(self, messages: Sequence[Message], **arguments: Any) -> str:
+        """The prompt, or "" if the template fails."""
+        with suppress(Exception):
+            return self._prompt(messages, _PROBING | arguments)
+        return ""
 
     def _ignored(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> set[int]:
         """The places of the system messages and tools' results that the template leaves out.
@@ -96,9 +132,16 @@ class ChatRenderer:
             replace(each, parts=(f"[message {at}]",)) if at in places else each for at, each in enumerate(messages)
         ]
         with suppress(Exception):  # it reads them, if it fails without them
-            text = self._apply([*map(self._turn, marked)], arguments) if places else ""
+            text = self._prompt(marked, arguments) if places else ""
             return places - {*map(int, _MARK.findall(text))}
         return set()
+
+    def _prompt(self, messages: Sequence[Message], arguments: Mapping[str, Any]) -> str:
+        def render(form: Sequence[Message]) -> str:
+            return self._apply([*map(self._turn, form)], arguments)
+
+        marker = self._convention and self._convention.misplaces_text and self.output_format.calls.marker
+        return with_preambles(render, messages, marker) if marker else render(messages)
 
     def _apply(self, turns: list[dict[str, Any]], arguments: Mapping[str, Any]) -> str:
         return (self._processor if self._in_parts else self._tokenizer).apply_chat_template(
@@ -106,17 +149,12 @@ class ChatRenderer:
         )
 
     def _turn(self, message: Message) -> dict[str, Any]:
-        extras, field = dict(message.extras), self.output_format.reasoning.field
-        calls = extras.get("tool_calls")
-        # A template with its own name for reasoning may take the text beside a call for that, and refuse to get both.
-        if (reasoning := extras.pop("reasoning_content", None)) and not (
-            field == "thinking" and calls and message.text
-        ):
-            extras[field] = reasoning
-        if calls and self._convention is None:
-            message = replace(message, parts=(*filter(None, message.parts), *map(self._spelled, calls)))
-        turn = {"role": message.role, "content": self._content(message), **extras}
-        return self._convention.applied(turn) if calls and self._convention else turn
+        extras = dict(message.extras)
+        if reasoning := extras.pop("reasoning_content", None):
+            extras[self.output_format.reasoning.field] = reasoning
+        content = message.text if extras.pop(AS_STRING, False) else self._content(message)
+        turn = {"role": message.role, "content": content, **extras}
+        return self._convention.applied(turn) if "tool_calls" in turn and self._convention else turn
 
     def _content(self, message: Message) -> Any:
         """A message's content as the template takes it: a list of parts, or text with placeholders for pictures."""
@@ -137,22 +175,17 @@ class ChatRenderer:
             with suppress(Exception):
                 text = self._apply([question, convention.applied(answer)], {"tools": [_SAMPLE_TOOL]})
                 if "VALUE" in (sample := text.rpartition("QUESTION")[2]) and "{'KEY'" not in sample:
-                    return convention, sample
+                    is_first = self._shows_text_first(convention, question, answer)
+                    return replace(convention, misplaces_text=not is_first), sample
         return None, ""
 
-    def _spelled(self, call: dict[str, Any]) -> str:
-        """A call as text, for a template that would leave it out."""
-        function = _with_text_arguments(call)["function"]
-        head, _, tail = self.output_format.calls.call.partition("ARGUMENTS")
-        return head.replace("NAME", function["name"]) + function["arguments"] + tail
+    def _shows_text_first(self, convention: _CallConvention, question: dict[str, Any], answer: dict[str, Any]) -> bool:
+        speaking = convention.applied(answer | {"content": self._content(Message.of("assistant", "PREAMBLE"))})
+        with suppress(Exception):
+            return "PREAMBLE" in self._apply([question, speaking], {"tools": [_SAMPLE_TOOL]}).rpartition("VALUE")[0]
+        return False
 
     def _description_of(self, tools: list[dict[str, Any]]) -> str:
         listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         example = self.output_format.calls.example
         return f"You can call these functions:\n{listed}\n\nTo call the function NAME, write:\n{example}"
-
-
-def _with_text_arguments(call: dict[str, Any]) -> dict[str, Any]:
-    arguments = call["function"]["arguments"]
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return call | {"function": call["function"] | {"arguments": text}}

@@ -18,7 +18,7 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.families.family import Family, Turn
 from spanwise.compat.processor_call import ProcessorCall
-from spanwise.engine.chat_renderer import ChatRenderer
+from spanwise.engine.chat_renderer import ChatRenderer, Rendered
 from spanwise.engine.images import decode_image, padded
 from spanwise.engine.literal_text import LiteralText, whole_characters
 from spanwise.engine.output.detection import OutputFormat
@@ -136,7 +136,8 @@ class InputProcessor:
 
         def seems_to_fit(dropped: int) -> bool:
             """The text between two special tokens is tokenized only once, however often this is asked."""
-            text = self._render(self._escaped(kept(dropped)), self._literal.escape(dict(arguments)), request.ending)
+            escaped = self._escaped(kept(dropped))
+            text = self._render(escaped, self._literal.escape(dict(arguments)), request.ending).text
             return all(total <= room for total in itertools.accumulate(map(count, self._literal.pieces(text))))
 
         if not last or fits(0):
@@ -206,7 +207,8 @@ class InputProcessor:
         if not self.takes_images and any(message.images for message in messages):
             raise refusal("image", f"{self.name} is a text model, and takes no images.")
         messages, arguments = self._escaped(messages), self._literal.escape(dict(arguments or {}))
-        text = self._render(messages, arguments, ending)
+        rendered = self._render(messages, arguments, ending)
+        text = rendered.text
         self._check_start_fits(text, served_context)
         if self.family:
             if ending != "open" or arguments.get("tools"):
@@ -217,15 +219,15 @@ class InputProcessor:
             add_special_tokens = True
         else:  # a processor's template may leave the first token to the tokenizer; a tokenizer's never does
             add_special_tokens = self.takes_images and not (bos and text.startswith(bos))
-        inputs = _with_pictures(partial(self._call, text, add_special_tokens=add_special_tokens), messages)
+        inputs = _with_pictures(partial(self._call, text, add_special_tokens=add_special_tokens), rendered.messages)
         if not self.takes_images:
             inputs.pop("token_type_ids", None)
         reasoning = _reasoning_state(
             text, messages[-1].text if ending == "continue" else "", self.output_format.reasoning
         )
-        prompt = Prompt(inputs, image_digest=_digest_of(messages), text=text, reasoning=reasoning)
+        prompt = Prompt(inputs, image_digest=_digest_of(rendered.messages), text=text, reasoning=reasoning)
         with suppress(SpanwiseError):
-            opening = text.removeprefix(self._render(messages, arguments, "closed"))
+            opening = text.removeprefix(self._render(messages, arguments, "closed").text)
             prompt.turn_end = 0 if opening == text else prompt.length - len(self.tokenizer.tokenize(opening))
         return prompt
 
@@ -233,10 +235,10 @@ class InputProcessor:
         escape = self._literal.escape
         return [Message(each.role, tuple(map(escape, each.parts)), escape(dict(each.extras))) for each in messages]
 
-    def _render(self, messages: Sequence[Message], arguments: dict[str, Any], ending: Ending) -> str:
+    def _render(self, messages: Sequence[Message], arguments: dict[str, Any], ending: Ending) -> Rendered:
         """The prompt as text. A family's own code gives only tokens, so for one it is the messages' texts."""
         if self.family:
-            return "\n".join(message.text for message in messages)
+            return Rendered("\n".join(message.text for message in messages), messages)
         return self._renderer.render(messages, arguments | _ENDINGS[ending])
 
 

@@ -21,11 +21,14 @@ class ReasoningFormat:
     closing: str
     field: str = "reasoning_content"  # of a message, where the chat template reads it
     closes_any_turn: bool = False  # so a prompt that ends with the closing hasn't ruled reasoning out
+    efforts: tuple[str, ...] = ()  # that the format defines, where templates print any word that they are given
 
 
 THINK = ReasoningFormat("<think>", "</think>")
 REASONING_FORMATS = (
-    ReasoningFormat("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "thinking", True),  # gpt-oss
+    ReasoningFormat(  # gpt-oss
+        "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "thinking", True, ("low", "medium", "high")
+    ),
     ReasoningFormat("<|channel>thought", "<channel|>"),  # Gemma 4
     ReasoningFormat("[THINK]", "[/THINK]"),  # Mistral
     ReasoningFormat("<seed:think>", "</seed:think>"),

@@ -24,10 +24,10 @@ class Parameter:
         properties = resolved(parameters).get("properties")
         schema = properties.get(name, {}) if isinstance(properties, dict) else {}
         options = _options(schema, parameters)
-        self._types = {each for option in options for each in _types_of(option)}
+        self.types = {each for option in options for each in _types_of(option)}
         is_plain = all(option.keys() <= {"type", "enum", "const", *ANNOTATIONS} for option in options)
         # Whether its values are written as they are. All others are written as JSON.
-        self.is_text = is_plain and self._types - {"null"} == {"string"} and all(map(_types_of, options))
+        self.is_text = is_plain and self.types - {"null"} == {"string"} and all(map(_types_of, options))
         choices = [[None] if _types_of(option) == {"null"} else choices_of(option) for option in options]
         self.choices = [each for some in choices for each in some] if all(choices) else None
 
@@ -38,7 +38,7 @@ class Parameter:
             return written
         if isinstance(value, str):  # its quotes are part of it, unless the grammar has put them there
             return value if is_enforced and not self.is_text else written
-        return written if "string" in self._types and not self._types & _TYPES[type(value)] else value
+        return written if "string" in self.types and not self.types & _TYPES[type(value)] else value
 
 
 def resolved(parameters: Mapping[str, Any]) -> Mapping[str, Any]:

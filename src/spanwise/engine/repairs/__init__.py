@@ -1,0 +1,1 @@
+"""Brings a request that is valid in the API into a form that a chat template takes."""
