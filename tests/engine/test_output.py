@@ -104,7 +104,7 @@ def test_without_parallel_calls_the_first_ends_the_answer(kind):
         (f"{CALL}; {CALL}", "", 2),
         (CALL.replace("arguments", "parameters"), "", 1),
         (json.dumps({"name": "tide", "arguments": '{"port": "Brest"}'}), "", 1),
-        (f"<think>Not <tool_call>{CALL}</tool_call> yet.</think>\n\nNoon.", None, 0),
+        (f"<think>Not <tool_call>{CALL}</tool_call> yet.</think>\n\nNoon.", "Noon.", 0),
         (f"{CALL} is how to call it.", None, 0),
         (f"Write {CALL}", None, 0),
         ('{"name": ["tide"]}', None, 0),
@@ -119,13 +119,30 @@ def test_calls_in_json(written, said, calls):
 
 
 @on_4_48_too
-def test_reasoning_stays_in_the_text_unless_it_is_asked_for_apart():
+def test_reasoning_is_apart_unless_it_is_asked_for_in_the_text():
     thought = "<think>\nHm.\n</think>\n\n"
-    assert model("Hermes").given(f"{thought}Noon.").text == f"{thought}Noon."
-    answer = model("Hermes").given(f"{thought}<tool_call>{CALL}</tool_call>", tools=TOOLS)
+    answer = model("Hermes").given(f"{thought}Noon.")
+    assert (answer.reasoning, answer.text) == ("Hm.", "Noon.")
+    answer = model("Hermes").given(f"{thought}<tool_call>{CALL}</tool_call>", tools=TOOLS, separate_reasoning=False)
     assert (answer.text, answer.reasoning, len(answer.calls)) == (thought, "", 1)
     unended = model("Hermes").given("<think>Hm, </thin", separate_reasoning=True)
     assert (unended.reasoning, unended.text) == ("Hm, </thin", "")
+
+
+@pytest.mark.parametrize("kind", [name for name, kind in KINDS.items() if kind.reasons])
+def test_reasoning_in_the_text_has_both_tags_and_can_be_sent_back(kind):
+    message = {"role": "assistant", "content": "Noon.", "reasoning_content": "Hm."}
+    answer = model(kind).given(model(kind).rendered(message), separate_reasoning=False)
+    assert (answer.reasoning, answer.text) == ("", "<think>\nHm.\n</think>\n\nNoon.")
+    inline = {"role": "assistant", "content": answer.text}
+    assert len({model(kind).prepare(messages=[*QUESTION, each, *QUESTION])[1].text for each in (message, inline)}) == 1
+
+
+def test_a_continued_answer_gets_no_second_opening_tag():
+    body = {"messages": [*QUESTION, {"role": "assistant", "content": "<think>Hm,"}], "continue_final_message": True}
+    assert (
+        model("Hermes").given("well</think>Noon.", **body, separate_reasoning=False).text == "well\n</think>\n\nNoon."
+    )
 
 
 @pytest.mark.parametrize(

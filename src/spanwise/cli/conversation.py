@@ -10,7 +10,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine.client import EngineClient
 from spanwise.engine.events import Finished
 from spanwise.engine.images import read_image
-from spanwise.engine.request import Message, Request
+from spanwise.engine.request import Message, OutputSpec, Request
 from spanwise.engine.saved_chat import load_chat, save_chat
 from spanwise.engine.streaming import stream_answer
 from spanwise.findings import SpanwiseError, refusal, unknown
@@ -26,6 +26,7 @@ HELP = """\
 End a line with \\ to go on to another. Start one with // to send a /."""
 
 _COMMAND = re.compile(r"(?:/|!!)(\w+)(?:\s+(.*))?", re.DOTALL)  # FastChat's commands start with !!
+_WITH_REASONING = OutputSpec(separates_reasoning=False)  # or the terminal would be silent while the model reasons
 _ALIASES = {"regen": "regenerate", "retry": "regenerate", "clear": "reset", "quit": "exit"}
 _CUT_SHORT = {"length": "The answer reached --max-new-tokens.", "context": "The answer reached the end of the context."}
 
@@ -65,7 +66,7 @@ class Conversation:
     def _answer(self, messages: list[Message]) -> None:
         """Print the answer as it comes. The history changes only if there is one, so a refusal leaves no trace."""
         text, ending = "", None
-        request = Request(tuple(messages), self._sampling, drops_old_turns=True)
+        request = Request(tuple(messages), self._sampling, drops_old_turns=True, output=_WITH_REASONING)
         events = stream_answer(self._engine, request, show)
         try:
             for event in events:

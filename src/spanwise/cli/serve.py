@@ -54,9 +54,13 @@ def serve(
     max_queue: Annotated[int, flag("Server", "Answers that may wait. Default: 256.", metavar="N")] = 256,
     fetch_images: Annotated[bool, flag("Server", "Fetch pictures from public URLs.", "--fetch-images")] = False,
     separate_reasoning: Annotated[
-        bool,
-        flag("Server", "Chat completions have reasoning in reasoning_content, not in content.", "--separate-reasoning"),
-    ] = False,
+        bool | None,
+        flag(
+            "Server",
+            "Chat completions have reasoning in its own field (the default), or in content.",
+            "--separate-reasoning/--no-separate-reasoning",
+        ),
+    ] = None,
     allow_origin: Annotated[
         list[str] | None, flag("Server", "Let this site's pages use /v1. Repeatable.", metavar="URL")
     ] = None,

@@ -40,8 +40,8 @@ async def chat_completions(
     request: Request,
     state: State,
 ) -> Response:
-    if state.separates_reasoning and body.separate_reasoning is None:
-        body.separate_reasoning = True
+    if body.separate_reasoning is None and not body.output_spec().is_constrained:  # tags would spoil JSON
+        body.separate_reasoning = state.separates_reasoning
     return await _complete(body, body.formatter, request, state)
 
 

@@ -5,9 +5,8 @@ from typing import Protocol
 
 from spanwise.engine.events import TokenDelta
 from spanwise.engine.output.detection import OutputFormat
-from spanwise.engine.output.formats import REASONING_FIELDS
 from spanwise.engine.output.json_calls import JsonCallParser
-from spanwise.engine.output.reasoning import ReasoningParser
+from spanwise.engine.output.reasoning import InlineReasoning, ReasoningParser
 from spanwise.engine.output.template_calls import TemplateParser
 from spanwise.engine.prompt import Prompt
 from spanwise.engine.request import Request
@@ -25,25 +24,21 @@ class OutputParser:
         spec, self._stages = request.output, list[_Stage]()
         tools = {tool.name: tool for tool in spec.tools}
         shipped = None if spec.is_constrained else model.shipped
-        self._splits = request.is_chat and _splits(request, model, special)
+        is_begun = request.ending == "continue" and prompt.reasoning == "open"
+        self._inline = InlineReasoning(is_begun) if spec.separates_reasoning is False else None
         self._one_call = not spec.parallel_calls
         self.is_complete = False  # it has the one call that was asked for
         self.markers: Mapping[int, str] = {}  # the special tokens that it has to see
-        if not (self._splits or tools):
+        if not (tools or (request.is_chat and (model.may_reason or spec.separates_reasoning))):
             return
         self.markers = {token: text for token, text in special.items() if shipped or text in model.spellings}
-        if shipped and self._splits:
+        if shipped:
             self._stages.append(TemplateParser(shipped, prompt.text, spec))
         else:
             if prompt.reasoning != "over" or request.ending != "continue":
                 marker = model.calls.marker if tools and not spec.is_constrained else ""
-                self._stages.append(
-                    ReasoningParser(model.reasoning, prompt.reasoning == "open", not self._splits, marker)
-                )
-            if shipped:
-                fields = {name: field for name, field in shipped["fields"].items() if name not in REASONING_FIELDS}
-                self._stages.append(TemplateParser(shipped | {"fields": fields}, "", spec))
-            elif model.calls.answer or (tools and not model.calls.is_json):
+                self._stages.append(ReasoningParser(model.reasoning, prompt.reasoning == "open", marker))
+            if model.calls.answer or (tools and not model.calls.is_json):
                 self._stages.append(TemplateParser(model.calls.response_template(spec.is_constrained), "", spec))
         if tools and (model.calls.is_json or not spec.is_constrained):
             self._stages.append(JsonCallParser(tools, model.calls if spec.is_constrained else None))
@@ -56,15 +51,6 @@ class OutputParser:
         parts = []
         for delta in deltas:
             if (delta.text or delta.reasoning or delta.call) and not self.is_complete:
-                parts.append(TokenDelta(delta.reasoning) if delta.reasoning and not self._splits else delta)
+                parts += self._inline(delta) if self._inline else [delta]
                 self.is_complete = self._one_call and bool(delta.call)
         return parts
-
-
-def _splits(request: Request, model: OutputFormat, special: Mapping[int, str]) -> bool:
-    """Unless the request says, reasoning is separated only where it would spoil JSON, or its markers can't be shown."""
-    spec = request.output
-    if spec.separates_reasoning is not None:
-        return spec.separates_reasoning
-    is_hidden = any(text in model.reasoning.closing for text in special.values())
-    return spec.schema is not None or spec.needs_call or (bool(spec.tools) and is_hidden)
