@@ -100,6 +100,7 @@ class Launcher:
         Raises if it wouldn't run even then. A launch by hand leaves that refusal on record.
         """
         with self._lock:
+            self._release_failed()
             uid, before = listing.uid, self.launches.get(listing.uid)
             is_running = before is not None and not before.failed
             if before and is_running and not before.on_demand:
@@ -189,7 +190,7 @@ class Launcher:
         self._budget.claims[uid] = claim_of(launch.plan) if launch.plan else {}
         self._registry.add(launch.served_model)
         self.launches[uid] = launch
-        threading.Thread(target=self._watch, args=(uid, launch, launch.served_model), daemon=True).start()
+        threading.Thread(target=self._watch, args=(launch, launch.served_model), daemon=True).start()
 
     def _plans_for(self, listing: Listing, config: EngineConfig, on_demand: bool) -> Plans:
         known, fresh = self._plans.get(listing.uid), Plans(config, _changed(listing), on_demand)
@@ -202,16 +203,20 @@ class Launcher:
         launch.refused = error.findings
         self.launches[uid] = launch
 
-    def _watch(self, uid: str, launch: Launch, served_model: ServedModel) -> None:
+    def _watch(self, launch: Launch, served_model: ServedModel) -> None:
         """Note when a model is ready, and release its claim on memory if its engine fails for good."""
         with suppress(SpanwiseError):
             served_model.engine.wait_until_ready()
             launch.usage.ready = time.monotonic()
         served_model.engine.wait_until_ended()
         with self._lock:
-            if self.launches.get(uid) is launch and served_model.engine.failure:
-                launch.has_run |= served_model.engine.model_info is not None
-                served_model.close()
+            self._release_failed()
+
+    def _release_failed(self) -> None:
+        for uid, launch in self.launches.items():
+            if launch.served_model and launch.failed and uid in self._budget.claims:
+                launch.has_run |= launch.served_model.engine.model_info is not None
+                launch.served_model.close()
                 del self._budget.claims[uid]
                 self._plans.pop(uid, None)
                 if not launch.on_demand:
