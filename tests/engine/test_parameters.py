@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import spanwise
 import tiny
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine import loop
@@ -24,7 +25,7 @@ EOS, (A, B) = TOKENIZER.eos_token_id, TOKENIZER.encode("ab", add_special_tokens=
 
 
 def started(folder, **options):
-    options = LoadOptions.of(context=64, device_map="cpu", **options)
+    options = LoadOptions.of(context=64, **options, **{} if "gpus" in options else {"device_map": "cpu"})
     core = EngineCore(EngineConfig.for_batching(folder, options, None), lambda event: None)
     core.load()
     return core
@@ -35,8 +36,12 @@ def unbatchable(*arguments):
 
 
 @pytest.fixture(scope="module")
-def cores(tmp_path_factory):
-    folder = tiny.save(tmp_path_factory.mktemp("model"), tiny.tiny_model(num_hidden_layers=2))
+def folder(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("model"), tiny.tiny_model(num_hidden_layers=2))
+
+
+@pytest.fixture(scope="module")
+def cores(folder):
     with patched(loop, start_batching=unbatchable):
         alone = started(folder)
     return {"alone": alone, "batched": started(folder), "drafted": started(folder, speculate=folder)}
@@ -81,7 +86,8 @@ def test_ignore_eos_goes_on_after_the_end(core):
 
 def test_min_tokens_holds_back_every_way_of_stopping(core):
     assert answer(core, logit_bias=liking(EOS, A), min_tokens=3).tokens == [A, A, A, EOS]
-    assert answer(core, logit_bias=liking(B, A), min_tokens=2, stop_token_ids=[B]).tokens == [A, A, B]
+    result = answer(core, logit_bias=liking(B, A), min_tokens=2, stop_token_ids=[B])
+    assert (result.text, result.reason) == ("aa", "stop")
     result = answer(core, logit_bias=liking(A), min_tokens=3, stop="aa")
     assert (result.text, result.finished.new_tokens) == ("aa", 4)
     assert answer(core, logit_bias=liking(EOS), min_tokens=3, guided_regex="a+").text == "aaa"
@@ -149,8 +155,9 @@ def test_an_answer_matches_its_grammar(cores, fields, pattern):
         assert result.reason == "stop"
 
 
-def test_the_parts_of_a_rule_may_overlap(cores):
-    result = answer(cores["batched"], grammar='root ::= word "a"\nword ::= [a-b]+', logit_bias=liking(EOS, A))
+@pytest.mark.parametrize("root", ['word "a"', 'word "a" | "(" root ")"'])
+def test_the_parts_of_a_rule_may_overlap(cores, root):
+    result = answer(cores["batched"], grammar=f"root ::= {root}\nword ::= [a-b]+", logit_bias=liking(EOS, A))
     assert (result.text, result.reason) == ("aa", "stop")
 
 
@@ -185,3 +192,15 @@ def test_temperature_last_filters_first(is_last, expected):
     drawn = sample(torch.tensor([[0.6, 0.3, 0.1]]).log().repeat(2000, 1), [SamplingState(params, None, ())] * 2000)
     shares = torch.tensor([each.token for each in drawn]).bincount(minlength=3) / 2000
     assert shares.tolist() == pytest.approx(expected, abs=0.03)
+
+
+def test_graphs_sample_as_the_plain_path_does(cores, folder):
+    fields = {"prompt": "Hi<think>", "max_tokens": 16, "thinking_token_budget": 2, "min_tokens": 13, "seed": 3}
+    fields |= {"temperature": 0.5, "top_p": 0.8, "temperature_last": True, "repeat_penalty": 1.5}
+    fields |= {"allowed_token_ids": [A, B, EOS], "logit_bias": liking(EOS)}
+    expected = answer(cores["alone"], **fields)
+    assert re.fullmatch("[ab]{2}</think>[ab]{3}", expected.text)
+    with spanwise.simulate("RTX4090"):
+        core = started(folder, gpus="all", dtype="float32")
+        assert core.loop.batching.fast.sampling.in_use
+        assert answer(core, **fields).tokens == expected.tokens

@@ -169,15 +169,18 @@ def test_a_choice_follows_the_reasoning(answering):
     assert (result.reasoning, result.text) == ("Hm.", "six")
 
 
-@pytest.mark.parametrize("budget", [0, 5])
-def test_a_budget_closes_the_reasoning_of_every_format(answering, budget):
+@pytest.mark.parametrize(("budget", "choices"), [(0, None), (5, None), (5, ["six"])], ids=str)
+def test_a_budget_closes_the_reasoning_of_every_format(answering, budget, choices):
     markers = answering.inputs.output_format.reasoning
-    request, prompt = answering.prepare(thinking_token_budget=budget)
+    request, prompt = answering.prepare(thinking_token_budget=budget, guided_choice=choices)
     opening = "" if prompt.reasoning == "open" else markers.opening
     sequence = Sequence(request, prompt, answering.inputs, None, 1000, lambda event: None)
+    if choices:
+        compiled = answering.grammars.submit(request.output, answering.inputs.output_format, prompt.reasoning)
+        sequence.sampling.grammar = compiled.result()
     wanted = iter(answering.tokenizer.encode(opening + "é" * 20, add_special_tokens=False))
     while sequence.sampling.budget:
-        forced = sequence.sampling.forced_token(None)
+        forced = sequence.sampling.forced_token(sequence.sampling.allowed(len(answering.tokenizer)))
         sequence.append(Sample(next(wanted) if forced is None else forced))
     written = answering.tokenizer.decode(sequence.tokens[prompt.length :])
     assert written == opening + "é" * -(-budget // 2) + markers.closing  # a character isn't cut in two

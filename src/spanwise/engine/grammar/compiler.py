@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _THREADS, _CACHED_GRAMMARS = 4, 32
 _STACK = 128 * MiB  # llguidance follows a chain of references by recursion, and an overflow ends the process
+_GBNF_ITEMS = 1_000_000  # of the parser, for one mask. A recursive grammar is parsed by characters, which takes many
 _SETTING_STACK = threading.Lock()  # the size is one setting for the whole process
 
 Result = TypeVar("Result")
@@ -90,9 +91,10 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str, subject: str) -> "LLMatcher":
         vocabulary = self.vocabulary
-        from llguidance import LLMatcher
+        from llguidance import LLMatcher, LLParserLimits
 
-        matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        limits = LLParserLimits(step_max_items=_GBNF_ITEMS) if subject == "grammar" else None
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise unhonoured(matcher.get_error(), subject)

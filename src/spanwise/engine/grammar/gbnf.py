@@ -1,13 +1,13 @@
 """Translates llama.cpp's GBNF to llguidance's Lark.
 
-llguidance's parser reads it. Its own translation isn't used, because that makes a lexeme of each part of the root rule,
-and the lexer never gives characters back: after `word ::= [a-z]+`, no answer could complete `root ::= word "s"`.
+llguidance's parser reads it. Its own translation isn't used, because that makes lexemes of the simpler rules, and the
+lexer never gives characters back: after `word ::= [a-z]+`, no answer could complete `root ::= word "s"`. Here either
+the whole grammar is one lexeme, which is fastest, or if it is recursive, each character is one.
 """
 
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
@@ -18,14 +18,14 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def translate(source: str) -> tuple[str, list[str]]:
-    """The name of its root, and its rules. A rule without recursion becomes one lexeme, which is exact and fast."""
+    """The name of its root, and its rules. In Lark, a name in capitals is a lexeme's."""
     try:
         rules = gbnf.GrammarParser().parse(_ESCAPE.sub(_readable_escape, source))
         references = {name: set(_references(rule)) for name, rule in rules.items()}
         if missing := {"root"}.union(*references.values()) - rules.keys():
             raise ValueError(f"it has no rule called {min(missing)[:100]}")
-        regular = _without_recursion(references)
-        names = {name: f"{'GBNF' if name in regular else 'gbnf'}_{number}" for number, name in enumerate(rules)}
+        prefix = "gbnf" if _is_recursive(references) else "GBNF"
+        names = {name: f"{prefix}_{number}" for number, name in enumerate(rules)}
         return names["root"], [f"{names[name]}: {_lark(rule.alternatives, names)}\n" for name, rule in rules.items()]
     except (gbnf.GbnfToLarkError, IndexError, OverflowError) as error:
         raise ValueError(f"it isn't valid GBNF ({error})") from error
@@ -40,14 +40,12 @@ def _references(node: Any) -> Iterator[str]:
         yield from _references(child)
 
 
-def _without_recursion(references: Mapping[str, set[str]]) -> set[str]:
-    sorter, found = TopologicalSorter(references), set[str]()
-    with suppress(CycleError):  # it still gives the rules that lead to no cycle
-        sorter.prepare()
-    while ready := sorter.get_ready():
-        found.update(ready)
-        sorter.done(*ready)
-    return found
+def _is_recursive(references: Mapping[str, set[str]]) -> bool:
+    try:
+        TopologicalSorter(references).prepare()
+    except CycleError:
+        return True
+    return False
 
 
 def _lark(node: Any, names: Mapping[str, str]) -> str:
@@ -55,7 +53,7 @@ def _lark(node: Any, names: Mapping[str, str]) -> str:
         case gbnf.RuleRefNode(name):
             return names[name]
         case gbnf.LiteralNode(text):
-            return json.dumps(_ESCAPE.sub(_character, text), ensure_ascii=False)
+            return " ".join(json.dumps(each, ensure_ascii=False) for each in _ESCAPE.sub(_character, text)) or '""'
         case gbnf.RegexNode("."):
             return "/(?s:.)/"
         case gbnf.RegexNode(characters):  # in a class, a regular expression would read && and ~~ as operators
