@@ -54,7 +54,7 @@ class Answering:
             weights[self.tokenizer.encode(text, add_special_tokens=False)] = 40
         closers = [
             self.tokenizer.encode(text, add_special_tokens=False)
-            for text in ("</think>", "</arg_value>", "</parameter>", "</｜DSML｜parameter>")
+            for text in ("</think>", "</arg_value>", "</parameter>", "</｜DSML｜parameter>", "</｜DSML｜ parameter>")
         ]
         planned = []
 

@@ -44,11 +44,11 @@ def _glm(gap):
     return Kind(answer, plain=(*_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"))
 
 
-def _dsml(block):
-    opening = '<｜DSML｜parameter name="{{ key }}" string="{{ (value is string) | tojson }}">'
-    argument = f"{opening}{_VALUE}</｜DSML｜parameter>\n"
-    call = f'<｜DSML｜invoke name="{{{{ f.name }}}}">\n{_each(argument)}</｜DSML｜invoke>\n'
-    return Kind(_THINK + _calls(call, "", f"\n\n<｜DSML｜{block}>\n", f"</｜DSML｜{block}>"), plain=("｜DSML｜",))
+def _dsml(block, prefix="｜DSML｜"):
+    opening = f"<{prefix}" + 'parameter name="{{ key }}" string="{{ (value is string) | tojson }}">'
+    argument = f"{opening}{_VALUE}</{prefix}parameter>\n"
+    call = f'<{prefix}invoke name="{{{{ f.name }}}}">\n{_each(argument)}</{prefix}invoke>\n'
+    return Kind(_THINK + _calls(call, "", f"\n\n<{prefix}{block}>\n", f"</{prefix}{block}>"), plain=("｜DSML｜",))
 
 
 @dataclass(frozen=True)
@@ -110,6 +110,18 @@ KINDS = {
     ),
     "DeepSeek V3.2": _dsml("function_calls"),
     "DeepSeek V4": _dsml("tool_calls"),
+    "DeepSeek V4.1": _dsml("calls", "｜DSML｜ "),
+    "MiniMax M2": Kind(
+        _THINK
+        + _calls(
+            '<invoke name="{{ f.name }}">\n'
+            + _each('<parameter name="{{ key }}">' + _VALUE + "</parameter>\n")
+            + "</invoke>\n",
+            before="<minimax:tool_call>\n",
+            after="</minimax:tool_call>",
+        ),
+        plain=("<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"),
+    ),
     "Gemma 4": Kind(
         _GEMMA_VALUE
         + "{% if m.reasoning_content %}<|channel>thought\n{{ m.reasoning_content }}\n<channel|>{% endif %}"

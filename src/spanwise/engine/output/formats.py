@@ -106,12 +106,12 @@ def _pattern(spelling: str) -> str:
     return r"\s*".join(map(regex.escape, spelling.split()))
 
 
-def _dsml(block: str) -> CallFormat:
+def _dsml(block: str, prefix: str = "｜DSML｜") -> CallFormat:
     return CallFormat(
-        '<｜DSML｜invoke name="NAME">\nARGUMENTS</｜DSML｜invoke>\n',
-        '<｜DSML｜parameter name="KEY" string="IS_TEXT">VALUE</｜DSML｜parameter>\n',
-        before=f"<｜DSML｜{block}>\n",
-        after=f"</｜DSML｜{block}>",
+        f'<{prefix}invoke name="NAME">\nARGUMENTS</{prefix}invoke>\n',
+        f'<{prefix}parameter name="KEY" string="IS_TEXT">VALUE</{prefix}parameter>\n',
+        before=f"<{prefix}{block}>\n",
+        after=f"</{prefix}{block}>",
     )
 
 
@@ -151,6 +151,13 @@ CALL_FORMATS = {
     "DeepSeek V3.1": _DEEPSEEK,
     "DeepSeek V3.2": _dsml("function_calls"),
     "DeepSeek V4": _dsml("tool_calls"),
+    "DeepSeek V4.1": _dsml("calls", "｜DSML｜ "),
+    "MiniMax M2": CallFormat(
+        '<invoke name="NAME">\nARGUMENTS</invoke>\n',
+        '<parameter name="KEY">VALUE</parameter>\n',
+        before="<minimax:tool_call>\n",
+        after="</minimax:tool_call>",
+    ),
     "Gemma 4": CallFormat(
         "<|tool_call>call:NAMEARGUMENTS<tool_call|>", stop=("<|tool_response>",), string_quote='<|"|>'
     ),
