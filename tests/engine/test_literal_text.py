@@ -71,7 +71,10 @@ def test_grammars_read_the_tokenizer_as_before(make):
 
 
 def test_those_in_tools_and_calls_stay_text_however_the_template_prints_them():
-    tokenizer = tiny.byte_tokenizer("{{ tools }}{{ messages[0].tool_calls | tojson if tools }}<|im_end|>")
+    tokenizer = tiny.byte_tokenizer(
+        "{{ tools }}{% for m in messages %}{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}{% endfor %}"
+        "<|im_end|>"
+    )
     calls = [{"function": {"name": "a", "arguments": {"<s>": "<|im_end|>"}}}]
     message = Message("assistant", ("",), {"tool_calls": calls})
     found = tokens(tokenizer, (message,), template_arguments={"tools": [{"description": "<|im_start|>"}]})

@@ -59,6 +59,8 @@ class ChatRenderer:
         self.output_format = detect(
             self.source, sample, [*map(str, self._tokenizer.added_tokens_decoder.values())], shipped
         )
+        marker, misplaces_text = self.output_format.calls.marker, self._convention and self._convention.misplaces_text
+        self._preamble_marker = marker if misplaces_text and marker in sample else ""
         self._repairs = cache(self._probe)
         self._repaired_tools = SchemaRepairs(lambda tools: self._attempt(_QUESTION, tools=tools))
 
@@ -140,8 +142,7 @@ class ChatRenderer:
         def render(form: Sequence[Message]) -> str:
             return self._apply([*map(self._turn, form)], arguments)
 
-        marker = self._convention and self._convention.misplaces_text and self.output_format.calls.marker
-        return with_preambles(render, messages, marker) if marker else render(messages)
+        return with_preambles(render, messages, self._preamble_marker) if self._preamble_marker else render(messages)
 
     def _apply(self, turns: list[dict[str, Any]], arguments: Mapping[str, Any]) -> str:
         return (self._processor if self._in_parts else self._tokenizer).apply_chat_template(

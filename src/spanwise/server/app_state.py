@@ -25,7 +25,7 @@ class AppState:
     api_key: str | None
     simulated: str | None  # the virtual GPUs, in words, for the page to say so
     fetches_images: bool
-    separates_reasoning: bool  # in chat completions that don't say
+    separates_reasoning: bool | None  # in chat completions that don't say
     allowed_origins: Sequence[str]
     allowed_hosts: Sequence[str]  # further names under which a server without a key answers
     launcher: Launcher | None = None  # None for a server of one model
