@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from spanwise.engine.runners.cpu_linear import CpuProducts
+from spanwise.utils.memo import Memo
 from support.engines import TinyEngine, reference, text
 
 pytestmark = pytest.mark.transformers4
@@ -43,6 +44,6 @@ def test_a_large_layer_is_examined_to_its_end_without_temporaries_of_its_size():
     head = torch.nn.Linear(256, 32768, bias=False)
     head.weight[:-100] = head.weight[:-100].half()
     with Allocations() as allocations:
-        products = CpuProducts([head])
+        products = CpuProducts([head], Memo())
     assert products.in_use == {("oneDNN's product", "cpu")}
     assert 0 < allocations.largest < head.weight.nbytes / 4

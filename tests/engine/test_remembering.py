@@ -3,6 +3,9 @@
 import os
 import shutil
 from collections import Counter
+from dataclasses import replace
+from importlib import import_module
+from itertools import count
 
 import pytest
 import torch
@@ -11,7 +14,9 @@ import spanwise
 import tiny
 from spanwise.checkpoint.memo import memo_of
 from spanwise.config import LoadOptions
-from spanwise.engine.graphs import steps
+from spanwise.engine.drawing import draw
+from spanwise.engine.graphs import sampling, steps
+from spanwise.engine.runners import cpu_linear
 from spanwise.engine.runners.executor import Executor
 from spanwise.engine.runners.profiling import StepProfiler
 from spanwise.engine.runners.trial import Trial
@@ -19,7 +24,7 @@ from spanwise.engine.speculation.setup import Speculation
 from spanwise.planning.tracing.tracer import Tracer
 from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import remembering
-from support.engines import TinyEngine, reference, saved, text
+from support.engines import TinyEngine, reference, saved, sequence_of, text
 
 
 @pytest.fixture(autouse=True)
@@ -35,15 +40,15 @@ def work(monkeypatch):
     """Counts the calls of what is slow."""
     counts = Counter()
 
-    def count(name, owner, method):
+    def counting(name, owner, method):
         original = getattr(owner, method)
         monkeypatch.setattr(owner, method, lambda *args, **kw: counts.update([name]) or original(*args, **kw))
 
-    count("traces", Tracer, "measure")
-    count("trials", Trial, "_decodes")
-    count("profiled", StepProfiler, "_measure")
-    count("captures", Trial, "capture")
-    count("proofs", Trial, "decodes_in")
+    counting("traces", Tracer, "measure")
+    counting("trials", Trial, "_decodes")
+    counting("profiled", StepProfiler, "_measure")
+    counting("captures", Trial, "capture")
+    counting("proofs", Trial, "decodes_in")
     return counts
 
 
@@ -90,6 +95,34 @@ def test_a_graph_that_passed_last_time_must_pass_again(tmp_path, is_late):
         assert not engine.loop.batching.runner.graphs
 
 
+def test_a_postponed_sampling_graph_proves_itself(llama_folder, monkeypatch):
+    def sampled(engine):
+        sequences = [sequence_of(inputs, temperature=1, seed=1) for inputs in text(9, 9, 9)]
+        for sequence in sequences:
+            engine.loop.add(sequence)
+        while engine.loop.busy:
+            engine.loop.step()
+        return [sequence.tokens for sequence in sequences], [note.message for note in engine.notes]
+
+    with spanwise.simulate("A40"):
+        expected, _ = sampled(start(llama_folder))
+        assert sampled(start(llama_folder)) == (expected, [])
+        engine, calls = start(llama_folder), count()
+        monkeypatch.setattr(sampling, "draw", lambda *args, **kw: draw(*args, **kw) + (next(calls) == 1))  # as captured
+        tokens, [note] = sampled(engine)
+        assert (tokens, "gave other tokens" in note) == (expected, True)
+
+
+def test_the_cpus_kernels_are_proved_again_for_weights_that_are_known_to_suit_them(tmp_path, work, monkeypatch):
+    model = tiny.tiny_model(num_hidden_layers=1, intermediate_size=4096, eos_token_id=None).half().float()
+    first = start(tiny.save(tmp_path, model), gpus=None, device_map="cpu").loop.batching.fast.in_use
+    monkeypatch.setattr(cpu_linear, "_fits_16_bits", pytest.fail)
+    work.clear()
+    assert (start(tmp_path, gpus=None, device_map="cpu").loop.batching.fast.in_use, work) == (first, {})
+    monkeypatch.setattr(cpu_linear, "_matches", lambda *_: False)
+    assert not start(tmp_path, gpus=None, device_map="cpu").loop.batching.fast.in_use
+
+
 def test_a_draft_model_is_remembered_too(tmp_path, work, monkeypatch):
     monkeypatch.setattr(steps, "ROWS", (1, 4, 8))
     model = tiny.tiny_model(num_hidden_layers=2, eos_token_id=None)
@@ -111,6 +144,20 @@ def test_a_remembered_trace_meets_the_memory_that_is_free_now(llama_folder, work
         limited = LoadOptions.of(context=128, max_memory=gpu.weights + gpu.cache)
         assert not Loader.prepare(llama_folder, limited, with_remedies=False).plan.fits
         assert not work
+
+
+def test_own_code_from_another_folder_is_in_the_key(tmp_path, llama_folder, monkeypatch):
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "elsewhere" / "modeling.py").write_text("from . import layers\nclass Model: pass")
+    (layers := tmp_path / "elsewhere" / "layers.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    checkpoint = replace(
+        Loader.read(llama_folder, LoadOptions()), model_class=import_module("elsewhere.modeling").Model
+    )
+    before = memo_of(checkpoint)
+    layers.write_text("WIDTH = 2")
+    assert before
+    assert memo_of(checkpoint) != before
 
 
 def key_of(folder, **options):

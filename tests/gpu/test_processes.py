@@ -11,6 +11,7 @@ from gpu.workers import FATAL_SEED, REPLAYED, answers_from
 from spanwise.engine.client import EngineClient
 from spanwise.engine.events import Failed
 from spanwise.engine.ranks import Rank
+from spanwise.utils.fork_server import fork_server
 
 pytestmark = pytest.mark.gpu
 
@@ -35,9 +36,11 @@ def test_two_stages_on_one_card(cards, folder_of, best_dtype, tmp_path, monkeypa
     assert all(own.count(REPLAYED) - before >= steps for own, before in zip(notes, at_first, strict=True))
 
 
-def test_recovery_from_a_device_side_assert(folder_of, best_dtype, remark):
+def test_recovery_from_a_device_side_assert(folder_of, best_dtype, remark, tmp_path, monkeypatch, capfd):
+    """As in a server: both workers are forked, and the second captures most of its graphs among running answers."""
+    monkeypatch.setenv("SPANWISE_CACHE", str(tmp_path))
     config, notes = replace(config_of(folder_of("dense"), dtype=best_dtype), worker="gpu.workers:tripping"), []
-    with closing(EngineClient(config, notes.append)) as client:
+    with fork_server(["gpu.workers"]) as fork, closing(EngineClient(config, notes.append, fork)) as client:
         fast_paths = client.wait_until_ready().fast_paths
         [lost] = answers_from(client, [request_of(5, 200, seed=FATAL_SEED)])
         assert isinstance(failure := lost.events[-1], Failed)
@@ -45,3 +48,5 @@ def test_recovery_from_a_device_side_assert(folder_of, best_dtype, remark):
         assert_right(answers_from(client, mixed_requests()), folder_of("dense"), best_dtype, remark)
         assert client.restarts == 1, notes
         assert client.model_info.fast_paths == fast_paths  # an assert is no evidence against them
+    assert fast_path_notes(notes) == []
+    assert "imports them again" not in capfd.readouterr().err

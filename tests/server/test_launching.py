@@ -90,7 +90,7 @@ def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_fo
         """
     )
     flags = ("--simulate", "2xT4", "--max-memory", "600MiB", "--enforce-eager", "--idle-unload", "3")
-    with running("--config", config, *flags) as server:
+    with running("--config", config, *flags, env={"SPANWISE_CACHE": str(tmp_path / "cache")}) as server:
         assert [model.id for model in server.client.models.list()] == ["piped", "plain"]
         assert answer(server, "gpt-5").choices[0].finish_reason == "stop"
         assert server.entry("piped")["placement"] == "float32 in 2 stages"
@@ -99,6 +99,11 @@ def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_fo
         assert [each.is_running() for each in stages] == [False, False]
         wait_for(lambda: server.entry("plain")["status"] == "stopped")
         assert [gpu["claims"] for gpu in server.call("/api/machine").json()["gpus"]] == [{}, {}]
+        remembered = set(tmp_path.glob("cache/measurements/*"))
+        assert answer(server, "plain").choices[0].text == "aaa"
+        assert set(tmp_path.glob("cache/measurements/*")) == remembered != set()
+        assert server.worker.parent().ppid() == server.process.pid  # the fork server
+        assert "imports them again" not in server.log.read_text()
         assert "plain is unloaded, after 3 idle seconds." in server.log.read_text()
         assert re.search(
             r"POST /v1/completions status=200 model=plain prompt=\d+ cached=0 new=3 ttft=", server.log.read_text()

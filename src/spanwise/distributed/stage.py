@@ -18,6 +18,7 @@ from spanwise.engine.runners.model_runner import prepare_blocks
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded
+from spanwise.utils.memo import Memo
 from spanwise.utils.nested import leaves
 from spanwise.utils.scoped import scoped_value
 
@@ -29,7 +30,7 @@ class Stage:
         self._model, self._plan = model, plan
         self._blocks = {name: model.get_submodule(name) for allocation in plan.gpus for name in allocation.blocks}
         self._kept: dict[int, Any] = {}  # results and KV caches, until rank 0 releases them
-        self.cpu_products = prepare_blocks(model)
+        self.cpu_products = prepare_blocks(model, Memo())
 
     def serve(self, microbatch: Microbatch) -> None:
         for number in microbatch.released:

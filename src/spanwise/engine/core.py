@@ -112,6 +112,11 @@ class EngineCore:
         if not self.loop.busy:
             self._intake.forget_last_prompt()
 
+    def use_idle_time(self) -> None:
+        """Do what needn't delay the first answer, and shouldn't delay a later one."""
+        if self._config.is_serving:
+            self._intake.prepare_grammars()
+
     def _check_generation_config(self, config: Any) -> list[Finding]:
         findings = check_fields(config, self._config.options)
         if self._config.rank and has_beams(config):

@@ -85,8 +85,8 @@ class FastDecoding:
             return
         have_passed.keep(True)
         if not proof.is_barred(sampling.NAME, runner.device):
-            with proof.proving(sampling.NAME, [runner.device]):
-                self.sampling = SamplingGraphs(graphs, runner.device, self._trial.vocabulary, budget.rows)
+            vocabulary, postpones = self._trial.vocabulary, bool(self._postponed)
+            self.sampling = SamplingGraphs(graphs, runner.device, vocabulary, budget.rows, postpones)
         self._note_eager_blocks()
 
     def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:

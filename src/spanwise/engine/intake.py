@@ -43,9 +43,12 @@ class Intake:
         self._last_inputs: dict[bool, tuple[Request, Prompt | Failed]] = {}  # by whether the request is large
 
     def prepare_to_serve(self) -> None:
-        """Do now what would pause all answers at the first constrained request, or at the first large one."""
-        self._grammars.prepare()
+        """Do now what would pause all answers at the first large request."""
         self._for_large = self._input_processor.for_another_thread()
+
+    def prepare_grammars(self) -> None:
+        """Do now what would pause all answers at the first constrained request."""
+        self._grammars.prepare()
 
     def add(self, request: AnyRequest, emit: Callable[[Event], None]) -> Sequence | None:
         """Tokenize a request and queue it, or emit why not.

@@ -70,12 +70,14 @@ class Worker:
         self._send(None, self._core.load())
         gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
         self._take_requests()
+        has_been_idle = False
         while True:
             self._core.request_queued.clear()
             if self._core.busy:
                 self._core.step()
-            else:
-                self._core.request_queued.wait(1)
+            elif not (self._core.request_queued.wait(1) or has_been_idle) and isinstance(self._core, EngineCore):
+                has_been_idle = True
+                self._core.use_idle_time()
             self._send(None, None)
 
     def _take_requests(self) -> None:

@@ -20,34 +20,45 @@ _SETTINGS = ([0.7, 0, 0.9, 0], [1.3, 5, 1, 0], [1, 0, 1, 0.2], [0, 0, 1, 0])
 class SamplingGraphs:
     """Takes the place of `draw`."""
 
-    def __init__(self, pool: GraphPool, device: torch.device, vocabulary: int, most_rows: int) -> None:
+    def __init__(self, pool: GraphPool, device: torch.device, vocabulary: int, most_rows: int, postpones: bool) -> None:
+        """With `postpones`, the graphs for several rows are captured when they are first needed."""
+        self._pool = pool
         self._programs: dict[int, Program] = {}
         self._device, self._vocabulary, self._chance = device, vocabulary, torch.Generator().manual_seed(0)
-        try:
-            sizes = sorted({min(rows, most_rows, rows_at_once(vocabulary)) for rows in ROWS[:3]})
-            failure = None if all(self._capture(pool, rows) for rows in sizes) else "gave other tokens"
-        except Exception as error:
-            failure = proof.failed(NAME, [device], error)
-        if failure:
-            self._programs = {}
-            pool.notes.append(proof.turned_off(NAME, device, failure))
+        self._uncaptured = {min(rows, most_rows, rows_at_once(vocabulary)) for rows in ROWS[:3]}
+        self._capture_all(sorted(self._uncaptured)[: 1 if postpones else None])
 
     @property
     def in_use(self) -> set[tuple[str, str]]:
         return {(NAME, str(self._device))} if self._programs else set()
 
     def __call__(self, scores: Tensor, settings: Tensor, noise: Tensor, filters: Filters) -> Tensor:
-        program = next((program for rows, program in self._programs.items() if rows >= len(scores)), None)
+        sizes = sorted(rows for rows in (*self._programs, *self._uncaptured) if rows >= len(scores))
+        if sizes and sizes[0] in self._uncaptured:
+            self._capture_all(sizes[:1])
+        program = next((self._programs[rows] for rows in sizes if rows in self._programs), None)
         if program is None or (scores.device, scores.shape[1]) != (self._device, self._vocabulary):
             return draw(scores, settings, noise, filters)
         return program(scores, settings, noise)[: len(scores)]
 
-    def _capture(self, pool: GraphPool, rows: int) -> bool:
+    def _capture_all(self, sizes: list[int]) -> None:
+        """One that is wrong turns them all off."""
+        self._uncaptured -= set(sizes)
+        with proof.proving(NAME, [self._device]):
+            try:
+                failure = None if all(map(self._capture, sizes)) else "gave other tokens"
+            except Exception as error:
+                failure = proof.failed(NAME, [self._device], error)
+        if failure:
+            self._programs, self._uncaptured = {}, set()
+            self._pool.notes.append(proof.turned_off(NAME, self._device, failure))
+
+    def _capture(self, rows: int) -> bool:
         """False if its graph is wrong."""
-        if not pool.has_room(self._device, rows * self._vocabulary * _BYTES):
+        if not self._pool.has_room(self._device, rows * self._vocabulary * _BYTES):
             return True
         function = partial(draw, filters=_EVERY_FILTER)
-        if (program := pool.record(function, self._example(rows, 0), lane=NAME)) is None:
+        if (program := self._pool.record(function, self._example(rows, 0), lane=NAME)) is None:
             return True
         self._programs[rows] = program
         examples = (self._example(rows, turn) for turn in range(1, 3))

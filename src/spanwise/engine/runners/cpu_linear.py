@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from spanwise.engine.cache.views import current_view
 from spanwise.findings import Finding
 from spanwise.kernels import proof
+from spanwise.utils.memo import Memo
 
 _Product = Callable[[Tensor], Tensor]
 _HALF_COPY, _ONEDNN = "FBGEMM's product", "oneDNN's product"
@@ -29,23 +30,29 @@ _FOR_COPIES = 1 / 8  # of the host's available memory
 class CpuProducts:
     """Changes the linear layers among `modules`. Each kernel is first compared with PyTorch's, for each shape."""
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[nn.Module], memo: Memo) -> None:
         self.notes: list[Finding] = []
         self.in_use: set[tuple[str, str]] = set()
         self._failed: set[str] = set()
         self._proved: set[tuple[str, torch.Size, bool]] = set()
         room = psutil.virtual_memory().available * _FOR_COPIES
-        for layer in filter(_suits, modules):
+        layers: list[Any] = list(filter(_suits, modules))
+        entry = memo.under("fit in 16 bits", len(layers))
+        fitting = set(entry.recall() or ())  # by number, those whose weights are known to
+        for number, layer in enumerate(layers):
             weight: Any = layer.weight
             few = None
             if (
                 "fbgemm" in torch.backends.quantized.supported_engines
                 and weight.nbytes // 2 <= room
-                and _fits_16_bits(weight)
+                and (number in fitting or _fits_16_bits(weight))
             ):
+                fitting.add(number)
                 few, room = self._proven(_HALF_COPY, _from_half_copy, layer), room - weight.nbytes // 2
             many = self._proven(_ONEDNN, _with_onednn, layer) if torch.backends.mkldnn.is_available() else None
             layer.forward = partial(_forward, layer, few, many)
+        if fitting:
+            entry.keep(sorted(fitting))
 
     def _proven(self, name: str, make: Callable[[Any], _Product], layer: Any) -> _Product | None:
         if name in self._failed or proof.is_barred(name, "cpu"):

@@ -17,6 +17,7 @@ from spanwise.engine.scheduling.metadata import AttentionMetadata, CacheSize
 from spanwise.engine.scheduling.scheduler import Batch
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import language_model_of
+from spanwise.utils.memo import Memo
 from spanwise.utils.scoped import scoped_value
 
 
@@ -28,7 +29,7 @@ class ModelRunner:
         # Each has a program for each step that may be in flight.
         self.graphs: dict[Shape, list[StepProgram]] = {}
         self._lanes = itertools.cycle(range(executor.depth))
-        self.cpu_products = prepare_blocks(model)
+        self.cpu_products = prepare_blocks(model, executor.memo)
         if (head := self.language_model.get_output_embeddings()) is not None:
             head.register_forward_pre_hook(_only_last_token)
 
@@ -94,10 +95,10 @@ class ModelRunner:
         return logits if metadata.keeps_all_logits else logits[:, -1]
 
 
-def prepare_blocks(model: Any) -> CpuProducts:
+def prepare_blocks(model: Any, memo: Memo) -> CpuProducts:
     """What each process does to its part of a model before it runs steps."""
     hook_blocks(model)
-    return CpuProducts(() if model.forward.config.enforce_eager else model.modules())
+    return CpuProducts(() if model.forward.config.enforce_eager else model.modules(), memo)
 
 
 def _only_last_token(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
