@@ -46,7 +46,7 @@ def prompt_of(server, **body):
 
 
 def test_a_streamed_tool_loop(server):
-    ask = {"model": "model", "tools": TOOLS, "parallel_tool_calls": False, "extra_body": {"separate_reasoning": True}}
+    ask = {"model": "model", "tools": TOOLS, "parallel_tool_calls": False}
     chunks = list(server.client.chat.completions.create(messages=QUESTION, stream=True, **ask))
     deltas = [chunk.choices[0].delta for chunk in chunks]
     assert [each.reasoning_content for each in deltas if "reasoning_content" in each.model_extra] == [
@@ -64,9 +64,13 @@ def test_a_streamed_tool_loop(server):
     assert f"<think>\n{REASONING}\n</think>\n\n{PREAMBLE}<tool_call>" in prompt_of(server, messages=history)
 
 
-def test_a_client_of_the_first_release_finds_the_reasoning_in_the_content(server):
-    message = server.client.chat.completions.create(model="model", messages=QUESTION, tools=TOOLS).choices[0].message
-    assert (message.content, message.model_extra) == (f"<think>{REASONING}</think>{PREAMBLE}", {})
+def test_the_reasoning_is_apart_unless_a_client_wants_it_in_the_content(server):
+    def answer(**fields):
+        message = server.call("/v1/chat/completions", {"messages": QUESTION, "tools": TOOLS, **fields}).json()
+        return [message["choices"][0]["message"].get(name) for name in ("reasoning_content", "content")]
+
+    assert answer() == [REASONING, PREAMBLE]
+    assert answer(separate_reasoning=False) == [None, f"<think>\n{REASONING}\n</think>\n\n{PREAMBLE}"]
 
 
 def test_structured_output_starts_after_the_reasoning(server):
@@ -129,7 +133,8 @@ def test_anthropics_messages(claude):
     thought, text, call = message.content
     assert (thought.thinking, text.text, call.input) == (REASONING, PREAMBLE, {"port": "Brest"})
     assert (message.stop_reason, message.usage.output_tokens) == ("tool_use", 11)
-    assert claude.count_tokens(messages=QUESTION, **ask).input_tokens == message.usage.input_tokens
+    whole = claude.count_tokens(messages=QUESTION, **ask).input_tokens
+    assert message.usage.input_tokens + message.usage.cache_read_input_tokens == whole
 
     result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call.id, "content": "6:00"}]}
     history = [*QUESTION, {"role": "assistant", "content": message.content}, result]
@@ -152,6 +157,45 @@ def test_anthropics_messages(claude):
     )
 
 
+def test_an_agents_next_turn_is_cached_whatever_its_billing_line(claude):
+    def usage_with(nonce):
+        system = [
+            {"type": "text", "text": each} for each in (f"x-anthropic-billing-header: cch={nonce};", "Ask. " * 40)
+        ]
+        with claude.stream(model="model", system=system, messages=QUESTION, max_tokens=1) as stream:
+            return stream.get_final_message().usage
+
+    first, second = usage_with("1a"), usage_with("2b")
+    assert first.cache_read_input_tokens < 20 and second.input_tokens < 20
+    assert first.input_tokens + first.cache_read_input_tokens == second.input_tokens + second.cache_read_input_tokens
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [
+        ("/v1/messages", r"prompt is too long: 2\d{3} tokens > 1024 maximum"),
+        ("/v1/chat/completions", "This model's maximum context length is 1024 tokens"),
+    ],
+)
+def test_an_overflow_has_the_words_that_make_an_agent_compact(server, path, said):
+    error = server.call(path, {"messages": [{"role": "user", "content": "x" * 2000}], "stream": True}).json()["error"]
+    assert re.match(said, error["message"]) and error["code"] == "context_length_exceeded"
+    uncounted = server.call(path, {"messages": [{"role": "user", "content": "x" * 70_000}]}).json()["error"]
+    assert uncounted["message"].startswith(said[:18])
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/messages"])
+def test_a_picture_from_a_tool_does_not_end_a_text_models_session(server, path):
+    if path == "/v1/messages":
+        picture = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+        result = {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [picture]}]}
+    else:
+        result = {"role": "tool", "content": [{"type": "image_url", "image_url": "data:image/png;base64,AAAA"}]}
+    for stream in (False, True):
+        reply = server.call(path, {"messages": [*QUESTION, result], "max_tokens": 1, "stream": stream})
+        assert '"cause": "passed-over", "message": "a picture that a tool returned is left out' in reply.text
+
+
 def test_anthropics_errors(server, claude):
     long = [{"role": "user", "content": "x" * 2000}]
     assert claude.count_tokens(model="model", messages=long).input_tokens > 2000
@@ -166,11 +210,7 @@ def test_anthropics_errors(server, claude):
     ("path", "body", "said"),
     [
         ("/v1/responses", {"input": "A", "previous_response_id": "resp_1"}, "parameter previous_response_id"),
-        (
-            "/v1/responses",
-            {"input": "A", "tools": [{"type": "web_search"}]},
-            "the type web_search can't be used",
-        ),
+        ("/v1/responses", {"input": "A", "tool_choice": {"type": "web_search"}}, "tool_choice names web_search"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "nothing is stored"),
         ("/v1/responses", {"input": "A", "temperature": 3}, "temperature: Input should be less than or equal to 2"),
         (
@@ -178,7 +218,7 @@ def test_anthropics_errors(server, claude):
             {"messages": QUESTION, "stop_sequences": ["a"] * 17},
             "stop_sequences: List should have at most 16",
         ),
-        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "'document'"),
+        ("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "video"}]}]}, "'video'"),
         ("/v1/messages", {"messages": QUESTION, "mcp_servers": [{}]}, "parameter mcp_servers"),
         ("/v1/chat/completions", {"messages": QUESTION, "tool_choice": {"function": {"name": "ebb"}}}, "names ebb"),
         ("/v1/chat/completions", {"messages": QUESTION, "stop": "a" * 257}, "stop: String should have at most 256"),

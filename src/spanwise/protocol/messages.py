@@ -68,6 +68,15 @@ class ToolCall(BaseModel):
     type: Literal["function"] = "function"
     function: FunctionCall
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, given: Any) -> Any:
+        """A template knows no custom tool, so its free text becomes a function's one argument."""
+        match given:
+            case {"type": "custom", "custom": {"name": name, "input": text}}:
+                return given | {"type": "function", "function": {"name": name, "arguments": {"input": text}}}
+        return given
+
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]

@@ -3,7 +3,7 @@
 import itertools
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -35,7 +35,12 @@ class TranslatedRequest(Body):
 
     def as_chat(self) -> ChatCompletionRequest:
         shared = {name: getattr(self, name) for name in TranslatedRequest.model_fields}
-        fields = shared | {"messages": _merged(self._messages()), "separate_reasoning": True} | self._settings()
+        messages, settings = self._messages(), self._settings()
+        if self._unusable_tools and not settings["tools"]:
+            # A request with only such a tool is an order to use it, and the model would invent what it finds.
+            warning = f"These tools aren't available: {self._unusable_tools}. If you are asked to use one, say so."
+            messages.insert(0, {"role": "system", "content": [text_part(warning)]})
+        fields = shared | settings | {"messages": _merged(messages), "separate_reasoning": True}
         return ChatCompletionRequest.model_validate(fields)
 
     @abstractmethod
@@ -47,6 +52,19 @@ class TranslatedRequest(Body):
 
     @abstractmethod
     def _settings(self) -> Json: ...
+
+    @abstractmethod
+    def _unusable_types(self) -> list[str]:
+        """Of the tools that the provider runs, or that only its models know how to call."""
+
+    @property
+    def _unusable_tools(self) -> str:
+        return listing((kind[:100] for kind in dict.fromkeys(self._unusable_types())), 8)
+
+    def _notes(self) -> Iterator[Finding]:
+        """On what the translation passes over."""
+        if names := self._unusable_tools:
+            yield passed_over(f"the model isn't offered tools that need their provider's servers or models: {names}.")
 
 
 def text_part(text: str) -> Json:
@@ -95,12 +113,6 @@ def function_tool(name: str, description: str, parameters: Json | None, strict: 
 
 def paragraphs(*texts: str | None) -> str:
     return "\n\n".join(filter(None, texts))
-
-
-def unusable_tools(types: Sequence[str]) -> Iterator[Finding]:
-    if types:
-        names = listing((kind[:100] for kind in dict.fromkeys(types)), 8)
-        yield passed_over(f"the model isn't offered the tools that need their provider's servers or models: {names}.")
 
 
 def cannot_force(tool: str) -> UnsupportedParameter:

@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.body import UnsupportedParameter
+from spanwise.protocol.overflow import overflow_wording
 from spanwise.server.bodies import InvalidBody
 from spanwise.server.exchange import Exchange
 
@@ -45,8 +46,9 @@ def status_of(findings: Sequence[Finding]) -> int:
 def error_body(
     findings: Sequence[Finding], path: str, status: int | None = None, param: str | None = None, code: str | None = None
 ) -> dict[str, Any]:
-    first = findings[0]
-    message = first.message + (f" Fix: {first.fix}" if first.fix else "")
+    first, is_anthropic = findings[0], path.startswith("/v1/messages")
+    wording = overflow_wording(first.message, is_anthropic) if first.cause == "context-overflow" else ""
+    message = wording + first.message + (f" Fix: {first.fix}" if first.fix else "")
     error = {
         "message": message,
         "type": "invalid_request_error" if status_of(findings) < 500 else "server_error",
@@ -54,7 +56,7 @@ def error_body(
         "code": code or _CODES.get(first.cause, first.cause),
         "findings": [asdict(finding) for finding in findings],
     }
-    if path.startswith("/v1/messages"):
+    if is_anthropic:
         kind = _ANTHROPIC_TYPES.get(status or status_of(findings), "invalid_request_error")
         return {"type": "error", "error": error | {"type": kind}}
     return {"detail": message, "error": error}  # Xinference's client looks at the first

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from spanwise.engine.events import Accepted, Finished, TokenDelta
 from spanwise.findings import Finding, SpanwiseError
-from spanwise.protocol.formatters.base import COMMENT, Formatter, Json
+from spanwise.protocol.formatters.base import Formatter, Json
 from spanwise.server.errors import AsciiJson, error_body
 from spanwise.server.exchange import Exchange
 from spanwise.server.request_stream import RequestStream
@@ -59,7 +59,7 @@ class ResponseWriter:
     async def _lines(self, accepted: "asyncio.Task[tuple[RequestStream, int]]") -> AsyncIterator[str]:
         formatter, self._exchange.is_abandoned = self._formatter, True  # were it to end here
         while not accepted.done():
-            yield COMMENT
+            yield formatter.keep_alive()
             await asyncio.wait([accepted], timeout=KEEP_ALIVE)
         try:
             stream, prompt_tokens = accepted.result()

@@ -1,7 +1,7 @@
 """The turns of a Messages request, and the edits that `context_management` makes to them."""
 
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeGuard
 
 from pydantic import BaseModel, Field
 
@@ -112,22 +112,24 @@ class Compact(BaseModel):
     type: Literal["compact_20260112"]
 
 
+Edit = Annotated[ClearThinking | ClearToolUses | Compact, Field(discriminator="type")]
+
+
 class ContextManagement(Settings):
-    edits: list[Annotated[ClearThinking | ClearToolUses | Compact, Field(discriminator="type")]] = Field(
-        [], max_length=8
-    )
+    edits: list[Edit] = Field([], max_length=8)
 
     def apply(self, turns: list[Turn]) -> list[Turn]:
-        for edit in self.edits:
-            if not (isinstance(edit, Compact) or _counts_tokens(edit)):
-                turns = edit.apply(turns)
+        for edit in filter(_is_applied, self.edits):
+            turns = edit.apply(turns)
         return turns
 
     @property
     def unapplied(self) -> list[str]:
-        """The edits that depend on a count of tokens, which is known only once the prompt is made."""
-        return [edit.type for edit in self.edits if isinstance(edit, Compact) or _counts_tokens(edit)]
+        return [edit.type for edit in self.edits if not _is_applied(edit)]
 
 
-def _counts_tokens(edit: Any) -> bool:
-    return isinstance(edit, ClearToolUses) and (edit.trigger.type != "tool_uses" or edit.clear_at_least is not None)
+def _is_applied(edit: Edit) -> TypeGuard[ClearThinking | ClearToolUses]:
+    """The others depend on a count of tokens, which is known only once the prompt is made."""
+    if isinstance(edit, ClearToolUses):
+        return edit.trigger.type == "tool_uses" and edit.clear_at_least is None
+    return isinstance(edit, ClearThinking)

@@ -24,7 +24,7 @@ from spanwise.protocol.formatters.anthropic import MessageFormatter
 from spanwise.protocol.formatters.base import Json
 from spanwise.protocol.output_specs import ResponseFormat
 from spanwise.protocol.requests import MaxTokens, ReasoningEffort, StopStrings
-from spanwise.protocol.translation import AS_PARTS, Settings, TranslatedRequest, cannot_force, text_part, unusable_tools
+from spanwise.protocol.translation import AS_PARTS, Settings, TranslatedRequest, cannot_force, text_part
 
 # For Anthropic's accounts. It differs in each request, so nothing after it would be found in the prefix cache.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -71,7 +71,7 @@ class MessagesRequest(TranslatedRequest):
     diagnostics: Any = None  # about the provider's cache
 
     def formatter(self, model: str) -> MessageFormatter:
-        return MessageFormatter(model, self._notes())
+        return MessageFormatter(model, bool(self._thinks), self._notes())
 
     def _messages(self) -> list[Json]:
         texts = (_BILLING_LINE.sub("", block.text) for block in self.system or ())
@@ -90,12 +90,16 @@ class MessagesRequest(TranslatedRequest):
             "tools": self._toolbox.for_chat(),
             "tool_choice": choice and choice.for_chat(),
             "parallel_tool_calls": not (choice and choice.disable_parallel_tool_use),
-            "enable_thinking": self.thinking and self.thinking.type != "disabled",
+            "enable_thinking": self._thinks,
             "thinking_token_budget": self.thinking and self.thinking.budget_tokens,
             "reasoning_effort": next(filter(None, efforts), output.effort),
             "response_format": output.format or self.output_format,
             "continue_final_message": any(isinstance(block, Text) for block in ends),
         }
+
+    @property
+    def _thinks(self) -> bool | None:
+        return self.thinking.type != "disabled" if self.thinking else None
 
     @cached_property
     def _turns(self) -> list[Turn]:
@@ -127,14 +131,17 @@ class MessagesRequest(TranslatedRequest):
             elif isinstance(block, Compaction):
                 yield from block.tool_changes or ()
 
+    def _unusable_types(self) -> list[str]:
+        return self._toolbox.unusable
+
     def _notes(self) -> Iterator[Finding]:
-        yield from unusable_tools(self._toolbox.unusable)
+        yield from super()._notes()
         if self.context_management and (edits := self.context_management.unapplied):
             yield passed_over(f"edits that count tokens aren't applied, so the history is whole: {listing(edits)}.")
         if self._wants_citations:
             yield passed_over("the answer has no citations, which only the provider's own models give.")
 
-    @cached_property
+    @property
     def _wants_citations(self) -> bool:
         sources = (block for block in self._blocks() if isinstance(block, Document | SearchResult))
         return any(source.citations and source.citations.get("enabled") for source in sources)

@@ -1,12 +1,13 @@
 """Anthropic's messages."""
 
 import json
+import time
 from collections.abc import Iterable, Iterator
 
 from spanwise.engine.events import Finished
 from spanwise.findings import Finding
 from spanwise.protocol.formatters.base import Json, new_id
-from spanwise.protocol.formatters.blocks import Block, BlockFormatter
+from spanwise.protocol.formatters.blocks import Block, BlockFormatter, Kind
 
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -14,23 +15,36 @@ _DELTAS = {
     "call": ("input_json_delta", "partial_json"),
 }
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "context": "model_context_window_exceeded"}
+LONG_SILENCE = 240.0  # seconds. Claude Code gives up after 600 with nothing but pings
 
 
 class MessageFormatter(BlockFormatter):
-    def __init__(self, model: str, notes: Iterable[Finding]) -> None:
+    def __init__(self, model: str, thinks: bool, notes: Iterable[Finding]) -> None:
+        """`thinks` is whether the request asked for thinking, so that its client expects such blocks."""
         super().__init__(notes)
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._first_kind: Kind = "reasoning" if thinks else "text"
+        self._has_started, self._last_event = False, time.monotonic()
 
     def opening(self, choices: int, prompt_tokens: int) -> Iterator[Json]:
-        """How much of the prompt is cached isn't known yet. The last event corrects the counts, and their sum stays."""
-        usage = _usage(Finished("stop", prompt_tokens, new_tokens=0))
-        yield {"type": "message_start", "message": self._response(None) | {"usage": usage}}
+        """How much of the prompt is cached isn't known yet, so `message_delta` corrects these counts."""
+        if not self._has_started:
+            self._has_started, usage = True, _usage(Finished("stop", prompt_tokens, new_tokens=0))
+            yield {"type": "message_start", "message": self._response(None) | {"usage": usage}}
 
     def failure(self, error: Json) -> Iterable[Json]:
         return [error]
 
     def keep_alive(self) -> str:
-        return self.line({"type": "ping"})
+        """A ping, or after a long silence an empty delta, which a client can't tell from progress."""
+        if time.monotonic() - self._last_event < LONG_SILENCE:
+            return super().line({"type": "ping"})
+        events = [*self.opening(1, 0), *self._extend(self._open.kind if self._open else self._first_kind, "")]
+        return "".join(map(self.line, events))
+
+    def line(self, event: Json) -> str:
+        self._last_event = time.monotonic()
+        return super().line(event)
 
     def _response(self, finished: Finished | None) -> Json:
         content, usage = [*map(_content, self.blocks)], finished and _usage(finished)

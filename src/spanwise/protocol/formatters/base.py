@@ -10,7 +10,6 @@ from spanwise.engine.events import Finished, TokenDelta
 from spanwise.findings import Finding
 
 Json = dict[str, Any]
-COMMENT = ": keep-alive\n\n"  # which every reader of server-sent events passes over
 
 
 class Formatter(ABC):
@@ -36,7 +35,7 @@ class Formatter(ABC):
 
     def keep_alive(self) -> str:
         """What a stream gets when there has been nothing to send for a while, also before its `opening`."""
-        return COMMENT
+        return ": keep-alive\n\n"  # a comment, which every reader of server-sent events passes over
 
     def line(self, event: Json) -> str:
         return f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"

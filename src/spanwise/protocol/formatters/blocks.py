@@ -10,11 +10,13 @@ from spanwise.findings import Finding
 from spanwise.protocol.formatters.base import Formatter, Json
 from spanwise.protocol.formatters.timings import timings_of
 
+Kind = Literal["reasoning", "text", "call"]
+
 
 @dataclass
 class Block:
     index: int
-    kind: Literal["reasoning", "text", "call"]
+    kind: Kind
     call: ToolCall | None = None
     pieces: list[str] = field(default_factory=list)
     is_cut: bool = False  # by the limit on tokens
@@ -50,18 +52,21 @@ class BlockFormatter(Formatter):
                 self._open.is_cut = event.reason != "stop"
             yield from self._close()
             yield from self._ending(event)
-        elif event.call or event.reasoning or event.text:
-            text = event.call.arguments if event.call else event.reasoning or event.text
-            block = Block(len(self.blocks), "call" if event.call else "text" if event.text else "reasoning", event.call)
-            if self._open is None or self._open.kind != block.kind:
-                yield from self._close()
-                self.blocks.append(block)
-                self._open = block
-                yield from self._opened(block)
-            self._open.pieces.append(text)
-            yield from self._added(self._open, text)
-            if event.call:
-                yield from self._close()
+        elif event.call:
+            yield from self._extend("call", event.call.arguments, event.call)
+            yield from self._close()
+        elif event.text or event.reasoning:
+            yield from self._extend("text" if event.text else "reasoning", event.text or event.reasoning)
+
+    def _extend(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Json]:
+        """Add to the open block, or to a new one if that is of another kind."""
+        if self._open is None or self._open.kind != kind:
+            yield from self._close()
+            self._open = Block(len(self.blocks), kind, call)
+            self.blocks.append(self._open)
+            yield from self._opened(self._open)
+        self._open.pieces.append(text)
+        yield from self._added(self._open, text)
 
     def _extras(self, finished: Finished | None) -> Json:
         """The fields of a finished response that are beyond its API."""

@@ -22,6 +22,7 @@ from spanwise.protocol.translation import (
 
 _ARGUMENTS = ("action", "actions", "arguments", "code", "operation", "queries", "revised_prompt")
 _RESULTS = ("status", "output", "outputs", "results", "error")
+_CIPHERTEXT = "gAAAAA"  # how a Fernet token begins
 _REFUSED = {
     "item_reference": "nothing is stored, so send the item itself. Most clients do that with store set to false",
     "compaction": "a compaction is encrypted for its provider, so send the items that it stands for, or a summary",
@@ -63,7 +64,18 @@ class File(BaseModel):
         return file_part(self.filename, self.file_url if self.file_data is None else self.file_data)
 
 
-Content = Annotated[list[Annotated[Text | Refusal | Image | File, Field(discriminator="type")]], AS_PARTS]
+class Sealed(BaseModel):
+    """An argument that the client expected the provider to encrypt. From a call that was made here, it is plain."""
+
+    type: Literal["encrypted_content"]
+    encrypted_content: str
+
+    def part(self) -> Json:
+        is_encrypted = self.encrypted_content.startswith(_CIPHERTEXT)
+        return text_part("[Encrypted for another provider, and unreadable]" if is_encrypted else self.encrypted_content)
+
+
+Content = Annotated[list[Annotated[Text | Refusal | Image | File | Sealed, Field(discriminator="type")]], AS_PARTS]
 
 
 class Message(BaseModel):

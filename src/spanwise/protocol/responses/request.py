@@ -19,7 +19,7 @@ from spanwise.protocol.responses.items import (
     TextSettings,
 )
 from spanwise.protocol.responses.tools import SEARCH, Tool, Toolbox
-from spanwise.protocol.translation import TranslatedRequest, cannot_force, text_part, unusable_tools
+from spanwise.protocol.translation import TranslatedRequest, cannot_force, text_part
 
 _REPEATED = {
     *("instructions", "max_output_tokens", "temperature", "top_p", "reasoning", "text", "metadata"),
@@ -95,8 +95,8 @@ class ResponsesRequest(TranslatedRequest):
 
     def _settings(self) -> Json:
         updates = [item for item in reversed(self.input) if isinstance(item, ConfigurationUpdate)]
-        reasonings = [each.reasoning for each in (*updates, self) if each.reasoning]
-        texts = [each.text for each in (*updates, self) if each.text]
+        reasonings = filter(None, [*(each.reasoning for each in updates), self.reasoning])
+        texts = filter(None, [*(each.text for each in updates), self.text])
         return self._tools_and_choice() | {
             "max_tokens": self.max_output_tokens,
             "parallel_tool_calls": self.parallel_tool_calls,
@@ -126,7 +126,10 @@ class ResponsesRequest(TranslatedRequest):
         found = (tool for item in self.input if isinstance(item, SearchOutput) for tool in item.tools)
         return Toolbox([*(self.tools or ()), *added], found)
 
+    def _unusable_types(self) -> list[str]:
+        return self._toolbox.unusable
+
     def _notes(self) -> Iterator[Finding]:
-        yield from unusable_tools(self._toolbox.unusable)
+        yield from super()._notes()
         if names := self._toolbox.with_grammars:
             yield passed_over(f"the model is shown the grammar of {listing(names)}, but its input isn't held to it.")

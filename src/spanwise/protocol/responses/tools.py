@@ -57,8 +57,9 @@ class Custom(_Repeated):
 
     @property
     def grammar(self) -> str | None:
-        given = self.format
-        return given and given.definition and f"The input follows this {given.syntax} grammar:\n{given.definition}"
+        if self.format is None or not self.format.definition:
+            return None
+        return f"The input follows this {self.format.syntax} grammar:\n{self.format.definition}"
 
     def for_chat(self, name: str, preface: str | None) -> Json:
         usage = f"Give that input as the string `{CUSTOM_INPUT}`, this function's one argument."
