@@ -22,7 +22,7 @@ class Option:
     choices: tuple[str, ...] = ()
     bounds: Bounds | None = None
     http_bounds: Bounds | None = None  # where a request's limits differ from `bounds`
-    label: str = ""  # on the page's form. Only a load option that has one can be set by a launch request
+    label: str = ""  # on the page's form, which has only the load options that have one
     advanced: bool = False  # the form has it under "More settings"
     one_model: bool = False  # it belongs to one particular model, so `--models-dir` refuses it
     changes_answers: bool = False  # `spanwise batch` records it, and refuses to go on with another value
