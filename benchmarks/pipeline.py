@@ -22,7 +22,7 @@ import torch
 import transformers
 
 from benchmarks.serving import MODEL, NEW_TOKENS, ROUNDS, question, throughput
-from spanwise.engine.scheduling.metadata import AttentionMetadata, RowMetadata, pages_for
+from spanwise.engine.batch import AttentionMetadata, RowMetadata, pages_for
 from support.engines import TinyEngine
 from support.servers import serving
 
@@ -104,7 +104,7 @@ def peak(status):
 
 
 def memory():
-    imports = "import spanwise.engine.worker; print(open('/proc/self/status').read())"
+    imports = "import spanwise.engine_process; print(open('/proc/self/status').read())"
     bare = peak(subprocess.check_output([sys.executable, "-c", imports], text=True))
     print(f"the bare libraries: {bare:.0f} MiB")
     sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 16, "num_key_value_heads": 4}

@@ -23,10 +23,10 @@ from huggingface_hub import snapshot_download
 import spanwise
 from benchmarks.serving import MODEL, peer, question
 from spanwise.config import LoadOptions
-from spanwise.engine import fast_decoding
-from spanwise.engine.batching import start_batching
-from spanwise.engine.graphs.steps import shapes_for
-from spanwise.engine.runners.executor import Executor
+from spanwise.worker import fast_decoding
+from spanwise.worker.batching import start_batching
+from spanwise.worker.graphs.steps import shapes_for
+from spanwise.worker.rank_group import Executor
 from spanwise.runtime.loader import Loader
 from spanwise.utils.scoped import patched
 from support.servers import running

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from spanwise.engine.events import ModelInfo
-from spanwise.engine.grammar.compiler import GrammarCompiler
-from spanwise.engine.input_processor import InputProcessor
-from spanwise.engine.sampler import Sample
-from spanwise.engine.sequence import Sequence
-from spanwise.engine.stopping import end_tokens
+from spanwise.frontend.grammar.compiler import GrammarCompiler
+from spanwise.frontend.input_processor import InputProcessor
+from spanwise.worker.sampler import Sample
+from spanwise.frontend.output_processor import Sequence
+from spanwise.frontend.stopping import end_tokens
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest
 
 QUESTION = [{"role": "user", "content": "When is high tide?"}]

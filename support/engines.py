@@ -9,16 +9,16 @@ import transformers
 from tokenizers import Tokenizer, models
 
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.engine import loop
+from spanwise.worker import worker as loop
 from spanwise.engine.events import Failed
-from spanwise.engine.input_processor import InputProcessor
-from spanwise.engine.prompt import Prompt
+from spanwise.frontend.input_processor import InputProcessor
+from spanwise.frontend.prompt import Prompt
 from spanwise.engine.request import Request
-from spanwise.engine.runners import serial
-from spanwise.engine.runners.executor import Executor
-from spanwise.engine.sampler import sample
-from spanwise.engine.sequence import Sequence
-from spanwise.engine.speculation.setup import Speculation
+from spanwise.worker.backends import generate as serial
+from spanwise.worker.rank_group import Executor
+from spanwise.worker.sampler import sample
+from spanwise.frontend.output_processor import Sequence
+from spanwise.worker.drafters.setup import Speculation
 from spanwise.findings import SpanwiseError
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader

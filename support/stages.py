@@ -10,7 +10,7 @@ from spanwise.distributed.executor import PipelineExecutor
 from spanwise.distributed.serialization import pack, unpack
 from spanwise.distributed.stage import Stage
 from spanwise.engine.failures import failure_of
-from spanwise.engine.speculation.setup import Speculation
+from spanwise.worker.drafters.setup import Speculation
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.pipeline import CPU, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader

@@ -13,9 +13,9 @@ import spanwise
 import tiny
 from spanwise.batch.media import load_image
 from spanwise.batch.python_rows import row_from
-from spanwise.engine.core import EngineCore
-from spanwise.engine.images import decode_image
-from spanwise.engine.input_processor import InputProcessor
+from spanwise.llm_engine import EngineCore
+from spanwise.frontend.images import decode_image
+from spanwise.frontend.input_processor import InputProcessor
 
 pytestmark = pytest.mark.transformers4
 
@@ -98,7 +98,7 @@ def test_it_goes_on_after_an_interrupt(engine, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("spanwise.engine.loop.sample", interrupt)
+        patch.setattr("spanwise.worker.worker.sample", interrupt)
         engine.generate(["A", "B"])
     assert engine.generate(["A"], max_tokens=4, temperature=0)[0]["answer"] == greedy("A", 4)
     assert torch.is_grad_enabled()

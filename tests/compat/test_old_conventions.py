@@ -10,7 +10,7 @@ import spanwise
 import tiny
 from compat import scribe
 from spanwise.config import LoadOptions
-from spanwise.engine.left_to_right import check_behaviour
+from spanwise.worker.left_to_right import check_behaviour
 from spanwise.runtime.cache_check import is_causal
 from spanwise.runtime.loader import Loader
 from spanwise.utils.versions import TRANSFORMERS_5

@@ -14,9 +14,9 @@ from compat import habits
 from spanwise import SpanwiseError
 from spanwise.config import LoadOptions
 from spanwise.distributed.rank_info import RankInfo, check_agreement
-from spanwise.engine.loop import EngineLoop
+from spanwise.worker.worker import EngineLoop
 from spanwise.engine.ranks import Rank
-from spanwise.engine.runners.executor import rpc
+from spanwise.worker.rank_group import rpc
 from spanwise.engine.scheduling import policy
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.planning.blocks import find_blocks

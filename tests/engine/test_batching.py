@@ -8,10 +8,11 @@ from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 import spanwise
 import tiny
-from spanwise.engine.graphs import steps
-from spanwise.engine.runners import trial
-from spanwise.engine.runners.executor import Executor
-from spanwise.engine.scheduling import policy, scheduler
+from spanwise.worker.graphs import steps
+from spanwise.worker import trial
+from spanwise.worker.rank_group import Executor
+from spanwise.engine.scheduling import policy
+from spanwise.engine import scheduler
 from spanwise.planning.plan import GpuAllocation
 from spanwise.runtime.recording import is_per_token
 from support import shrunken

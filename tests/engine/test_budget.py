@@ -5,8 +5,8 @@ from PIL import Image
 
 import spanwise
 import tiny
-from spanwise.engine import intake
-from spanwise.engine.loop import EngineLoop
+from spanwise.frontend import frontend as intake
+from spanwise.worker.worker import EngineLoop
 from support import random_vlms
 from support.tight import mixed_rows, run_on_tight_cards
 

@@ -3,7 +3,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
-from spanwise.engine.runners.cpu_linear import CpuProducts
+from spanwise.worker.cpu_linear import CpuProducts
 from spanwise.utils.memo import Memo
 from support.engines import TinyEngine, reference, text
 

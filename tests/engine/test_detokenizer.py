@@ -12,8 +12,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import tiny
-from spanwise.engine.detokenizer import BROKEN, Detokenizer, spelling_of
-from spanwise.engine.echo import Echo
+from spanwise.frontend.detokenizer import BROKEN, Detokenizer, spelling_of
+from spanwise.frontend.echo import Echo
 
 TOKENIZER = tiny.byte_tokenizer()
 

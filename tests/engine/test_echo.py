@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tiny
-from spanwise.engine import loop
-from spanwise.engine.cache.spec import Unbatchable
+from spanwise.worker import worker as loop
+from spanwise.worker.cache.spec import Unbatchable
 from spanwise.engine.events import TokenDelta
 from support.engines import TinyEngine, sequence_of, text
 

@@ -11,13 +11,13 @@ from transformers import GenerationConfig
 import spanwise
 import tiny
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.engine import loop
-from spanwise.engine.cache.spec import Unbatchable
+from spanwise.worker import worker as loop
+from spanwise.worker.cache.spec import Unbatchable
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import EngineCore
+from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, Finished, TokenDelta
-from spanwise.engine.graphs import steps
-from spanwise.engine.processors import drop_invalid
+from spanwise.worker.graphs import steps
+from spanwise.worker.processors import drop_invalid
 from spanwise.engine.request import OutputSpec, Request
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.protocol.requests import TextCompletionRequest

@@ -8,9 +8,9 @@ import torch
 
 import spanwise
 import tiny
-from spanwise.engine.cache import paged_attention
+from spanwise.worker.cache import paged_attention
 from spanwise.engine.failures import failure_of
-from spanwise.engine.graphs import steps
+from spanwise.worker.graphs import steps
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.kernels import proof
 from spanwise.kernels.packed.gpu import TritonProduct

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from spanwise import SpanwiseError
-from spanwise.engine.images import decode_image, padded
+from spanwise.frontend.images import decode_image, padded
 
 
 def encoded(image, kind, **options):

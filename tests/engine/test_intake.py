@@ -7,9 +7,9 @@ import tiny
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Accepted, Failed
-from spanwise.engine.input_processor import InputProcessor
+from spanwise.frontend.input_processor import InputProcessor
 from spanwise.engine.request import Message, Request
-from spanwise.engine.worker import Worker
+from spanwise.engine_process import Worker
 
 TEMPLATE = "{{ tools | tojson }}" + tiny.CHATML
 

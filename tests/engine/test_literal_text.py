@@ -8,7 +8,7 @@ from transformers import AutoProcessor, AutoTokenizer, ByT5Tokenizer, PreTrained
 import tiny
 from spanwise import SpanwiseError
 from spanwise.config import SamplingParams
-from spanwise.engine.input_processor import InputProcessor
+from spanwise.frontend.input_processor import InputProcessor
 from spanwise.engine.request import Message, Request
 
 pytestmark = pytest.mark.transformers4

@@ -8,8 +8,8 @@ import torch
 
 import tiny
 from spanwise.engine.events import TokenDelta
-from spanwise.engine.runners import long_context
-from spanwise.engine.runners.long_context import length_limit, prompt_logits
+from spanwise.worker import long_context
+from spanwise.worker.long_context import length_limit, prompt_logits
 from support.engines import TinyEngine, reference, sequence_of, text
 
 LIMIT = 32

@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 
 import tiny
-from spanwise.engine.output.formats import CALL_FORMATS
-from spanwise.engine.output.parameters import Parameter
-from spanwise.engine.output.parser import OutputParser
+from spanwise.frontend.output.formats import CALL_FORMATS
+from spanwise.frontend.output.parameters import Parameter
+from spanwise.frontend.output.parser import OutputParser
 from spanwise.utils.versions import TRANSFORMERS_5
 from support.answering import QUESTION, Answering
 from support.tool_templates import KINDS

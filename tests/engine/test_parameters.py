@@ -9,12 +9,12 @@ import torch
 import spanwise
 import tiny
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.engine import loop
-from spanwise.engine.cache.spec import Unbatchable
+from spanwise.worker import worker as loop
+from spanwise.worker.cache.spec import Unbatchable
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import EngineCore
+from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, ModelInfo, TokenDelta
-from spanwise.engine.sampler import SamplingState, penalized, sample
+from spanwise.worker.sampler import SamplingState, penalized, sample
 from spanwise.protocol.requests import API_DEFAULTS, TextCompletionRequest
 from spanwise.utils.scoped import patched
 

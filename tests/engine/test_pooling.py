@@ -15,11 +15,11 @@ from spanwise.checkpoint.tasks import with_task
 from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Failed, Finished, Pooled
-from spanwise.engine.pooling.core import PoolingCore
-from spanwise.engine.pooling.inputs import Input
-from spanwise.engine.pooling.runner import PoolingRunner
-from spanwise.engine.pooling.scheduler import Job, PoolingScheduler
-from spanwise.engine.pooling.truncation import encode
+from spanwise.worker.pooling.core import PoolingCore
+from spanwise.worker.pooling.inputs import Input
+from spanwise.worker.pooling.runner import PoolingRunner
+from spanwise.worker.pooling.scheduler import Job, PoolingScheduler
+from spanwise.worker.pooling.truncation import encode
 from spanwise.engine.request import PoolingRequest
 from spanwise.findings import Finding
 

@@ -14,13 +14,13 @@ import spanwise
 import tiny
 from spanwise.checkpoint.memo import memo_of
 from spanwise.config import LoadOptions
-from spanwise.engine.drawing import draw
-from spanwise.engine.graphs import sampling, steps
-from spanwise.engine.runners import cpu_linear
-from spanwise.engine.runners.executor import Executor
-from spanwise.engine.runners.profiling import StepProfiler
-from spanwise.engine.runners.trial import Trial
-from spanwise.engine.speculation.setup import Speculation
+from spanwise.worker.drawing import draw
+from spanwise.worker.graphs import sampling, steps
+from spanwise.worker import cpu_linear
+from spanwise.worker.rank_group import Executor
+from spanwise.worker.profiling import StepProfiler
+from spanwise.worker.trial import Trial
+from spanwise.worker.drafters.setup import Speculation
 from spanwise.planning.tracing.tracer import Tracer
 from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import remembering

@@ -6,9 +6,9 @@ import tiny
 from encoders import save_embedder
 from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import EngineCore
+from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Fingerprint
-from spanwise.engine.pooling.core import PoolingCore
+from spanwise.worker.pooling.core import PoolingCore
 
 
 @pytest.mark.parametrize(

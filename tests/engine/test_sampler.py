@@ -11,9 +11,9 @@ from transformers import GenerationConfig
 
 import spanwise
 from spanwise.config import SamplingParams
-from spanwise.engine import drawing
-from spanwise.engine.drawing import probabilities
-from spanwise.engine.sampler import SamplingState, penalized, sample, settings_of
+from spanwise.worker import drawing
+from spanwise.worker.drawing import probabilities
+from spanwise.worker.sampler import SamplingState, penalized, sample, settings_of
 
 pytestmark = pytest.mark.transformers4
 VOCABULARY, PROMPT = 50, [3, 7, 7, 11]

@@ -4,11 +4,11 @@ import torch
 
 from gpu.answers import Answer
 from spanwise.config import LoadOptions
-from spanwise.engine.cache import paged_attention
+from spanwise.worker.cache import paged_attention
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import EngineCore
-from spanwise.engine.graphs import pool, sampling
-from spanwise.engine.graphs.program import Program
+from spanwise.llm_engine import EngineCore
+from spanwise.worker.graphs import pool, sampling
+from spanwise.worker.graphs.program import Program
 from spanwise.findings import Finding
 from spanwise.kernels.paged.op import runs_on
 from spanwise.utils.scoped import patched

@@ -5,7 +5,7 @@ import torch
 
 from gpu.answers import assert_right, mixed_requests
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
-from spanwise.engine.graphs.program import Exchange
+from spanwise.worker.graphs.program import Exchange
 from spanwise.hardware.attention import AMPERE
 
 pytestmark = pytest.mark.gpu

@@ -6,10 +6,10 @@ import torch
 
 from gpu.answers import Answer
 from spanwise.distributed import worker as rank_worker
-from spanwise.engine.core import EngineCore
+from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, Finished
-from spanwise.engine.graphs.steps import StepProgram
-from spanwise.engine.worker import Worker, worker_process
+from spanwise.worker.graphs.steps import StepProgram
+from spanwise.engine_process import Worker, worker_process
 from spanwise.findings import Finding
 from spanwise.utils.scoped import patched
 

@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from spanwise import SpanwiseError
 from spanwise.engine.events import Finished, ModelInfo, TokenDelta, ToolCall
-from spanwise.engine.sampler import Sample
-from spanwise.engine.sequence import Sequence
+from spanwise.worker.sampler import Sample
+from spanwise.frontend.output_processor import Sequence
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest, TextCompletionRequest
 from support.answering import QUESTION, Answering
 from support.tool_templates import KINDS

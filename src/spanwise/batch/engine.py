@@ -17,8 +17,8 @@ from spanwise.batch.results import record_of
 from spanwise.batch.runner import outcomes
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import BATCHING_IMAGES, EngineConfig
-from spanwise.engine.in_process import InProcessClient
-from spanwise.engine.templates import find_template
+from spanwise.batch.in_process import InProcessClient
+from spanwise.frontend.templates import find_template
 from spanwise.findings import Finding, refusal
 
 _log = logging.getLogger("spanwise")

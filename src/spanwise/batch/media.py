@@ -10,7 +10,7 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from spanwise.engine.images import read_image
+from spanwise.frontend.images import read_image
 from spanwise.findings import refusal
 from spanwise.protocol.data_urls import from_data_url
 

@@ -30,7 +30,7 @@ def chat(
 ) -> None:
     """Talk to a model. In the chat, /help lists the commands."""
     from spanwise.cli.conversation import Conversation
-    from spanwise.engine.images import read_image
+    from spanwise.frontend.images import read_image
 
     images = [read_image(path) for path in image or ()]
     if prompt is not None and not prompt.strip() and not images:

@@ -7,7 +7,7 @@ from spanwise.cli.command import Flags, flag
 from spanwise.cli.option_flags import load_flags
 from spanwise.config import LoadOptions
 from spanwise.engine.config import BATCHING_IMAGES, ENGINE_OPTIONS, EngineConfig
-from spanwise.engine.templates import Template
+from spanwise.frontend.templates import Template
 
 _HANG_TIMEOUT, _STAGES = ENGINE_OPTIONS["hang_timeout"], ENGINE_OPTIONS["stages"]
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from spanwise.cli.command import Flags, flag
-from spanwise.engine.templates import BUILT_IN, Template, find_template
+from spanwise.frontend.templates import BUILT_IN, Template, find_template
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.simulator.config import FAULTS, SimulatorConfig
 from spanwise.utils.terminal import tell

@@ -23,9 +23,9 @@ from spanwise.distributed.deferred_tensor import DeferredTensor
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
 from spanwise.distributed.remote_cache import RemoteCaches
 from spanwise.distributed.serialization import pack, unpack
-from spanwise.engine.cache.views import current_view
-from spanwise.engine.graphs.recorder import Uncapturable, between_graphs, current_recorder
-from spanwise.engine.runners.executor import Executor, Result
+from spanwise.worker.cache.views import current_view
+from spanwise.worker.graphs.recorder import Uncapturable, between_graphs, current_recorder
+from spanwise.worker.rank_group import Executor, Result
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.planning.blocks import place_of
 from spanwise.planning.pipeline import OTHER_RANK

@@ -14,7 +14,7 @@ from spanwise.distributed.rank_info import attributed_to, name_of
 from spanwise.distributed.stage import Stage
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import reporting_progress
+from spanwise.llm_engine import reporting_progress
 from spanwise.engine.events import Crash, Failed, ModelInfo
 from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.findings import Finding

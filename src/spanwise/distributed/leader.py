@@ -12,7 +12,7 @@ from spanwise.distributed.microbatch import Microbatch
 from spanwise.distributed.rank_info import name_of
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import EngineCore
+from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, Progress
 from spanwise.findings import Finding, findings_of
 from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spanwise.distributed.serialization import pack
-from spanwise.engine.cache.views import CacheView
+from spanwise.worker.cache.views import CacheView
 from spanwise.findings import Finding
 from spanwise.utils.nested import map_leaves
 

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import Cache, DynamicCache
 
 from spanwise.distributed.serialization import Placeholder, pack
-from spanwise.engine.cache.kv_cache import KVCache
-from spanwise.engine.cache.views import CacheView
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.views import CacheView
 from spanwise.findings import refusal
 from spanwise.planning.tracing.split_points import kind_of_layer
 

@@ -16,9 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.engine.cache.access import CacheAccess
-from spanwise.engine.cache.dynamic_view import DynamicCacheView
-from spanwise.engine.runners.executor import RPCS
+from spanwise.worker.cache.access import CacheAccess
+from spanwise.worker.cache.dynamic_view import DynamicCacheView
+from spanwise.worker.rank_group import RPCS
 from spanwise.findings import refusal
 
 _SCALARS = (type(None), bool, int, float, str, bytes)

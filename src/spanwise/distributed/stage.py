@@ -10,11 +10,11 @@ from torch import Tensor
 
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
 from spanwise.distributed.serialization import pack, unpack
-from spanwise.engine.cache.views import CacheView, current_view, view_of
-from spanwise.engine.graphs.pool import GraphPool
-from spanwise.engine.graphs.steps import StepProgram, record_step
-from spanwise.engine.runners.long_context import restoring_rope
-from spanwise.engine.runners.model_runner import prepare_blocks
+from spanwise.worker.cache.views import CacheView, current_view, view_of
+from spanwise.worker.graphs.pool import GraphPool
+from spanwise.worker.graphs.steps import StepProgram, record_step
+from spanwise.worker.long_context import restoring_rope
+from spanwise.worker.model_runner import prepare_blocks
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded

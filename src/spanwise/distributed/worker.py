@@ -7,7 +7,7 @@ from spanwise.distributed.leader import Leader
 from spanwise.distributed.rendezvous import TorchrunEnded
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.failures import failure_of
-from spanwise.engine.worker import Worker, worker_process
+from spanwise.engine_process import Worker, worker_process
 from spanwise.utils.subprocesses import Channel
 
 

@@ -1,1 +1,1 @@
-"""Messages in, tokens out. An `EngineClient` sends requests to a `Worker` process, whose `Scheduler` runs the model."""
+"""Token ids in, token ids out: the step, the scheduler, the block manager, and the supervised process."""

@@ -7,7 +7,7 @@ from typing import Annotated
 from spanwise.config import LoadOptions
 from spanwise.engine.events import FastPaths
 from spanwise.engine.ranks import Rank
-from spanwise.engine.templates import Template
+from spanwise.frontend.templates import Template
 from spanwise.findings import refusal
 from spanwise.utils.options import Option, options_of
 
@@ -31,7 +31,7 @@ class EngineConfig:
     ] = 1
     reports_fingerprint: bool = False  # the worker identifies the model's files before it loads them
     debug: bool = False
-    worker: str = "spanwise.engine.worker:main"  # the function that the worker process runs
+    worker: str = "spanwise.engine_process:main"  # the function that the worker process runs
     rank: Rank | None = None  # for one stage of a pipeline
     only_local_findings: bool = False  # report only what rank 0 can't know, since the two share a terminal
     restarted: bool = False  # an earlier worker has loaded the model

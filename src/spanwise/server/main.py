@@ -30,7 +30,7 @@ from spanwise.utils.fork_server import fork_server
 from spanwise.utils.subprocesses import Start
 from spanwise.utils.terminal import show, tell
 
-_PRELOADED = ("spanwise.engine.worker", "spanwise.distributed.worker", "spanwise.server.planner_worker")
+_PRELOADED = ("spanwise.engine_process", "spanwise.distributed.worker", "spanwise.server.planner_worker")
 
 
 @dataclass(frozen=True)

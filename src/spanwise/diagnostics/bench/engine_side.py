@@ -22,12 +22,12 @@ from spanwise.diagnostics.bench.report import Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.core import EngineCore
-from spanwise.engine.detokenizer import spelling_of
+from spanwise.llm_engine import EngineCore
+from spanwise.frontend.detokenizer import spelling_of
 from spanwise.engine.events import Event, Failed, ModelInfo, TokenDelta
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import Request
-from spanwise.engine.sequence import Sequence
+from spanwise.frontend.output_processor import Sequence
 from spanwise.findings import SpanwiseError
 from spanwise.patches import quiet_libraries
 from spanwise.quantization.selection import quantization_of

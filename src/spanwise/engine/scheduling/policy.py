@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from spanwise.engine.scheduling.entry import Entry
+from spanwise.engine.sequence import Entry
 
 MAX_SEQUENCES = 64  # in one step
 # Prefill tokens in one step: few while other sequences are decoding, more when none is.

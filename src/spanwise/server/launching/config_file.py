@@ -14,7 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from spanwise.config import SAMPLING_OPTIONS
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.templates import Template, find_template, is_built_in
+from spanwise.frontend.templates import Template, find_template, is_built_in
 from spanwise.findings import SpanwiseError, refusal, unknown
 from spanwise.protocol.fields import describe_problem
 from spanwise.protocol.requests import API_DEFAULTS, MaxTokens, SamplingFields

@@ -9,7 +9,7 @@ from pydantic import ConfigDict, Field, create_model, model_validator
 
 from spanwise.config import LOAD_OPTIONS, NGRAM
 from spanwise.engine.config import ENGINE_OPTIONS, EngineConfig
-from spanwise.engine.templates import BUILT_IN, find_template
+from spanwise.frontend.templates import BUILT_IN, find_template
 from spanwise.protocol.fields import field_type
 from spanwise.utils.options import Option
 

@@ -1,0 +1,113 @@
+"""The worker: the child process that holds the model. One thread tokenizes requests while another runs steps.
+In a server, a third tokenizes the large ones, so that the others needn't wait for them.
+
+It receives `(request_id, Request)`, or `(request_id, None)` to cancel. It sends lists of `(request_id, event)`. An
+event about the engine as a whole has the id None, and `(None, None)` is a heartbeat.
+"""
+
+import gc
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from spanwise.checkpoint.tasks import with_task
+from spanwise.engine.config import EngineConfig
+from spanwise.llm_engine import EngineCore
+from spanwise.engine.events import Pooled, Proving, TokenDelta
+from spanwise.engine.failures import failure_of
+from spanwise.worker.pooling.core import PoolingCore
+from spanwise.worker.pooling.scheduler import Job
+from spanwise.engine.request import AnyRequest, PoolingRequest
+from spanwise.frontend.output_processor import Sequence
+from spanwise.kernels import proof
+from spanwise.patches import quiet_libraries
+from spanwise.utils.memo import remembering
+from spanwise.utils.subprocesses import Channel
+
+
+def main(channel: Channel, config: EngineConfig) -> None:
+    with worker_process(channel, config):
+        if config.is_serving and (options := with_task(config.model, config.options)).pools:
+            Worker(channel, replace(config, options=options), PoolingCore).run()
+        else:
+            Worker(channel, config).run()
+
+
+@contextmanager
+def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
+    """Set a process up for inference, and send its client any exception that ends it."""
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    proof.supervisor = proof.Supervisor(config.barred, lambda paths: channel.send([(None, Proving(paths))]))
+    with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad(), remembering():
+        try:
+            yield
+        except Exception as error:
+            channel.send([(None, failure_of(error, config.debug, lost=True))])
+
+
+class Worker:
+    def __init__(
+        self, channel: Channel, config: EngineConfig, core_class: type[EngineCore | PoolingCore] = EngineCore
+    ) -> None:
+        self._channel, self._is_serving = channel, config.is_serving
+        self._large: queue.SimpleQueue[tuple[int, AnyRequest | None]] = queue.SimpleQueue()
+        self._sequences: weakref.WeakValueDictionary[int, Sequence | Job] = weakref.WeakValueDictionary()  # by id
+        self._outbox: list[tuple[int | None, Any]] = []
+        self._sending = threading.Lock()
+        self._core = core_class(config, partial(self._send, None))
+
+    def run(self) -> None:
+        self._send(None, self._core.load())
+        gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
+        self._take_requests()
+        has_been_idle = False
+        while True:
+            self._core.request_queued.clear()
+            if self._core.busy:
+                self._core.step()
+            elif not (self._core.request_queued.wait(1) or has_been_idle) and isinstance(self._core, EngineCore):
+                has_been_idle = True
+                self._core.use_idle_time()
+            self._send(None, None)
+
+    def _take_requests(self) -> None:
+        for target in (self._receive_requests, self._handle_large_requests):
+            threading.Thread(target=target, daemon=True).start()
+
+    def _receive_requests(self) -> None:
+        while True:
+            request_id, request = self._channel.receive()
+            is_large = self._is_serving and not isinstance(request, PoolingRequest | None) and request.is_large
+            if is_large or request is None:  # the request to cancel may not have left that queue yet
+                self._large.put((request_id, request))
+            if not is_large:
+                self._handle(request_id, request)
+
+    def _handle_large_requests(self) -> None:
+        while True:
+            self._handle(*self._large.get())
+
+    def _handle(self, request_id: int, request: AnyRequest | None) -> None:
+        if request is None:
+            if sequence := self._sequences.get(request_id):
+                sequence.cancel()
+        elif sequence := self._core.add_request(request, partial(self._send, request_id)):
+            self._sequences[request_id] = sequence
+
+    def _send(self, request_id: int | None, event: Any) -> None:
+        """A batch's results wait for the heartbeat that ends their step, so that the client wakes only once."""
+        with self._sending:
+            self._outbox.append((request_id, event))
+            if not isinstance(event, TokenDelta | Pooled) or self._core.is_alone:
+                self._channel.send(self._outbox)
+                self._outbox = []

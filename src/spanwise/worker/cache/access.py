@@ -1,0 +1,177 @@
+"""Reads and writes one step's rows in the KV cache. Tensors here are (rows, tokens, ...), and states (rows, ...)."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spanwise.worker.cache.kv_cache import KVCache, Name
+from spanwise.worker.cache.spec import Unbatchable
+from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, AttentionMetadata, Window, pages_for
+from spanwise.kernels.paged.entries import PagedEntries
+from spanwise.utils.scoped import patched
+
+_START, _STATE_FROM, _STATE_TO, _TABLES = range(4)  # the columns of `places_of`
+
+
+def places_of(metadata: AttentionMetadata) -> Tensor:
+    """All that a GPU must know of where a step's rows are. Its shape follows from the step's, as a graph needs."""
+    windows, width = _windows(metadata), pages_for(metadata.past + metadata.count)
+    places = np.zeros((len(metadata.rows), _TABLES + len(windows) * width), np.int32)
+    for line, row in zip(places, metadata.rows, strict=True):
+        line[:_TABLES] = row.start, row.state_from, row.state_to or 0
+        for table, window in zip(line[_TABLES:].reshape(-1, width), windows, strict=True):
+            table[: len(row.tables[window])] = row.tables[window][:width]
+    return torch.from_numpy(places)
+
+
+def _windows(metadata: AttentionMetadata) -> list[Window]:
+    return sorted(metadata.rows[0].tables, key=lambda window: window or 0)
+
+
+class CacheAccess:
+    """A row is padded with its own entries. A mask would hide a neighbour's as well, unless one of them were NaN.
+
+    Every index is computed from `places` on the device that uses it, so a graph can be replayed for other rows.
+    """
+
+    def __init__(self, kv_cache: KVCache, metadata: AttentionMetadata, places: Tensor | None = None) -> None:
+        self.kv_cache, self.metadata, self.past, self.count = kv_cache, metadata, metadata.past, metadata.count
+        self.places, self._rows = places_of(metadata) if places is None else places, len(metadata.rows)
+        self._indices: dict[tuple[Any, ...], Tensor] = {}  # each is made once on a device, for all its layers
+        self._touched: set[Name] = set()  # pages that have been copied, and states that have been written
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CacheAccess, (self.kv_cache, self.metadata, self.places if self.metadata.is_captured else None)
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Around a block that runs between graphs, and so can share no index with them."""
+        with patched(self, _indices={}, _touched=set()):
+            yield
+
+    def first_visible(self, window: Window) -> int:
+        """The first column of the padded rows that a new token attends to."""
+        return max(self.past - window + 1, 0) if window else 0
+
+    def write(self, name: Name, window: Window, new: Tensor, group: int = 1) -> None:
+        """Store the step's new entries: one for each token, or for each `group` of tokens."""
+        entries = -(-self.count // group)
+        if new.shape[:2] != (self._rows, entries) or PAGE_SIZE % group:
+            raise Unbatchable("its cache doesn't keep an entry for each token")
+        if name not in self.kv_cache.pages:
+            self.kv_cache.windows[name] = window
+            pages = self.kv_cache.size.pages[window]
+            self.kv_cache.pages[name] = new.new_empty(pages, PAGE_SIZE // group, *new.shape[2:])
+        # The start of a long head is outside the window already, and has no pages.
+        skipped = 0 if self.past else self.metadata.rows[0].tables[window].count(NO_PAGE) * PAGE_SIZE
+        slots = self._slots("new", name, range(skipped, entries), lambda starts, offsets: starts // group + offsets)
+        self._entries(name).index_copy_(0, slots, (new[:, skipped:] if skipped else new).flatten(0, 1))
+
+    def read(self, name: Name, with_new: bool = True) -> Tensor:
+        """The entries that the new tokens attend to, padded on the left."""
+        columns = range(self.first_visible(self.kv_cache.windows[name]) - self.past, self.count * with_new)
+        slots = self._slots(columns, name, columns, lambda starts, offsets: (starts + offsets).clamp(min=0))
+        return self._gather(name, slots)
+
+    def read_heads(self, name: Name) -> Tensor:
+        """What `read` gives, with the heads before the tokens. For paged attention, it stays in its pages."""
+        pages, window, attention = self.kv_cache.pages[name], self.kv_cache.windows[name], self.kv_cache.paged_attention
+        if attention is None or pages.device not in attention.devices or pages.dim() != 4:
+            return self.read(name).transpose(1, 2)
+        attend = partial(
+            attention.attend,
+            (self._rows, self.count),
+            lambda: (self._tables(window, pages), self._column(_START, pages)),
+        )
+        width = self.past + self.count - self.first_visible(window)
+        return PagedEntries.of(pages, self._rows, width, lambda: self.read(name).transpose(1, 2), attend)
+
+    def read_groups(self, name: Name, group: int, length: int) -> Tensor:
+        """The first `length` entries of each row, padded on the right."""
+
+        def positions(starts: Tensor, offsets: Tensor) -> Tensor:
+            return offsets.minimum(starts // group + (self.count - 1) // group)
+
+        return self._gather(name, self._slots(("groups", length), name, range(length), positions))
+
+    def check_counts(self, name: Name, counts: Tensor) -> None:
+        """In its first padded step, refuse an indexer that counts the padding among a row's tokens.
+
+        Padding would change which keys it selects, but only in rows that are too long for the trial.
+        """
+        if name not in self.kv_cache.checked and self.metadata.is_padded:
+            if counts[:, -1].tolist() != [row.start + self.count for row in self.metadata.rows]:
+                raise Unbatchable("padding changes which keys its sparse attention selects")
+            self.kv_cache.checked.add(name)
+
+    def read_state(self, name: Name) -> Tensor | None:
+        states, written = self.kv_cache.states.get(name), name in self._touched
+        if states is None or not (self.past or written):
+            return None
+        return states.index_select(0, self._column(_STATE_TO if written else _STATE_FROM, states))
+
+    def write_state(self, name: Name, state: Tensor) -> None:
+        if any(row.state_to is None for row in self.metadata.rows):
+            return
+        if name not in self.kv_cache.states:
+            self.kv_cache.states[name] = state.new_empty(self.kv_cache.size.states, *state.shape[1:])
+        self.kv_cache.states[name].index_copy_(0, self._column(_STATE_TO, state), state)
+        self._touched.add(name)
+
+    def _gather(self, name: Name, slots: Tensor) -> Tensor:
+        self.kv_cache.gathers += 1
+        return self._entries(name).index_select(0, slots).unflatten(0, (self._rows, -1))
+
+    def _entries(self, name: Name) -> Tensor:
+        """A tensor's entries in one line, after each row has been given its own copy of a page that it shared."""
+        pages, window = self.kv_cache.pages[name], self.kv_cache.windows[name]
+        if name not in self._touched:
+            self._touched.add(name)
+            if copies := [row.copies[window] for row in self.metadata.rows if row.copies]:
+                sources, targets = self._index(
+                    ("copies", window), pages, lambda: _upload(torch.tensor(copies), pages).T
+                )
+                pages.index_copy_(0, targets, pages.index_select(0, sources))
+        return pages.flatten(0, 1)
+
+    def _slots(
+        self, purpose: object, name: Name, offsets: range, positions: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """Where each row's entries at `positions(starts, offsets)` are in `_entries(name)`."""
+        pages, window = self.kv_cache.pages[name], self.kv_cache.windows[name]
+
+        def look_up() -> Tensor:
+            starts, size = self._column(_START, pages)[:, None], pages.shape[1]
+            wanted = positions(starts, torch.arange(offsets.start, offsets.stop, device=pages.device))
+            return (self._tables(window, pages).gather(1, wanted // size) * size + wanted % size).flatten()
+
+        return self._index((purpose, window, pages.shape[1]), pages, look_up)
+
+    def _tables(self, window: Window, beside: Tensor) -> Tensor:
+        def select() -> Tensor:
+            windows = _windows(self.metadata)
+            return self._places(beside)[:, _TABLES:].unflatten(1, (len(windows), -1))[:, windows.index(window)].long()
+
+        return self._index(("tables", window), beside, select)
+
+    def _column(self, column: int, beside: Tensor) -> Tensor:
+        return self._index((column,), beside, lambda: self._places(beside)[:, column].long())
+
+    def _places(self, beside: Tensor) -> Tensor:
+        return self._index((), beside, lambda: _upload(self.places, beside))
+
+    def _index(self, key: tuple[Any, ...], beside: Tensor, make: Callable[[], Tensor]) -> Tensor:
+        key = *key, beside.device
+        if key not in self._indices:
+            self._indices[key] = make()
+        return self._indices[key]
+
+
+def _upload(tensor: Tensor, beside: Tensor) -> Tensor:
+    """The driver takes its own copy of pageable memory, so there is nothing to wait for."""
+    return tensor.to(beside.device, non_blocking=True)

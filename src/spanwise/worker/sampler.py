@@ -1,0 +1,285 @@
+"""Samples a batch's next tokens on the logits' device: penalties, bias and grammar, then temperature and filters."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Collection, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spanwise.config import SamplingParams
+from spanwise.worker.drawing import GREEDY_BELOW, Draw, Filters, draw, rows_at_once
+from spanwise.frontend.grammar.matcher import Matcher
+from spanwise.worker.processors import Processors
+from spanwise.frontend.thinking_budget import ThinkingBudget
+
+_MIN_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class SamplingState:
+    """One sequence's settings, with the model's defaults filled in, and what its penalties count."""
+
+    def __init__(
+        self, params: SamplingParams, generation_config: Any, prompt: Sequence[int], end_tokens: Collection[int] = ()
+    ) -> None:
+        """`end_tokens` are held back for `min_tokens`."""
+
+        def setting(name: str, default: Any) -> Any:
+            choices = getattr(params, name), getattr(generation_config, name, None), default
+            return next(choice for choice in choices if choice is not None)
+
+        sets_sampling = any(getattr(params, name) is not None for name in ("temperature", "top_p", "top_k", "min_p"))
+        samples = sets_sampling or getattr(generation_config, "do_sample", False)
+        self.params, self.temperature = params, setting("temperature", 1.0) if samples else 0.0
+        self.top_k, self.top_p, self.min_p = setting("top_k", 0), setting("top_p", 1.0), setting("min_p", 0.0)
+        self.repetition_penalty = setting("repetition_penalty", 1.0)
+        # Raising the noise of the exponential race to a power applies that temperature to what the filters have left.
+        self.noise_power = 1.0
+        if params.temperature_last and self.temperature >= GREEDY_BELOW:
+            self.noise_power, self.temperature = self.temperature, 1.0
+        self.generated: Counter[int] = Counter()
+        self.window: deque[int] | None = None  # the tokens that the penalties look at, with `repeat_last_n`
+        if params.repeat_last_n is not None:
+            self.window = deque(prompt, None if params.repeat_last_n < 0 else params.repeat_last_n)
+        self._end_tokens, self._tokens_owed = np.fromiter(end_tokens, np.int64), params.min_tokens
+        self._allowed_tokens = np.asarray(params.allowed_token_ids, np.int64)
+        self.grammar: Matcher | None = None
+        self.budget: ThinkingBudget | None = None
+        self.processors: Processors | None = None
+        suppressed = dict.fromkeys(getattr(generation_config, "suppress_tokens", None) or (), -math.inf)
+        bias = {**params.logit_bias, **suppressed}
+        self._bias = (np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)) if bias else None
+        self._bias_on_device: tuple[Tensor, Tensor] | None = None
+        self._prompt = np.unique(np.asarray(prompt, np.int64))
+        self._generator: torch.Generator | None = None
+
+    def generate_arguments(self) -> dict[str, Any]:
+        """The same settings, for `generate()`."""
+        penalty = self.repetition_penalty if self.window is None else 1  # transformers' has no window
+        arguments: dict[str, Any] = {"do_sample": False, "repetition_penalty": float(penalty)}
+        if self.temperature >= GREEDY_BELOW:
+            arguments |= {"do_sample": True, "temperature": float(self.temperature), "top_k": max(self.top_k, 0)}
+            arguments |= {"top_p": float(self.top_p), "min_p": self.min_p or None}
+        return arguments
+
+    def hand_over(self, processors: Processors, filters: bool) -> None:
+        """Leave the repetition penalty to transformers' processors. With `filters`, the temperature and those too."""
+        self.processors = processors
+        if self.window is None:
+            self.repetition_penalty = 1.0
+        if filters:
+            self.temperature, self.top_k, self.top_p, self.min_p = float(self.temperature >= GREEDY_BELOW), 0, 1.0, 0.0
+
+    def start_decoder(self, tokens: list[int]) -> None:
+        """An encoder reads the prompt, so it is these tokens that the answer follows."""
+        self._prompt = np.unique(np.asarray(tokens, np.int64))
+        if self.window is not None:
+            self.window = deque(tokens, self.window.maxlen)
+        if self.processors:
+            self.processors.new_tokens = tokens
+
+    def add(self, token: int) -> None:
+        self.generated[token] += 1
+        self._tokens_owed -= 1
+        self.budget = self.budget and self.budget.after(token)
+        if self.window is not None:
+            self.window.append(token)
+        if self.processors:
+            self.processors.new_tokens.append(token)
+
+    def after(self, token: int) -> "SamplingState":
+        """A copy for a beam that goes on with `token`."""
+        state = copy(self)
+        state.generated, state.window = self.generated.copy(), copy(self.window)
+        state.grammar = self.grammar and self.grammar.after(token)
+        state.add(token)
+        return state
+
+    def repeats(self) -> np.ndarray:
+        """The tokens that the repetition penalty falls on. One may be there twice."""
+        if self.repetition_penalty == 1:
+            return self._prompt[:0]
+        if self.window is not None:
+            return np.fromiter(self.window, np.int64)
+        return np.concatenate([self._prompt, np.fromiter(self.generated, self._prompt.dtype)])
+
+    def penalties(self) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens that the presence and frequency penalties fall on, and what those add to their logits."""
+        presence, frequency = self.params.presence_penalty, self.params.frequency_penalty
+        if not presence and not frequency:
+            return self._prompt[:0], self._prompt[:0]
+        counts = self.generated if self.window is None else Counter(self.window)
+        return np.fromiter(counts, np.int64), -presence - frequency * np.fromiter(counts.values(), np.float64)
+
+    def allowed(self, vocabulary: int) -> np.ndarray | None:
+        """Whether its grammar or `allowed_token_ids` lets each token come next. None if it has neither."""
+        if self.grammar:
+            return self.grammar.allowed(vocabulary)
+        return np.isin(np.arange(vocabulary), self._allowed_tokens) if self._allowed_tokens.size else None
+
+    def held_back(self, allowed: np.ndarray | None) -> np.ndarray:
+        """The end tokens while `min_tokens` isn't reached, unless nothing else is allowed."""
+        ends = self._end_tokens if self._tokens_owed > 0 else self._end_tokens[:0]
+        if ends.size and allowed is not None and allowed[ends[ends < len(allowed)]].sum() == allowed.sum():
+            return ends[:0]
+        return ends
+
+    def forced_token(self, allowed: np.ndarray | None) -> int | None:
+        """The thinking budget's, which waits for a grammar to allow it."""
+        token = self.budget.forced_token if self.budget else None
+        return None if token is not None and self.grammar and allowed is not None and not allowed[token] else token
+
+    def add_bias(self, scores: Tensor, row: int) -> None:
+        """The request's bias, and the model's ban on some tokens. They are uploaded once, as they may be many."""
+        if self._bias is None:
+            return
+        if self._bias_on_device is None:
+            tokens, values = (each[self._bias[0] < scores.shape[1]] for each in self._bias)
+            self._bias_on_device = _upload(tokens, torch.long, scores), _upload(values, scores.dtype, scores)
+        scores[row].index_add_(0, *self._bias_on_device)
+
+    def generator(self, device: torch.device) -> torch.Generator | None:
+        """Its own, if it has a seed, so that the seed gives one answer whatever else is in the batch."""
+        if self._generator is None and self.params.seed is not None:
+            self._generator = torch.Generator(device).manual_seed(self.params.seed)
+        return self._generator
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A token. If they were asked for, the log probabilities are the model's own, before penalties and temperature."""
+
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+def sample(logits: Tensor, states: Sequence[SamplingState], draw: Draw = draw) -> list[Sample | None]:
+    """A token for each row of `logits`, in one download. None for a row whose highest logit is infinite or NaN."""
+    wanted = [state.params.logprobs for state in states if state.params.logprobs is not None]
+    width = min(max(wanted), logits.shape[1]) if wanted else None
+    rows = rows_at_once(logits.shape[1])
+    parts = [
+        _sample_slice(logits[at : at + rows], states[at : at + rows], width, draw) for at in range(0, len(states), rows)
+    ]
+    return [
+        _unpack(row, state)
+        for row, state in zip((torch.cat(parts) if parts[1:] else parts[0]).tolist(), states, strict=True)
+    ]
+
+
+def score(logits: Tensor, tokens: list[int], state: SamplingState) -> list[Sample | None]:
+    """Like `sample`, for rows whose tokens are given, as those of a prompt are."""
+    width, rows = min(state.params.logprobs or 0, logits.shape[1]), rows_at_once(logits.shape[1])
+    slices = zip(logits.split(rows), _upload(tokens, torch.long, logits).split(rows), strict=True)
+    return [_unpack(row, state) for row in torch.cat([_report(*each, width) for each in slices]).tolist()]
+
+
+def penalized(logits: Tensor, states: Sequence[SamplingState]) -> Tensor:
+    """A copy in float32. The bias, the penalties and the grammar come where `generate()` puts a caller's processors."""
+    scores = logits.to(torch.float32, copy=True)
+    processed = [(row, state.processors) for row, state in enumerate(states) if state.processors]
+    for row, processors in processed:
+        processors.apply_early(scores[row])
+    penalize_repeats(scores, states)
+    shift_and_mask(scores, states)
+    for row, processors in processed:
+        if (
+            states[row].grammar or states[row].params.allowed_token_ids
+        ):  # if the processors have ruled out all that it allows, they give way
+            shift_and_mask(unprocessed := logits[row : row + 1].to(torch.float32, copy=True), [states[row]])
+            scores[row] = torch.where(scores[row].amax() > -math.inf, scores[row], unprocessed[0])
+        processors.apply_late(scores[row])
+    return scores
+
+
+def penalize_repeats(scores: Tensor, states: Sequence[SamplingState]) -> None:
+    """Apply the repetition penalty, in place."""
+    if where := _indices([state.repeats() for state in states], scores):
+        penalty = _upload([state.repetition_penalty for state in states], scores.dtype, scores)[where[0]]
+        seen = scores[where]
+        scores[where] = torch.where(seen < 0, seen * penalty, seen / penalty)
+
+
+def shift_and_mask(scores: Tensor, states: Sequence[SamplingState]) -> None:
+    """Apply the bias and the presence and frequency penalties, and rule out what may not come next, in place."""
+    for row, state in enumerate(states):
+        state.add_bias(scores, row)
+    tokens, shifts = zip(*(state.penalties() for state in states), strict=True)
+    if where := _indices(tokens, scores):
+        scores[where] += _upload(np.concatenate(shifts), scores.dtype, scores)
+    masks = [state.allowed(scores.shape[1]) for state in states]
+    if any(mask is not None for mask in masks):
+        anything = np.ones(scores.shape[1], bool)
+        allowed = np.stack([anything if mask is None else mask for mask in masks])
+        scores.masked_fill_(_upload(~allowed, torch.bool, scores), -math.inf)
+    if where := _indices([state.held_back(mask) for state, mask in zip(states, masks, strict=True)], scores):
+        scores[where] = scores.new_full((), -math.inf)
+    for row, (state, mask) in enumerate(zip(states, masks, strict=True)):
+        if (token := state.forced_token(mask)) is not None:
+            scores[row].fill_(-math.inf)[token].fill_(0)
+
+
+def _indices(tokens_by_row: Sequence[np.ndarray], scores: Tensor) -> tuple[Tensor, ...]:
+    """The rows and columns of these tokens in `scores`, or nothing. A picture's placeholder may have no column."""
+    rows = np.repeat(np.arange(len(tokens_by_row)), [len(tokens) for tokens in tokens_by_row])
+    pairs = np.stack([rows, np.concatenate(tokens_by_row)])
+    pairs = pairs[:, pairs[1] < scores.shape[1]]
+    return _upload(pairs, torch.long, scores).unbind() if pairs.size else ()
+
+
+def _sample_slice(logits: Tensor, states: Sequence[SamplingState], width: int | None, draw: Draw) -> Tensor:
+    scores = penalized(logits, states)
+    if any(state.temperature >= GREEDY_BELOW for state in states):
+        settings, filters = settings_of(states, scores.shape[1])
+        tokens = draw(scores, settings, _noise(scores, states), filters)
+    else:
+        tokens = scores.argmax(1)
+    return _report(logits, tokens, width)
+
+
+def _report(logits: Tensor, tokens: Tensor, width: int | None) -> Tensor:
+    """Each row's token, or -1. With `width`, its log probability follows, then the likeliest tokens, then theirs."""
+    columns = [tokens.where(logits.amax(1).abs() < math.inf, -1)[:, None]]
+    if width is not None:
+        logprobs = logits.float().log_softmax(1).clamp(min=_MIN_LOGPROB)
+        values, others = logprobs.topk(width)
+        columns += [logprobs.gather(1, tokens[:, None]), others, values]
+    return columns[0] if width is None else torch.cat([column.double() for column in columns], dim=1)
+
+
+def settings_of(states: Sequence[SamplingState], vocabulary: int) -> tuple[Tensor, Filters]:
+    limits = [state.top_k if 0 < state.top_k < vocabulary else 0 for state in states]
+    rows = [[state.temperature, top_k, state.top_p, state.min_p] for state, top_k in zip(states, limits, strict=True)]
+    filters = Filters(max(limits), any(state.top_p < 1 for state in states), any(state.min_p for state in states))
+    return torch.tensor(rows, dtype=torch.float32, device="cpu"), filters
+
+
+def _noise(like: Tensor, states: Sequence[SamplingState]) -> Tensor:
+    noise, generators = torch.empty_like(like), [state.generator(like.device) for state in states]
+    if None in generators:
+        noise.exponential_()
+    for row, state, generator in zip(noise, states, generators, strict=True):
+        if generator:
+            row.exponential_(generator=generator)
+        if state.noise_power != 1:
+            row.pow_(state.noise_power)
+    return noise
+
+
+def _upload(values: Any, dtype: torch.dtype, beside: Tensor) -> Tensor:
+    return torch.as_tensor(values, dtype=dtype, device="cpu").to(beside.device, non_blocking=True)
+
+
+def _unpack(row: list[float], state: SamplingState) -> Sample | None:
+    if row[0] < 0:
+        return None
+    if state.params.logprobs is None:
+        return Sample(int(row[0]))
+    token, logprob, *likeliest = row
+    others, values = likeliest[: len(likeliest) // 2], likeliest[len(likeliest) // 2 :]
+    return Sample(int(token), logprob, tuple(zip(map(int, others), values, strict=True))[: state.params.logprobs])

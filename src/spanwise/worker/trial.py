@@ -1,0 +1,202 @@
+"""The start-up trial: a model is batched only as far as its batched logits are those of its own `generate()`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.spec import Unbatchable, spec_of
+from spanwise.worker.graphs.steps import Shape
+from spanwise.worker.convention import CallConvention
+from spanwise.worker.rank_group import Executor
+from spanwise.worker.long_context import length_limit
+from spanwise.worker.model_runner import ModelRunner
+from spanwise.engine.batch import AttentionMetadata, CacheSize, RowMetadata, pages_for
+from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
+from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
+
+_LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
+TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
+_PAGES = pages_for(TRIAL_LENGTH)
+_EARLY = 3
+
+
+@dataclass(frozen=True)
+class _Reference:
+    sequences: list[list[int]]  # the long one, and the short one
+    logits: Tensor  # (sequences, steps, vocabulary), from `generate()`
+
+
+class Trial:
+    """Making one checks prefill and decode in a batch, and raises `Unbatchable` or whatever the model's code does.
+
+    What the plain path has passed is remembered. The checks of the fast paths, `decodes_in`, never are.
+    """
+
+    def __init__(self, model: Any, example: dict[str, Any], executor: Executor) -> None:
+        inner, tokens = language_model_of(model), trial_tokens(TRIAL_LENGTH)
+        cached = record(model, example, tokens, 2)
+        if len(cached.logits) != 2:
+            raise Unbatchable("its generate() doesn't call its forward pass once for each token")
+        spec = spec_of(cached.cache, TRIAL_LENGTH)
+        convention = CallConvention(inner, cached.last_call, TRIAL_LENGTH - 1, spec.has_keys)
+        last_logits = cached.logits[-1]
+        self.vocabulary = len(last_logits)
+        del cached  # whose cache there may be no room to keep
+        memo = executor.memo.under(_last_entries(example))
+        self.tolerance, self.is_causal = memo.under("rounding").get(lambda: _rounding(model, example, last_logits))
+        self._reference = cache(partial(_reference, model, example))
+        size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
+        self.runner = ModelRunner(model, convention, KVCache(spec, size), executor)
+        self.memo = memo.under(sorted(self.runner.cpu_products.in_use))
+        verdict = self.memo.under("batches")
+        if verdict.recall():
+            self._shape_cache()
+        elif self._passes(lambda reference: self._reads_prompts(reference) and self._decodes(reference)):
+            verdict.keep(True)
+        else:
+            raise Unbatchable("its logits in a padded batch are not those of generate()")
+
+    def takes_chunks(self) -> bool:
+        """Whether a prompt may be read in parts, and beside others."""
+
+        def check(reference: _Reference) -> bool:
+            self._step(reference, {0: 0, 1: 0}, 4)
+            self._step(reference, {0: 4}, _LONG - _SHORT)
+            logits = self._step(reference, {0: _LONG - _SHORT + 4, 1: 4}, _SHORT - 4)
+            return self._agree(logits, reference.logits[:, 0]) and self._decodes(reference)
+
+        try:
+            return self.memo.under("chunks").get(lambda: self._passes(check))
+        except (RuntimeError, ValueError, AssertionError, Unbatchable):  # code that expects one token after a prompt
+            return False
+
+    def longest_batched(self, context: int) -> int:
+        """The longest sequence that may be in a batch. A few models treat all the rows of a wider one otherwise."""
+
+        def check(length: int, reference: _Reference) -> bool:
+            self._step(reference, {1: 0}, _SHORT)
+            return self._agree(self._step(reference, {1: _SHORT}, 1, length - _SHORT - 1), reference.logits[1:, 1])
+
+        def passes(length: int) -> bool:
+            return self.memo.under("length", length).get(lambda: self._passes(partial(check, length)))
+
+        length = min(context, length_limit(self.runner.language_model.config) or context)
+        while length > TRIAL_LENGTH and not passes(length):
+            length //= 2
+        return length
+
+    def prepare_proofs(self) -> None:
+        """Run `generate()` for the logits that they compare with, before the KV cache takes the memory for that."""
+        self._reference(0)
+
+    @contextmanager
+    def keeping_cache(self) -> Iterator[None]:
+        """Around a capture or a check while sequences are in the KV cache. What it writes to waits on the host."""
+        kv_cache = self.runner.kv_cache
+        used = [pages[: 2 * _PAGES] for pages in kv_cache.pages.values()]
+        used += [states[:2] for states in kv_cache.states.values()]
+        copies = [part.to("cpu", copy=True) for part in used]
+        try:
+            yield
+        finally:
+            for part, copy in zip(used, copies, strict=True):
+                part.copy_(copy)
+
+    def capture(self, shape: Shape) -> None:
+        """Capture a graph with other tokens and positions than those with which `decodes_in` checks it."""
+        reference = self._reference(0)
+        self._step(reference, {0: 0}, _EARLY)
+        self.runner.capture(shape, *self._rows(reference, [(0, _EARLY)], shape.count, verifies=shape.count > 1))
+
+    def decodes_in(self, rows: int, count: int = 1, shape: Shape | None = None) -> bool:
+        """Whether steps of this size give the right logits in every row. With `shape`, as that graph."""
+        size = self.runner.kv_cache.size
+        holds_both = rows > 1 and size.states != 1 and all(pages >= 2 * _PAGES for pages in size.pages.values())
+        order = [row % 2 * holds_both for row in range(rows)]
+
+        def check(reference: _Reference) -> bool:
+            firsts = [len(sequence) - max(count, _DECODED) for sequence in reference.sequences]
+            for index in set(order):
+                self._step(reference, {index: 0}, firsts[index])
+            logits = []
+            for step in range(_DECODED if count == 1 else 1):
+                starts = [(index, firsts[index] + step) for index in order]
+                tokens, metadata = self._rows(reference, starts, count, padding=1, verifies=count > 1)
+                logits.append(self.runner.forward(tokens, metadata, shape=shape).cpu())
+            actual = torch.stack(logits, dim=1) if count == 1 else logits[0][:, -_DECODED:]
+            return actual.shape[1] == _DECODED and self._agree(actual, reference.logits[order, 1:])
+
+        return self._passes(check)
+
+    def _shape_cache(self) -> None:
+        """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
+        unchecked = _Reference([trial_tokens(TRIAL_LENGTH)] * 2, torch.empty(0))
+        self._step(unchecked, {0: 0}, _LONG)
+        self._step(unchecked, {1: 0}, _SHORT)
+        self._step(unchecked, {0: _LONG, 1: _SHORT}, 1)
+
+    def _passes(self, check: Callable[[_Reference], bool]) -> bool:
+        return any(check(self._reference(variant)) for variant in range(ATTEMPTS))
+
+    def _reads_prompts(self, reference: _Reference) -> bool:
+        logits = [self._step(reference, {index: 0}, length) for index, length in enumerate((_LONG, _SHORT))]
+        return self._agree(torch.cat(logits), reference.logits[:, 0])
+
+    def _decodes(self, reference: _Reference) -> bool:
+        logits = [self._step(reference, {0: _LONG + step, 1: _SHORT + step}, 1) for step in range(_DECODED)]
+        return self._agree(torch.stack(logits, dim=1), reference.logits[:, 1:])
+
+    def _agree(self, actual: Tensor, expected: Tensor) -> bool:
+        return logits_error(actual, expected) <= self.tolerance
+
+    def _step(self, reference: _Reference, starts: dict[int, int], count: int, padding: int = 0) -> Tensor:
+        return self.runner.forward(*self._rows(reference, starts.items(), count, padding)).cpu()
+
+    def _rows(
+        self,
+        reference: _Reference,
+        starts: Iterable[tuple[int, int]],
+        count: int,
+        padding: int = 0,
+        verifies: bool = False,
+    ) -> tuple[list[list[int]], AttentionMetadata]:
+        """A step that reads `count` tokens of the sequences that `starts` numbers, each from its start."""
+        tokens, rows = [], []
+        for index, start in starts:
+            table = list(range(index * _PAGES, (index + 1) * _PAGES))
+            tokens.append(reference.sequences[index][start : start + count])
+            rows.append(RowMetadata(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
+        return tokens, AttentionMetadata(tuple(rows), count, padding, verifies)
+
+
+def _last_entries(example: dict[str, Any]) -> dict[str, Any]:
+    """All that `record` takes from an example. The rest of it may have today's date."""
+    tensors = {name: value for name, value in example.items() if is_per_token(name) and isinstance(value, Tensor)}
+    return {name: value[:, -1:].tolist() for name, value in tensors.items()}
+
+
+def _rounding(model: Any, example: dict[str, Any], last_logits: Tensor) -> tuple[float, bool]:
+    """The tolerance, and whether the model is causal: a prompt's tokens don't attend to later ones."""
+    tokens = trial_tokens(TRIAL_LENGTH)
+    tolerance = tolerance_for(language_model_of(model), rounding_noise(model, example, tokens))
+    return tolerance, logits_error(record(model, example, tokens, 1).logits[0], last_logits) <= tolerance
+
+
+def _reference(model: Any, example: dict[str, Any], variant: int) -> _Reference:
+    sequences = [trial_tokens(length + _DECODED, variant) for length in (_LONG, _SHORT)]
+
+    def logits(outer: bool) -> Tensor:
+        return torch.stack(
+            [torch.stack(record(model, example, each, _DECODED + 1, outer).logits) for each in sequences]
+        )
+
+    try:
+        return _Reference(sequences, logits(outer=True))  # a wrapper may bring a mask or positions of its own
+    except (TypeError, ValueError, AssertionError):  # it takes no prompt without a picture
+        return _Reference(sequences, logits(outer=False))
