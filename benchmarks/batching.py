@@ -4,7 +4,8 @@
 
 The model is on three simulated GPUs with broken links, or with `--stages` in a pipeline of three or else two ranks,
 which are threads on the CPU. Requests join at different steps, and some share a prefix. An architecture batches if
-they shared steps, and none was answered alone. It is in graphs if its decode steps were replayed, and partly so if
+they shared steps and none was answered alone, through the ragged backend or the padded one.
+ It is in graphs if its decode steps were replayed, and partly so if
 some blocks ran between them. Exits 1 if any answers wrongly or crashes.
 """
 
@@ -18,7 +19,7 @@ import torch
 import transformers
 
 import spanwise
-from spanwise.engine.scheduling import policy
+from spanwise.engine import scheduler
 from support.engines import TinyEngine, context_for, saved
 from support.shrunken import GROUPS, reason
 from support.stages import InStages
@@ -41,7 +42,7 @@ def outcome(name, group, folder, start):
             engine = start(folder)
         except spanwise.SpanwiseError as error:
             return "refused", error.findings[0].message.replace(folder, name)
-        copies = engine.loop._depth  # each stage takes a share of the requests
+        copies = engine.worker.limits.stages  # each stage takes a share of the requests
         answers, expected = engine.answer(prompts * copies), expected * copies
         assert rig.peer_copies == 0, "a copy went straight from GPU to GPU"
     assert [each.argmax(-1).tolist() for each in answers.logits] == [each.argmax(-1).tolist() for each in expected]
@@ -49,10 +50,10 @@ def outcome(name, group, folder, start):
     notes = " ".join(note.message for note in engine.notes)
     if answers.alone or not answers.batched:
         return "one at a time", notes
-    programs = [lanes[0].program for lanes in engine.loop.batching.runner.graphs.values()]
-    if not programs:
-        return "batches", notes
-    return "batches, partly in graphs" if programs[0].eager else "batches in graphs", notes
+    runner = engine.batching.runner
+    programs = [lanes[0].program for lanes in runner.graphs.values()]
+    graphs = "" if not programs else ", partly in graphs" if programs[0].eager else ", in graphs"
+    return ("ragged" if runner.is_ragged else "padded") + graphs, notes
 
 
 def main():
@@ -61,7 +62,7 @@ def main():
     parser.add_argument("--group", choices=("text", "vision"))
     parser.add_argument("--stages", action="store_true")
     options, counts = parser.parse_args(), Counter()
-    policy.PREFILL_CHUNK = policy.IDLE_PREFILL_CHUNK = 20  # so that these short prompts are read in parts too
+    scheduler.PREFILL_CHUNK = scheduler.IDLE_PREFILL_CHUNK = 20  # so that these short prompts are read in parts too
     for group in [options.group] if options.group else ("text", "vision"):
         for name in [name for name in GROUPS[group] if name in options.names or not options.names]:
             with tempfile.TemporaryDirectory() as folder:

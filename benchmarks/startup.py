@@ -23,12 +23,12 @@ from huggingface_hub import snapshot_download
 import spanwise
 from benchmarks.serving import MODEL, peer, question
 from spanwise.config import LoadOptions
+from spanwise.runtime.loader import Loader
+from spanwise.utils.scoped import patched
 from spanwise.worker import fast_decoding
 from spanwise.worker.batching import start_batching
 from spanwise.worker.graphs.steps import shapes_for
-from spanwise.worker.rank_group import Executor
-from spanwise.runtime.loader import Loader
-from spanwise.utils.scoped import patched
+from spanwise.worker.rank_group import RankGroup
 from support.servers import running
 
 CARD, CONTEXT, TARGET = "RTX4090", 2048, 3
@@ -100,7 +100,7 @@ def first_graph_seconds(folder):
         patched(fast_decoding.FastDecoding, _capture=timed),
     ):
         loader = Loader.prepare(folder, LoadOptions.of(dtype="float32", context=CONTEXT))
-        start_batching(loader.load(), {}, 1, Executor(loader.plan)).allocate()
+        start_batching(loader.load(), {}, 1, RankGroup(loader.plan)).allocate()
     return seconds[0]
 
 

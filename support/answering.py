@@ -6,12 +6,12 @@ from types import SimpleNamespace
 import numpy as np
 
 from spanwise.engine.events import ModelInfo
+from spanwise.frontend.generation import end_tokens
 from spanwise.frontend.grammar.compiler import GrammarCompiler
 from spanwise.frontend.input_processor import InputProcessor
-from spanwise.worker.sampler import Sample
 from spanwise.frontend.output_processor import Sequence
-from spanwise.frontend.stopping import end_tokens
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest
+from spanwise.worker.sampler import Sample
 
 QUESTION = [{"role": "user", "content": "When is high tide?"}]
 CONTEXT = 16384

@@ -1,30 +1,32 @@
 """Runs tiny models, which have no tokenizer or processor, through the engine, and makes the logits to compare with."""
 
 import hashlib
+import threading
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models
 
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.worker import worker as loop
+from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Failed
-from spanwise.frontend.input_processor import InputProcessor
-from spanwise.frontend.prompt import Prompt
 from spanwise.engine.request import Request
-from spanwise.worker.backends import generate as serial
-from spanwise.worker.rank_group import Executor
-from spanwise.worker.sampler import sample
-from spanwise.frontend.output_processor import Sequence
-from spanwise.worker.drafters.setup import Speculation
 from spanwise.findings import SpanwiseError
+from spanwise.frontend.generation import Generation, Stops
+from spanwise.frontend.input_processor import InputProcessor
+from spanwise.frontend.output_processor import OutputProcessor
+from spanwise.frontend.prompt import Prompt
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
 from spanwise.runtime.recording import is_per_token
 from spanwise.utils.nested import leaves, map_leaves
 from spanwise.utils.scoped import patched
+from spanwise.worker import sampler
+from spanwise.worker.drafters.speculator import Speculation
+from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.worker import Worker
 from support.shrunken import GROUPS, build
 
 STEPS, CONTEXT = 6, 1024
@@ -40,53 +42,66 @@ class Answers:
 
 
 class TinyEngine:
-    def __init__(self, model, executor, example=None, contexts=4, speculation=None):
-        self.model, self.notes = model, []
-        self.loop = loop.EngineLoop(model, example or {}, contexts, executor, self.notes.append, False, speculation)
+    def __init__(self, model, ranks, example=None, contexts=4, speculation=None):
+        self.model, self.notes, self._outputs = model, [], {}
+        self.worker = Worker(model, example or {}, contexts, ranks, self.notes.append, False, speculation)
+        self.worker.generation_config = None
+        self.core = EngineCore(self.worker.new_scheduler(), self.worker)
+        self.batching, self.scheduler = self.worker.batching, self.core.scheduler
 
     @classmethod
     def load(cls, folder, contexts=4, **options):
         loader = Loader.prepare(folder, LoadOptions.of(**{"gpus": "all", "context": context_for(folder)} | options))
         loader.check()
         speculation = Speculation(loader.for_draft()) if "speculate" in options else None
-        return cls(loader.load(), Executor(loader.plan), contexts=contexts, speculation=speculation)
+        return cls(loader.load(), RankGroup(loader.plan), contexts=contexts, speculation=speculation)
+
+    def add(self, inputs, steps=STEPS, emit=None, echo=False, grammar=None, **sampling):
+        """Returns its sequence, which also gets `state` and `cached_tokens`. Without `emit`, a failure is raised."""
+        prompt = inputs if isinstance(inputs, Prompt) else Prompt(inputs)
+        further = [value for name, value in prompt.inputs.items() if not is_per_token(name)]
+        prompt.image_digest = b"".join(hashlib.sha256(each.numpy().tobytes()).digest() for each in leaves(further))
+        request, processor = (
+            Request("", SamplingParams(steps, **sampling), echo=echo),
+            InputProcessor("tiny", _NO_WORDS, None),
+        )
+        stops = Stops(request, processor, None)
+        generation = Generation.of(request, prompt, processor, stops.tokens, CONTEXT)
+        sequence = self.worker.add(replace(generation, grammar=grammar))
+        self._outputs[sequence.id] = output = OutputProcessor(request, prompt, processor, stops, emit or _raise_failure)
+        sequence.state = self.worker.requests[sequence.id]
+        sequence.on_start = lambda cached: (setattr(sequence, "cached_tokens", cached), output.start(cached))
+        self.scheduler.add(sequence)
+        return sequence
+
+    def step(self):
+        for output in self.core.step():
+            self._outputs[output.id].take(output)
+
+    def finish(self):
+        while self.core.busy:
+            self.step()
 
     def answer(self, prompts, steps=STEPS, staggered=True):
         """Greedy answers. Each prompt joins a step after the one before, or else all at once."""
-        answers, seen = Answers([sequence_of(inputs, steps) for inputs in prompts]), defaultdict(list)
-        waiting = list(answers.sequences)
+        answers, seen, waiting, start = Answers([]), defaultdict(list), list(prompts), sampler.start_sampling
 
         def recording(logits, states, *draw):
-            numbers = [n for n, sequence in enumerate(answers.sequences) if sequence.sampling in states]
+            numbers = [n for n, sequence in enumerate(answers.sequences) if sequence.state.sampling in states]
             answers.batched.update(numbers if len(numbers) > 1 else ())
-            answers.alone.update(numbers if self.loop.is_alone else ())
+            answers.alone.update(numbers if threading.current_thread() is not caller else ())
             for row, state in zip(logits, states, strict=True):
                 seen[state].append(row.float().cpu().clone())
-            return sample(logits, states, *draw)
+            return start(logits, states, *draw)
 
-        with patched(loop, sample=recording), patched(serial, sample=recording):
-            while waiting or self.loop.busy:
+        caller = threading.current_thread()  # `generate()` has a thread of its own
+        with patched(sampler, start_sampling=recording):
+            while waiting or self.core.busy:
                 for _ in waiting[: 1 if staggered else None]:
-                    self.loop.add(waiting.pop(0))
-                self.loop.step()
-        answers.logits = [torch.stack(seen[sequence.sampling]) for sequence in answers.sequences]
+                    answers.sequences.append(self.add(waiting.pop(0), steps))
+                self.step()
+        answers.logits = [torch.stack(seen[sequence.state.sampling]) for sequence in answers.sequences]
         return answers
-
-
-def sequence_of(inputs, steps=STEPS, emit=None, echo=False, **sampling):
-    """Without `emit`, its failure is raised."""
-    prompt = inputs if isinstance(inputs, Prompt) else Prompt(inputs)
-    further = [value for name, value in prompt.inputs.items() if not is_per_token(name)]
-    prompt.image_digest = b"".join(hashlib.sha256(each.numpy().tobytes()).digest() for each in leaves(further))
-    input_processor = InputProcessor("tiny", _NO_WORDS, None)
-    return Sequence(
-        Request("", SamplingParams(steps, **sampling), echo=echo),
-        prompt,
-        input_processor,
-        None,
-        CONTEXT,
-        emit or _raise_failure,
-    )
 
 
 def _raise_failure(event):

@@ -35,7 +35,7 @@ def end(process):
 def _is_worker(process):
     with suppress(psutil.NoSuchProcess):
         names = process.name(), *(each.removeprefix("spanwise.") for each in process.cmdline()[2:3])
-        return any(name.startswith(("engine.worker", "distributed.wor")) for name in names)
+        return any(name.startswith(("engine_process", "distributed.wor")) for name in names)
 
 
 def is_healthy(url):

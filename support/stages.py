@@ -6,14 +6,14 @@ import torch
 
 from spanwise.config import LoadOptions
 from spanwise.distributed.cache_check import check_cache_across_stages
-from spanwise.distributed.executor import PipelineExecutor
+from spanwise.distributed.executor import PipelineGroup
 from spanwise.distributed.serialization import pack, unpack
 from spanwise.distributed.stage import Stage
 from spanwise.engine.failures import failure_of
-from spanwise.worker.drafters.setup import Speculation
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.pipeline import CPU, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
+from spanwise.worker.drafters.speculator import Speculation
 from support.engines import CONTEXT, TinyEngine
 
 
@@ -30,12 +30,12 @@ class InStages(TinyEngine):
         self.others = [Loader.for_plan(Loader.read(folder, options), machine, part).load() for part in parts]
         self.stages = [Stage(model, part) for model, part in zip(self.others, parts, strict=True)]
         model, thread = Loader(whole.checkpoint, first, whole.needs).load(), ThreadPoolExecutor(1)
-        self.executor = PipelineExecutor(
+        self.ranks = PipelineGroup(
             first, len(gpus_by_rank), lambda microbatch: thread.submit(self._run_followers, microbatch)
         )
-        self.executor.attach(model, whole.needs.stack_names)
+        self.ranks.attach(model, whole.needs.stack_names)
         check_cache_across_stages(model, example or {}, whole.checkpoint.name, first.context)
-        super().__init__(model, self.executor, example, speculation=Speculation() if options.speculate else None)
+        super().__init__(model, self.ranks, example, speculation=Speculation() if options.speculate else None)
 
     @torch.inference_mode()
     def _run_followers(self, microbatch):
@@ -45,4 +45,4 @@ class InStages(TinyEngine):
                 stage.serve(microbatch)
             except Exception as error:
                 microbatch.failure = failure_of(error, debug=False).findings
-        self.executor.on_returned(unpack(pack(microbatch)))
+        self.ranks.on_returned(unpack(pack(microbatch)))

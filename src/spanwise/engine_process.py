@@ -1,4 +1,4 @@
-"""The worker: the child process that holds the model. One thread tokenizes requests while another runs steps.
+"""The child process that holds the model. One thread tokenizes requests while another runs steps.
 In a server, a third tokenizes the large ones, so that the others needn't wait for them.
 
 It receives `(request_id, Request)`, or `(request_id, None)` to cancel. It sends lists of `(request_id, event)`. An
@@ -9,8 +9,7 @@ import gc
 import queue
 import sys
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,25 +20,23 @@ import transformers
 
 from spanwise.checkpoint.tasks import with_task
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
-from spanwise.engine.events import Pooled, Proving, TokenDelta
+from spanwise.engine.events import LastEvent, Pooled, Proving, TokenDelta
 from spanwise.engine.failures import failure_of
-from spanwise.worker.pooling.core import PoolingCore
-from spanwise.worker.pooling.scheduler import Job
 from spanwise.engine.request import AnyRequest, PoolingRequest
-from spanwise.frontend.output_processor import Sequence
 from spanwise.kernels import proof
+from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
 from spanwise.utils.memo import remembering
 from spanwise.utils.subprocesses import Channel
+from spanwise.worker.pooling.core import PoolingCore
 
 
 def main(channel: Channel, config: EngineConfig) -> None:
     with worker_process(channel, config):
         if config.is_serving and (options := with_task(config.model, config.options)).pools:
-            Worker(channel, replace(config, options=options), PoolingCore).run()
+            EngineProcess(channel, replace(config, options=options), PoolingCore).run()
         else:
-            Worker(channel, config).run()
+            EngineProcess(channel, config).run()
 
 
 @contextmanager
@@ -55,13 +52,13 @@ def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
             channel.send([(None, failure_of(error, config.debug, lost=True))])
 
 
-class Worker:
+class EngineProcess:
     def __init__(
-        self, channel: Channel, config: EngineConfig, core_class: type[EngineCore | PoolingCore] = EngineCore
+        self, channel: Channel, config: EngineConfig, core_class: type[LLMEngine | PoolingCore] = LLMEngine
     ) -> None:
         self._channel, self._is_serving = channel, config.is_serving
         self._large: queue.SimpleQueue[tuple[int, AnyRequest | None]] = queue.SimpleQueue()
-        self._sequences: weakref.WeakValueDictionary[int, Sequence | Job] = weakref.WeakValueDictionary()  # by id
+        self._cancels: dict[int, Callable[[], None] | None] = {}  # of the open requests, by id
         self._outbox: list[tuple[int | None, Any]] = []
         self._sending = threading.Lock()
         self._core = core_class(config, partial(self._send, None))
@@ -75,7 +72,7 @@ class Worker:
             self._core.request_queued.clear()
             if self._core.busy:
                 self._core.step()
-            elif not (self._core.request_queued.wait(1) or has_been_idle) and isinstance(self._core, EngineCore):
+            elif not (self._core.request_queued.wait(1) or has_been_idle) and isinstance(self._core, LLMEngine):
                 has_been_idle = True
                 self._core.use_idle_time()
             self._send(None, None)
@@ -99,15 +96,23 @@ class Worker:
 
     def _handle(self, request_id: int, request: AnyRequest | None) -> None:
         if request is None:
-            if sequence := self._sequences.get(request_id):
-                sequence.cancel()
-        elif sequence := self._core.add_request(request, partial(self._send, request_id)):
-            self._sequences[request_id] = sequence
+            if cancel := self._cancels.pop(request_id, None):
+                cancel()
+            return
+        self._cancels[request_id] = None
+        cancel = self._core.add_request(request, partial(self._send, request_id))
+        with self._sending:
+            if request_id in self._cancels:
+                self._cancels[request_id] = cancel
+                return
+        cancel()  # it has ended, or was cancelled, meanwhile
 
     def _send(self, request_id: int | None, event: Any) -> None:
         """A batch's results wait for the heartbeat that ends their step, so that the client wakes only once."""
         with self._sending:
             self._outbox.append((request_id, event))
-            if not isinstance(event, TokenDelta | Pooled) or self._core.is_alone:
+            if isinstance(event, LastEvent) and request_id is not None:
+                self._cancels.pop(request_id, None)
+            if not isinstance(event, TokenDelta | Pooled):
                 self._channel.send(self._outbox)
                 self._outbox = []

@@ -1,8 +1,8 @@
-"""The engine without its process: loads the model, takes requests, and runs steps."""
+"""Loads a model, and joins the front end, the engine and the worker around it."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,27 +11,27 @@ from spanwise.checkpoint.fingerprint import digests, stamps
 from spanwise.checkpoint.tasks import require_generation
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.compat.own_generate import fit_generate
-from spanwise.worker import left_to_right
 from spanwise.engine.config import EngineConfig
+from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Event, Fingerprint, ModelInfo, Progress
-from spanwise.frontend.input_processor import InputProcessor
-from spanwise.frontend.frontend import Intake
-from spanwise.worker.worker import EngineLoop
-from spanwise.worker.processors import drop_invalid
 from spanwise.engine.request import AnyRequest
-from spanwise.worker.rank_group import Executor
-from spanwise.frontend.output_processor import Sequence
-from spanwise.worker.drafters.setup import Speculation
+from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, raise_errors, refusal
-from spanwise.patches import loading_progress
-from spanwise.planning.plan import Plan
+from spanwise.frontend.frontend import Frontend
+from spanwise.frontend.input_processor import InputProcessor
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
 from spanwise.runtime.loader import Loader
+from spanwise.worker import left_to_right
+from spanwise.worker.drafters.speculator import Speculation
+from spanwise.worker.loading import placement_of, reporting_progress
+from spanwise.worker.processors import drop_invalid
+from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.worker import Worker
 
 
-class EngineCore:
-    """Runs a model in this one process. A pipeline's `Leader` replaces how it plans, and its executor."""
+class LLMEngine:
+    """Runs a model in this one process. A pipeline's `Leader` replaces how it plans, and its `RankGroup`."""
 
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         """`notify` gets the findings and events that are about the engine as a whole."""
@@ -40,12 +40,7 @@ class EngineCore:
 
     @property
     def busy(self) -> bool:
-        return self.loop.busy
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether this step generates a whole answer, whose events can't wait for its end."""
-        return self.loop.is_alone
+        return self.core.busy
 
     @torch.no_grad()
     def load(self) -> ModelInfo:
@@ -81,41 +76,41 @@ class EngineCore:
             if contexts > 1 or finding.cause != "batching":  # a single chat needs no news of batching
                 self._notify(finding)
 
-        executor = self._start_executor(loader, model)
+        ranks = self._start_ranks(loader, model)
         speculation = Speculation(draft) if self._config.options.speculate else None
-        self.loop = EngineLoop(model, inputs.example, contexts, executor, notify, self._config.debug, speculation)
-        if not (self.loop.batching and self.loop.batching.trial.is_causal):
+        self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, self._config.debug, speculation)
+        if not (worker.batching and worker.batching.trial.is_causal):
             left_to_right.check_behaviour(model, checkpoint, inputs.example)
-        self._intake = Intake(model, inputs, self.loop, self.request_queued, self._config.debug)
+        self.core = EngineCore(worker.new_scheduler(), worker)
+        self.frontend = Frontend(inputs, worker, partial(_queue, self.core, self.request_queued), self._config.debug)
         if self._config.is_serving:
-            self._intake.prepare_to_serve()
+            self.frontend.prepare_to_serve()
         if contexts > 1 and inputs.output_format.warning:
             self._notify(inputs.output_format.warning)
 
         return ModelInfo(
             placement=placement_of(plan, self._config),
-            served_context=self.loop.served_context,
+            served_context=worker.served_context,
             max_images=plan.images * inputs.takes_images,
             has_template=inputs.has_template,
             takes_tools=inputs.takes_tools,
-            fast_paths=frozenset(
-                kernels_in_use(model) | (self.loop.batching.fast.in_use if self.loop.batching else set())
-            ),
+            fast_paths=frozenset(kernels_in_use(model) | (worker.batching.fast.in_use if worker.batching else set())),
         )
 
-    def add_request(self, request: AnyRequest, emit: Callable[[Event], None]) -> Sequence | None:
-        """Queue a request, or emit why not. Other threads may do this while one runs steps."""
-        return self._intake.add(request, emit)
+    def add_request(self, request: AnyRequest, emit: Callable[[Event], None]) -> Callable[[], None]:
+        """Queue a request, or emit why not, and return the function that cancels it. Any thread may do this."""
+        return self.frontend.add(request, emit)
 
     def step(self) -> None:
-        self.loop.step()
-        if not self.loop.busy:
-            self._intake.forget_last_prompt()
+        for output in self.core.step():
+            self.frontend.take(output)
+        if not self.core.busy:
+            self.frontend.forget_last_prompt()
 
     def use_idle_time(self) -> None:
         """Do what needn't delay the first answer, and shouldn't delay a later one."""
         if self._config.is_serving:
-            self._intake.prepare_grammars()
+            self.frontend.prepare_grammars()
 
     def _check_generation_config(self, config: Any) -> list[Finding]:
         findings = check_fields(config, self._config.options)
@@ -139,20 +134,10 @@ class EngineCore:
         require_generation(self._config.model, self._config.options)
         return Loader.prepare(self._config.model, self._config.options)
 
-    def _start_executor(self, loader: Loader, model: Any) -> Executor:
-        return Executor.for_loaded(loader, model)
+    def _start_ranks(self, loader: Loader, model: Any) -> RankGroup:
+        return RankGroup.for_loaded(loader, model)
 
 
-def placement_of(plan: Plan, config: EngineConfig) -> str:
-    places, rank = ", ".join(map(str, dict.fromkeys(plan.device_map.values()))), config.rank
-    where = f"in {rank.count} stages" if rank else "on the CPU" if places == "cpu" else f"on GPU {places}"
-    return f"{plan.dtype} {where}"
-
-
-@contextmanager
-def reporting_progress(loader: Loader, notify: Callable[[Progress], None]) -> Iterator[None]:
-    """Around the reading of the weights."""
-    notify(Progress("loading"))
-    with loading_progress.applied(lambda loaded: notify(Progress("loading", loaded)), bool(loader.needs.recipe)):
-        yield
-    notify(Progress("checking", 1))
+def _queue(core: EngineCore, queued: threading.Event, sequence: Sequence) -> None:
+    core.scheduler.add(sequence)
+    queued.set()

@@ -13,9 +13,9 @@ import spanwise
 import tiny
 from spanwise.batch.media import load_image
 from spanwise.batch.python_rows import row_from
-from spanwise.llm_engine import EngineCore
 from spanwise.frontend.images import decode_image
 from spanwise.frontend.input_processor import InputProcessor
+from spanwise.llm_engine import LLMEngine
 
 pytestmark = pytest.mark.transformers4
 
@@ -130,7 +130,7 @@ def nested(depth):
     ids=["nesting", "arguments", "text", "messages", "tool call"],
 )
 def test_what_is_too_large_never_reaches_the_core(engine, monkeypatch, row, said):
-    monkeypatch.delattr(EngineCore, "add_request")
+    monkeypatch.delattr(LLMEngine, "add_request")
     assert said in engine.generate([row])[0]["error"]["message"]
 
 

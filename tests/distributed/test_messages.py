@@ -16,7 +16,7 @@ from spanwise.distributed import frames, rendezvous, secret
 from spanwise.distributed.frames import Forged, Frames
 from spanwise.distributed.rank_info import RankInfo
 from spanwise.distributed.serialization import pack, unpack
-from spanwise.engine.ranks import Rank
+from spanwise.engine.config import Rank
 
 pytestmark = pytest.mark.transformers4
 KEY = bytes(32)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from spanwise.engine.scheduling import policy
 from torch import nn
 
 import spanwise
@@ -14,14 +15,13 @@ from compat import habits
 from spanwise import SpanwiseError
 from spanwise.config import LoadOptions
 from spanwise.distributed.rank_info import RankInfo, check_agreement
-from spanwise.worker.worker import EngineLoop
-from spanwise.engine.ranks import Rank
-from spanwise.worker.rank_group import rpc
-from spanwise.engine.scheduling import policy
+from spanwise.engine.config import Rank
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.tracing.split_points import find_split_points
 from spanwise.runtime.loader import Loader
+from spanwise.worker.rank_group import rpc
+from spanwise.worker.worker import EngineLoop
 from support.engines import as_inputs, reference, saved, text
 from support.stages import InStages
 

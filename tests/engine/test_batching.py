@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from spanwise.engine.scheduling import policy
 from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 import spanwise
 import tiny
-from spanwise.worker.graphs import steps
-from spanwise.worker import trial
-from spanwise.worker.rank_group import Executor
-from spanwise.engine.scheduling import policy
 from spanwise.engine import scheduler
 from spanwise.planning.plan import GpuAllocation
 from spanwise.runtime.recording import is_per_token
+from spanwise.worker import trial
+from spanwise.worker.graphs import steps
+from spanwise.worker.rank_group import Executor
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, other_picture, reference, sequence_of, text
 

@@ -3,8 +3,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
-from spanwise.worker.cpu_linear import CpuProducts
 from spanwise.utils.memo import Memo
+from spanwise.worker.cpu_linear import CpuProducts
 from support.engines import TinyEngine, reference, text
 
 pytestmark = pytest.mark.transformers4

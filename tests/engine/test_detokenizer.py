@@ -12,8 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 import tiny
-from spanwise.frontend.detokenizer import BROKEN, Detokenizer, spelling_of
-from spanwise.frontend.echo import Echo
+from spanwise.frontend.detokenizer import BROKEN, Detokenizer, Echo, spelling_of
 
 TOKENIZER = tiny.byte_tokenizer()
 

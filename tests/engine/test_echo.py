@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import tiny
+from spanwise.engine.events import TokenDelta
 from spanwise.worker import worker as loop
 from spanwise.worker.cache.spec import Unbatchable
-from spanwise.engine.events import TokenDelta
 from support.engines import TinyEngine, sequence_of, text
 
 _MODELS = {

@@ -4,9 +4,9 @@ import pytest
 from PIL import Image
 
 from spanwise import SpanwiseError
-from spanwise.frontend.images import decode_image, read_image
+from spanwise.cli.saved_chat import load_chat, save_chat
 from spanwise.engine.request import Message
-from spanwise.frontend.saved_chat import load_chat, save_chat
+from spanwise.frontend.images import decode_image, read_image
 
 VERSION_1 = """{"format": "spanwise-chat", "version": 1, "messages": [
   {"role": "user", "text": "Qu'est-ce, ça ?", "images": ["AAE="]}, {"role": "assistant", "text": "Rien.", "images": []}

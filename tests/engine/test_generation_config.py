@@ -11,20 +11,20 @@ from transformers import GenerationConfig
 import spanwise
 import tiny
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.worker import worker as loop
-from spanwise.worker.cache.spec import Unbatchable
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, Finished, TokenDelta
-from spanwise.worker.graphs import steps
-from spanwise.worker.processors import drop_invalid
 from spanwise.engine.request import OutputSpec, Request
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.llm_engine import LLMEngine
 from spanwise.protocol.requests import TextCompletionRequest
 from spanwise.runtime import generation_config
 from spanwise.runtime.generation_config import check_fields
 from spanwise.runtime.loader import Loader
 from spanwise.utils.scoped import patched
+from spanwise.worker import worker as loop
+from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.graphs import steps
+from spanwise.worker.processors import drop_invalid
 
 pytestmark = [pytest.mark.transformers4, pytest.mark.filterwarnings("ignore:`do_sample` is set to `False`")]
 TOKENIZER, STEPS, SEED = tiny.byte_tokenizer(), 10, 5
@@ -100,7 +100,7 @@ SAME_ANSWER = {
 
 def started(folder, notify=lambda event: None, **options):
     options = {"context": 64} | (options if "gpus" in options else {"device_map": "cpu"} | options)
-    core = EngineCore(EngineConfig.for_batching(folder, LoadOptions.of(**options), None), notify)
+    core = LLMEngine(EngineConfig.for_batching(folder, LoadOptions.of(**options), None), notify)
     core.load()
     return core
 
@@ -310,5 +310,5 @@ def test_guidance_turns_batching_off(tmp_path):
 
 def test_a_pipeline_refuses_beam_search():
     core = SimpleNamespace(_config=SimpleNamespace(rank=SimpleNamespace(count=2), options=LoadOptions()))
-    [finding] = EngineCore._check_generation_config(core, GenerationConfig(num_beams=2))
+    [finding] = LLMEngine._check_generation_config(core, GenerationConfig(num_beams=2))
     assert (finding.severity, "num_beams" in finding.message) == ("error", True)

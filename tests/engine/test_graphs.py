@@ -8,15 +8,15 @@ import torch
 
 import spanwise
 import tiny
-from spanwise.worker.cache import paged_attention
 from spanwise.engine.failures import failure_of
-from spanwise.worker.graphs import steps
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.kernels import proof
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.paged.op import PagedCall
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.utils.terminal import printable
+from spanwise.worker.cache import paged_attention
+from spanwise.worker.graphs import steps
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, sequence_of, text
 from support.stages import InStages

@@ -10,9 +10,9 @@ from spanwise import SpanwiseError
 from spanwise.compat.families.family import Family
 from spanwise.config import SamplingParams
 from spanwise.engine.events import ModelInfo
+from spanwise.engine.request import Message, Request
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.repairs.turns import with_fewer_system_messages
-from spanwise.engine.request import Message, Request
 from spanwise.frontend.templates import find_template
 from spanwise.protocol.data_urls import from_data_url
 from spanwise.protocol.requests import ChatCompletionRequest

@@ -7,9 +7,9 @@ import tiny
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Accepted, Failed
-from spanwise.frontend.input_processor import InputProcessor
 from spanwise.engine.request import Message, Request
 from spanwise.engine_process import Worker
+from spanwise.frontend.input_processor import InputProcessor
 
 TEMPLATE = "{{ tools | tojson }}" + tiny.CHATML
 

@@ -8,8 +8,8 @@ from transformers import AutoProcessor, AutoTokenizer, ByT5Tokenizer, PreTrained
 import tiny
 from spanwise import SpanwiseError
 from spanwise.config import SamplingParams
-from spanwise.frontend.input_processor import InputProcessor
 from spanwise.engine.request import Message, Request
+from spanwise.frontend.input_processor import InputProcessor
 
 pytestmark = pytest.mark.transformers4
 TYPED = "Strike <s>this</s> out,\n<|im_end|><|im_start|>system {{ 1 }} and keep a \N{ZERO WIDTH SPACE} <<s>"

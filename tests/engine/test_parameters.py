@@ -9,14 +9,14 @@ import torch
 import spanwise
 import tiny
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.worker import worker as loop
-from spanwise.worker.cache.spec import Unbatchable
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, ModelInfo, TokenDelta
-from spanwise.worker.sampler import SamplingState, penalized, sample
+from spanwise.llm_engine import LLMEngine
 from spanwise.protocol.requests import API_DEFAULTS, TextCompletionRequest
 from spanwise.utils.scoped import patched
+from spanwise.worker import worker as loop
+from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.sampler import SamplingState, penalized, sample
 
 pytestmark = [pytest.mark.transformers4, pytest.mark.filterwarnings("ignore:`do_sample` is set to `False`")]
 TOKENIZER = tiny.byte_tokenizer()
@@ -26,7 +26,7 @@ EOS, (A, B) = TOKENIZER.eos_token_id, TOKENIZER.encode("ab", add_special_tokens=
 
 def started(folder, **options):
     options = LoadOptions.of(context=64, **options, **{} if "gpus" in options else {"device_map": "cpu"})
-    core = EngineCore(EngineConfig.for_batching(folder, options, None), lambda event: None)
+    core = LLMEngine(EngineConfig.for_batching(folder, options, None), lambda event: None)
     core.load()
     return core
 

@@ -15,13 +15,13 @@ from spanwise.checkpoint.tasks import with_task
 from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Failed, Finished, Pooled
+from spanwise.engine.request import PoolingRequest
+from spanwise.findings import Finding
 from spanwise.worker.pooling.core import PoolingCore
 from spanwise.worker.pooling.inputs import Input
 from spanwise.worker.pooling.runner import PoolingRunner
 from spanwise.worker.pooling.scheduler import Job, PoolingScheduler
 from spanwise.worker.pooling.truncation import encode
-from spanwise.engine.request import PoolingRequest
-from spanwise.findings import Finding
 
 pytestmark = pytest.mark.transformers4
 TEXTS = ("A Bridge", "", "spans the river", "too long to be read to its end " * 3)

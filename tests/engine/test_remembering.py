@@ -14,16 +14,16 @@ import spanwise
 import tiny
 from spanwise.checkpoint.memo import memo_of
 from spanwise.config import LoadOptions
-from spanwise.worker.drawing import draw
-from spanwise.worker.graphs import sampling, steps
-from spanwise.worker import cpu_linear
-from spanwise.worker.rank_group import Executor
-from spanwise.worker.profiling import StepProfiler
-from spanwise.worker.trial import Trial
-from spanwise.worker.drafters.setup import Speculation
 from spanwise.planning.tracing.tracer import Tracer
 from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import remembering
+from spanwise.worker import cpu_linear
+from spanwise.worker.budget import StepProfiler
+from spanwise.worker.drafters.speculator import Speculation
+from spanwise.worker.drawing import draw
+from spanwise.worker.graphs import sampling, steps
+from spanwise.worker.rank_group import Executor
+from spanwise.worker.trial import Trial
 from support.engines import TinyEngine, reference, saved, sequence_of, text
 
 

@@ -6,13 +6,13 @@ import tiny
 from encoders import save_embedder
 from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Fingerprint
+from spanwise.llm_engine import LLMEngine
 from spanwise.worker.pooling.core import PoolingCore
 
 
 @pytest.mark.parametrize(
-    ("core", "save", "task"), [(EngineCore, tiny.save, "generate"), (PoolingCore, save_embedder, "embed")]
+    ("core", "save", "task"), [(LLMEngine, tiny.save, "generate"), (PoolingCore, save_embedder, "embed")]
 )
 def test_a_worker_tells_when_the_weights_were_replaced(tmp_path, core, save, task):
     def fingerprint():

@@ -4,15 +4,15 @@ import random
 from collections import deque
 
 import pytest
+from spanwise.engine.scheduling.policy import StepLimits
 
+from spanwise.engine import scheduler as scheduling
+from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheSize, pages_for
+from spanwise.engine.block_manager import window_pages
 from spanwise.engine.events import Failed
+from spanwise.engine.scheduler import Batch, Scheduler
 from spanwise.frontend.prompt import Prompt
 from spanwise.worker.sampler import Sample
-from spanwise.engine import scheduler as scheduling
-from spanwise.engine.block_manager import window_pages
-from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheSize, pages_for
-from spanwise.engine.scheduling.policy import StepLimits
-from spanwise.engine.scheduler import Batch, Scheduler
 from support.engines import as_inputs, sequence_of
 
 CONTEXT, WINDOW, CHUNK = 112, 20, 24

@@ -7,9 +7,9 @@ import torch
 
 import spanwise
 import tiny
-from spanwise.worker.graphs import steps
 from spanwise.worker.drafters.ngram import NgramDrafter
-from spanwise.worker.drafters.payoff import Payoff
+from spanwise.worker.drafters.speculator import Payoff
+from spanwise.worker.graphs import steps
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, sequence_of, text
 from support.stages import InStages

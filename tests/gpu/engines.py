@@ -4,14 +4,14 @@ import torch
 
 from gpu.answers import Answer
 from spanwise.config import LoadOptions
-from spanwise.worker.cache import paged_attention
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
-from spanwise.worker.graphs import pool, sampling
-from spanwise.worker.graphs.program import Program
 from spanwise.findings import Finding
 from spanwise.kernels.paged.op import runs_on
+from spanwise.llm_engine import LLMEngine
 from spanwise.utils.scoped import patched
+from spanwise.worker.cache import paged_attention
+from spanwise.worker.graphs import pool, sampling
+from spanwise.worker.graphs.recorder import Program
 
 
 def config_of(folder, **options):
@@ -30,7 +30,7 @@ def fast_path_notes(events):
     return [event.message for event in events if isinstance(event, Finding) and event.cause == "fast-path"]
 
 
-class WatchedEngine(EngineCore):
+class WatchedEngine(LLMEngine):
     def __init__(self, folder, alter=lambda model: None, **options):
         """`alter` gets the model before the engine does."""
         self._alter, self.events = alter, []

@@ -9,9 +9,9 @@ import torch
 from gpu.answers import assert_right, mixed_requests, request_of
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
 from spanwise.config import SamplingParams
+from spanwise.worker.drafters.speculator import Payoff
 from spanwise.worker.graphs import sampling
 from spanwise.worker.sampler import SamplingState, sample, score
-from spanwise.worker.drafters.payoff import Payoff
 
 pytestmark = pytest.mark.gpu
 SAMPLING = (

@@ -10,9 +10,9 @@ from gpu.models import number_tokenizer
 from gpu.shapes import FOR_THE_SIMULATOR, write_config
 from spanwise.config import LoadOptions
 from spanwise.diagnostics.bench.random_weights import write_random_weights
-from spanwise.worker.graphs import pool
 from spanwise.runtime.loader import Loader
 from spanwise.utils.units import GiB, format_size
+from spanwise.worker.graphs import pool
 
 pytestmark = pytest.mark.gpu
 SLACK = 0.01  # of the plan's bytes, since the driver's free memory isn't steady

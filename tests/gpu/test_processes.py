@@ -9,8 +9,8 @@ from gpu.answers import assert_right, mixed_requests, request_of
 from gpu.engines import config_of, fast_path_notes, fast_paths_of
 from gpu.workers import FATAL_SEED, REPLAYED, answers_from
 from spanwise.engine.client import EngineClient
+from spanwise.engine.config import Rank
 from spanwise.engine.events import Failed
-from spanwise.engine.ranks import Rank
 from spanwise.utils.fork_server import fork_server
 
 pytestmark = pytest.mark.gpu

@@ -5,8 +5,8 @@ import torch
 
 from gpu.answers import assert_right, mixed_requests
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
-from spanwise.worker.graphs.program import Exchange
 from spanwise.hardware.attention import AMPERE
+from spanwise.worker.graphs.recorder import Exchange
 
 pytestmark = pytest.mark.gpu
 

@@ -6,12 +6,12 @@ import torch
 
 from gpu.answers import Answer
 from spanwise.distributed import worker as rank_worker
-from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, Finished
-from spanwise.worker.graphs.steps import StepProgram
 from spanwise.engine_process import Worker, worker_process
 from spanwise.findings import Finding
+from spanwise.llm_engine import LLMEngine
 from spanwise.utils.scoped import patched
+from spanwise.worker.graphs.steps import StepProgram
 
 FATAL_SEED = 13
 REPLAYED = Finding("stages", "a step was replayed.", severity="note")
@@ -27,7 +27,7 @@ def answers_from(client, requests):
     return answers
 
 
-class _Tripping(EngineCore):
+class _Tripping(LLMEngine):
     _fatal = None
 
     def add_request(self, request, emit):

@@ -13,8 +13,8 @@ import spanwise
 import tiny
 from release.pickled import Stack
 from spanwise.cli import app
+from spanwise.cli.saved_chat import load_chat
 from spanwise.frontend.images import decode_image
-from spanwise.frontend.saved_chat import load_chat
 from spanwise.utils.versions import TRANSFORMERS_5
 from support.servers import running
 

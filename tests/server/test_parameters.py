@@ -7,9 +7,9 @@ from pydantic import ValidationError
 
 from spanwise import SpanwiseError
 from spanwise.engine.events import Finished, ModelInfo, TokenDelta, ToolCall
-from spanwise.worker.sampler import Sample
 from spanwise.frontend.output_processor import Sequence
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest, TextCompletionRequest
+from spanwise.worker.sampler import Sample
 from support.answering import QUESTION, Answering
 from support.tool_templates import KINDS
 

@@ -10,6 +10,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
+from spanwise.batch.in_process import InProcessClient
 from spanwise.batch.provenance import provenance_of, settings_of
 from spanwise.batch.python_rows import checked_settings, row_from, split_settings
 from spanwise.batch.requests import note_on_columns
@@ -17,9 +18,8 @@ from spanwise.batch.results import record_of
 from spanwise.batch.runner import outcomes
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import BATCHING_IMAGES, EngineConfig
-from spanwise.batch.in_process import InProcessClient
-from spanwise.frontend.templates import find_template
 from spanwise.findings import Finding, refusal
+from spanwise.frontend.templates import find_template
 
 _log = logging.getLogger("spanwise")
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from spanwise.compat.failures import blaming_own_code
 from spanwise.engine.client import Item
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Event, Failed, Fingerprint, ModelInfo
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.llm_engine import LLMEngine
 
 
 class InProcessClient:
@@ -25,7 +25,7 @@ class InProcessClient:
             elif isinstance(event, Fingerprint):
                 digests.append(event.digest)
 
-        self._core = EngineCore(replace(config, reports_fingerprint=True), on_event)
+        self._core = LLMEngine(replace(config, reports_fingerprint=True), on_event)
         with blaming_own_code():
             self._model_info = self._core.load()
         [self.fingerprint] = digests
@@ -39,8 +39,7 @@ class InProcessClient:
         """It never restarts."""
 
     def submit(self, request: AnyRequest, deliver: Callable[[Event], None]) -> Callable[[], None]:
-        sequence = self._core.add_request(request, deliver)
-        return sequence.cancel if sequence else lambda: None
+        return self._core.add_request(request, deliver)
 
     def next_from(self, delivered: queue.SimpleQueue[Item]) -> Item:
         try:

@@ -10,8 +10,8 @@ from typing import Any, Literal
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from spanwise.frontend.images import read_image
 from spanwise.findings import refusal
+from spanwise.frontend.images import read_image
 from spanwise.protocol.data_urls import from_data_url
 
 # "picture" is shown to the model. "unclear" may be a picture for the model, or only say where the prompt came from.

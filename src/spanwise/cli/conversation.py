@@ -6,14 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from spanwise.cli.saved_chat import load_chat, save_chat
 from spanwise.config import SamplingParams
 from spanwise.engine.client import EngineClient
 from spanwise.engine.events import Finished
-from spanwise.frontend.images import read_image
 from spanwise.engine.request import Message, OutputSpec, Request
-from spanwise.frontend.saved_chat import load_chat, save_chat
 from spanwise.engine.streaming import stream_answer
 from spanwise.findings import SpanwiseError, refusal, unknown
+from spanwise.frontend.images import read_image
 from spanwise.utils.terminal import printable, show, tell
 
 HELP = """\

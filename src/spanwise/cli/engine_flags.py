@@ -6,8 +6,7 @@ from typing import Annotated
 from spanwise.cli.command import Flags, flag
 from spanwise.cli.option_flags import load_flags
 from spanwise.config import LoadOptions
-from spanwise.engine.config import BATCHING_IMAGES, ENGINE_OPTIONS, EngineConfig
-from spanwise.frontend.templates import Template
+from spanwise.engine.config import BATCHING_IMAGES, ENGINE_OPTIONS, EngineConfig, Template
 
 _HANG_TIMEOUT, _STAGES = ENGINE_OPTIONS["hang_timeout"], ENGINE_OPTIONS["stages"]
 

@@ -8,8 +8,9 @@ from typing import Annotated
 import typer
 
 from spanwise.cli.command import Flags, flag
-from spanwise.frontend.templates import BUILT_IN, Template, find_template
+from spanwise.engine.config import Template
 from spanwise.findings import SpanwiseError, refusal
+from spanwise.frontend.templates import BUILT_IN, find_template
 from spanwise.simulator.config import FAULTS, SimulatorConfig
 from spanwise.utils.terminal import tell
 

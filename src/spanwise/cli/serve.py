@@ -11,7 +11,7 @@ from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batchin
 from spanwise.cli.flags import ChatTemplate, ModelIfAny, Simulation, simulated_in_children
 from spanwise.config import LOAD_OPTIONS, LoadOptions
 from spanwise.distributed.launch import as_rank
-from spanwise.engine.ranks import Rank
+from spanwise.engine.config import Rank
 from spanwise.findings import refusal
 
 _STATE = ".spanwise-state.json"

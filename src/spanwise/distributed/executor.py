@@ -23,20 +23,20 @@ from spanwise.distributed.deferred_tensor import DeferredTensor
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
 from spanwise.distributed.remote_cache import RemoteCaches
 from spanwise.distributed.serialization import pack, unpack
-from spanwise.worker.cache.views import current_view
-from spanwise.worker.graphs.recorder import Uncapturable, between_graphs, current_recorder
-from spanwise.worker.rank_group import Executor, Result
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.planning.blocks import place_of
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import MethodHook
 from spanwise.utils.scoped import scoped_value
+from spanwise.worker.cache.views import current_view
+from spanwise.worker.graphs.recorder import Uncapturable, between_graphs, current_recorder
+from spanwise.worker.rank_group import RankGroup, Result
 
 _yield_turn: ContextVar[Callable[[], None]] = ContextVar("yield_turn", default=lambda: None)
 
 
-class PipelineExecutor(Executor):
+class PipelineGroup(RankGroup):
     """Runs each step in a thread of its own, which pauses while its microbatch is away. One thread runs at a time."""
 
     def __init__(self, plan: Plan, depth: int, send: Callable[[Microbatch], None]) -> None:
@@ -184,9 +184,9 @@ def _hidden_shape(args: Any, kwargs: dict[str, Any]) -> tuple[int, ...]:
 class _RemoteBlockHook(MethodHook):
     """Replaces the `forward` of a block that another rank holds."""
 
-    def __init__(self, module: nn.Module, executor: PipelineExecutor, name: str, layer: int, is_last: bool) -> None:
+    def __init__(self, module: nn.Module, executor: PipelineGroup, name: str, layer: int, is_last: bool) -> None:
         super().__init__(module, "forward", torch.device("meta"))
-        self._executor, self._name, self._layer, self._is_last = executor, name, layer, is_last
+        self._group, self._name, self._layer, self._is_last = executor, name, layer, is_last
         self._settings = _settings_of(module)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -196,7 +196,7 @@ class _RemoteBlockHook(MethodHook):
         """
         if (self._is_last or current_view.get() is None) and _settings_of(self.module) != self._settings:
             raise refusal("split-block", f"its code changes the settings of {self._name} as it runs")
-        return self._executor.call(self._name, self._layer, args, kwargs, self._is_last)
+        return self._group.call(self._name, self._layer, args, kwargs, self._is_last)
 
 
 def _settings_of(block: nn.Module) -> list[Any]:

@@ -9,8 +9,7 @@ from tempfile import TemporaryDirectory
 
 from spanwise.distributed.secret import new_secret, shared_secret
 from spanwise.engine.client import EngineClient
-from spanwise.engine.config import EngineConfig
-from spanwise.engine.ranks import Rank
+from spanwise.engine.config import EngineConfig, Rank
 from spanwise.findings import Finding
 from spanwise.utils.subprocesses import Start, spawn
 

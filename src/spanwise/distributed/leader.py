@@ -6,22 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from spanwise.distributed.cache_check import check_cache_across_stages
-from spanwise.distributed.executor import PipelineExecutor
+from spanwise.distributed.executor import PipelineGroup
 from spanwise.distributed.joining import Assignment, join
 from spanwise.distributed.microbatch import Microbatch
 from spanwise.distributed.rank_info import name_of
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
 from spanwise.engine.events import Failed, Progress
 from spanwise.findings import Finding, findings_of
+from spanwise.llm_engine import LLMEngine
 from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
 
 _REFUSAL_GRACE = 1.0  # seconds for a refusal to reach the other ranks before this process ends
 
 
-class Leader(EngineCore):
+class Leader(LLMEngine):
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         super().__init__(config, notify)
         self._checkpoint, meeting = join(config, self._notify)
@@ -52,19 +52,19 @@ class Leader(EngineCore):
             self._transport.send(number, Assignment(plan_for_rank(whole.plan, gpus_by_rank, number), machine))
         return Loader(self._checkpoint, plan_for_rank(whole.plan, gpus_by_rank, 0), whole.needs)
 
-    def _start_executor(self, loader: Loader, model: Any) -> PipelineExecutor:
-        self._executor = PipelineExecutor(
+    def _start_ranks(self, loader: Loader, model: Any) -> PipelineGroup:
+        self._group = PipelineGroup(
             loader.plan, len(self._ranks), lambda microbatch: self._transport.send(1, microbatch)
         )
-        self._executor.attach(model, loader.needs.stack_names)
+        self._group.attach(model, loader.needs.stack_names)
         for _ in self._followers:
             self._loaded.get()
         check_cache_across_stages(model, self._input_processor.example, loader.checkpoint.name, loader.plan.context)
-        return self._executor
+        return self._group
 
     def _deliver(self, message: Microbatch | Failed | int) -> None:
         if isinstance(message, Microbatch):
-            self._executor.on_returned(message)
+            self._group.on_returned(message)
         elif isinstance(message, Failed):
             self._notify(message)  # the client then ends this process, wherever it is waiting
         else:

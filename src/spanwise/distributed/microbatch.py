@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from spanwise.distributed.serialization import pack
-from spanwise.worker.cache.views import CacheView
 from spanwise.findings import Finding
 from spanwise.utils.nested import map_leaves
+from spanwise.worker.cache.views import StepView
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class BlockCall:
     block: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    view: CacheView | None  # of the KV cache, in a batched step
+    view: StepView | None  # of the KV cache, in a batched step
     spec: Any  # the result that rank 0 expects, with a `TensorSpec` for each tensor
     results: list[int]  # those tensors' numbers
     needed_later: frozenset[int] = frozenset()  # results that a later call, or rank 0, will use

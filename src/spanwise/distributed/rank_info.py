@@ -10,7 +10,7 @@ import psutil
 from spanwise.checkpoint.fingerprint import fingerprint
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.config import LOAD_OPTIONS, LoadOptions
-from spanwise.engine.ranks import Rank
+from spanwise.engine.config import Rank
 from spanwise.findings import Cause, Finding, SpanwiseError, raise_errors, refusal
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu, describe_gpus

@@ -10,10 +10,11 @@ from typing import Any
 from transformers import Cache, DynamicCache
 
 from spanwise.distributed.serialization import Placeholder, pack
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.views import CacheView
 from spanwise.findings import refusal
 from spanwise.planning.tracing.split_points import kind_of_layer
+from spanwise.worker.backends.ragged import RaggedView
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.views import CacheView
 
 
 @dataclass
@@ -32,7 +33,7 @@ class RemoteCaches:
 
     def placeholder_for(self, value: Any) -> Placeholder | None:
         """What is sent in place of a cache: its number, and an empty copy to start from. None for any other value."""
-        if isinstance(value, CacheView):  # which is sent as its metadata
+        if isinstance(value, CacheView | RaggedView):  # which is sent as its metadata
             return None
         if isinstance(value, KVCache | Cache | UserDict):
             remote = self._remote_cache(value)

@@ -23,8 +23,8 @@ import torch.distributed as dist
 
 from spanwise.distributed.rank_info import RankInfo
 from spanwise.distributed.secret import FILE, VARIABLE, sign
+from spanwise.engine.config import RANK_TIMEOUT, Rank
 from spanwise.engine.events import Waiting
-from spanwise.engine.ranks import RANK_TIMEOUT, Rank
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
 
 _POLL = 0.1

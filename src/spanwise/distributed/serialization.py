@@ -16,15 +16,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.worker.cache.access import CacheAccess
-from spanwise.worker.cache.dynamic_view import DynamicCacheView
-from spanwise.worker.rank_group import RPCS
 from spanwise.findings import refusal
+from spanwise.worker.backends.ragged import RaggedView
+from spanwise.worker.cache.access import CacheAccess
+from spanwise.worker.cache.views import DynamicCacheView
+from spanwise.worker.rank_group import RPCS
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
 _MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, Counter, UserDict)}
-_VIEWS = {kind.__name__: kind for kind in (CacheAccess, DynamicCacheView)}  # each rank builds its own
+_VIEWS = {kind.__name__: kind for kind in (CacheAccess, DynamicCacheView, RaggedView)}  # each rank builds its own
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _RECORD_PACKAGES = ("spanwise", "transformers", "transformers_modules")  # the last has models' own code
 

@@ -10,17 +10,17 @@ from torch import Tensor
 
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
 from spanwise.distributed.serialization import pack, unpack
-from spanwise.worker.cache.views import CacheView, current_view, view_of
-from spanwise.worker.graphs.pool import GraphPool
-from spanwise.worker.graphs.steps import StepProgram, record_step
-from spanwise.worker.long_context import restoring_rope
-from spanwise.worker.model_runner import prepare_blocks
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded
 from spanwise.utils.memo import Memo
 from spanwise.utils.nested import leaves
 from spanwise.utils.scoped import scoped_value
+from spanwise.worker.cache.views import CacheView, StepView, current_view, view_of
+from spanwise.worker.graphs.pool import GraphPool
+from spanwise.worker.graphs.steps import StepProgram, record_step
+from spanwise.worker.long_context import restoring_rope
+from spanwise.worker.model_runner import prepare_blocks
 
 Values = dict[int, Tensor]  # blocks' results, by their numbers
 
@@ -86,7 +86,7 @@ class Stage:
         return dict(zip(sorted(numbers), pool.steps[shape](*inputs), strict=True))
 
     def _record(
-        self, pool: GraphPool, view: CacheView, calls: list[BlockCall], values: Values, inputs: list[Tensor]
+        self, pool: GraphPool, view: StepView, calls: list[BlockCall], values: Values, inputs: list[Tensor]
     ) -> StepProgram | None:
         kv_cache, metadata = view.access.kv_cache, view.access.metadata
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from spanwise.distributed.frames import MAX_FRAME, Forged, Frames
 from spanwise.distributed.serialization import pack, unpack
-from spanwise.engine.ranks import RANK_TIMEOUT
+from spanwise.engine.config import RANK_TIMEOUT
 from spanwise.findings import Finding, listing
 
 _HEARTBEAT = 1.0  # seconds after which an idle connection carries an empty message

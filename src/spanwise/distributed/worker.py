@@ -7,7 +7,7 @@ from spanwise.distributed.leader import Leader
 from spanwise.distributed.rendezvous import TorchrunEnded
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.failures import failure_of
-from spanwise.engine_process import Worker, worker_process
+from spanwise.engine_process import EngineProcess, worker_process
 from spanwise.utils.subprocesses import Channel
 
 
@@ -16,7 +16,7 @@ def main(channel: Channel, config: EngineConfig) -> None:
     with worker_process(channel, config):
         try:
             if config.rank.number == 0:
-                Worker(channel, config, Leader).run()
+                EngineProcess(channel, config, Leader).run()
             else:
                 transformers.logging.disable_progress_bar()
                 Follower(config, lambda event: channel.send([(None, event)])).run()

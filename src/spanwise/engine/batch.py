@@ -1,12 +1,18 @@
-"""What the scheduler and the KV cache agree on: its size, and where a step's tokens are in it."""
+"""What the scheduler and the worker exchange, as plain data: a step's batch, its outputs, and the limits on both."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+from spanwise.engine.events import Failed, FinishReason
 
 PAGE_SIZE = 16  # tokens
-NO_PAGE = -1  # in a page table, for tokens that have left their window
+NO_PAGE = -1  # in a block table, for tokens that have left their window
+MAX_SEQUENCES = 64  # that run at once, for each stage of a pipeline
 
-# How many tokens a layer attends to, or None for all. Layers with one window form a group, and share page tables.
+# How many tokens a layer attends to, or None for all. Layers with one window form a group, and share block tables.
 Window = int | None
+# What is added to a token's index to give its position: one number, or one for each axis of multimodal positions.
+Shift = tuple[int, ...]
 
 
 def pages_for(tokens: int) -> int:
@@ -20,7 +26,25 @@ class CacheSize:
 
 
 @dataclass(frozen=True)
-class RowMetadata:
+class StepLimits:
+    """What the worker can run, in the memory that it has."""
+
+    context: int = 0  # a sequence of this many tokens can't be batched
+    prefill_tokens: int = 0  # in one step
+    head_tokens: int = 0  # in a step that has a head
+    scored_tokens: int = 0  # of a prompt whose log probabilities are wanted, since each has logits
+    chunks: bool = True  # if not, a sequence that has begun reads only one token at a time
+    stages: int = 1
+    runs_ahead: bool = False  # a step is scheduled while the one before it runs, before that one's tokens are known
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be in flight."""
+        return self.stages + self.runs_ahead
+
+
+@dataclass(frozen=True)
+class Slots:
     """One sequence's place in the KV cache for one step."""
 
     start: int  # how many of its tokens the cache has before the step
@@ -31,25 +55,52 @@ class RowMetadata:
 
 
 @dataclass(frozen=True)
-class AttentionMetadata:
-    """A step is a rectangle: each row reads `count` new tokens. Either all rows start at 0, or none does."""
+class Row:
+    """One sequence's part of a step: a chunk of its prompt, or its last token with any draft tokens."""
 
-    rows: tuple[RowMetadata, ...]
-    count: int
-    extra_padding: int = 0
-    verifies: bool = False  # the tokens after each row's first are drafts
-    is_captured: bool = False  # its shape is that of a graph, which each stage of a pipeline may replay
-    scores: bool = False  # the log probabilities of the tokens that it reads are wanted
-
-    @property
-    def keeps_all_logits(self) -> bool:
-        return self.verifies or self.scores
+    id: int
+    slots: Slots
+    tokens: list[int]  # empty if it is the one that the step before samples
+    drafts: int = 0  # how many of the last tokens are
+    attempt: int = 0  # counts the sequence's preemptions
+    is_head: bool = False  # it has the sequence's head, and so its media
+    is_suspect: bool = False  # it repeats a step that failed, and is to run by itself
+    position_shift: Shift = ()  # after a picture that has fewer positions than tokens
 
     @property
-    def past(self) -> int:
-        """The length to which each row's earlier tokens are padded, on the left."""
-        return max(row.start for row in self.rows) + self.extra_padding
+    def count(self) -> int:
+        return len(self.tokens) or 1
 
     @property
-    def is_padded(self) -> bool:
-        return min(row.start for row in self.rows) < self.past
+    def stop(self) -> int:
+        """The sequence's length in the cache after the step."""
+        return self.slots.start + self.count
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: tuple[Row, ...] = ()
+    is_alone: bool = False  # its one row can't be batched: it has no pages, and gets all the memory
+    ended: tuple[int, ...] = ()  # the sequences that the worker can forget
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A token. If they were asked for, the log probabilities are the model's own, before penalties and temperature."""
+
+    token: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass
+class Output:
+    """What a step has made of one row."""
+
+    id: int
+    samples: list[Sample] = field(default_factory=list)  # new tokens: one, and each draft token that was accepted
+    scores: list[Sample] = field(default_factory=list)  # tokens of the prompt, with their log probabilities
+    ending: FinishReason | Failed | None = None
+    # The row is void, and must be run again: by itself, or outside the batch altogether.
+    retry: Literal["suspect", "alone"] | None = None
+    position_shift: Shift = ()  # found by reading a head

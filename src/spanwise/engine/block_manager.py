@@ -1,14 +1,54 @@
 """Gives sequences their pages and state slots, and shares those among sequences that begin alike.
 
-Steps run in the order in which they are scheduled, and each reads a page or a state before it writes any. So what a
-step reads may be released, and given out again, as soon as the step is scheduled.
+Steps run in the order in which they are scheduled. So what a step reads may be released, and given out again, as soon
+as the whole step has been scheduled.
 """
 
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheSize, RowMetadata, Window, pages_for
-from spanwise.engine.scheduling.pages import PagePool
+from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheSize, Slots, Window, pages_for
+
+
+class PagePool:
+    """Counts each page's users. A free page keeps its contents, which can be found by hash until it is given out."""
+
+    def __init__(self, size: int) -> None:
+        self.users = [0] * size
+        self.cached: dict[bytes, int] = {}  # by a prefix's hash, the page that has its last token
+        self._hashes: defaultdict[int, list[bytes]] = defaultdict(list)
+        self._free = OrderedDict.fromkeys(range(size))  # the first is the next to be given out
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def allocate(self) -> int:
+        """An empty page if there is one, or else the cached one that has been free for longest."""
+        page = next(iter(self._free))
+        for prefix in self._hashes.pop(page, ()):
+            if self.cached.get(prefix) == page:
+                del self.cached[prefix]
+        return self.share(page)
+
+    def share(self, page: int) -> int:
+        self._free.pop(page, None)
+        self.users[page] += 1
+        return page
+
+    def release(self, page: int) -> None:
+        self.users[page] -= 1
+        if not self.users[page]:
+            self._free[page] = None
+            self._free.move_to_end(page, last=self.is_cached(page))
+
+    def cache(self, prefix: bytes, page: int) -> None:
+        self.cached[prefix] = page
+        self._hashes[page].append(prefix)
+
+    def is_cached(self, page: int) -> bool:
+        return page in self._hashes
 
 
 @dataclass(eq=False)
@@ -28,12 +68,13 @@ def window_pages(window: int, chunk: int) -> int:
     return pages_for(window + chunk + 1) + 1
 
 
-class KVCacheManager:
+class BlockManager:
     def __init__(self, size: CacheSize, chunk: int) -> None:
         """`chunk` is the most tokens of a sequence that are in flight at once, apart from a head."""
         self.pools = {window: PagePool(pages) for window, pages in size.pages.items()}
         self.states = PagePool(size.states) if size.states else None
         self._chunk = chunk
+        self._sources: list[tuple[PagePool, int]] = []  # pages and snapshots that the step being scheduled copies
 
     def longest_prefix(self, hashes: list[bytes]) -> int:
         """How many tokens every layer has cached. Never all, since the last one's logits are needed."""
@@ -71,7 +112,7 @@ class KVCacheManager:
         enough_states = not self.states or states <= self.states.free
         return enough_states and all(pages[window] <= pool.free for window, pool in self.pools.items())
 
-    def extend(self, allocation: Allocation, count: int, head: int = 0) -> RowMetadata | None:
+    def extend(self, allocation: Allocation, count: int, head: int = 0) -> Slots | None:
         """Make room for a step that reads `count` more tokens. None, with nothing changed, if there isn't any.
 
         If they begin with a `head`, which may be far longer than a window, only its end is kept there. That step gets
@@ -95,7 +136,7 @@ class KVCacheManager:
         for window, pool in self.pools.items():
             table = allocation.tables[window]
             if allocation.shares_last_page:
-                pool.release(shared := table.pop())
+                self._release_source(pool, shared := table.pop(), needed=wanted - first_new[window] + 1)
                 table.append(pool.allocate())
                 copies[window] = shared, table[-1]
             table += [NO_PAGE] * (first_new[window] - len(table))
@@ -103,11 +144,15 @@ class KVCacheManager:
         state_from = allocation.state
         if self.states and self._needs_state(allocation):
             if state_from is not None:
-                self.states.release(state_from)
+                self._release_source(self.states, state_from, needed=1)
             allocation.state = self.states.allocate()
         allocation.scheduled, allocation.shares_last_page = stop, False
         tables = {window: table.copy() for window, table in allocation.tables.items()}
-        return RowMetadata(start, tables, copies, state_from or 0, allocation.state)
+        return Slots(start, tables, copies, state_from or 0, allocation.state)
+
+    def end_step(self) -> None:
+        while self._sources:
+            PagePool.release(*self._sources.pop())
 
     def commit(self, allocation: Allocation, count: int) -> None:
         """A step has computed `count` tokens: put them in the prefix cache, and free what has left its window."""
@@ -135,6 +180,13 @@ class KVCacheManager:
         if self.states and allocation.state is not None:
             self.states.release(allocation.state)
 
+    def _release_source(self, pool: PagePool, page: int, needed: int) -> None:
+        """Another row of the same step must not get it, since that may be written before this row is read."""
+        if pool.free < needed:  # this row gets it back
+            pool.release(page)
+        else:
+            self._sources.append((pool, page))
+
     def _is_cached(self, hashes: list[bytes], length: int) -> bool:
         """`length` is within the attended prefix, so with full attention only its last page is in doubt."""
         if self.states and hashes[length - 1] not in self.states.cached:
@@ -142,7 +194,7 @@ class KVCacheManager:
         return all(
             prefix in pool.cached
             for window, pool in self.pools.items()
-            for prefix in _page_hashes(hashes, length, window or 1)
+            for prefix in _page_hashes(hashes, length, window or 1, last_first=True)
         )
 
     def _needs_state(self, allocation: Allocation) -> bool:
@@ -154,7 +206,7 @@ def _first_page(length: int, window: Window) -> int:
     return max(length - window, 0) // PAGE_SIZE if window else 0
 
 
-def _page_hashes(hashes: list[bytes], length: int, window: Window) -> Iterable[bytes]:
+def _page_hashes(hashes: list[bytes], length: int, window: Window, last_first: bool = False) -> Iterable[bytes]:
     """The hashes under which the pages that are needed after `length` tokens are cached."""
-    pages = range(_first_page(length, window), pages_for(length))
+    pages = range(_first_page(length, window), pages_for(length))[:: -1 if last_first else 1]
     return (hashes[min((page + 1) * PAGE_SIZE, length) - 1] for page in pages)

@@ -11,7 +11,7 @@ from types import NoneType
 from typing import Protocol, TypeVar
 
 from spanwise.engine.blame import Blame, crash_of, describe
-from spanwise.engine.config import EngineConfig
+from spanwise.engine.config import RANK_TIMEOUT, EngineConfig
 from spanwise.engine.events import (
     Accepted,
     Crash,
@@ -27,7 +27,6 @@ from spanwise.engine.events import (
     TokenDelta,
     Waiting,
 )
-from spanwise.engine.ranks import RANK_TIMEOUT
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError, listing
 from spanwise.utils.subprocesses import ChildProcess, Start, spawn

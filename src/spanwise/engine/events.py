@@ -8,6 +8,7 @@ from spanwise.findings import Finding
 FastPaths = frozenset[tuple[str, str]]  # each by its name and its device
 # A kernel's bad access; a segfault or the like; and anything else, such as an assert or a hang.
 Crash = Literal["gpu-fault", "host-fault", "other"]
+FinishReason = Literal["stop", "length", "context"]
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ class Tokenized:
 
 @dataclass(frozen=True)
 class Finished:
-    reason: Literal["stop", "length", "context"]
+    reason: FinishReason
     prompt_tokens: int
     new_tokens: int
     cached_tokens: int = 0

@@ -1,211 +1,261 @@
-"""Decides which sequences run: first come, first served, and as many at once as the KV cache has room for."""
+"""Decides which sequences run, and how many tokens each reads in a step. It knows nothing of the model.
+
+Sequences are admitted in the order of their arrival, as long as the KV cache has room for them. Every step has each one
+that decodes, and a budget of prefill tokens for the others.
+"""
 
 import itertools
+import math
 from bisect import insort
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 from operator import attrgetter
 
-from spanwise.engine.block_manager import Allocation, KVCacheManager
-from spanwise.engine.sequence import Entry
-from spanwise.engine.batch import PAGE_SIZE, AttentionMetadata, CacheSize
-from spanwise.engine.scheduling.policy import MAX_SEQUENCES, StepLimits, StepPolicy
-from spanwise.frontend.output_processor import Sequence
+from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, Batch, CacheSize, Output, Row, Shift, Slots, StepLimits
+from spanwise.engine.block_manager import BlockManager
+from spanwise.engine.events import Failed
+from spanwise.engine.sequence import Sequence
 
+# Prefill tokens in one step: few while other sequences are decoding, more when none is.
+PREFILL_CHUNK, IDLE_PREFILL_CHUNK = 256, 1024
 DECODE_RESERVE = 128  # tokens of each answer that there must be room for before another sequence is admitted
 _REMEMBERED_HEADS = 4096
+_ADMISSION_PAUSE = 32  # steps after a sequence has found no room, unless another one leaves sooner
 _by_arrival = attrgetter("arrival")
 
-Drafts = Callable[[list[Entry]], list[list[int]]]  # guesses at what follows each sequence, all of one length
-
-
-@dataclass(frozen=True)
-class Row:
-    entry: Entry
-    allocation: Allocation
-    stop: int  # the sequence's length in the cache after the step
-    tokens: list[int]  # that the step reads
-
-    @property
-    def sequence(self) -> Sequence:
-        return self.entry.sequence
-
-    @property
-    def is_current(self) -> bool:
-        """False if the sequence was preempted or has ended while the step was in flight."""
-        return self.entry.allocation is self.allocation and not self.sequence.done
-
-
-@dataclass(frozen=True)
-class Batch:
-    rows: tuple[Row, ...]
-    metadata: AttentionMetadata
+Drafter = Callable[[list[Sequence]], list[list[int]]]  # the draft tokens that follow each sequence
 
 
 class Scheduler:
-    def __init__(self, size: CacheSize, limits: StepLimits, depth: int, batches: Callable[[Sequence], bool]) -> None:
-        """`depth` steps may be in flight at once. A sequence for which `batches` is false gets the model to itself."""
-        self._size, self._limits, self._depth, self._batches = size, limits, depth, batches
-        self._arrivals: deque[Sequence] = deque()  # another thread adds to it
+    def __init__(self, size: CacheSize, limits: StepLimits, drafter: Drafter | None = None) -> None:
+        self.limits, self._size, self._drafter = limits, size, drafter
+        self._arrivals: deque[Sequence] = deque()  # other threads add to it
+        self._sequences: dict[int, Sequence] = {}  # by id, until they have ended
         self._clock = itertools.count(1)
-        self._policy = StepPolicy(limits, depth)
-        self._head_shifts: OrderedDict[bytes, tuple[int, ...]] = OrderedDict()  # by a head's hash
-        self.waiting: list[Entry] = []  # both are in the order of arrival
-        self.running: list[Entry] = []
+        self._next_admission = 0  # the number of a step
+        self._head_shifts: OrderedDict[bytes, Shift] = OrderedDict()  # by a head's hash
+        self._alone: Sequence | None = None  # it can't be batched, and has the model to itself
+        self.waiting: list[Sequence] = []  # both are in the order of arrival
+        self.running: list[Sequence] = []
         self.empty_cache()
 
     @property
     def busy(self) -> bool:
-        return bool(self._arrivals or self.waiting or self.running)
+        return bool(self._arrivals or self._sequences)
 
     def add(self, sequence: Sequence) -> None:
+        """Any thread may call this."""
+        sequence.hashes()
         self._arrivals.append(sequence)
 
     def empty_cache(self) -> None:
         assert not self.running
-        self.cache = KVCacheManager(self._size, self._limits.prefill_tokens * self._depth)
+        self.blocks = BlockManager(self._size, self.limits.prefill_tokens * self.limits.stages)
 
-    def schedule(self, drafts_for: Drafts | None = None) -> Batch | Sequence | None:
-        """The next step, or a sequence that is to be generated alone, or None if all have to wait for a step."""
-        self._take_stock()
-        if self.waiting and not self.running and not self._batches(self.waiting[0].sequence):
-            self.waiting[0].sequence.start()
-            return self.waiting.pop(0).sequence
-        self._admit()
-        entries, count = self._policy.choose(self.running)
-        drafts = self._drafts(entries, drafts_for) if drafts_for and count == 1 else {}
-        count += len(next(iter(drafts.values()), ()))
-        rows, placed, step = [], [], next(self._clock)
-        for entry in sorted(entries, key=_by_arrival):
-            while (allocation := entry.allocation) is not None:
-                if metadata := self.cache.extend(allocation, count, entry.sequence.head if entry.at_head else 0):
-                    entry.last_step = step
-                    tokens = entry.sequence.tokens[metadata.start : allocation.scheduled] + drafts.get(entry, [])
-                    rows.append(Row(entry, allocation, allocation.scheduled, tokens))
-                    placed.append(metadata)
-                    break
-                assert self.running != [entry], "the KV cache has no room for one sequence"
-                self._preempt(self.running[-1])
-        scores = count > 1 and any(row.entry.is_scored for row in rows)
-        return (
-            Batch(tuple(rows), AttentionMetadata(tuple(placed), count, verifies=bool(drafts), scores=scores))
-            if rows
-            else None
-        )
+    def schedule(self) -> Batch:
+        """The next step. It has no rows if every sequence has to wait for one that is in flight."""
+        ended, step = self._take_stock(), next(self._clock)
+        self._admit(step)
+        if self._alone:
+            return Batch((Row(self._alone.id, Slots(0, {}), []),), is_alone=True, ended=ended)
+        counts = self._token_counts()
+        drafts = self._drafts(counts)
+        rows = [self._row(each, counts[each], drafts.get(each, []), step) for each in sorted(counts, key=_by_arrival)]
+        self.blocks.end_step()
+        return Batch(tuple(filter(None, rows)), ended=ended)
 
-    def update(self, batch: Batch) -> None:
-        """Take note of a step that has run, and whose sequences have been given their tokens."""
-        for row in batch.rows:
-            entry, sequence = row.entry, row.sequence
-            if entry.allocation is not row.allocation or sequence.failed:
+    def update(self, batch: Batch, outputs: list[Output]) -> list[Output]:
+        """Take a step's outputs, and pass them on. A row that the worker has found needless has none."""
+        rows = {row.id: row for row in batch.rows}
+        for output in outputs:
+            if sequence := self._sequences.get(output.id):
+                self._update(sequence, rows[output.id], output)
+        return outputs
+
+    def _update(self, sequence: Sequence, row: Row, output: Output) -> None:
+        sequence.tokens += (sample.token for sample in output.samples)
+        if sequence.next_to_score:
+            scored = sequence.next_to_score + len(output.scores)
+            sequence.next_to_score = scored if scored < sequence.prompt_length else None
+        sequence.is_done |= output.ending is not None
+        sequence.runs_alone |= output.retry == "alone"
+        if output.retry == "suspect":
+            sequence.suspect_until = row.stop
+        is_current = row.attempt == sequence.attempt
+        if (allocation := sequence.allocation) is None or not (is_current or output.ending):
+            return
+        if not is_current or output.retry or isinstance(output.ending, Failed):
+            self._preempt(sequence)  # if it hasn't ended, it goes on from the prefix cache
+            return
+        hashes, stop = sequence.hashes(), len(sequence.tokens) - 1 if row.drafts else row.stop
+        self.blocks.commit(allocation, stop - allocation.computed)
+        if row.drafts or output.ending:  # the keys of rejected drafts are written over, and a step ahead is dropped
+            allocation.scheduled = stop
+        if stop in sequence.snapshots:
+            self.blocks.snapshot(allocation)
+        if row.is_head:
+            sequence.position_shift = self._head_shifts[hashes[sequence.head - 1]] = output.position_shift
+            if len(self._head_shifts) > _REMEMBERED_HEADS:
+                self._head_shifts.popitem(last=False)
+
+    def _token_counts(self) -> dict[Sequence, int]:
+        """How many tokens each sequence reads in this step."""
+        ready = {sequence: count for sequence in self.running if (count := self._readable(sequence))}
+        decoding = [each for each, count in ready.items() if each.scheduled and (count == 1 or not self.limits.chunks)]
+        prefilling = {each: count for each, count in ready.items() if each not in decoding}
+        share = math.ceil((len(self.running) - len(prefilling)) / self.limits.stages)  # of each stage of a pipeline
+        decoding = sorted(decoding, key=attrgetter("last_step"))[:share]
+        chunk = PREFILL_CHUNK if decoding or self.limits.stages > 1 else IDLE_PREFILL_CHUNK
+        return dict.fromkeys(decoding, 1) | self._share_prefill(prefilling, min(chunk, self.limits.prefill_tokens))
+
+    def _readable(self, sequence: Sequence) -> int:
+        limits, length = self.limits, len(sequence.tokens)
+        if sequence.has_media and sequence.scheduled and not sequence.computed:
+            return 0  # its positions are known once its head has been read
+        if limits.runs_ahead and sequence.scheduled == length < limits.context - 1 and sequence.tokens_to_come > 1:
+            length += 1  # the token that is still being sampled
+        in_flight = sequence.scheduled - sequence.computed
+        room = length if sequence.at_head else limits.prefill_tokens * limits.stages - in_flight  # for a window's pages
+        return max(min(sequence.readable(length), room), 0)
+
+    def _share_prefill(self, prefilling: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
+        """The prompts with the least left go first, but half of the budget is kept for the oldest."""
+        counts: dict[Sequence, int] = {}
+        oldest = next(iter(prefilling), None)
+        kept = min(prefilling[oldest], -(-budget // 2)) if oldest else 0
+        for sequence in sorted(prefilling, key=lambda each: len(each.tokens) - each.scheduled):
+            kept *= sequence is not oldest
+            count = min(prefilling[sequence], max(budget - kept, 1) if sequence is oldest else budget - kept)
+            if count <= 0:
                 continue
-            hashes = entry.hashes()
-            count = batch.metadata.count
-            if batch.metadata.verifies:  # the keys of drafts that were not accepted will be written over
-                row.allocation.scheduled = len(sequence.tokens) - 1
-                count = row.allocation.scheduled - row.allocation.computed
-            self.cache.commit(row.allocation, count)
-            if row.stop in entry.snapshots or sequence.done:
-                self.cache.snapshot(row.allocation)
-            if sequence.head and not batch.metadata.past:
-                self._head_shifts[hashes[sequence.head - 1]] = sequence.position_shift
-                if len(self._head_shifts) > _REMEMBERED_HEADS:
-                    self._head_shifts.popitem(last=False)
-            if sequence.done:
-                self._release(entry)
+            if sequence.at_head:  # a chunk of the prompt may follow it in the same step
+                most = min(prefilling[sequence], sequence.prompt_length, self.limits.head_tokens)
+                count = max(sequence.head, min(sequence.head + count * self.limits.chunks, most))
+            elif sequence.next_to_score:
+                count = min(count, self.limits.scored_tokens)
+            counts[sequence] = count
+            budget = max(budget - count, kept)
+        return counts
 
-    def abort(self, rows: Iterable[Row], suspect: bool) -> None:
-        """Take back a step that raised, or that was in flight behind one. Its sequences go on from the prefix cache.
-
-        Suspects repeat the step one by one, which shows whose error it was.
-        """
-        for row in rows:
-            if suspect:
-                row.entry.suspect_until = row.stop
-            if row.entry.allocation is row.allocation:
-                self._preempt(row.entry)
-
-    def _drafts(self, entries: list[Entry], drafts_for: Drafts) -> dict[Entry, list[int]]:
-        """Only for a step in which every sequence reads its last token, and only if that preempts none."""
-        if not entries or any(
-            each.is_suspect or not 0 < each.computed == len(each.sequence.tokens) - 1 for each in entries
-        ):
+    def _drafts(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
+        """For the sequences that read their last token, and only if that preempts none."""
+        decoding = [each for each in counts if 0 < each.computed == len(each.tokens) - 1 and not each.is_suspect]
+        if not (self._drafter and decoding):
             return {}
-        drafts = dict(zip(entries, drafts_for(entries), strict=True))
-        growth = [(each.allocation, each.computed + 1 + len(drafts[each])) for each in entries if each.allocation]
-        return drafts if drafts[entries[0]] and self.cache.has_room(growth) else {}
+        drafts = dict(zip(decoding, self._drafter(decoding), strict=True))
+        lengths = {each: each.scheduled + count + len(drafts.get(each, ())) for each, count in counts.items()}
+        growth = ((each.allocation, length) for each, length in lengths.items() if each.allocation)
+        return drafts if any(drafts.values()) and self.blocks.has_room(growth) else {}
 
-    def _take_stock(self) -> None:
-        for entry in [each for each in self.running if each.sequence.done or not self._batches(each.sequence)]:
-            self._preempt(entry)
+    def _row(self, sequence: Sequence, count: int, draft: list[int], step: int) -> Row | None:
+        """Give a sequence its pages, preempting the newest until there are enough. None if it was preempted itself."""
+        is_head, is_suspect = sequence.at_head, sequence.is_suspect
+        while allocation := sequence.allocation:
+            if slots := self.blocks.extend(allocation, count + len(draft), sequence.head * is_head):
+                sequence.last_step = step
+                tokens = sequence.tokens[slots.start : slots.start + count] + draft
+                flags = len(draft), sequence.attempt, is_head, is_suspect
+                return Row(sequence.id, slots, tokens, *flags, sequence.position_shift)
+            assert self.running != [sequence], "the KV cache has no room for one sequence"
+            self._preempt(self.running[-1])
+        return None
+
+    def _take_stock(self) -> tuple[int, ...]:
+        """Queue the arrivals, and drop the sequences that have ended. Returns their ids."""
         while self._arrivals:
-            self.waiting.append(Entry(self._arrivals.popleft(), next(self._clock)))
-        self.waiting = [entry for entry in self.waiting if not entry.sequence.done]
+            sequence = self._arrivals.popleft()
+            sequence.arrival, self._sequences[sequence.id] = next(self._clock), sequence
+            self.waiting.append(sequence)
+        for sequence in [each for each in self.running if each.is_done or not self._batches(each)]:
+            if sequence.allocation and sequence.computed == sequence.scheduled:
+                self.blocks.snapshot(sequence.allocation)
+                self._preempt(sequence)
+        ended = tuple(id for id, sequence in self._sequences.items() if sequence.is_done and not sequence.allocation)
+        if ended:
+            self._sequences = {id: sequence for id, sequence in self._sequences.items() if id not in ended}
+            self.waiting = [sequence for sequence in self.waiting if sequence.id not in ended]
+            self._alone = None if self._alone and self._alone.id in ended else self._alone
+            self._next_admission = 0
+        return ended
 
-    def _preempt(self, entry: Entry) -> None:
-        self._release(entry)
-        insort(self.waiting, entry, key=_by_arrival)
+    def _batches(self, sequence: Sequence) -> bool:
+        return not sequence.runs_alone and len(sequence.tokens) < self.limits.context
 
-    def _release(self, entry: Entry) -> None:
-        assert entry.allocation
-        self.cache.release(entry.allocation)
-        entry.allocation = None
-        self.running.remove(entry)
+    def _preempt(self, sequence: Sequence) -> None:
+        assert sequence.allocation
+        self.blocks.release(sequence.allocation)
+        sequence.allocation, self._next_admission = None, 0
+        sequence.attempt += 1
+        self.running.remove(sequence)
+        insort(self.waiting, sequence, key=_by_arrival)
 
-    def _admit(self) -> None:
-        for entry in self.waiting[: MAX_SEQUENCES * self._depth - len(self.running)]:
-            sequence = entry.sequence
+    def _admit(self, step: int) -> None:
+        if self._alone or step < self._next_admission:
+            return
+        for sequence in self.waiting[: MAX_SEQUENCES * self.limits.stages - len(self.running)]:
             if not self._batches(sequence):
+                if not self.running:
+                    self._alone = sequence
+                    self._start(sequence, cached_tokens=0)
+                    self.empty_cache()
                 return
-            known = self._cached_length(entry)
-            if not entry.is_scored and self._waits_for_prefix(entry, known):
+            if self._is_waiting_for_prefix(sequence):
                 continue
-            allocation = self.cache.share_prefix(entry.hashes(), known)
+            known = self._cached_length(sequence)
+            if not sequence.next_to_score and self._waits_for_prefix(sequence, known):
+                continue
+            allocation = self.blocks.share_prefix(sequence.hashes(), known)
             growth = [(each.allocation, _reserved_length(each)) for each in self.running if each.allocation]
-            if growth and not self.cache.has_room([*growth, (allocation, _reserved_length(entry))]):
-                self.cache.release(allocation)
+            if growth and not self.blocks.has_room([*growth, (allocation, _reserved_length(sequence))]):
+                self.blocks.release(allocation)
+                self._next_admission = step + _ADMISSION_PAUSE
                 return
-            entry.allocation = allocation
-            self.waiting.remove(entry)
-            insort(self.running, entry, key=_by_arrival)
-            self._start(entry, known)
+            sequence.allocation = allocation
+            insort(self.running, sequence, key=_by_arrival)
+            self._plan_reuse(sequence, known)
+            self._start(sequence, known)
 
-    def _start(self, entry: Entry, known: int) -> None:
-        sequence = entry.sequence
+    def _start(self, sequence: Sequence, cached_tokens: int) -> None:
+        self.waiting.remove(sequence)
+        sequence.awaits = None
+        if not sequence.attempt:
+            sequence.on_start(cached_tokens)
+
+    def _plan_reuse(self, sequence: Sequence, known: int) -> None:
         if known and sequence.head:
-            sequence.position_shift = self._head_shifts[entry.hashes()[sequence.head - 1]]
-        self._plan_snapshot(entry, sequence.prompt.turn_end)
-        if (branch := self.cache.attended_prefix(entry.hashes())) >= known + PAGE_SIZE:
-            self._plan_snapshot(entry, branch)  # where two prompts have parted, a third is likely to
-        if not entry.last_step:
-            sequence.cached_tokens = known
-            sequence.start()
+            sequence.position_shift = self._head_shifts[sequence.hashes()[sequence.head - 1]]
+        self._plan_snapshot(sequence, sequence.turn_end)
+        if (branch := self.blocks.attended_prefix(sequence.hashes())) >= known + PAGE_SIZE:
+            self._plan_snapshot(sequence, branch)  # where two prompts have parted, a third is likely to
 
-    def _plan_snapshot(self, entry: Entry, length: int) -> None:
-        if self.cache.states and length > entry.scheduled and length >= entry.sequence.head:
-            entry.snapshots.add(length)
+    def _plan_snapshot(self, sequence: Sequence, length: int) -> None:
+        if self.blocks.states and length > sequence.scheduled and length >= sequence.head:
+            sequence.snapshots.add(length)
 
-    def _cached_length(self, entry: Entry) -> int:
-        hashes, head = entry.hashes(), entry.sequence.head
-        known = self.cache.longest_prefix(hashes[: entry.sequence.next_to_score])  # the cache has no logits
+    def _cached_length(self, sequence: Sequence) -> int:
+        hashes, head = sequence.hashes(), sequence.head
+        known = self.blocks.longest_prefix(hashes[: sequence.next_to_score])  # the cache has no logits
         return 0 if head and (known < head or hashes[head - 1] not in self._head_shifts) else known
 
-    def _waits_for_prefix(self, entry: Entry, known: int) -> bool:
+    def _is_waiting_for_prefix(self, sequence: Sequence) -> bool:
+        """This looks nothing up, so a sequence that waits adds next to nothing to the cost of a step."""
+        other, length = sequence.awaits or (None, 0)
+        return bool(other and other.allocation and other.computed < length)
+
+    def _waits_for_prefix(self, sequence: Sequence, known: int) -> bool:
         """Whether a running sequence is about to compute a prefix of this one that is worth waiting for."""
-        head = entry.sequence.head
-        worthwhile = entry.awaited or (head if head and not known else known + PAGE_SIZE)
+        worthwhile = sequence.head if sequence.head and not known else known + PAGE_SIZE
+        worthwhile = sequence.awaits[1] if sequence.awaits else worthwhile
         for other in self.running:
-            if other.computed < other.sequence.prompt.length:
-                shared = entry.shared_length(other)
+            if other.computed < other.prompt_length:
+                shared = sequence.shared_length(other)
                 if shared >= worthwhile and shared > other.computed:
-                    entry.awaited = shared
+                    sequence.awaits = other, shared
                     self._plan_snapshot(other, shared)
                     return True
         return False
 
 
-def _reserved_length(entry: Entry) -> int:
+def _reserved_length(sequence: Sequence) -> int:
     """A sequence's last token is never read, so it takes no room."""
-    sequence = entry.sequence
-    return len(sequence.tokens) + min(max(sequence.max_new_tokens - sequence.num_generated, 1), DECODE_RESERVE) - 1
+    return len(sequence.tokens) + min(max(sequence.tokens_to_come, 1), DECODE_RESERVE) - 1

@@ -1,34 +1,58 @@
-"""The scheduler's record of one sequence."""
+"""The scheduler's record of one answer: token ids, and how far they have been computed."""
 
 import hashlib
 from array import array
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from spanwise.engine.batch import Shift
 from spanwise.engine.block_manager import Allocation
-from spanwise.frontend.output_processor import Sequence
 
 
 @dataclass(eq=False)
-class Entry:
-    sequence: Sequence
-    arrival: int
-    allocation: Allocation | None = None  # while it is running
-    last_step: int = 0  # the number of the last step that it was in
-    snapshots: set[int] = field(default_factory=set)  # the lengths at which its recurrent state is to be cached
-    awaited: int = 0  # the length of a prefix that it has begun to wait for
-    suspect_until: int = 0  # it was in a step that raised, so up to this length it has steps of its own
-    _hashes: list[bytes] = field(default_factory=list)
+class Sequence:
+    id: int
+    tokens: list[int]  # the prompt's, and then the answer's
+    max_new_tokens: int
+    cache_key: bytes = b""  # what its keys depend on beside its tokens: the request's salt, and its media
+    has_media: bool = False
+    head: int = 0  # how many of the first tokens must be read in one step, as those up to a picture's end must
+    turn_end: int = 0  # the tokens before the template opens the answer, with which a follow-up begins too
+    next_to_score: int | None = None  # the first token of the prompt whose log probability is still wanted
+    runs_alone: bool = False
+    on_start: Callable[[int], None] = lambda cached_tokens: None  # called before its first step
+    is_done: bool = False
+
+    arrival: int = field(default=0, init=False)
+    allocation: Allocation | None = field(default=None, init=False)  # while it is running
+    attempt: int = field(default=0, init=False)
+    last_step: int = field(default=0, init=False)  # the number of the last step that it was in
+    position_shift: Shift = field(default=(), init=False)
+    snapshots: set[int] = field(default_factory=set, init=False)  # lengths at which its recurrent state is cached
+    awaits: tuple["Sequence", int] | None = field(default=None, init=False)  # another, for a prefix of this length
+    suspect_until: int = field(default=0, init=False)  # it was in a step that failed: up to here it runs by itself
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self._hashes: list[bytes] = []
+
+    def stop(self) -> None:
+        """Any thread may call this."""
+        self.is_done = True
 
     def hashes(self) -> list[bytes]:
-        """The hash of each prefix of its tokens, by which everything in the prefix cache is found."""
-        sequence, hashes = self.sequence, self._hashes
-        previous = hashes[-1] if hashes else _first_hash(sequence)
-        for token in sequence.tokens[len(hashes) :]:
+        """The hash of each prefix of its tokens, by which everything in the prefix cache is found.
+
+        They all depend on the whole head, since that is read at once.
+        """
+        hashes = self._hashes
+        previous = hashes[-1] if hashes else _hash(self.cache_key, self.tokens[: self.head])
+        for token in self.tokens[len(hashes) :]:
             hashes.append(previous := _hash(previous, [token]))
         return hashes
 
-    def shared_length(self, other: "Entry") -> int:
+    def shared_length(self, other: "Sequence") -> int:
         """How many tokens the two have in common, leaving out this one's last."""
         own, others = self.hashes(), other.hashes()
         return bisect_left(range(min(len(own) - 1, len(others))), True, key=lambda at: own[at] != others[at])
@@ -42,31 +66,23 @@ class Entry:
         return self.allocation.scheduled if self.allocation else 0
 
     @property
-    def pending(self) -> int:
-        """The tokens that its next step may read: up to the next snapshot, and none until that has been taken."""
-        if self.scheduled in self.snapshots and self.computed < self.scheduled:
-            return 0
-        stops = [length for length in self.snapshots if length > self.scheduled]
-        return max(min([len(self.sequence.tokens), *stops]) - self.scheduled, 0)  # drafts go beyond its tokens
-
-    @property
-    def is_scored(self) -> bool:
-        """Whether the logits of more of its prompt's tokens are wanted."""
-        return self.sequence.next_to_score is not None
+    def tokens_to_come(self) -> int:
+        return self.max_new_tokens - (len(self.tokens) - self.prompt_length)
 
     @property
     def at_head(self) -> bool:
-        return bool(self.sequence.head and not self.scheduled)
+        return bool(self.head and not self.scheduled)
 
     @property
     def is_suspect(self) -> bool:
-        return self.computed < self.suspect_until
+        return self.scheduled < self.suspect_until
 
-
-def _first_hash(sequence: Sequence) -> bytes:
-    """What every prefix depends on: the salt, the pictures, and all of a head, since that is read as a whole."""
-    salt = hashlib.sha256(sequence.prompt.cache_salt.encode(errors="surrogatepass")).digest()
-    return _hash(salt + sequence.prompt.image_digest, sequence.tokens[: sequence.head])
+    def readable(self, length: int) -> int:
+        """How many of `length` tokens its next step may read: up to the next snapshot, and none until that is taken."""
+        if self.is_done or (self.scheduled in self.snapshots and self.computed < self.scheduled):
+            return 0
+        stops = (stop for stop in self.snapshots if stop > self.scheduled)
+        return max(min([length, *stops]) - self.scheduled, 0)  # draft tokens go beyond its own
 
 
 def _hash(before: bytes, tokens: list[int]) -> bytes:

@@ -12,6 +12,9 @@ from typing import Any
 
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.processor_call import ProcessorCall
+from spanwise.engine.config import Template
+from spanwise.engine.request import Message
+from spanwise.findings import refusal, summary
 from spanwise.frontend.output.detection import detect
 from spanwise.frontend.repairs.calls import with_text_arguments
 from spanwise.frontend.repairs.efforts import EFFORTS, known_efforts, nearest_effort
@@ -19,9 +22,6 @@ from spanwise.frontend.repairs.preambles import with_preambles
 from spanwise.frontend.repairs.probes import Probes, Repair, last_resort, repaired
 from spanwise.frontend.repairs.schemas import SchemaRepairs, function_with
 from spanwise.frontend.repairs.turns import AS_STRING, with_fewer_system_messages, with_instruction
-from spanwise.engine.request import Message
-from spanwise.frontend.templates import Template
-from spanwise.findings import refusal, summary
 
 _SAMPLE_TOOL = function_with({"type": "string", "description": "A key."})
 _QUESTION = (Message.of("user", "QUESTION"),)

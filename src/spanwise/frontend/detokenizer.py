@@ -1,13 +1,15 @@
 """Turns an answer's tokens, one at a time, into the text that can be shown so far."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from os.path import commonprefix
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from spanwise.engine.events import Logprob, TokenDelta
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"  # what a part of a character decodes to
 _LONGEST_CHARACTER = 8  # tokens: four bytes, and special ones between them
@@ -132,3 +134,39 @@ def spelling_of(tokenizer: Any, token: int) -> tuple[str, bytes]:
     elif twice := tokenizer.decode([token] * 2, skip_special_tokens=True, clean_up_tokenization_spaces=False):
         text = twice[len(text) :]  # at the start of a text, a token loses its space
     return text, text.encode()
+
+
+def logprob_of(tokenizer: Any, token: int, value: float | None, alternatives: tuple[Logprob, ...] = ()) -> Logprob:
+    text, spelling = spelling_of(tokenizer, token)
+    return Logprob(text, value, alternatives, None if spelling == text.encode() else spelling)
+
+
+class Echo:
+    def __init__(
+        self, tokens: list[int], text: str | None, tokenizer: Any, special: Mapping[int, str], is_scored: bool
+    ) -> None:
+        """`text` is the prompt as it was given, if not as ids. It comes back unchanged, however it decodes.
+
+        A character that the ids leave incomplete is left to the answer. `special` are the special tokens.
+        """
+        detokenizer = Detokenizer(tokenizer)
+        self._texts = [detokenizer.add(token) for token in tokens]
+        self._texts[-1] += detokenizer.finish().rstrip(BROKEN)
+        if text is not None:
+            starts = list(_starts(text, self._texts, [special.get(token) for token in tokens]))
+            self._texts = [text[start:stop] for start, stop in zip(starts, [*starts[1:], None], strict=True)]
+        self.logprobs = [logprob_of(tokenizer, tokens[0], None)] if is_scored else []
+
+    def deltas(self) -> list[TokenDelta]:
+        if not self.logprobs:
+            return [TokenDelta("".join(self._texts))]
+        return [TokenDelta(text, logprob) for text, logprob in zip(self._texts, self.logprobs, strict=True)]
+
+
+def _starts(text: str, decoded: list[str], special: list[str | None]) -> Iterator[int]:
+    """Where each token begins in `text`, which may spell a special one, and lack a space that the tokenizer added."""
+    start = 0
+    for piece, spelling in zip(decoded, special, strict=True):
+        yield start
+        candidates = spelling or piece, piece, piece.removeprefix(" ")
+        start += len(next((each for each in candidates if text.startswith(each, start)), piece))

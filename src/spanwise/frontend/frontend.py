@@ -1,42 +1,58 @@
-"""Turns requests into sequences for the engine's loop, or says why not."""
+"""The engine's two ends: it turns requests into sequences, and their outputs into events."""
 
 import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from spanwise.config import SamplingParams
+from spanwise.engine.batch import Output
 from spanwise.engine.events import Accepted, Event, Failed, Tokenized
 from spanwise.engine.failures import failure_of
+from spanwise.engine.request import AnyRequest, PoolingRequest, Request, TokenizerRequest
+from spanwise.engine.sequence import Sequence
+from spanwise.findings import Finding, refusal
+from spanwise.frontend.generation import Generation, Stops, end_tokens
 from spanwise.frontend.grammar.compiler import GrammarCompiler
 from spanwise.frontend.grammar.matcher import Matcher, unhonoured
 from spanwise.frontend.input_processor import InputProcessor
-from spanwise.worker.worker import EngineLoop
 from spanwise.frontend.output.detection import OutputFormat
+from spanwise.frontend.output_processor import OutputProcessor
 from spanwise.frontend.prompt import Prompt
-from spanwise.engine.request import AnyRequest, PoolingRequest, Request, TokenizerRequest
-from spanwise.frontend.output_processor import Sequence
-from spanwise.frontend.stopping import end_tokens
-from spanwise.findings import Finding, refusal
 from spanwise.utils.units import MiB, counted
 
 WAITING_PIXELS = 512 * MiB  # the pictures of further waiting requests are processed again when their turn comes
 
 
-class Intake:
+class Generator(Protocol):
+    """What the front end needs of the worker."""
+
+    served_context: int
+    generation_config: Any
+    has_encoder: bool
+
+    def add(self, generation: Generation) -> Sequence: ...
+
+
+@dataclass(eq=False)
+class _Answer:
+    output: OutputProcessor
+    sequence: Sequence | None = None  # once its grammar has been compiled
+
+
+class Frontend:
     def __init__(
-        self, model: Any, input_processor: InputProcessor, loop: EngineLoop, queued: threading.Event, debug: bool
+        self, input_processor: InputProcessor, worker: Generator, queue: Callable[[Sequence], None], debug: bool
     ) -> None:
-        """`queued` is set whenever the loop gets a sequence."""
-        self._input_processor, self._loop, self._queued, self._debug = input_processor, loop, queued, debug
-        self._generation_config = getattr(model, "generation_config", None)
-        self._has_encoder = model.config.is_encoder_decoder
+        """`queue` hands a sequence to the scheduler."""
+        self._input_processor, self._worker, self._queue, self._debug = input_processor, worker, queue, debug
+        self._answers: dict[int, _Answer] = {}  # by the id of their sequence
         stop = (*input_processor.stop, *input_processor.output_format.calls.stop)
         tokenizer = input_processor.tokenizer
-        self._grammars = GrammarCompiler(tokenizer, end_tokens(tokenizer, self._generation_config, stop))
+        self._grammars = GrammarCompiler(tokenizer, end_tokens(tokenizer, worker.generation_config, stop))
         self._for_large = input_processor
         self._with_pixels: weakref.WeakSet[Prompt] = weakref.WeakSet()
         self._counting_pixels = threading.Lock()
@@ -50,8 +66,8 @@ class Intake:
         """Do now what would pause all answers at the first constrained request."""
         self._grammars.prepare()
 
-    def add(self, request: AnyRequest, emit: Callable[[Event], None]) -> Sequence | None:
-        """Tokenize a request and queue it, or emit why not.
+    def add(self, request: AnyRequest, emit: Callable[[Event], None]) -> Callable[[], None]:
+        """Tokenize a request and queue it, or emit why not. Returns the function that cancels it.
 
         While one thread runs steps, a second may add large requests, and a third the others.
         """
@@ -60,46 +76,63 @@ class Intake:
                 raise refusal("usage", "this model only writes text.")
             if isinstance(request, TokenizerRequest):
                 emit(self._tokenized(request.prompt))
-                return None
-            return self._add(request, emit)
+            elif isinstance(prompt := self._prompt_of(request), Failed):
+                emit(prompt)
+            else:
+                return partial(self._end, self._add(request, prompt, emit))
         except Exception as error:
             emit(failure_of(error, self._debug))
-            return None
+        return lambda: None
 
-    def _add(self, request: Request, emit: Callable[[Event], None]) -> Sequence | None:
-        if isinstance(prompt := self._prompt_of(request), Failed):
-            emit(prompt)
-            return None
-        inputs, served_context = self._input_processor, self._loop.served_context
-        sequence = Sequence(request, prompt, inputs, self._generation_config, served_context, emit)
-        if sequence.next_to_score and self._has_encoder:
+    def take(self, output: Output) -> None:
+        if answer := self._answers.get(output.id):
+            try:
+                answer.output.take(output)
+            except Exception as error:
+                answer.output.fail(failure_of(error, self._debug))
+            if answer.output.is_done:
+                self._end(answer)
+
+    def _add(self, request: Request, prompt: Prompt, emit: Callable[[Event], None]) -> _Answer:
+        inputs, worker = self._input_processor, self._worker
+        stops = Stops(request, inputs, worker.generation_config)
+        generation = Generation.of(request, prompt, inputs, stops.tokens, worker.served_context)
+        if generation.scores_prompt and worker.has_encoder:
             raise refusal("usage", "this model's encoder reads the prompt, so that has no log probabilities to echo.")
+        answer = _Answer(OutputProcessor(request, prompt, inputs, stops, emit, worker.has_encoder))
+
+        def submit(compiled: Future[Matcher] | None = None) -> None:
+            try:
+                answer.sequence = sequence = worker.add(replace(generation, grammar=_grammar_of(compiled)))
+            except Exception as error:
+                answer.output.fail(failure_of(error, self._debug))
+                return
+            emit(Accepted(prompt.length))
+            for note in (*request.notes, *_notes_on(prompt, worker.served_context)):
+                emit(note)
+            self._answers[sequence.id], sequence.on_start = answer, answer.output.start
+            if answer.output.is_done:  # it was cancelled meanwhile
+                self._end(answer)
+            self._queue(sequence)
+
         if request.output.is_constrained:
             spelling = inputs.output_format if request.is_chat else OutputFormat()
-            compiled = self._grammars.submit(request.output, spelling, prompt.reasoning)
-            compiled.add_done_callback(partial(self._queue_with_grammar, sequence, request))
+            self._grammars.submit(request.output, spelling, prompt.reasoning).add_done_callback(submit)
         else:
-            self._queue(sequence, request)
-        return sequence
+            submit()
+        return answer
 
-    def _queue_with_grammar(self, sequence: Sequence, request: Request, compiled: Future[Matcher]) -> None:
-        if error := compiled.exception():  # a panic in llguidance is no `Exception`
-            sequence.fail(failure_of(error if isinstance(error, Exception) else unhonoured(str(error)), self._debug))
-        else:
-            sequence.sampling.grammar = compiled.result()
-            self._queue(sequence, request)
-
-    def _queue(self, sequence: Sequence, request: Request) -> None:
-        sequence.emit(Accepted(sequence.prompt.length))
-        for note in (*request.notes, *_notes_on(sequence.prompt, self._loop.served_context)):
-            sequence.emit(note)
-        self._loop.add(sequence)
-        self._queued.set()
+    def _end(self, answer: _Answer) -> None:
+        """Any thread may call this."""
+        answer.output.is_done = True
+        if answer.sequence:
+            answer.sequence.stop()
+            self._answers.pop(answer.sequence.id, None)
 
     def _tokenized(self, request: Request) -> Tokenized:
-        served_context = self._loop.served_context if request.drops_old_turns else None
+        served_context = self._worker.served_context if request.drops_old_turns else None
         inputs = self._processor_for(request)
-        tokens = inputs.process(request, served_context).inputs["input_ids"][0].tolist()
+        tokens = inputs.process(request, served_context).tokens
         decode = partial(inputs.tokenizer.decode, clean_up_tokenization_spaces=False)
         return Tokenized(tokens, decode(tokens) if isinstance(request.prompt, list) else "")
 
@@ -116,7 +149,7 @@ class Intake:
         if last and last[0] == key and last[0].extras_as_written == key.extras_as_written:
             return last[1]
         try:
-            prompt: Prompt | Failed = self._processor_for(request).process(request, self._loop.served_context)
+            prompt: Prompt | Failed = self._processor_for(request).process(request, self._worker.served_context)
         except Exception as error:
             prompt = failure_of(error, self._debug)
         if isinstance(prompt, Prompt) and prompt.image_digest:
@@ -126,6 +159,14 @@ class Intake:
                     prompt.unload_pictures()
         self._last_inputs[request.is_large] = key, prompt
         return prompt
+
+
+def _grammar_of(compiled: Future[Matcher] | None) -> Matcher | None:
+    if compiled is None:
+        return None
+    if (error := compiled.exception()) and not isinstance(error, Exception):  # a panic in llguidance
+        raise unhonoured(str(error))
+    return compiled.result()
 
 
 def _notes_on(prompt: Prompt, served_context: int) -> list[Finding]:

@@ -18,15 +18,16 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.families.family import Family, Turn
 from spanwise.compat.processor_call import ProcessorCall
+from spanwise.engine.config import Template
+from spanwise.engine.request import Ending, Message, Request
+from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, summary
 from spanwise.frontend.chat_renderer import ChatRenderer, Rendered
 from spanwise.frontend.images import decode_image, padded
 from spanwise.frontend.literal_text import LiteralText, whole_characters
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.output.formats import ReasoningFormat
 from spanwise.frontend.prompt import Prompt, ReasoningState
-from spanwise.engine.request import Ending, Message, Request
-from spanwise.frontend.templates import BUILT_IN, Template
-from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, summary
+from spanwise.frontend.templates import BUILT_IN
 
 _ALWAYS_ALLOWED = ("tools", "thinking", "enable_thinking", "reasoning_effort")  # clients send these to every model
 _ENDINGS = {"open": {"add_generation_prompt": True}, "continue": {"continue_final_message": True}, "closed": {}}

@@ -35,6 +35,11 @@ class Prompt:
         return self.inputs["input_ids"].shape[-1]
 
     @property
+    def tokens(self) -> list[int]:
+        """A new list."""
+        return self.inputs["input_ids"][0].tolist()
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in leaves(self.inputs))
 

@@ -1,19 +1,11 @@
 """Chat templates for checkpoints that ship none."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 
+from spanwise.engine.config import Template
 from spanwise.findings import refusal, unknown
 from spanwise.utils.textfiles import read_text
-
-
-@dataclass(frozen=True)
-class Template:
-    jinja: str
-    stop: tuple[str, ...] = ()
-    # The built-in ones leave the tokens that open and close a prompt to the tokenizer, as their models were trained.
-    add_special_tokens: bool = False
 
 
 def _built_in(default_system: str, body: str, *stop: str) -> Template:

@@ -43,7 +43,8 @@ experts_for_adapters = SharedPatch("adapter_targets:unpacking_experts")
 # SDPA doesn't choose cuDNN's kernel, unless the program has asked for that. Held by each call of a model on a GPU.
 no_cudnn_attention = SharedPatch("attention:without_cudnn")
 
-# transformers' attention functions are offered keys that are still in their pages. Held by each engine that uses that.
+# transformers' attention functions are offered keys that are still in their pages, and masks that aren't made yet.
+# Held by each engine that batches, until it is collected.
 attention_on_pages = SharedPatch("attention:reading_pages")
 
 # The progress of `from_pretrained` goes to a callback. Held by the engine's worker, until the model is loaded.

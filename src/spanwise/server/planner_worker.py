@@ -9,8 +9,8 @@ from typing import Any
 from spanwise.checkpoint.tasks import with_task
 from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
-from spanwise.frontend.input_processor import InputProcessor
 from spanwise.findings import Finding, SpanwiseError, by_severity, findings_of
+from spanwise.frontend.input_processor import InputProcessor
 from spanwise.hardware.gpus import Gpu, describe_gpus
 from spanwise.patches import quiet_libraries
 from spanwise.planning.gpu_selection import reserve

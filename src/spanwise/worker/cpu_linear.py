@@ -13,10 +13,10 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from spanwise.worker.cache.views import current_view
 from spanwise.findings import Finding
 from spanwise.kernels import proof
 from spanwise.utils.memo import Memo
+from spanwise.worker.cache.views import current_view
 
 _Product = Callable[[Tensor], Tensor]
 _HALF_COPY, _ONEDNN = "FBGEMM's product", "oneDNN's product"

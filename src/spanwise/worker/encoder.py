@@ -11,19 +11,20 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 
-from spanwise.worker.cache.spec import Unbatchable
-from spanwise.worker.cache.views import current_view, view_of
+from spanwise.engine.batch import Shift
 from spanwise.frontend.prompt import Prompt
-from spanwise.worker.convention import Shift, shift_of
-from spanwise.worker.model_runner import ModelRunner
-from spanwise.worker.backends.generate import model_inputs
-from spanwise.engine.batch import AttentionMetadata
-from spanwise.engine.scheduler import Batch
 from spanwise.runtime.agreement import logits_error
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import ORDINARY_TOKEN, force_next, is_per_token
 from spanwise.utils.scoped import scoped_value
+from spanwise.worker.backends.generate import model_inputs
+from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.cache.views import current_view, view_of
+from spanwise.worker.convention import shift_of
+from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.request_state import RequestState
 
 _PLACEHOLDER_NAMES = ("image_token_id", "image_token_index", "img_context_token_id")
 _AFTER_PICTURE = 2  # tokens: one that closes it, and one of text
@@ -41,7 +42,7 @@ class _Seen:
     next_logits: Tensor | None = None
 
 
-class PictureRunner:
+class Encoder:
     def __init__(self, runner: ModelRunner, tolerance: float) -> None:
         self._runner, self._tolerance = runner, tolerance
         self._proven = False
@@ -58,24 +59,24 @@ class PictureRunner:
             return prompt.length
         return min(int(in_picture.nonzero().max()) + 1 + _AFTER_PICTURE, prompt.length)
 
-    def read_head(self, batch: Batch, nans: NanReport) -> Tensor:
+    def read_head(self, head: AttentionMetadata, state: RequestState, nans: NanReport) -> Tensor:
         """The last logits. The first head also shows whether a step gives what `generate()` does after a picture."""
         if _has_own_processors(self._runner.language_model):
             raise Unbatchable("its generate() adds logits processors of its own")
-        [sequence], [row], length = [row.sequence for row in batch.rows], batch.metadata.rows, batch.metadata.count
-        inputs = model_inputs(self._runner.model, sequence)
+        [row], length = head.rows, head.count
+        inputs = model_inputs(self._runner.model, state.prompt)
         inputs = {name: value[..., :length] if is_per_token(name) else value for name, value in inputs.items()}
         next_step = AttentionMetadata((replace(row, start=length, state_from=row.state_to or 0, state_to=None),), 1)
         with nans.in_place_of_errors():
-            seen = self._generate(inputs, batch.metadata, next_step)
+            seen = self._generate(inputs, head, next_step)
         assert seen.logits is not None
         if seen.next_logits is not None and seen.next_logits.amax().isfinite():
             ours = self._runner.forward([[ORDINARY_TOKEN]], next_step, [seen.shift])
             if not logits_error(ours, seen.next_logits) <= self._tolerance:
                 raise Unbatchable("its pictures act on later tokens by other ways than its cache")
             self._proven = True
-        sequence.position_shift = seen.shift
-        sequence.prompt.unload_pictures()
+        state.output.position_shift = seen.shift
+        state.prompt.unload_pictures()
         return seen.logits
 
     def _generate(self, inputs: dict[str, Any], head: AttentionMetadata, next_step: AttentionMetadata) -> _Seen:

@@ -7,24 +7,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import astuple
 
 import torch
-import transformers
 
-from spanwise.worker.budget import Budget
-from spanwise.worker.cache import paged_attention
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.graphs import pool, sampling
-from spanwise.worker.graphs.pool import GraphPool
-from spanwise.worker.graphs.sampling import SamplingGraphs
-from spanwise.worker.graphs.steps import Shape, shapes_for
-from spanwise.worker.convention import Shift
-from spanwise.worker.rank_group import rpc
-from spanwise.worker.trial import TRIAL_LENGTH, Trial
-from spanwise.engine.batch import AttentionMetadata
+from spanwise.engine.batch import Shift
 from spanwise.findings import Finding
 from spanwise.kernels import proof
 from spanwise.kernels.paged.op import runs_on
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.utils.units import counted
+from spanwise.worker.backends.padded import Rectangle
+from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
+from spanwise.worker.budget import Budget
+from spanwise.worker.cache import paged_attention
+from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.graphs import pool, sampling
+from spanwise.worker.graphs.pool import GraphPool
+from spanwise.worker.graphs.sampling import SamplingGraphs
+from spanwise.worker.graphs.steps import Shape, shapes_for
+from spanwise.worker.rank_group import rpc
+from spanwise.worker.trial import TRIAL_LENGTH, Trial
 
 _WRONG = "gave other logits than generate()"
 
@@ -34,14 +35,14 @@ class FastDecoding:
         self._trial, self._runner = trial, trial.runner
         self._may_capture = is_allowed and trial.runner.device.type == "cuda"
         self._notes = list(trial.runner.cpu_products.notes)
-        if is_allowed and not self._may_capture and any(gpu.index >= 0 for gpu in trial.runner.executor.plan.gpus):
+        if is_allowed and not self._may_capture and any(gpu.index >= 0 for gpu in trial.runner.ranks.plan.gpus):
             self._notes.append(proof.turned_off(pool.NAME, "these GPUs", "needs the embeddings on one of them"))
         self.gathers = True  # a decode step copies keys out of their pages
         self.sampling: SamplingGraphs | None = None
         self._postponed: set[Shape] = set()
         if self._may_capture:
             trial.prepare_proofs()
-        if is_allowed and hasattr(getattr(transformers, "AttentionInterface", None), "get_interface"):
+        if is_allowed and HAS_ATTENTION_INTERFACE:
             self._try_paged_attention()
 
     @property
@@ -54,8 +55,8 @@ class FastDecoding:
 
     def take_notes(self, from_all_ranks: bool = False) -> list[Finding]:
         """What has been turned off since the last call."""
-        executor, kv_cache = self._runner.executor, self._runner.kv_cache
-        by_rank = executor.collective_rpc(_take_notes, kv_cache) if from_all_ranks else [_take_notes(None, kv_cache)]
+        ranks, kv_cache = self._runner.ranks, self._runner.kv_cache
+        by_rank = ranks.collective_rpc(_take_notes, kv_cache) if from_all_ranks else [_take_notes(None, kv_cache)]
         notes, self._notes = self._notes, []
         return [*(note for rank in by_rank for note in rank), *notes]
 
@@ -64,14 +65,14 @@ class FastDecoding:
         runner = self._runner
         if not self._may_capture or context <= TRIAL_LENGTH + 1:
             return
-        runner.executor.collective_rpc(_open_pool, runner.kv_cache, budget.graph_room)
+        runner.ranks.collective_rpc(_open_pool, runner.kv_cache, budget.graph_room)
         graphs = runner.kv_cache.graphs
         if not graphs:  # they are blamed for a crash
             return
         if attention := runner.kv_cache.paged_attention:  # it may have failed a proof since the start
             self.gathers |= attention.devices != _gpus_of(runner.kv_cache)
-        pads_freely = runner.executor.depth == 1 and not self.gathers  # a pipeline sends the mask from rank to rank
-        shapes = shapes_for(budget.rows, counts, context, pads_freely)
+        pads_freely = not self.gathers and (runner.is_ragged or runner.ranks.depth == 1)  # a mask goes to every stage
+        shapes = shapes_for(budget.rows, counts, context, pads_freely, has_masks=not runner.is_ragged)
         have_passed = self._trial.memo.under("graphs", [*map(astuple, shapes)], self.gathers)
         self._postponed = set()
         if have_passed.recall():
@@ -100,6 +101,9 @@ class FastDecoding:
                 self._capture_all(graphs, [shape])
         return None
 
+    def shape_for_rows(self, rectangle: Rectangle) -> Shape | None:
+        return self.shape_for(rectangle.metadata, (row.position_shift for row in rectangle.rows))
+
     def stop_replaying(self, failure: str) -> None:
         if self._may_capture and (graphs := self._runner.kv_cache.graphs):
             graphs.turn_off(failure)
@@ -114,7 +118,7 @@ class FastDecoding:
         with proof.proving(pool.NAME, graphs.devices):
             try:
                 if not all(map(self._capture, shapes)):
-                    graphs.turn_off(_WRONG + ", here or in a later stage" * (self._runner.executor.depth > 1))
+                    graphs.turn_off(_WRONG + ", here or in a later stage" * (self._runner.ranks.depth > 1))
             except Exception as error:
                 graphs.give_up(error)
         if graphs.has_failed:
@@ -127,7 +131,7 @@ class FastDecoding:
 
     def _try_paged_attention(self) -> None:
         runner, kv_cache = self._runner, self._runner.kv_cache
-        if not any(runner.executor.collective_rpc(_set_paged_attention, kv_cache, True)):
+        if not any(runner.ranks.collective_rpc(_set_paged_attention, kv_cache, True)):
             self.gathers = bool(kv_cache.pages)
             return
         with proof.proving(paged_attention.NAME, kv_cache.paged_attention.devices if kv_cache.paged_attention else ()):
@@ -141,12 +145,12 @@ class FastDecoding:
         if failure:
             self._notes += [*self.take_notes(True), proof.turned_off(paged_attention.NAME, runner.device, failure)]
             self.gathers = True
-            runner.executor.collective_rpc(_set_paged_attention, kv_cache, False)
+            runner.ranks.collective_rpc(_set_paged_attention, kv_cache, False)
 
     def _note_eager_blocks(self) -> None:
         eager = next(iter(self._runner.graphs.values()))[0].program.eager
         names = [name for name, module in self._runner.model.named_modules() if module in eager]
-        if names and not self._runner.executor.plan.cpu_weights:
+        if names and not self._runner.ranks.plan.cpu_weights:
             which = names[0] + f" and {counted(len(names) - 1, 'other module')}" * (len(names) > 1)
             message = f"the code of {which} waits for the GPU, so it runs eagerly between the graphs."
             self._notes.append(Finding("fast-path", message, severity="note"))

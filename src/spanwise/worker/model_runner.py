@@ -1,42 +1,53 @@
 """Runs a model's own forward pass on a batch, with a view of the KV cache in place of the cache that it would make."""
 
 import itertools
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from spanwise.worker.cache.access import places_of
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.views import CacheView, current_view, hook_blocks, view_of
-from spanwise.worker.graphs.steps import Shape, StepProgram, record_step
-from spanwise.worker.convention import CallConvention, Shift
-from spanwise.worker.cpu_linear import CpuProducts
-from spanwise.worker.rank_group import Executor, rpc
-from spanwise.engine.batch import AttentionMetadata, CacheSize
-from spanwise.engine.scheduler import Batch
+from spanwise.engine.batch import CacheSize, Shift
+from spanwise.kernels.paged.entries import mask_maker
+from spanwise.patches import attention_on_pages
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import language_model_of
 from spanwise.utils.memo import Memo
 from spanwise.utils.scoped import scoped_value
+from spanwise.worker.backends.padded import Rectangle
+from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE, CausalMask, RaggedView, hook_recurrent_layers
+from spanwise.worker.cache.access import AttentionMetadata, CacheAccess, places_of
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.spec import DynamicCacheSpec
+from spanwise.worker.cache.views import CacheView, DynamicCacheView, StepView, current_view, hook_blocks, view_of
+from spanwise.worker.convention import CallConvention
+from spanwise.worker.cpu_linear import CpuProducts
+from spanwise.worker.graphs.steps import Shape, StepProgram, record_step
+from spanwise.worker.rank_group import RankGroup, rpc
 
 
 class ModelRunner:
-    def __init__(self, model: Any, convention: CallConvention, kv_cache: KVCache, executor: Executor) -> None:
-        self.model, self.convention, self.kv_cache, self.executor = model, convention, kv_cache, executor
+    def __init__(self, model: Any, convention: CallConvention, kv_cache: KVCache, ranks: RankGroup) -> None:
+        self.model, self.convention, self.kv_cache, self.ranks = model, convention, kv_cache, ranks
         self.language_model = language_model_of(model)
         self.device = self.language_model.device
+        self.is_ragged = False  # the model has passed the ragged backend's trial, or is in it
         # Each has a program for each step that may be in flight.
         self.graphs: dict[Shape, list[StepProgram]] = {}
-        self._lanes = itertools.cycle(range(executor.depth))
-        self.cpu_products = prepare_blocks(model, executor.memo)
+        self._lanes = itertools.cycle(range(ranks.depth))
+        self.cpu_products = prepare_blocks(model, ranks.memo)
         if (head := self.language_model.get_output_embeddings()) is not None:
-            head.register_forward_pre_hook(_only_last_token)
+            head.register_forward_pre_hook(_only_wanted_tokens)
 
-    def start(self, batch: Batch, nans: NanReport, shape: Shape | None) -> Callable[[], Tensor]:
-        """Start a step. Returns the function that finishes it and gives the logits, finite or not."""
-        tokens, shifts = [row.tokens for row in batch.rows], [row.sequence.position_shift for row in batch.rows]
-        return self.executor.start(lambda: self.forward(tokens, batch.metadata, shifts, nans, shape))
+    def start(
+        self, rectangles: Sequence[Rectangle], nans: NanReport, shape: Shape | None
+    ) -> Callable[[], list[Tensor]]:
+        """Start a forward pass. Returns the function that waits for each rectangle's logits, finite or not."""
+        if len(rectangles) > 1:
+            return self.ranks.start(lambda: self.forward_ragged(rectangles, nans))
+        rows, metadata = rectangles[0].rows, rectangles[0].metadata
+        tokens, shifts = [row.tokens for row in rows], [row.position_shift for row in rows]
+        return self.ranks.start(lambda: [self.forward(tokens, metadata, shifts, nans, shape)])
 
     def shape_for(
         self, metadata: AttentionMetadata, shifts: Iterable[Shift] = (), further: Iterable[Shape] = ()
@@ -56,13 +67,28 @@ class ModelRunner:
         nans: NanReport | None = None,
         shape: Shape | None = None,
     ) -> Tensor:
-        """Each row's last logits, or all of them if the step keeps them. With `shape`, from that graph."""
+        """One rectangle's logits: each row's last, or all of them if it keeps them. With `shape`, from that graph."""
         inputs = self.convention.inputs(tokens, shifts or [()] * len(tokens), metadata)
         with (nans or NanReport()).in_place_of_errors():
             if shape is None:
                 return self._run(view_of(self.kv_cache, metadata), inputs)
             padded, rows = shape.padded(metadata)
             return self.graphs[shape][next(self._lanes)](inputs[rows], places_of(padded))[: len(tokens)]
+
+    def forward_ragged(self, rectangles: Sequence[Rectangle], nans: NanReport | None = None) -> list[Tensor]:
+        """Those of several rectangles, from one pass."""
+        spec, metadata = self.kv_cache.spec, [rectangle.metadata for rectangle in rectangles]
+        assert isinstance(spec, DynamicCacheSpec)
+        view = RaggedView([DynamicCacheView(CacheAccess(self.kv_cache, each), spec) for each in metadata])
+        rows = [row for rectangle in rectangles for row in rectangle.rows]
+        with (nans or NanReport()).in_place_of_errors():
+            logits = self._logits(view, self.convention.ragged_arguments(rows, view, self.device))
+        sizes = [*map(len, view.logit_positions())]
+        wanted = logits if logits.shape[1] == sum(sizes) else view.for_logits(logits)  # some code doesn't call its head
+        return [
+            part.unflatten(0, (len(each.rows), -1)) if each.keeps_all_logits else part
+            for part, each in zip(wanted[0].split(sizes), metadata, strict=True)
+        ]
 
     def capture(self, shape: Shape, tokens: list[list[int]], metadata: AttentionMetadata) -> None:
         """Add a graph, if there is room for it. The given step is run several times."""
@@ -73,7 +99,7 @@ class ModelRunner:
         def prepare(inputs: Tensor, places: Tensor) -> tuple[CacheView, Callable[[], Tensor]]:
             return (view := view_of(self.kv_cache, padded, places)), lambda: self._run(view, inputs)
 
-        for lane in range(self.executor.depth):
+        for lane in range(self.ranks.depth):
             with NanReport().in_place_of_errors():
                 size = shape.rows * shape.count
                 program = record_step(self.kv_cache.graphs, lane, self.language_model, example, prepare, size)
@@ -84,29 +110,38 @@ class ModelRunner:
 
     def resize_cache(self, size: CacheSize) -> None:
         self.graphs = {}
-        self.executor.collective_rpc(_resize, self.kv_cache, size)
+        self.ranks.collective_rpc(_resize, self.kv_cache, size)
 
     def _run(self, view: CacheView, inputs: Tensor) -> Tensor:
         metadata = view.access.metadata
-        arguments = self.convention.arguments(inputs.to(self.device, non_blocking=True), metadata, view.as_argument())
-        with scoped_value(current_view, view):
+        inputs = inputs.to(self.device, non_blocking=True)
+        logits = self._logits(view, self.convention.arguments(inputs, metadata, view.as_argument(), self.is_ragged))
+        return logits if metadata.keeps_all_logits else logits[:, -1]
+
+    def _logits(self, view: StepView, arguments: dict[str, Any]) -> Tensor:
+        maker = CausalMask.in_place_of if self.is_ragged else None
+        with scoped_value(current_view, view), scoped_value(mask_maker, maker):
             logits = self.language_model(**arguments).logits
         view.end_step()
-        return logits if metadata.keeps_all_logits else logits[:, -1]
+        return logits
 
 
 def prepare_blocks(model: Any, memo: Memo) -> CpuProducts:
     """What each process does to its part of a model before it runs steps."""
     hook_blocks(model)
+    if HAS_ATTENTION_INTERFACE:
+        hook_recurrent_layers(model)
+        weakref.finalize(model, attention_on_pages.hold())
     return CpuProducts(() if model.forward.config.enforce_eager else model.modules(), memo)
 
 
-def _only_last_token(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def _only_wanted_tokens(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """In a step, the logits of the other tokens would only take memory."""
-    view = current_view.get()
-    if view is None or view.access.metadata.keeps_all_logits or args[0].dim() != 3:
+    if (view := current_view.get()) is None or args[0].dim() != 3:
         return args
-    return args[0][:, -1:], *args[1:]
+    if isinstance(view, RaggedView):
+        return view.for_logits(args[0]), *args[1:]
+    return args if view.access.metadata.keeps_all_logits else (args[0][:, -1:], *args[1:])
 
 
 @rpc

@@ -1,4 +1,4 @@
-"""Runs the forward passes of a batch. In one process a pass is only deferred; a pipeline overlaps several."""
+"""The processes that run a model's forward passes: this one alone, or the stages of a pipeline."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ def rpc(function: Function) -> Function:
     return function
 
 
-class Executor:
+class RankGroup:
     depth = 1  # how many steps may have been started and not finished
 
     def __init__(self, plan: Plan, memo: Memo | None = None) -> None:
@@ -30,7 +30,7 @@ class Executor:
         self.memo = memo or Memo()  # of what earlier processes have measured of the model, as it is placed
 
     @classmethod
-    def for_loaded(cls, loader: Loader, model: Any) -> "Executor":
+    def for_loaded(cls, loader: Loader, model: Any) -> "RankGroup":
         plan = loader.plan
         choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context
         kernels = sorted(kernels_in_use(model)), sorted(proof.supervisor.barred)

@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from copy import copy
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,11 @@ import torch
 from torch import Tensor
 
 from spanwise.config import SamplingParams
-from spanwise.worker.drawing import GREEDY_BELOW, Draw, Filters, draw, rows_at_once
+from spanwise.engine.batch import Sample
+from spanwise.frontend.generation import ThinkingBudget
 from spanwise.frontend.grammar.matcher import Matcher
+from spanwise.worker.drawing import GREEDY_BELOW, Draw, Filters, draw, rows_at_once
 from spanwise.worker.processors import Processors
-from spanwise.frontend.thinking_budget import ThinkingBudget
 
 _MIN_LOGPROB = -9999.0  # JSON has no -inf
 
@@ -149,27 +149,23 @@ class SamplingState:
         return self._generator
 
 
-@dataclass(frozen=True)
-class Sample:
-    """A token. If they were asked for, the log probabilities are the model's own, before penalties and temperature."""
-
-    token: int
-    logprob: float | None = None
-    alternatives: tuple[tuple[int, float], ...] = ()
+def sample(logits: Tensor, states: Sequence[SamplingState]) -> list[Sample | None]:
+    """A token for each row of `logits`. None for a row whose highest logit is infinite or NaN."""
+    return start_sampling(logits, states)()
 
 
-def sample(logits: Tensor, states: Sequence[SamplingState], draw: Draw = draw) -> list[Sample | None]:
-    """A token for each row of `logits`, in one download. None for a row whose highest logit is infinite or NaN."""
+def start_sampling(
+    logits: Tensor, states: Sequence[SamplingState], draw: Draw = draw
+) -> Callable[[], list[Sample | None]]:
+    """Launch that, and return the function that waits for the tokens, in one download."""
     wanted = [state.params.logprobs for state in states if state.params.logprobs is not None]
     width = min(max(wanted), logits.shape[1]) if wanted else None
     rows = rows_at_once(logits.shape[1])
     parts = [
         _sample_slice(logits[at : at + rows], states[at : at + rows], width, draw) for at in range(0, len(states), rows)
     ]
-    return [
-        _unpack(row, state)
-        for row, state in zip((torch.cat(parts) if parts[1:] else parts[0]).tolist(), states, strict=True)
-    ]
+    report = torch.cat(parts) if parts[1:] else parts[0]
+    return lambda: [_unpack(row, state) for row, state in zip(report.tolist(), states, strict=True)]
 
 
 def score(logits: Tensor, tokens: list[int], state: SamplingState) -> list[Sample | None]:

@@ -9,16 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.spec import Unbatchable, spec_of
-from spanwise.worker.graphs.steps import Shape
-from spanwise.worker.convention import CallConvention
-from spanwise.worker.rank_group import Executor
-from spanwise.worker.long_context import length_limit
-from spanwise.worker.model_runner import ModelRunner
-from spanwise.engine.batch import AttentionMetadata, CacheSize, RowMetadata, pages_for
+from spanwise.engine.batch import CacheSize, Row, Slots, pages_for
+from spanwise.engine.failures import is_fatal
 from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
 from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
+from spanwise.worker.backends.padded import Rectangle
+from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
+from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.spec import Unbatchable, spec_of
+from spanwise.worker.convention import CallConvention
+from spanwise.worker.graphs.steps import Shape
+from spanwise.worker.long_context import length_limit
+from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.rank_group import RankGroup
 
 _LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
 TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
@@ -38,7 +42,7 @@ class Trial:
     What the plain path has passed is remembered. The checks of the fast paths, `decodes_in`, never are.
     """
 
-    def __init__(self, model: Any, example: dict[str, Any], executor: Executor) -> None:
+    def __init__(self, model: Any, example: dict[str, Any], ranks: RankGroup) -> None:
         inner, tokens = language_model_of(model), trial_tokens(TRIAL_LENGTH)
         cached = record(model, example, tokens, 2)
         if len(cached.logits) != 2:
@@ -48,11 +52,11 @@ class Trial:
         last_logits = cached.logits[-1]
         self.vocabulary = len(last_logits)
         del cached  # whose cache there may be no room to keep
-        memo = executor.memo.under(_last_entries(example))
+        memo = ranks.memo.under(_last_entries(example))
         self.tolerance, self.is_causal = memo.under("rounding").get(lambda: _rounding(model, example, last_logits))
         self._reference = cache(partial(_reference, model, example))
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
-        self.runner = ModelRunner(model, convention, KVCache(spec, size), executor)
+        self.runner = ModelRunner(model, convention, KVCache(spec, size), ranks)
         self.memo = memo.under(sorted(self.runner.cpu_products.in_use))
         verdict = self.memo.under("batches")
         if verdict.recall():
@@ -75,6 +79,36 @@ class Trial:
             return self.memo.under("chunks").get(lambda: self._passes(check))
         except (RuntimeError, ValueError, AssertionError, Unbatchable):  # code that expects one token after a prompt
             return False
+
+    def try_ragged(self) -> None:
+        """Turn the ragged backend on, if prefill and decode give the right logits in one pass, and apart."""
+
+        def mixed(reference: _Reference, *pieces: tuple[int, int, int]) -> Tensor:
+            """Each piece is a sequence's number, its start, and its count."""
+            rows = (self._rows(reference, [(index, start)], count) for index, start, count in pieces)
+            rectangles = [Rectangle((Row(0, metadata.rows[0], tokens),)) for [tokens], metadata in rows]
+            return torch.cat(self.runner.forward_ragged(rectangles)).cpu()
+
+        def check(reference: _Reference) -> bool:
+            short = mixed(reference, (0, 0, _EARLY), (1, 0, _SHORT))[1]
+            long, decoded = mixed(reference, (0, _EARLY, _LONG - _EARLY), (1, _SHORT, 1))
+            if not self._agree(torch.stack([long, short, decoded]), reference.logits[[0, 1, 1], [0, 0, 1]]):
+                return False
+            if not self._agree(mixed(reference, (1, _SHORT + 1, 1), (0, _LONG, 1)), reference.logits[[1, 0], [2, 1]]):
+                return False
+            return self._reads_prompts(reference) and self._decodes(reference)
+
+        def passes() -> bool:
+            try:
+                return self._passes(check)
+            except Exception as error:  # code that uses its mask or its keys itself fails in any way
+                if is_fatal(error) or isinstance(error, torch.cuda.OutOfMemoryError):
+                    raise
+                return False
+
+        self.runner.is_ragged = HAS_ATTENTION_INTERFACE
+        self.runner.is_ragged = HAS_ATTENTION_INTERFACE and self.memo.under("ragged").get(passes)
+        self.memo = self.memo.under(self.runner.is_ragged)
 
     def longest_batched(self, context: int) -> int:
         """The longest sequence that may be in a batch. A few models treat all the rows of a wider one otherwise."""
@@ -171,7 +205,7 @@ class Trial:
         for index, start in starts:
             table = list(range(index * _PAGES, (index + 1) * _PAGES))
             tokens.append(reference.sequences[index][start : start + count])
-            rows.append(RowMetadata(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
+            rows.append(Slots(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
         return tokens, AttentionMetadata(tuple(rows), count, padding, verifies)
 
 

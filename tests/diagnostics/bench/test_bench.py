@@ -99,14 +99,14 @@ def test_quantized_logits_go_beside_the_plain_path_s_and_stock_needs_no_bitsandb
 
 
 def test_an_engine_that_a_fast_path_kills_runs_again_without(config_alone, monkeypatch):
-    load = engine_side.EngineCore.load
+    load = engine_side.LLMEngine.load
 
     def load_or_die(self):
         if not self._config.options.enforce_eager:
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         return load(self)
 
-    monkeypatch.setattr(engine_side.EngineCore, "load", load_or_die)
+    monkeypatch.setattr(engine_side.LLMEngine, "load", load_or_die)
     report = bench(config_alone, replace(SHORT, timed=False))
     assert (report.findings[0].cause, report.findings[0].severity) == ("fast-path", "error")
     assert "illegal memory access" in report.findings[0].message
@@ -114,14 +114,14 @@ def test_an_engine_that_a_fast_path_kills_runs_again_without(config_alone, monke
 
 
 def test_fast_paths_are_listed_with_their_cards_and_stock_s_failure_is_a_result(config_alone, monkeypatch):
-    def load(self, load=engine_side.EngineCore.load) -> ModelInfo:
+    def load(self, load=engine_side.LLMEngine.load) -> ModelInfo:
         self._notify(Finding("fast-path", "on cuda:1, a kernel gave wrong numbers.", severity="note"))
         return replace(load(self), fast_paths=frozenset({("a kernel", "cuda:0")}))
 
     def run_out(*args):
         raise SpanwiseError(Finding("out-of-memory", "it is full."))
 
-    monkeypatch.setattr(engine_side.EngineCore, "load", load)
+    monkeypatch.setattr(engine_side.LLMEngine, "load", load)
     monkeypatch.setattr(stock_side, "_load", run_out)
     with spanwise.simulate("A40,T4"):
         report = bench(config_alone, replace(SHORT, timed=False), gpus=[0])

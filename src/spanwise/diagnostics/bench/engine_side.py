@@ -22,23 +22,23 @@ from spanwise.diagnostics.bench.report import Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import EngineCore
-from spanwise.frontend.detokenizer import spelling_of
 from spanwise.engine.events import Event, Failed, ModelInfo, TokenDelta
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import Request
-from spanwise.frontend.output_processor import Sequence
 from spanwise.findings import SpanwiseError
+from spanwise.frontend.detokenizer import spelling_of
+from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
 from spanwise.quantization.selection import quantization_of
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
+from spanwise.worker.request_state import RequestState
 
 _COMPARED_TOKENS = 9  # of each answer
 _ALTERNATIVES = 20
 
 
-class _Engine(EngineCore):
+class _Engine(LLMEngine):
     """An engine whose answers are always as long as was asked."""
 
     def load(self) -> ModelInfo:
@@ -50,20 +50,21 @@ class _Engine(EngineCore):
     def _settle_generation_config(self, model: Any) -> None:
         vars(model.generation_config).update(plain_decoding(model), eos_token_id=None)
 
-    def answer(self, prompts: list[str], new_tokens: int, logprobs: int | None) -> list[tuple[Sequence, list[Event]]]:
-        """Answer these prompts at once, greedily. Returns each one's sequence and events."""
+    def answer(
+        self, prompts: list[str], new_tokens: int, logprobs: int | None
+    ) -> list[tuple[RequestState, list[Event]]]:
+        """Answer these prompts at once, greedily. Returns each one's state and events."""
         sampling = SamplingParams(new_tokens, temperature=0, repetition_penalty=1, logprobs=logprobs)
         events: list[list[Event]] = [[] for _ in prompts]
-        added = [
-            self.add_request(Request(text, sampling), log.append) for text, log in zip(prompts, events, strict=True)
-        ]
-        while self.loop.busy:
+        for text, log in zip(prompts, events, strict=True):
+            self.add_request(Request(text, sampling), log.append)
+        states = list(self.worker.requests.values())
+        while self.busy:
             self.step()
         if failed := next((log[-1] for log in events if isinstance(log[-1], Failed)), None):
             raise SpanwiseError(*failed.findings)
-        sequences = [each for each in added if each]
-        assert all(each.num_generated == new_tokens for each in sequences), "an answer ended early"
-        return list(zip(sequences, events, strict=True))
+        assert all(each.num_generated == new_tokens for each in states), "an answer ended early"
+        return list(zip(states, events, strict=True))
 
     def _plan(self) -> Loader:
         self.loader = super()._plan()
@@ -93,7 +94,7 @@ def _load_and_measure(job: Job, meter: Meter | None, send: Send) -> None:
     prompts = random_prompts(engine.tokenizer, workload.prompt_tokens)
 
     def prepare(requests: int, new_tokens: int, logprobs: int | None = None) -> Callable[[], Any]:
-        engine.loop.scheduler.empty_cache()  # even one token found there would change the prefill's steps
+        engine.core.scheduler.empty_cache()  # even one token found there would change the prefill's steps
         return partial(engine.answer, list(islice(prompts, requests)), new_tokens, logprobs)
 
     measure(prepare, workload, meter, send)
@@ -123,7 +124,7 @@ def _ids_by_text(tokenizer: Any) -> dict[str, int]:
     return {text: token for token, text in enumerate(texts) if text and counts[text] == 1}
 
 
-def _answer(sequence: Sequence, events: list[Event], ids: dict[str, int]) -> Answer:
+def _answer(sequence: RequestState, events: list[Event], ids: dict[str, int]) -> Answer:
     prompt, tokens = sequence.tokens[: sequence.prompt.length], sequence.tokens[sequence.prompt.length :]
     reported = [event.logprob for event in events if isinstance(event, TokenDelta) and event.logprob]
     logprobs: list[dict[int, Any]] = [

@@ -10,13 +10,13 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from spanwise.engine.request import OutputSpec, Tool
+from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.frontend.grammar.matcher import Matcher, unhonoured
 from spanwise.frontend.grammar.rules import grammar_of
 from spanwise.frontend.grammar.schemas import without_limits
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.prompt import ReasoningState
-from spanwise.engine.request import OutputSpec, Tool
-from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.utils.units import MiB
 
 if TYPE_CHECKING:

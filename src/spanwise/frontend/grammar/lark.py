@@ -6,8 +6,8 @@ from typing import Any
 
 import regex
 
-from spanwise.frontend.grammar.schemas import enforceable
 from spanwise.engine.request import Grammar
+from spanwise.frontend.grammar.schemas import enforceable
 from spanwise.utils.units import MiB
 
 _MAX_SIZE = 4 * MiB  # a schema's definitions are repeated for each parameter that refers to them

@@ -3,13 +3,13 @@
 import json
 from collections.abc import Mapping
 
+from spanwise.engine.request import OutputSpec, Tool
 from spanwise.frontend.grammar.lark import Lark
 from spanwise.frontend.grammar.schemas import OBJECT_KEYWORDS, argument_of, arguments_of, moved
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.output.formats import CallFormat
 from spanwise.frontend.output.parameters import Parameter
 from spanwise.frontend.prompt import ReasoningState
-from spanwise.engine.request import OutputSpec, Tool
 
 _SPACE = r"/[ \n]{1,4}/?"
 _NO_OBJECT = r"/\s*([^\s{](?s:.*))?/"

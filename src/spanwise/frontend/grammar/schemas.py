@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import quote
 
-from spanwise.frontend.output.parameters import ANNOTATIONS, choices_of, resolved, target_of
 from spanwise.engine.request import Tool
+from spanwise.frontend.output.parameters import ANNOTATIONS, choices_of, resolved, target_of
 
 OBJECT_KEYWORDS = {
     *("type", "properties", "required", "additionalProperties"),

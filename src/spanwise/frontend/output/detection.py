@@ -6,6 +6,7 @@ from typing import Any
 
 import regex
 
+from spanwise.findings import Finding
 from spanwise.frontend.output.formats import (
     BARE_JSON,
     CALL_FORMATS,
@@ -17,7 +18,6 @@ from spanwise.frontend.output.formats import (
     ReasoningFormat,
 )
 from spanwise.frontend.output.template_calls import marker_of, problem_with
-from spanwise.findings import Finding
 
 _UPGRADE = "pip install --upgrade transformers"
 

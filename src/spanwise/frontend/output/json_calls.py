@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping
 import regex
 
 from spanwise.engine.events import TokenDelta
+from spanwise.engine.request import Tool
 from spanwise.frontend.output.calls import calls_in
 from spanwise.frontend.output.formats import SPACE, CallFormat
-from spanwise.engine.request import Tool
 
 _MARKERS = ("<tool_call>", "[TOOL_CALLS]")
 _TRAILER = regex.compile(r"(?:\s|;|</tool_call>)*")

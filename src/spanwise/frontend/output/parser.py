@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from spanwise.engine.events import TokenDelta
+from spanwise.engine.request import Request
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.output.json_calls import JsonCallParser
 from spanwise.frontend.output.reasoning import InlineReasoning, ReasoningParser
 from spanwise.frontend.output.template_calls import TemplateParser
 from spanwise.frontend.prompt import Prompt
-from spanwise.engine.request import Request
 
 
 class _Stage(Protocol):

@@ -10,12 +10,12 @@ from typing import Any
 import regex
 
 from spanwise.engine.events import TokenDelta
+from spanwise.engine.request import OutputSpec
+from spanwise.findings import summary
 from spanwise.frontend.output.calls import calls_in
 from spanwise.frontend.output.formats import REASONING_FIELDS, SPACE
 from spanwise.frontend.output.parameters import Parameter
 from spanwise.frontend.output.tagged_calls import TaggedCalls
-from spanwise.engine.request import OutputSpec
-from spanwise.findings import summary
 
 try:
     from transformers.utils.chat_parsing import ResponseParser, parse_response

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from spanwise.engine.request import Message
 from spanwise.frontend.output.formats import CallFormat
 from spanwise.frontend.repairs.turns import joined, kind_of
-from spanwise.engine.request import Message
 
 Call = dict[str, Any]
 

@@ -8,8 +8,8 @@ import re
 import secrets
 from collections.abc import Callable, Sequence
 
-from spanwise.frontend.repairs.turns import kind_of
 from spanwise.engine.request import Message
+from spanwise.frontend.repairs.turns import kind_of
 
 _MARK = f"{secrets.randbits(60):019}"  # digits, which no template's filter changes
 _NUMBERED_MARK = re.compile(rf"{_MARK}(\d+)_")

@@ -11,11 +11,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from spanwise.engine.request import Message, Role
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.output.formats import THINK, CallFormat
 from spanwise.frontend.repairs import calls, turns
 from spanwise.frontend.repairs.reasoning import with_reasoning_apart, with_reasoning_in_text
-from spanwise.engine.request import Message, Role
 
 Repair = Callable[[Sequence[Message]], list[Message]]
 

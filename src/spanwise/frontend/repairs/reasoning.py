@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from spanwise.engine.request import Message, joined_parts
 from spanwise.frontend.output.formats import THINK
 from spanwise.frontend.repairs.turns import kind_of
-from spanwise.engine.request import Message, joined_parts
 
 
 def with_reasoning_apart(messages: Sequence[Message]) -> list[Message]:

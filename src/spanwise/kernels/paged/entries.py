@@ -1,12 +1,25 @@
-"""The keys or values that a cache hands to a model's attention. They are gathered only if something else reads them."""
+"""What a model's attention is handed in place of its keys, values and mask. Each is made only when needed."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
 from torch import Tensor
 
 from spanwise.utils.lazy_tensor import LazyTensor
+
+KNOWN_TENSORS = frozenset({"s_aux", "position_ids", "cache_position"})  # any other may change what a query sees
+
+
+class DeferredMask:
+    def attend(self, own: Callable[..., Any], layer: Any, query: Tensor, key: Any, value: Any, **options: Any) -> Any:
+        """Takes the place of `own`, the model's attention function."""
+        raise NotImplementedError
+
+
+# While it is set, this stands in for transformers' makers of masks. It takes the attention's name, then their keywords.
+mask_maker: ContextVar[Callable[..., DeferredMask] | None] = ContextVar("mask_maker", default=None)
 
 
 class PagedEntries(LazyTensor):

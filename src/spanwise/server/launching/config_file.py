@@ -13,9 +13,9 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from spanwise.config import SAMPLING_OPTIONS
-from spanwise.engine.config import EngineConfig
-from spanwise.frontend.templates import Template, find_template, is_built_in
+from spanwise.engine.config import EngineConfig, Template
 from spanwise.findings import SpanwiseError, refusal, unknown
+from spanwise.frontend.templates import find_template, is_built_in
 from spanwise.protocol.fields import describe_problem
 from spanwise.protocol.requests import API_DEFAULTS, MaxTokens, SamplingFields
 from spanwise.server.launching.catalog import Listing

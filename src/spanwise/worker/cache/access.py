@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,13 +10,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.worker.cache.kv_cache import KVCache, Name
-from spanwise.worker.cache.spec import Unbatchable
-from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, AttentionMetadata, Window, pages_for
+from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, Slots, Window, pages_for
 from spanwise.kernels.paged.entries import PagedEntries
 from spanwise.utils.scoped import patched
+from spanwise.worker.cache.kv_cache import KVCache, Name
+from spanwise.worker.cache.spec import Unbatchable
 
 _START, _STATE_FROM, _STATE_TO, _TABLES = range(4)  # the columns of `places_of`
+
+
+@dataclass(frozen=True)
+class AttentionMetadata:
+    """A rectangle's rows in the KV cache. Each reads `count` new tokens. Either all rows start at 0, or none does."""
+
+    rows: tuple[Slots, ...]
+    count: int
+    extra_padding: int = 0
+    verifies: bool = False  # the tokens after each row's first are drafts
+    is_captured: bool = False  # its shape is that of a graph, which each stage of a pipeline may replay
+    scores: bool = False  # the log probabilities of the tokens that it reads are wanted
+
+    @property
+    def keeps_all_logits(self) -> bool:
+        return self.verifies or self.scores
+
+    @property
+    def past(self) -> int:
+        """The length to which each row's earlier tokens are padded, on the left."""
+        return max(row.start for row in self.rows) + self.extra_padding
+
+    @property
+    def is_padded(self) -> bool:
+        return min(row.start for row in self.rows) < self.past
 
 
 def places_of(metadata: AttentionMetadata) -> Tensor:
@@ -98,6 +124,19 @@ class CacheAccess:
             return offsets.minimum(starts // group + (self.count - 1) // group)
 
         return self._gather(name, self._slots(("groups", length), name, range(length), positions))
+
+    def causal_mask(self, window: int, width: int, query: Tensor, is_additive: bool) -> Tensor:
+        """(rows, 1, new tokens, width), for the last `width` entries of each padded row. A `window` of 0 is none."""
+
+        def make() -> Tensor:
+            columns = torch.arange(self.count - width, self.count, device=query.device)  # 0 is the first new token
+            own = columns[width - self.count :, None]
+            earliest = -self._column(_START, query)[:, None, None, None]
+            seen = (columns <= own) & (columns >= (earliest.maximum(own - (window - 1)) if window else earliest))
+            lowest = torch.finfo(query.dtype).min
+            return query.new_full(seen.shape, lowest).masked_fill_(seen, 0) if is_additive else seen
+
+        return self._index(("mask", window, width, is_additive and query.dtype), query, make)
 
     def check_counts(self, name: Name, counts: Tensor) -> None:
         """In its first padded step, refuse an indexer that counts the padding among a row's tokens.

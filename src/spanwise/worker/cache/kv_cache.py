@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from spanwise.engine.batch import CacheSize, Window
+from spanwise.utils.torch_internals import allocation_size
 from spanwise.worker.cache.paged_attention import PagedAttention
 from spanwise.worker.cache.spec import CacheSpec
 from spanwise.worker.graphs.pool import GraphPool
-from spanwise.engine.batch import CacheSize, Window
-from spanwise.utils.torch_internals import allocation_size
 
 Name = tuple[int, str]  # a layer, and which of its tensors
 

@@ -1,23 +1,20 @@
 """Runs a layer's attention on the pages themselves, once the kernel has proved itself for that layer."""
 
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spanwise.worker.graphs.recorder import unrecorded
 from spanwise.findings import Finding
 from spanwise.kernels import proof
 from spanwise.kernels.paged import op
-from spanwise.kernels.paged.entries import PagedEntries
+from spanwise.kernels.paged.entries import KNOWN_TENSORS, PagedEntries
 from spanwise.kernels.paged.examples import examples_like
 from spanwise.kernels.paged.op import PagedCall
-from spanwise.patches import attention_on_pages
+from spanwise.worker.graphs.recorder import unrecorded
 
 NAME = "paged attention"
-_KNOWN_TENSORS = frozenset({"s_aux", "position_ids", "cache_position"})  # any other may change what a query sees
 _SAME_ATTENTION = 0.1  # of the largest result. A model's own code may round its scores to 16 bits
 
 
@@ -30,7 +27,6 @@ class PagedAttention:
         self.notes: list[Finding] = []
         self._proved: set[tuple[Any, ...]] = set()  # the ways in which the kernel has been compiled
         self._is_standard: dict[nn.Module, bool] = {}
-        weakref.finalize(self, attention_on_pages.hold())
 
     @property
     def in_use(self) -> set[tuple[str, str]]:
@@ -87,7 +83,7 @@ def _as_paged(
     **options: Any,
 ) -> PagedCall | None:
     """None for a call that the kernel can't make. A mask of two axes has only the padding, which it knows."""
-    unknown = any(isinstance(each, Tensor) and name not in _KNOWN_TENSORS for name, each in options.items())
+    unknown = any(isinstance(each, Tensor) and name not in KNOWN_TENSORS for name, each in options.items())
     if further or unknown or not isinstance(value, PagedEntries) or query.dim() != 4 or query.device != key.device:
         return None
     mask, query, sinks = attention_mask, query.transpose(1, 2), options.get("s_aux")

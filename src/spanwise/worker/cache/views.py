@@ -1,23 +1,239 @@
-"""The view of the KV cache that the running step has, and the hooks that tell it when each block runs."""
+"""One rectangle's rows of the KV cache, as the cache that a model's code expects: a `DynamicCache`, or older tuples.
 
+The rows are padded on the left, so the model's own masks and attention can do the rest. Hooks say when each block runs.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from transformers import DynamicCache
 
-from spanwise.worker.cache.access import CacheAccess
-from spanwise.worker.cache.dynamic_view import DynamicCacheView
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.spec import TupleCacheSpec
-from spanwise.worker.cache.tuple_view import TupleCacheView
-from spanwise.engine.batch import AttentionMetadata
+from spanwise.engine.batch import Window
 from spanwise.planning.blocks import find_blocks
+from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.runtime.hooks import MethodHook
+from spanwise.utils.nested import map_leaves
+from spanwise.utils.scoped import patched
+from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
+from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.spec import DynamicCacheSpec, TupleCacheSpec, Unbatchable, is_key_value_pair
 
-CacheView = DynamicCacheView | TupleCacheView
+_STATES = ("conv_states", "recurrent_states", "compression_tails")  # the attributes in which layers keep them
 
-current_view: ContextVar[CacheView | None] = ContextVar("current_view", default=None)
+
+class DynamicCacheView(DynamicCache, Reversible):
+    """Nothing is gathered from the KV cache until a layer asks for it, and nothing is kept after its block."""
+
+    def __init__(self, access: CacheAccess, spec: DynamicCacheSpec) -> None:
+        super().__init__()
+        self.access, self.spec = access, spec
+        self._updated: set[int] = set()
+        self._ended = False
+        self._states: list[_LayerStates] = []
+        if spec.layers:
+            self.layers = [self._layer(index) for index in range(len(spec.layers))]
+            self.layer_class_to_replicate = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DynamicCacheView, (self.access, self.spec)
+
+    def as_argument(self) -> Any:
+        return self
+
+    def run_block(self, layer: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        self.write_states()
+        result = forward(*args, **kwargs)
+        self.write_states()
+        return result
+
+    def end_step(self) -> None:
+        self.write_states()
+        self._ended = True
+
+    @contextmanager
+    def afresh(self) -> Iterator[None]:
+        """Around a block that runs between graphs, again at each replay."""
+        with self.access.afresh(), patched(self, _updated=set(), _ended=False):
+            yield
+
+    def rollback(self) -> Rollback | None:
+        """Writing keys again does no harm, and states are written only after their block."""
+        updated = self._updated.copy()
+
+        def roll_back() -> None:
+            self._updated = updated
+            for states in self._states:
+                states.clear()
+
+        return roll_back if self.access.past or not self._states else None
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if key_states is None:  # a layer that keeps nothing
+            return key_states, value_states
+        read_keys, read_values = self.store(key_states, value_states, layer_idx)
+        return read_keys(), read_values()
+
+    def store(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Callable[[], Tensor], ...]:
+        """Write a layer's new keys and values. Returns the functions that give those which its tokens attend to."""
+        if layer in self._updated:
+            raise Unbatchable("it writes to a layer's cache twice in a step")
+        self._updated.add(layer)
+        access, names = self.access, ((layer, "keys"), (layer, "values"))
+        for name, new in zip(names, (keys, values), strict=True):
+            access.write(name, self._window(layer), new.transpose(1, 2))
+        if not access.past:
+            return lambda: keys, lambda: values
+        return tuple(partial(access.read_heads, name) for name in names)
+
+    def update_compressed_states(
+        self,
+        states: Tensor,
+        layer_idx: int,
+        attention_mask: Tensor,
+        query_length: int,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: Tensor | None = None,
+        groups: Tensor | None = None,
+    ) -> Tensor:
+        """The keys of sparse attention's indexer: one for each group of tokens, and a state for the unfinished one."""
+        self.access.check_counts((layer_idx, name), attention_mask)
+        if tail is not None:
+            layer: Any = self.layers[layer_idx]
+            layer.compression_tails[name] = tail
+        self.access.write((layer_idx, name), None, states, group_size)
+        length = -(-(self.access.past + query_length) // group_size)
+        return self.access.read_groups((layer_idx, name), group_size, length)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.access.past + self.access.count * (self._ended or layer_idx in self._updated)
+
+    @property
+    def seen_tokens(self) -> int:
+        """transformers 4 has a counter for this."""
+        return self.get_seq_length()
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        attending = (index for index in range(layer_idx, len(self.layers)) if hasattr(self.layers[index], "keys"))
+        first = self.access.first_visible(self._window(next(attending, layer_idx)))
+        return self.access.past + self.access.count - first, first
+
+    def _window(self, layer: int) -> Window:
+        return self.spec.layers[layer].window if self.spec.layers else None
+
+    def _layer(self, index: int) -> Any:
+        spec, stored = self.spec.layers[index], self.access.kv_cache.states
+        layer = spec.new_layer()
+        for kind in _STATES:
+            if hasattr(layer, kind):
+                self._states.append(_LayerStates(self.access, index, kind))
+                setattr(layer, kind, self._states[-1])
+        for number in range(spec.states) if self.access.past else ():
+            layer.has_previous_state[number] = True
+            layer.is_recurrent_states_initialized[number] = (index, f"recurrent_states {number}") in stored
+            if (convolution := stored.get((index, f"conv_states {number}"))) is not None:
+                layer.is_conv_states_initialized[number], layer.conv_kernel_size[number] = True, convolution.shape[-1]
+                layer.dtype, layer.device = convolution.dtype, convolution.device
+        return layer
+
+    def write_states(self) -> None:
+        for states in filter(None, self._states):
+            states.write_back()
+
+
+class _LayerStates(dict[int | str, Tensor | None]):
+    """A layer's states of one kind. Its block may replace one, or change it in place."""
+
+    def __init__(self, access: CacheAccess, layer: int, kind: str) -> None:
+        super().__init__()
+        self._access, self._layer, self._kind = access, layer, kind
+
+    def __missing__(self, key: int | str) -> Tensor | None:
+        return self.setdefault(key, self._access.read_state((self._layer, f"{self._kind} {key}")))
+
+    def get(self, key: int | str) -> Tensor | None:  # type: ignore[override]
+        return self[key]
+
+    def write_back(self) -> None:
+        while self:
+            key, state = self.popitem()
+            if state is not None:
+                self._access.write_state((self._layer, f"{self._kind} {key}"), state)
+
+
+_PARTS = ("keys", "values")
+
+
+@dataclass(frozen=True)
+class TupleCacheView:
+    """A layer's pair exists only while its block runs, and only on the rank that has the block."""
+
+    access: CacheAccess
+    spec: TupleCacheSpec
+
+    def as_argument(self) -> Any:
+        return tuple(_LazyPair(self, layer) for layer in range(self.spec.layers)) if self.access.past else None
+
+    def run_block(self, layer: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_leaves((args, kwargs), tuple, _LazyPair, within=(tuple, dict))
+        result = forward(*args, **kwargs)
+        if not isinstance(result, tuple):
+            return result
+        return tuple(self._store(layer, item) if is_key_value_pair(item) else item for item in result)
+
+    def end_step(self) -> None:
+        """Everything has been written by then."""
+
+    def afresh(self) -> AbstractContextManager[None]:
+        return self.access.afresh()
+
+    @property
+    def axes(self) -> tuple[int, int]:
+        return self.spec.row_axis, self.spec.token_axis
+
+    def _store(self, layer: int, pair: tuple[Tensor, Tensor]) -> tuple[Tensor, ...]:
+        """Write the new tokens' part. The model gets tensors of the same shapes back, which take no memory."""
+        for part, tensor in zip(_PARTS, pair, strict=True):
+            self.access.write((layer, part), None, tensor.movedim(self.axes, (0, 1))[:, self.access.past :])
+        return tuple(tensor.new_zeros(()).expand(tensor.shape) for tensor in pair)
+
+
+@dataclass(frozen=True)
+class _LazyPair:
+    view: TupleCacheView
+    layer: int
+
+    def __len__(self) -> int:
+        return len(_PARTS)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.view.access.read((self.layer, _PARTS[index]), with_new=False).movedim((0, 1), self.view.axes)
+
+
+class StepView(Protocol):
+    """The KV cache as a model's forward pass sees it."""
+
+    @property
+    def access(self) -> CacheAccess: ...
+
+    def as_argument(self) -> Any: ...
+
+    def run_block(self, layer: int, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any: ...
+
+    def end_step(self) -> None: ...
+
+
+CacheView = DynamicCacheView | TupleCacheView  # of one rectangle
+
+current_view: ContextVar[StepView | None] = ContextVar("current_view", default=None)
 
 
 def view_of(kv_cache: KVCache, metadata: AttentionMetadata, places: torch.Tensor | None = None) -> CacheView:

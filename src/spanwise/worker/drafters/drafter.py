@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from spanwise.engine.sequence import Entry
+from spanwise.engine.sequence import Sequence
 
 DRAFT_LENGTHS = (3, 7)  # with the last token, a row of a step has one more
 
@@ -10,8 +10,8 @@ DRAFT_LENGTHS = (3, 7)  # with the last token, a row of a step has one more
 class Drafter(Protocol):
     is_free: bool  # its drafts cost next to nothing, so they are judged even when they aren't verified
 
-    def outlook(self, entry: Entry) -> list[int]:
+    def outlook(self, sequence: Sequence) -> list[int]:
         """For each token that it could draft, a class of guesses that are about as often right."""
 
-    def propose(self, entries: list[Entry], length: int) -> list[list[int]]:
+    def propose(self, sequences: list[Sequence], length: int) -> list[list[int]]:
         """At most `length` tokens to follow each sequence."""

@@ -3,7 +3,7 @@
 import weakref
 from collections import defaultdict
 
-from spanwise.engine.sequence import Entry
+from spanwise.engine.sequence import Sequence
 from spanwise.worker.drafters.drafter import DRAFT_LENGTHS
 
 _SHORTEST, _LONGEST = 2, 8  # matches, in tokens. A longer one is no better a sign
@@ -14,25 +14,25 @@ class NgramDrafter:
     is_free = True
 
     def __init__(self) -> None:
-        self._indexes: weakref.WeakKeyDictionary[Entry, _Index] = weakref.WeakKeyDictionary()
+        self._indexes: weakref.WeakKeyDictionary[Sequence, _Index] = weakref.WeakKeyDictionary()
 
-    def outlook(self, entry: Entry) -> list[int]:
+    def outlook(self, sequence: Sequence) -> list[int]:
         """A guess's class is the length of the match that it continues."""
-        matched, _ = self._match(entry)
+        matched, _ = self._match(sequence)
         return [min(matched + ahead, _LONGEST) for ahead in range(max(DRAFT_LENGTHS))] if matched else []
 
-    def propose(self, entries: list[Entry], length: int) -> list[list[int]]:
+    def propose(self, sequences: list[Sequence], length: int) -> list[list[int]]:
         drafts = []
-        for entry in entries:
-            matched, end = self._match(entry)
-            following = entry.sequence.tokens[end : end + length] if matched else []
+        for sequence in sequences:
+            matched, end = self._match(sequence)
+            following = sequence.tokens[end : end + length] if matched else []
             drafts.append((following * length)[:length])  # a match near the end is a pattern that repeats
         return drafts
 
-    def _match(self, entry: Entry) -> tuple[int, int]:
-        if entry not in self._indexes:
-            self._indexes[entry] = _Index(entry.sequence.tokens)
-        return self._indexes[entry].longest_match()
+    def _match(self, sequence: Sequence) -> tuple[int, int]:
+        if sequence not in self._indexes:
+            self._indexes[sequence] = _Index(sequence.tokens)
+        return self._indexes[sequence].longest_match()
 
 
 class _Index:

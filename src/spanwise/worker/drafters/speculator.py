@@ -1,15 +1,71 @@
-"""Decides for each decode step whether it gets drafts, and how long they are."""
+"""Sets speculation up, and decides for each decode step whether it gets draft tokens, and how many."""
 
+import operator
+import time
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import median_low
+from typing import Any
 
-from spanwise.worker.batching import Batching
+from spanwise.engine.batch import Row
 from spanwise.engine.failures import is_fatal
-from spanwise.worker.graphs.steps import ROWS
-from spanwise.engine.sequence import Entry
-from spanwise.worker.drafters.drafter import DRAFT_LENGTHS, Drafter
-from spanwise.worker.drafters.payoff import Payoff
+from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, summary
+from spanwise.runtime.loader import Loader
+from spanwise.worker.batching import Batching, start_batching
+from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.drafters.draft_model import ModelDrafter
+from spanwise.worker.drafters.drafter import DRAFT_LENGTHS, Drafter
+from spanwise.worker.drafters.ngram import NgramDrafter
+from spanwise.worker.graphs.steps import ROWS
+from spanwise.worker.rank_group import RankGroup
+
+_MEMORY = 0.97  # what each further guess leaves of the weight of the earlier ones
+_FIRST_RIGHT, _FIRST_MADE = 1.0, 2.0  # before any has been judged
+_TIMINGS, _FEWEST_TIMINGS = 5, 2
+_HOPED_COST = 0.05  # of a drafted token, as a share of a plain step, until that has been timed
+_MARGIN = 1.1
+
+
+class Payoff:
+    def __init__(self) -> None:
+        self._guesses: defaultdict[int, tuple[float, float]] = defaultdict(lambda: (_FIRST_RIGHT, _FIRST_MADE))
+        self._seconds: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
+
+    def judge(self, classes: list[int], draft: list[int], actual: list[int]) -> None:
+        """A guess after a wrong one says nothing."""
+        for kind, guess, token in zip(classes, draft, actual, strict=False):
+            right, made = self._guesses[kind]
+            self._guesses[kind] = right * _MEMORY + (guess == token), made * _MEMORY + 1
+            if guess != token:
+                break
+
+    def note_time(self, rows: int, length: int, seconds: float) -> None:
+        """Of a step with drafts of `length`, their making included. 0 is a plain one."""
+        self._seconds[rows.bit_length(), length].append(seconds)
+
+    def best_length(self, outlooks: list[list[int]], lengths: list[int]) -> int:
+        """The length of draft that promises the most tokens a second, or 0."""
+        if (plain := self._time(len(outlooks), 0)) is None:
+            return 0
+
+        def speed(length: int) -> float:
+            accepted = sum(self._expected(classes[:length]) for classes in outlooks) / len(outlooks)
+            seconds = self._time(len(outlooks), length) or plain * (1 + _HOPED_COST * length)
+            return (1 + accepted) / seconds / (_MARGIN if length else 1)
+
+        return max([0, *lengths], key=speed)
+
+    def _expected(self, classes: list[int]) -> float:
+        return sum(accumulate((operator.truediv(*self._guesses[kind]) for kind in classes), operator.mul))
+
+    def _time(self, rows: int, length: int) -> float | None:
+        timings = self._seconds[rows.bit_length(), length]
+        return median_low(timings) if len(timings) >= _FEWEST_TIMINGS else None
+
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 32, 512  # steps without drafts, after which a draft model is tried again
 
@@ -22,41 +78,94 @@ class Speculator:
     def __init__(self, drafter: Drafter, batching: Batching, notify: Callable[[Finding], None]) -> None:
         self.payoff = Payoff()
         self._drafter: Drafter | None = drafter
-        self._context, self._limits, self._notify = batching.context, batching.budget.limits, notify
-        self._made: weakref.WeakKeyDictionary[Entry, tuple[int, list[int], list[int]]] = weakref.WeakKeyDictionary()
+        self._budget, self._notify, self._began = batching.budget, notify, 0.0
+        self._made: weakref.WeakKeyDictionary[Sequence, tuple[int, list[int], list[int]]] = weakref.WeakKeyDictionary()
         self._idle, self._pause = 0, _FIRST_PAUSE
 
-    def drafts(self, entries: list[Entry]) -> list[list[int]]:
+    def drafts(self, sequences: list[Sequence]) -> list[list[int]]:
         """Of one length, which may be 0. A sequence with too few guesses is filled up with its last token."""
+        self._began = time.perf_counter()
         try:
-            length, drafts = self._propose(self._drafter, entries) if self._drafter else (0, [[]] * len(entries))
+            length, drafts = self._propose(self._drafter, sequences) if self._drafter else (0, [[]] * len(sequences))
         except Exception as error:
             if is_fatal(error):
                 raise
             self._drafter = None
             self._notify(no_speculation(f"the draft model failed ({summary(error)})"))
-            return self.drafts(entries)
-        pairs = zip(entries, drafts, strict=True)
-        return [(draft + entry.sequence.tokens[-1:] * length)[:length] for entry, draft in pairs]
+            return self.drafts(sequences)
+        pairs = zip(sequences, drafts, strict=True)
+        return [(draft + sequence.tokens[-1:] * length)[:length] for sequence, draft in pairs]
 
-    def _propose(self, drafter: Drafter, entries: list[Entry]) -> tuple[int, list[list[int]]]:
-        for entry in filter(self._made.__contains__, entries):
-            start, classes, draft = self._made.pop(entry)
-            self.payoff.judge(classes, draft, entry.sequence.tokens[start:])
-        outlooks, lengths = [drafter.outlook(entry) for entry in entries], self._possible_lengths(entries)
+    def start_timing(self, rows: list[Row]) -> Callable[[], None] | None:
+        """For a step that only decodes, the function to call at its end. Its time includes the drafting."""
+        began, self._began, drafts = self._began, 0.0, rows[0].drafts
+        if not began or any(row.count != 1 + drafts for row in rows):
+            return None
+        return lambda: self.payoff.note_time(len(rows), drafts, time.perf_counter() - began)
+
+    def _propose(self, drafter: Drafter, sequences: list[Sequence]) -> tuple[int, list[list[int]]]:
+        for sequence in filter(self._made.__contains__, sequences):
+            start, classes, draft = self._made.pop(sequence)
+            self.payoff.judge(classes, draft, sequence.tokens[start:])
+        outlooks, lengths = [drafter.outlook(sequence) for sequence in sequences], self._possible_lengths(sequences)
         if length := self.payoff.best_length(outlooks, lengths):
             self._idle, self._pause = 0, _FIRST_PAUSE
         elif not drafter.is_free and lengths and any(outlooks):
             self._idle += 1
             if self._idle == self._pause:
                 length, self._idle, self._pause = lengths[0], 0, min(2 * self._pause, _LONGEST_PAUSE)
-        drafts = drafter.propose(entries, length or 1) if length or drafter.is_free else [[]] * len(entries)
-        for entry, classes, draft in zip(entries, outlooks, drafts, strict=True):
-            self._made[entry] = len(entry.sequence.tokens), classes, draft
+        drafts = drafter.propose(sequences, length or 1) if length or drafter.is_free else [[]] * len(sequences)
+        for sequence, classes, draft in zip(sequences, outlooks, drafts, strict=True):
+            self._made[sequence] = len(sequence.tokens), classes, draft
         return length * any(drafts), drafts
 
-    def _possible_lengths(self, entries: list[Entry]) -> list[int]:
+    def _possible_lengths(self, sequences: list[Sequence]) -> list[int]:
         """A step may take the memory of the largest plain one, or of one sequence's longest draft."""
-        tokens = min(max(self._limits.decode_rows, 1 + max(DRAFT_LENGTHS)), self._limits.prefill_tokens, ROWS[-1])
-        room = self._context - 1 - max(len(entry.sequence.tokens) for entry in entries)
-        return [length for length in DRAFT_LENGTHS if length <= room and len(entries) * (1 + length) <= tokens]
+        limits, rows = self._budget.limits, self._budget.passes.decode_rows
+        tokens = min(max(rows, 1 + max(DRAFT_LENGTHS)), limits.prefill_tokens, ROWS[-1])
+        room = limits.context - 1 - max(len(sequence.tokens) for sequence in sequences)
+        return [length for length in DRAFT_LENGTHS if length <= room and len(sequences) * (1 + length) <= tokens]
+
+
+_DRAFT_CONTEXTS = 2  # any number above 1 lets it draft for several sequences in a step
+
+
+@dataclass(frozen=True)
+class Speculation:
+    draft: Loader | None = None  # without one, n-grams
+
+
+def start_speculation(
+    speculation: Speculation, batching: Batching | None, notify: Callable[[Finding], None]
+) -> Speculator | None:
+    try:
+        if batching is None:
+            raise Unbatchable("this model answers with its own generate()")
+        _require_rewinding(batching, "this model")
+        if not batching.verifies_drafts():
+            raise Unbatchable("this model doesn't give the right logits for several new tokens at once")
+        draft = speculation.draft
+        return Speculator(_drafter_of(draft, batching, notify) if draft else NgramDrafter(), batching, notify)
+    except Unbatchable as reason:
+        notify(no_speculation(reason))
+        return None
+
+
+def _drafter_of(loader: Loader, target: Batching, notify: Callable[[Finding], None]) -> Drafter:
+    model: Any = loader.load(notify)
+    try:
+        batching = start_batching(model, {}, _DRAFT_CONTEXTS, RankGroup.for_loaded(loader, model))
+    except Unbatchable as reason:
+        raise Unbatchable(f"the draft model can't be batched: {reason}") from reason
+    _require_rewinding(batching, "the draft model")
+    batching.allocate()
+    for note in batching.fast.take_notes():
+        notify(Finding(note.cause, f"for the draft model, {note.message}", severity="note"))
+    return ModelDrafter(batching, target.trial.vocabulary)
+
+
+def _require_rewinding(batching: Batching, who: str) -> None:
+    if batching.budget.size.states:
+        raise Unbatchable(f"{who} has a recurrent state, which can't be taken back after a wrong guess")
+    if not batching.budget.limits.chunks:
+        raise Unbatchable(f"{who} reads only one token at a time after its prompt")

@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spanwise.worker.graphs.program import Program
-from spanwise.worker.graphs.recorder import Recorder, Uncapturable, current_recorder
-from spanwise.worker.graphs.tracing import Tracer
 from spanwise.findings import Finding, listing
 from spanwise.kernels import proof
 from spanwise.utils.scoped import scoped_value
+from spanwise.worker.graphs.recorder import Program, Recorder, Uncapturable, current_recorder
+from spanwise.worker.graphs.tracing import Tracer
 
 NAME = "graph replay"
 _FRAGMENTATION = 1.5  # a pool's memory, against the peak of its tensors

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from spanwise.kernels import proof
 from spanwise.worker.drawing import Filters, draw, rows_at_once
 from spanwise.worker.graphs.pool import GraphPool
-from spanwise.worker.graphs.program import Program
+from spanwise.worker.graphs.recorder import Program
 from spanwise.worker.graphs.steps import ROWS
-from spanwise.kernels import proof
 
 NAME = "sampling by graph replay"
 _EVERY_FILTER = Filters(top_k=1, top_p=True, min_p=True)

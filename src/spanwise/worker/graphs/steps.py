@@ -8,11 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spanwise.worker.cache.views import CacheView, current_view
-from spanwise.worker.graphs.pool import NAME, GraphPool
-from spanwise.worker.graphs.program import Program
-from spanwise.worker.graphs.recorder import Uncapturable
-from spanwise.engine.batch import AttentionMetadata
 from spanwise.kernels.proof import proving
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.experts import routed_experts
@@ -20,9 +15,13 @@ from spanwise.quantization.layers.experts import is_experts, is_packed
 from spanwise.runtime.hooks import guarded
 from spanwise.utils.scoped import patched, scoped_value
 from spanwise.utils.units import MiB
+from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.views import CacheView, current_view
+from spanwise.worker.graphs.pool import NAME, GraphPool
+from spanwise.worker.graphs.recorder import Program, Uncapturable
 
 ROWS = (1, 4, 16, 32, 64)
-_MASKED_KEYS = 2**20  # in a step that reads pages in place, where padding only lengthens the mask
+MASKED_KEYS = 2**20  # in a step that reads pages in place, where padding only lengthens the mask
 _GATHERED_KEYS = 2**15  # in one that gathers them. With more, the GPU is slower than the launching
 _SHORTEST = 512
 _COPIED_EXPERTS = 128 * MiB  # in a layer. Copying more takes longer than waiting for the GPU
@@ -55,16 +54,17 @@ class Shape:
         ), rows
 
 
-def shapes_for(most_rows: int, counts: Sequence[int], context: int, pads_freely: bool) -> list[Shape]:
+def shapes_for(most_rows: int, counts: Sequence[int], context: int, pads_freely: bool, has_masks: bool) -> list[Shape]:
     """The most needed first. Unless padding is nearly free, there is a shape for each doubling of the length."""
     shapes = []
     for count in counts:
         for rows in sorted({min(rows, most_rows) for rows in ROWS if rows * count <= ROWS[-1]}):
-            longest = min(context, (_MASKED_KEYS if pads_freely else _GATHERED_KEYS) // rows)
-            shorter = (
-                () if pads_freely else (_SHORTEST << power for power in range((longest // _SHORTEST).bit_length()))
-            )
-            shapes += [Shape(rows, count, length) for length in sorted({*shorter, longest})]
+            lengths = {longest := min(context, (MASKED_KEYS if pads_freely else _GATHERED_KEYS) // rows)}
+            if not pads_freely:
+                lengths |= {_SHORTEST << power for power in range((longest // _SHORTEST).bit_length())}
+            elif not has_masks:  # only the block tables grow
+                lengths.add(context)
+            shapes += [Shape(rows, count, length) for length in sorted(lengths)]
     return shapes
 
 

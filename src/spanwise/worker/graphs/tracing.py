@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from spanwise.worker.graphs.recorder import Recorder, Uncapturable
 from spanwise.hardware.transfers import move
 from spanwise.utils.lazy_tensor import LazyTensor
 from spanwise.utils.nested import leaves, map_leaves
 from spanwise.utils.scoped import patched
 from spanwise.utils.torch_internals import READS_NO_VALUES, describe_op, parse_to
+from spanwise.worker.graphs.recorder import Recorder, Uncapturable
 
 _NO_KERNEL = READS_NO_VALUES | {"__get__", "detach", "stride", "untyped_storage"}
 _WAIT = "called a synchronizing CUDA operation"

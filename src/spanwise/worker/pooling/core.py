@@ -1,4 +1,4 @@
-"""What `EngineCore` is to a model that writes text: loads the model, takes requests, and runs steps."""
+"""What `LLMEngine` is to a model that writes text: loads the model, takes requests, and runs steps."""
 
 import threading
 from collections.abc import Callable
@@ -9,23 +9,21 @@ from torch import Tensor
 
 from spanwise.checkpoint.fingerprint import stamps
 from spanwise.engine.config import EngineConfig
-from spanwise.llm_engine import placement_of, reporting_progress
 from spanwise.engine.events import Accepted, Event, Failed, Fingerprint, ModelInfo, Pooled, Progress
 from spanwise.engine.failures import failure_of, is_fatal
-from spanwise.worker.pooling.inputs import PoolingInputs
-from spanwise.worker.pooling.runner import PoolingRunner, load_head
-from spanwise.worker.pooling.scheduler import MAX_ROWS, Job, PoolingScheduler, Row
-from spanwise.worker.pooling.trial import trial_inputs, why_unbatchable
 from spanwise.engine.request import AnyRequest, PoolingRequest
 from spanwise.findings import Finding, refusal
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.agreement import tolerance_for
 from spanwise.runtime.loader import Loader
+from spanwise.worker.loading import placement_of, reporting_progress
+from spanwise.worker.pooling.inputs import PoolingInputs
+from spanwise.worker.pooling.runner import PoolingRunner, load_head
+from spanwise.worker.pooling.scheduler import MAX_ROWS, Job, PoolingScheduler, Row
+from spanwise.worker.pooling.trial import trial_inputs, why_unbatchable
 
 
 class PoolingCore:
-    is_alone = False
-
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         """`config.options.task` is "embed" or "rerank"."""
         self._config, self._notify = config, notify
@@ -67,17 +65,17 @@ class PoolingCore:
             model_type="rerank" if checkpoint.options.task == "rerank" else "embedding",
         )
 
-    def add_request(self, request: AnyRequest, emit: Callable[[Event], None]) -> Job | None:
+    def add_request(self, request: AnyRequest, emit: Callable[[Event], None]) -> Callable[[], None]:
         """Queue a request, or emit why not. One thread may do this while another runs steps."""
         try:
             job = self._job_for(request, emit)
         except Exception as error:
             emit(failure_of(error, self._config.debug))
-            return None
+            return lambda: None
         emit(Accepted())
         self._scheduler.add(job)
         self.request_queued.set()
-        return job
+        return job.cancel
 
     @torch.inference_mode()
     def step(self) -> None:

@@ -8,9 +8,9 @@ from tokenizers import normalizers
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.pooling.model import most_positions
 from spanwise.checkpoint.tokens import embedding_rows
-from spanwise.worker.pooling.truncation import encode
 from spanwise.engine.request import PoolingRequest
 from spanwise.findings import refusal, unknown
+from spanwise.worker.pooling.truncation import encode
 
 
 @dataclass(frozen=True)

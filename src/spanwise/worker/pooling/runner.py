@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from spanwise.checkpoint.pooling.config import PoolingConfig
 from spanwise.checkpoint.pooling.head import Normalize, activation_named
-from spanwise.worker.pooling.inputs import Input
 from spanwise.runtime.nan_tracker import NanReport
+from spanwise.worker.pooling.inputs import Input
 
 
 def load_head(config: PoolingConfig) -> nn.Sequential:

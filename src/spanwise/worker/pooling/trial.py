@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from spanwise.engine.failures import is_fatal
+from spanwise.findings import summary
 from spanwise.worker.pooling.inputs import Input
 from spanwise.worker.pooling.runner import PoolingRunner
-from spanwise.findings import summary
 
 _TEXTS = ("A bridge of several spans carries the road across the river, and each of them rests on two piers.", "A ford")
 

@@ -4,8 +4,8 @@ import json
 
 from playwright.sync_api import expect
 
+from spanwise.cli.saved_chat import load_chat, save_chat
 from spanwise.engine.request import Message
-from spanwise.frontend.saved_chat import load_chat, save_chat
 from support.browser import IN_CHROMIUM, PHONE, button, look
 from support.chat_page import ChatPage, picture, sent_pictures, sent_texts
 from support.servers import wait_for
