@@ -32,8 +32,9 @@ class StepLimits:
     context: int = 0  # a sequence of this many tokens can't be batched
     prefill_tokens: int = 0  # in one step
     head_tokens: int = 0  # in a step that has a head
-    scored_tokens: int = 0  # of a prompt whose log probabilities are wanted, since each has logits
+    scored_tokens: int = 0  # in one step, of prompts whose log probabilities are wanted, since each has logits
     chunks: bool = True  # if not, a sequence that has begun reads only one token at a time
+    sequences: int = MAX_SEQUENCES  # that run at once, for each stage
     stages: int = 1
     runs_ahead: bool = False  # a step is scheduled while the one before it runs, before that one's tokens are known
 
@@ -104,3 +105,4 @@ class Output:
     # The row is void, and must be run again: by itself, or outside the batch altogether.
     retry: Literal["suspect", "alone"] | None = None
     position_shift: Shift = ()  # found by reading a head
+    pooled: bytes = b""  # an embedding or a score: float32, little-endian

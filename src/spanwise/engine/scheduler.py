@@ -11,8 +11,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from operator import attrgetter
 
-from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, Batch, CacheSize, Output, Row, Shift, Slots, StepLimits
-from spanwise.engine.block_manager import BlockManager
+from spanwise.engine.batch import PAGE_SIZE, Batch, CacheSize, Output, Row, Shift, Slots, StepLimits
+from spanwise.engine.block_manager import Allocation, BlockManager
 from spanwise.engine.events import Failed
 from spanwise.engine.sequence import Sequence
 
@@ -29,6 +29,7 @@ Drafter = Callable[[list[Sequence]], list[list[int]]]  # the draft tokens that f
 class Scheduler:
     def __init__(self, size: CacheSize, limits: StepLimits, drafter: Drafter | None = None) -> None:
         self.limits, self._size, self._drafter = limits, size, drafter
+        self._has_cache = size != CacheSize()  # a model that only pools has none
         self._arrivals: deque[Sequence] = deque()  # other threads add to it
         self._sequences: dict[int, Sequence] = {}  # by id, until they have ended
         self._clock = itertools.count(1)
@@ -45,7 +46,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Any thread may call this."""
-        sequence.hashes()
+        self._hashes(sequence)
         self._arrivals.append(sequence)
 
     def empty_cache(self) -> None:
@@ -57,6 +58,7 @@ class Scheduler:
         ended, step = self._take_stock(), next(self._clock)
         self._admit(step)
         if self._alone:
+            self._alone.rows_in_flight += 1
             return Batch((Row(self._alone.id, Slots(0, {}), []),), is_alone=True, ended=ended)
         counts = self._token_counts()
         drafts = self._drafts(counts)
@@ -66,10 +68,12 @@ class Scheduler:
 
     def update(self, batch: Batch, outputs: list[Output]) -> list[Output]:
         """Take a step's outputs, and pass them on. A row that the worker has found needless has none."""
-        rows = {row.id: row for row in batch.rows}
-        for output in outputs:
-            if sequence := self._sequences.get(output.id):
-                self._update(sequence, rows[output.id], output)
+        by_id = {output.id: output for output in outputs}
+        for row in batch.rows:
+            if sequence := self._sequences.get(row.id):
+                sequence.rows_in_flight -= 1
+                if row.id in by_id:
+                    self._update(sequence, row, by_id[row.id])
         return outputs
 
     def _update(self, sequence: Sequence, row: Row, output: Output) -> None:
@@ -81,19 +85,18 @@ class Scheduler:
         sequence.runs_alone |= output.retry == "alone"
         if output.retry == "suspect":
             sequence.suspect_until = row.stop
-        is_current = row.attempt == sequence.attempt
-        if (allocation := sequence.allocation) is None or not (is_current or output.ending):
+        if (allocation := sequence.allocation) is None:  # it runs alone, or has been preempted meanwhile
             return
-        if not is_current or output.retry or isinstance(output.ending, Failed):
+        if output.retry or isinstance(output.ending, Failed):
             self._preempt(sequence)  # if it hasn't ended, it goes on from the prefix cache
             return
-        hashes, stop = sequence.hashes(), len(sequence.tokens) - 1 if row.drafts else row.stop
+        hashes, stop = self._hashes(sequence), len(sequence.tokens) - 1 if row.drafts else row.stop
         self.blocks.commit(allocation, stop - allocation.computed)
         if row.drafts or output.ending:  # the keys of rejected drafts are written over, and a step ahead is dropped
             allocation.scheduled = stop
         if stop in sequence.snapshots:
             self.blocks.snapshot(allocation)
-        if row.is_head:
+        if row.is_head and self._has_cache:
             sequence.position_shift = self._head_shifts[hashes[sequence.head - 1]] = output.position_shift
             if len(self._head_shifts) > _REMEMBERED_HEADS:
                 self._head_shifts.popitem(last=False)
@@ -101,12 +104,18 @@ class Scheduler:
     def _token_counts(self) -> dict[Sequence, int]:
         """How many tokens each sequence reads in this step."""
         ready = {sequence: count for sequence in self.running if (count := self._readable(sequence))}
+        scored = self.limits.scored_tokens
+        for sequence in [each for each in ready if each.next_to_score]:
+            ready[sequence] = min(ready[sequence], scored)
+            scored -= ready[sequence]
+        ready = {sequence: count for sequence, count in ready.items() if count}
         decoding = [each for each, count in ready.items() if each.scheduled and (count == 1 or not self.limits.chunks)]
         prefilling = {each: count for each, count in ready.items() if each not in decoding}
         share = math.ceil((len(self.running) - len(prefilling)) / self.limits.stages)  # of each stage of a pipeline
         decoding = sorted(decoding, key=attrgetter("last_step"))[:share]
         chunk = PREFILL_CHUNK if decoding or self.limits.stages > 1 else IDLE_PREFILL_CHUNK
-        return dict.fromkeys(decoding, 1) | self._share_prefill(prefilling, min(chunk, self.limits.prefill_tokens))
+        budget = min(chunk, self.limits.prefill_tokens) if self._has_cache else self.limits.prefill_tokens
+        return dict.fromkeys(decoding, 1) | self._share_prefill(prefilling, budget)
 
     def _readable(self, sequence: Sequence) -> int:
         limits, length = self.limits, len(sequence.tokens)
@@ -131,8 +140,6 @@ class Scheduler:
             if sequence.at_head:  # a chunk of the prompt may follow it in the same step
                 most = min(prefilling[sequence], sequence.prompt_length, self.limits.head_tokens)
                 count = max(sequence.head, min(sequence.head + count * self.limits.chunks, most))
-            elif sequence.next_to_score:
-                count = min(count, self.limits.scored_tokens)
             counts[sequence] = count
             budget = max(budget - count, kept)
         return counts
@@ -153,6 +160,7 @@ class Scheduler:
         while allocation := sequence.allocation:
             if slots := self.blocks.extend(allocation, count + len(draft), sequence.head * is_head):
                 sequence.last_step = step
+                sequence.rows_in_flight += 1
                 tokens = sequence.tokens[slots.start : slots.start + count] + draft
                 flags = len(draft), sequence.attempt, is_head, is_suspect
                 return Row(sequence.id, slots, tokens, *flags, sequence.position_shift)
@@ -171,9 +179,10 @@ class Scheduler:
                 self.blocks.snapshot(sequence.allocation)
                 self._preempt(sequence)
         ended = tuple(id for id, sequence in self._sequences.items() if sequence.is_done and not sequence.allocation)
+        for id in ended:
+            del self._sequences[id]
         if ended:
-            self._sequences = {id: sequence for id, sequence in self._sequences.items() if id not in ended}
-            self.waiting = [sequence for sequence in self.waiting if sequence.id not in ended]
+            self.waiting = [sequence for sequence in self.waiting if sequence.id in self._sequences]
             self._alone = None if self._alone and self._alone.id in ended else self._alone
             self._next_admission = 0
         return ended
@@ -192,13 +201,18 @@ class Scheduler:
     def _admit(self, step: int) -> None:
         if self._alone or step < self._next_admission:
             return
-        for sequence in self.waiting[: MAX_SEQUENCES * self.limits.stages - len(self.running)]:
+        for sequence in self.waiting[: self.limits.sequences * self.limits.stages - len(self.running)]:
+            if sequence.rows_in_flight:  # from before its preemption. They may yet add to its tokens
+                return
             if not self._batches(sequence):
                 if not self.running:
                     self._alone = sequence
                     self._start(sequence, cached_tokens=0)
                     self.empty_cache()
                 return
+            if not self._has_cache:
+                self._run(sequence, self.blocks.share_prefix([], 0))
+                continue
             if self._is_waiting_for_prefix(sequence):
                 continue
             known = self._cached_length(sequence)
@@ -210,10 +224,13 @@ class Scheduler:
                 self.blocks.release(allocation)
                 self._next_admission = step + _ADMISSION_PAUSE
                 return
-            sequence.allocation = allocation
-            insort(self.running, sequence, key=_by_arrival)
+            self._run(sequence, allocation)
             self._plan_reuse(sequence, known)
-            self._start(sequence, known)
+
+    def _run(self, sequence: Sequence, allocation: Allocation) -> None:
+        sequence.allocation = allocation
+        insort(self.running, sequence, key=_by_arrival)
+        self._start(sequence, allocation.computed)
 
     def _start(self, sequence: Sequence, cached_tokens: int) -> None:
         self.waiting.remove(sequence)
@@ -231,6 +248,9 @@ class Scheduler:
     def _plan_snapshot(self, sequence: Sequence, length: int) -> None:
         if self.blocks.states and length > sequence.scheduled and length >= sequence.head:
             sequence.snapshots.add(length)
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        return sequence.hashes() if self._has_cache else []
 
     def _cached_length(self, sequence: Sequence) -> int:
         hashes, head = sequence.hashes(), sequence.head

@@ -27,6 +27,7 @@ class Sequence:
     arrival: int = field(default=0, init=False)
     allocation: Allocation | None = field(default=None, init=False)  # while it is running
     attempt: int = field(default=0, init=False)
+    rows_in_flight: int = field(default=0, init=False)
     last_step: int = field(default=0, init=False)  # the number of the last step that it was in
     position_shift: Shift = field(default=(), init=False)
     snapshots: set[int] = field(default_factory=set, init=False)  # lengths at which its recurrent state is cached

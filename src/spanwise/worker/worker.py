@@ -107,14 +107,12 @@ class Worker:
 
     def _launch(self, batching: Batching, rows: list[Row]) -> list[ForwardPass]:
         """In a pipeline, the steps in flight keep their order because only the last pass of each is left under way."""
-        if batching.runner.kv_cache.size != batching.budget.size:
-            self._allocate(batching)
         passes: list[ForwardPass] = []
         cuts = self._cut(batching, rows)
         for cut in cuts:
             passes.append(forward := ForwardPass(cut, self.requests, batching.fast.sampling or draw, self._debug))
-            # The logits of draft tokens are read later, when another replay would have written over them.
-            may_replay = cut is cuts[-1] or (self.limits.stages == 1 and not cut[0].rows[0].drafts)
+            # Drafts and scores are read from their logits later, when another replay would have written over them.
+            may_replay = cut is cuts[-1] or (self.limits.stages == 1 and not cut[0].metadata.keeps_all_logits)
             forward.launch(partial(self._start, batching, forward, may_replay))
             if self.limits.stages == 1:
                 forward.start_sampling()
@@ -136,6 +134,8 @@ class Worker:
         return [*singles, *([rectangle] for rectangle in others)]
 
     def _start(self, batching: Batching, forward: ForwardPass, may_replay: bool) -> Callable[[], list[torch.Tensor]]:
+        if batching.runner.kv_cache.size != batching.budget.size:
+            self._allocate(batching)
         [(first, state), *_], [rectangle, *others] = forward.rows, forward.rectangles
         if first.is_head and state.prompt.image_digest:
             if not self._batches_pictures:
@@ -168,6 +168,8 @@ class Worker:
 
     def _step_alone(self, state: RequestState) -> list[Output]:
         """`generate()` makes a cache of its own, for which the KV cache gives up its memory."""
+        if state.is_done:  # the step was scheduled ahead, and the cache may be in use again
+            return []
         if self.batching and self.batching.runner.kv_cache.size != CacheSize():
             self.batching.release()
         return self._generate.step(state)

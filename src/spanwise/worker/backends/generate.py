@@ -34,8 +34,6 @@ class GenerateBackend:
         weakref.finalize(self, _end_all, self._runs)
 
     def step(self, state: RequestState) -> list[Output]:
-        if state.is_done:
-            return []
         if state not in self._runs:
             self._runs[state] = Resumable(partial(_generate, self._model, state))
         self._resume(state)
