@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 from spanwise.compat.processor_call import ProcessorCall
 from spanwise.frontend.chat_renderer import ChatRenderer
-from spanwise.frontend.repairs.efforts import EFFORTS
+from spanwise.frontend.repairs.probes import EFFORTS
 from spanwise.protocol.requests import ChatCompletionRequest
 
 NAMES = ("read", "mcp__files__list-all", "web.search", "a/b:c")

@@ -8,8 +8,8 @@ import pytest
 
 import tiny
 from spanwise.frontend.output.formats import CALL_FORMATS
-from spanwise.frontend.output.parameters import Parameter
 from spanwise.frontend.output.parser import OutputParser
+from spanwise.frontend.schemas import Parameter
 from spanwise.utils.versions import TRANSFORMERS_5
 from support.answering import QUESTION, Answering
 from support.tool_templates import KINDS

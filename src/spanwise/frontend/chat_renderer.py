@@ -17,11 +17,17 @@ from spanwise.engine.request import Message
 from spanwise.findings import refusal, summary
 from spanwise.frontend.output.detection import detect
 from spanwise.frontend.repairs.calls import with_text_arguments
-from spanwise.frontend.repairs.efforts import EFFORTS, known_efforts, nearest_effort
-from spanwise.frontend.repairs.preambles import with_preambles
-from spanwise.frontend.repairs.probes import Probes, Repair, last_resort, repaired
+from spanwise.frontend.repairs.probes import (
+    EFFORTS,
+    Probes,
+    Repair,
+    known_efforts,
+    last_resort,
+    nearest_effort,
+    repaired,
+)
 from spanwise.frontend.repairs.schemas import SchemaRepairs, function_with
-from spanwise.frontend.repairs.turns import AS_STRING, with_fewer_system_messages, with_instruction
+from spanwise.frontend.repairs.turns import AS_STRING, with_fewer_system_messages, with_instruction, with_preambles
 
 _SAMPLE_TOOL = function_with({"type": "string", "description": "A key."})
 _QUESTION = (Message.of("user", "QUESTION"),)

@@ -16,8 +16,7 @@ from spanwise.engine.request import AnyRequest, PoolingRequest, Request, Tokeniz
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, refusal
 from spanwise.frontend.generation import Generation, Stops, end_tokens
-from spanwise.frontend.grammar.compiler import GrammarCompiler
-from spanwise.frontend.grammar.matcher import Matcher, unhonoured
+from spanwise.frontend.grammar.compiler import GrammarCompiler, Matcher, unhonoured
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.output_processor import OutputProcessor

@@ -8,7 +8,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine.request import Request
 from spanwise.findings import refusal
 from spanwise.frontend.detokenizer import BROKEN
-from spanwise.frontend.grammar.matcher import Matcher
+from spanwise.frontend.grammar.compiler import Matcher
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.output.formats import ReasoningFormat
 from spanwise.frontend.prompt import Prompt

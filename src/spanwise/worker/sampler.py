@@ -13,7 +13,7 @@ from torch import Tensor
 from spanwise.config import SamplingParams
 from spanwise.engine.batch import Sample
 from spanwise.frontend.generation import ThinkingBudget
-from spanwise.frontend.grammar.matcher import Matcher
+from spanwise.frontend.grammar.compiler import Matcher
 from spanwise.worker.drawing import GREEDY_BELOW, Draw, Filters, draw, rows_at_once
 from spanwise.worker.processors import Processors
 

@@ -17,7 +17,7 @@ from spanwise.frontend.output.formats import (
     CallFormat,
     ReasoningFormat,
 )
-from spanwise.frontend.output.template_calls import marker_of, problem_with
+from spanwise.frontend.output.tool_calls import marker_of, problem_with
 
 _UPGRADE = "pip install --upgrade transformers"
 

@@ -15,7 +15,6 @@ from spanwise.engine.request import Message, Role
 from spanwise.frontend.output.detection import OutputFormat
 from spanwise.frontend.output.formats import THINK, CallFormat
 from spanwise.frontend.repairs import calls, turns
-from spanwise.frontend.repairs.reasoning import with_reasoning_apart, with_reasoning_in_text
 
 Repair = Callable[[Sequence[Message]], list[Message]]
 
@@ -101,11 +100,13 @@ class Probes:
         inline = self._shown([question, replace(call, parts=(f"<think>{_THOUGHT}</think>",)), result])
         if _THOUGHT in apart:
             both = [question, replace(thinking, parts=("mark9",)), result]
-            self._need(partial(with_reasoning_in_text, opening="", closing="\n\n"), both)
+            self._need(partial(turns.with_reasoning_in_text, opening="", closing="\n\n"), both)
         elif markers.closing not in apart.partition(question.text)[2].partition(result.text)[0]:
-            self.repairs.insert(0, partial(with_reasoning_in_text, opening=markers.opening, closing=markers.closing))
+            self.repairs.insert(
+                0, partial(turns.with_reasoning_in_text, opening=markers.opening, closing=markers.closing)
+            )
         if (_THOUGHT in apart or markers != THINK) and inline.count(THINK.closing) > apart.count(THINK.closing):
-            self.repairs.insert(0, with_reasoning_apart)
+            self.repairs.insert(0, turns.with_reasoning_apart)
 
     def _try_pictures(self) -> None:
         for role in ("system", "assistant", "tool"):
@@ -216,3 +217,26 @@ def _with_call(message: Message, **fields: Any) -> Message:
 def _prints_parts(prompt: str) -> bool:
     """Whether the template has taken a list of parts for a string."""
     return "{'type': 'text'" in prompt
+
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def known_efforts(render: Callable[[str], str], source: str) -> Sequence[str]:
+    """`render` gives the prompt for an effort, or "" if the template refuses it.
+
+    Some templates treat an effort that they don't know as their default. That one is told apart by being in the source.
+    """
+    unknown = render("unheard-of")
+    known = [effort for effort in EFFORTS if render(effort) not in ("", unknown)]
+    if not (known and unknown):
+        return known or EFFORTS
+    if defaults := [each for each in EFFORTS if re.search(f"['\"]{each}['\"]", source) and render(each) == unknown]:
+        return known + defaults
+    return [*known, *EFFORTS[: EFFORTS.index(known[0])], *EFFORTS[EFFORTS.index(known[-1]) + 1 :]]  # it may be any
+
+
+def nearest_effort(effort: str, known: Sequence[str]) -> str:
+    """Of two that are as near, the higher."""
+    wanted = EFFORTS.index(effort)
+    return min(known, key=lambda each: (abs(EFFORTS.index(each) - wanted), -EFFORTS.index(each)))

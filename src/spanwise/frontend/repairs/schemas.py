@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
-from spanwise.frontend.output.parameters import Parameter, resolved
+from spanwise.frontend.schemas import Parameter, resolved
 
 Json = dict[str, Any]
 

@@ -5,10 +5,13 @@ its earlier prompt as a prefix.
 """
 
 import itertools
-from collections.abc import Collection, Sequence
+import re
+import secrets
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from spanwise.engine.request import Message, Role, joined_parts
+from spanwise.frontend.output.formats import THINK
 
 AS_STRING = "as_string"  # among a message's extras: its content is given as a string, and not as a list of parts
 
@@ -138,3 +141,53 @@ def _with_preamble(message: Message, preamble: Message) -> Message:
     first = next((index for index, part in enumerate(parts) if isinstance(part, str)), len(parts))
     parts[first : first + 1] = joined_parts((*preamble.parts, *parts[first : first + 1]), "\n\n")
     return replace(message, parts=tuple(parts))
+
+
+def with_reasoning_apart(messages: Sequence[Message]) -> list[Message]:
+    """Take it out of the <think> tags with which an answer begins. The last message may be one to continue."""
+
+    def split(message: Message) -> Message:
+        start = message.parts[0] if message.role == "assistant" and "reasoning_content" not in message.extras else None
+        if not (isinstance(start, str) and start.startswith(THINK.opening) and THINK.closing in start):
+            return message
+        reasoning, _, text = start.removeprefix(THINK.opening).partition(THINK.closing)
+        extras = {**message.extras, "reasoning_content": reasoning.strip()}
+        return Message(message.role, (text.lstrip(), *message.parts[1:]), extras)
+
+    return [*map(split, messages[:-1]), messages[-1]]
+
+
+def with_reasoning_in_text(messages: Sequence[Message], opening: str, closing: str) -> list[Message]:
+    """Only that which led to a call: the model goes on from it after the result."""
+
+    def inline(message: Message) -> Message:
+        extras = dict(message.extras)
+        if not (reasoning := extras.pop("reasoning_content", None)):
+            return message
+        ending = closing if message.text else closing.rstrip()
+        return replace(message, parts=joined_parts((opening, reasoning, ending, *message.parts), ""), extras=extras)
+
+    return [inline(each) if kind_of(each) == "call" else each for each in messages]
+
+
+_NAME_MARK = f"{secrets.randbits(60):019}"  # digits, which no template's filter changes
+_NUMBERED_MARK = re.compile(rf"{_NAME_MARK}(\d+)_")
+
+
+def with_preambles(render: Callable[[Sequence[Message]], str], messages: Sequence[Message], marker: str) -> str:
+    """The prompt. `marker` is what opens a turn's calls."""
+    texts = {at: each.text for at, each in enumerate(messages) if kind_of(each) == "call" and each.text.strip()}
+    prompt = render([_marked(each, at) if at in texts else each for at, each in enumerate(messages)])
+    *pieces, last = _NUMBERED_MARK.split(prompt)
+    whole = []
+    for piece, at in zip(pieces[::2], pieces[1::2], strict=True):
+        before, opening, rest = piece.rpartition(marker)
+        whole += [before, texts.pop(int(at), ""), opening, rest]  # a result may repeat the name
+    return "".join([*whole, last])
+
+
+def _marked(message: Message, at: int) -> Message:
+    first, *others = message.extras["tool_calls"]
+    function = first["function"] | {"name": f"{_NAME_MARK}{at}_{first['function']['name']}"}
+    calls = [first | {"function": function}, *others]
+    return Message(message.role, (*message.images, ""), {**message.extras, "tool_calls": calls})

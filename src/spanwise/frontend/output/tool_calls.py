@@ -1,21 +1,161 @@
-"""Parses an answer by a response template, with transformers' streaming parser.
+"""Finds the tool calls in an answer while it streams."""
 
-That parser raises at a malformed call, and forgets its text. So it only cuts the answer into regions here, and each
-call is parsed by itself.
-"""
-
-from collections.abc import Generator, Iterator
+import json
+import secrets
+import sys
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 import regex
 
-from spanwise.engine.events import TokenDelta
-from spanwise.engine.request import OutputSpec
+from spanwise.engine.events import TokenDelta, ToolCall
+from spanwise.engine.request import OutputSpec, Tool
 from spanwise.findings import summary
-from spanwise.frontend.output.calls import calls_in
-from spanwise.frontend.output.formats import REASONING_FIELDS, SPACE
-from spanwise.frontend.output.parameters import Parameter
-from spanwise.frontend.output.tagged_calls import TaggedCalls
+from spanwise.frontend.output.formats import ANY_VALUE, REASONING_FIELDS, SPACE, CallFormat
+from spanwise.frontend.schemas import Parameter
+
+_NEAREST = {"Infinity": sys.float_info.max, "-Infinity": -sys.float_info.max}  # for 1e999, since JSON has no infinity
+
+
+def calls_in(value: Any, tools: Mapping[str, Tool]) -> list[TokenDelta]:
+    """A delta for each call in `value`, which is one or a list of them. None at all if any is doubtful."""
+    calls = [_tool_call(each, tools) for each in (value if isinstance(value, list) else [value])]
+    return [TokenDelta(call=call) for call in calls] if all(calls) else []
+
+
+def _tool_call(call: Any, tools: Mapping[str, Tool]) -> ToolCall | None:
+    if not (isinstance(call, dict) and isinstance(call.get("name"), str) and call["name"] in tools):
+        return None
+    arguments: Any = call.get("arguments", call.get("parameters")) or {}
+    with suppress(TypeError, ValueError, RecursionError):  # some models write the object into a string
+        arguments = json.loads(arguments)
+    call_id = secrets.token_hex(5)[:9]  # Mistral's template takes no other length
+    finite = json.loads(json.dumps(arguments), parse_constant=_NEAREST.get)
+    return ToolCall(call_id, call["name"], json.dumps(finite)) if isinstance(arguments, dict) else None
+
+
+_MARKERS = ("<tool_call>", "[TOOL_CALLS]")
+_TRAILER = regex.compile(r"(?:\s|;|</tool_call>)*")
+_LONGEST_LITERAL = len("-Infinity")
+
+
+class JsonCallParser:
+    """Anything doubtful is left as text."""
+
+    def __init__(self, tools: Mapping[str, Tool], enforced: CallFormat | None) -> None:
+        """With a format that is `enforced`, no other is taken: the grammar hasn't checked those."""
+        self._tools, self._held, self._after_call = tools, "", False
+        markers = [*filter(None, [enforced.marker])] if enforced else _MARKERS
+        marked = [rf"{SPACE}{regex.escape(marker)}\s*[\[{{]" for marker in markers]
+        bare = [] if enforced and markers else [rf"(?P<bare>\A{SPACE}" + (r"\{)" if enforced else r"[\[{])")]
+        self._after_text, self._at_start = (regex.compile("|".join(each) or "(?!)") for each in (marked, marked + bare))
+        self._opening = self._at_start
+
+    def feed(self, text: str, is_last: bool) -> Iterator[TokenDelta]:
+        self._held += text
+        while self._held and (deltas := self._next(is_last)):
+            yield from deltas
+
+    def _next(self, is_last: bool) -> list[TokenDelta]:
+        """What the held text begins with, or nothing if that isn't known yet."""
+        if self._after_call:
+            if _TRAILER.fullmatch(self._held, partial=True) and not is_last:
+                return []
+            self._held, self._after_call = _TRAILER.sub("", self._held, count=1), False
+        opening = self._opening.search(self._held, partial=not is_last)
+        if opening is None or opening.start():
+            return self._text(opening.start() if opening else len(self._held))
+        if opening.partial:
+            return []
+        try:
+            value, end = json.JSONDecoder().raw_decode(self._held, opening.end() - 1)
+        except (ValueError, RecursionError) as error:
+            return [] if _is_unfinished(error) and not is_last else self._text(opening.end())
+        if opening.lastgroup == "bare":  # which is a call only if no prose follows
+            rest = _TRAILER.sub("", self._held[end:], count=1)
+            if not rest and not is_last:
+                return []
+            if rest and rest[0] not in "[{<":
+                return self._text(end)
+        if not (calls := calls_in(value, self._tools)):
+            return self._text(end)
+        self._held, self._after_call, self._opening = self._held[end:], True, self._at_start
+        return calls
+
+    def _text(self, length: int) -> list[TokenDelta]:
+        text, self._held, self._opening = self._held[:length], self._held[length:], self._after_text
+        return [TokenDelta(text)]
+
+
+def _is_unfinished(error: Exception) -> bool:
+    return isinstance(error, json.JSONDecodeError) and (
+        error.msg.startswith("Unterminated") or len(error.doc) - error.pos <= _LONGEST_LITERAL
+    )
+
+
+_BETWEEN_ARGUMENTS = regex.compile(r"(?:[\s,;]|</[^<>]*>)*")
+_MOST_CLOSINGS = 64  # in one call. Each has the call read again, between two steps of every answer
+
+
+@dataclass(frozen=True)
+class Extent:
+    body: str  # between the call's opening and its closing
+    end: int  # past the closing
+
+
+class TaggedCalls:
+    def __init__(self, opening: str, closing: str, argument: str) -> None:
+        """Each is a pattern. That of an argument has the groups `key` and `value`."""
+        head, value, tail = argument.partition(ANY_VALUE)
+        self.opening, self._closing = _compiled(opening), _compiled(f"(?:{closing}){SPACE}")
+        self._tags = (_compiled(head), _compiled(tail)) if value and "(?P=" not in tail else None
+        if self._tags:
+            argument += rf"(?=\s*{_unnamed(head)}|(?!.*?{_unnamed(tail)}))"
+        self.argument = _compiled(argument)
+        self._is_whole = lru_cache(_MOST_CLOSINGS)(partial(_has_only, self.argument))  # asked again at each opening
+
+    def extent(self, text: str, start: int, is_last: bool) -> Extent | None:
+        """Of the call whose arguments begin at `start`.
+
+        None if it has no ending, or more text could move that, or its values spell too many.
+        """
+        found, limit = None, len(text)
+        for tried, closing in enumerate(self._closing.finditer(text, start)):
+            if closing.start() >= limit:
+                break
+            if tried == _MOST_CLOSINGS:
+                return None
+            if self._is_whole(body := text[start : closing.start()]):
+                found = Extent(body, closing.end())
+                following = self.opening.search(text, found.end)
+                limit = following.start() if following else limit
+        return found if is_last or limit < len(text) else None
+
+    def is_ambiguous(self, body: str) -> bool:
+        """Whether a tag that was taken for text may be the format's, or the other way round."""
+        arguments = list(self.argument.finditer(body))
+        if len({each["key"] for each in arguments}) < len(arguments):
+            return True
+        if self._tags is None:
+            return False
+        head, tail = self._tags
+        return any(len(head.findall(each["value"])) > len(tail.findall(each["value"])) for each in arguments)
+
+
+def _has_only(argument: regex.Pattern[str], body: str) -> bool:
+    return bool(_BETWEEN_ARGUMENTS.fullmatch(argument.sub("", body)))
+
+
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    return regex.compile(pattern, regex.DOTALL)
+
+
+def _unnamed(pattern: str) -> str:
+    return regex.sub(r"\(\?P<\w+>", "(?:", pattern)
+
 
 try:
     from transformers.utils.chat_parsing import ResponseParser, parse_response
