@@ -22,7 +22,8 @@ import torch
 import transformers
 
 from benchmarks.serving import MODEL, NEW_TOKENS, ROUNDS, question, throughput
-from spanwise.engine.batch import AttentionMetadata, Slots, pages_for
+from spanwise.engine.batch import Slots, pages_for
+from spanwise.worker.cache.access import AttentionMetadata
 from support.engines import TinyEngine
 from support.servers import serving
 
@@ -51,7 +52,7 @@ def served(turns=3):
 def step_seconds(*batches, length=70):
     """Of one token for each of so many answers, halfway through, on one core."""
     runner, pages = (
-        TinyEngine.load(MODEL, dtype="float32", gpus=None, contexts=16).loop.batching.runner,
+        TinyEngine.load(MODEL, dtype="float32", gpus=None, contexts=16).batching.runner,
         pages_for(length + 1),
     )
     tables = [{None: list(range(row * pages, (row + 1) * pages))} for row in range(max(batches))]

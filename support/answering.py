@@ -5,13 +5,14 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from spanwise.engine.batch import Sample
 from spanwise.engine.events import ModelInfo
-from spanwise.frontend.generation import end_tokens
+from spanwise.frontend.generation import Generation, Stops, end_tokens
 from spanwise.frontend.grammar.compiler import GrammarCompiler
 from spanwise.frontend.input_processor import InputProcessor
-from spanwise.frontend.output_processor import Sequence
+from spanwise.frontend.output_processor import OutputProcessor
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest
-from spanwise.worker.sampler import Sample
+from spanwise.worker.request_state import RequestState
 
 QUESTION = [{"role": "user", "content": "When is high tide?"}]
 CONTEXT = 16384
@@ -26,6 +27,15 @@ class Answering:
     def prepare(self, **body):
         [request] = self._body(body).engine_requests(self.model, API_DEFAULTS, bytes)
         return request, self.inputs.process(request, CONTEXT)
+
+    def state_of(self, request, prompt):
+        """The worker's record of the answer, before its first token."""
+        stops = Stops(request, self.inputs, None)
+        generation = Generation.of(request, prompt, self.inputs, stops.tokens, CONTEXT)
+        if request.output.is_constrained:
+            compiled = self.grammars.submit(request.output, self.inputs.output_format, prompt.reasoning)
+            generation.grammar = compiled.result()
+        return RequestState(0, generation, None, None)
 
     def rendered(self, message, **body):
         """What the model would write for this message, by its own template."""
@@ -73,13 +83,12 @@ class Answering:
 
     def _answer(self, body, choose):
         (request, prompt), events, size = self.prepare(**body), [], len(self.tokenizer)
-        sequence = Sequence(request, prompt, self.inputs, None, CONTEXT, events.append)
-        if request.output.is_constrained:
-            compiled = self.grammars.submit(request.output, self.inputs.output_format, prompt.reasoning)
-            sequence.sampling.grammar = compiled.result()
-        while not sequence.done:
-            grammar = sequence.sampling.grammar
-            sequence.append(Sample(choose(grammar.allowed(size) if grammar else np.ones(size, bool))))
+        state, stops = self.state_of(request, prompt), Stops(request, self.inputs, None)
+        output = OutputProcessor(request, prompt, self.inputs, stops, events.append)
+        while not output.is_done:
+            grammar = state.sampling.grammar
+            state.append(Sample(choose(grammar.allowed(size) if grammar else np.ones(size, bool))))
+            output.take(state.take_output())
         *deltas, finished = events
         [choice] = self._body(body).formatter("").whole([deltas], {0: finished})["choices"]
         message = choice["message"]
@@ -92,5 +101,5 @@ class Answering:
             calls=calls,
             reason=choice["finish_reason"],
             deltas=deltas,
-            written=self.tokenizer.decode(sequence.tokens[prompt.length :]),
+            written=self.tokenizer.decode(state.tokens[prompt.length :]),
         )

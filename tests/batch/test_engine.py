@@ -98,7 +98,7 @@ def test_it_goes_on_after_an_interrupt(engine, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("spanwise.worker.worker.sample", interrupt)
+        patch.setattr("spanwise.worker.sampler.start_sampling", interrupt)
         engine.generate(["A", "B"])
     assert engine.generate(["A"], max_tokens=4, temperature=0)[0]["answer"] == greedy("A", 4)
     assert torch.is_grad_enabled()

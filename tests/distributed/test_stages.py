@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from spanwise.engine.scheduling import policy
 from torch import nn
 
 import spanwise
@@ -15,13 +14,13 @@ from compat import habits
 from spanwise import SpanwiseError
 from spanwise.config import LoadOptions
 from spanwise.distributed.rank_info import RankInfo, check_agreement
+from spanwise.engine import scheduler
 from spanwise.engine.config import Rank
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.tracing.split_points import find_split_points
 from spanwise.runtime.loader import Loader
 from spanwise.worker.rank_group import rpc
-from spanwise.worker.worker import EngineLoop
 from support.engines import as_inputs, reference, saved, text
 from support.stages import InStages
 
@@ -51,11 +50,11 @@ def test_one_process_s_logits(tmp_path, family, stages):
 
 @pytest.mark.transformers4
 def test_steps_overlap_and_each_rank_holds_only_its_own(llama_folder, monkeypatch):
-    monkeypatch.setattr(policy, "PREFILL_CHUNK", 7)
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 7)
     staged, flights = InStages(llama_folder), []
-    finish = EngineLoop._sample
+    update = staged.scheduler.update
     monkeypatch.setattr(
-        EngineLoop, "_sample", lambda self, *step: flights.append(len(self._in_flight) + 1) or finish(self, *step)
+        staged.scheduler, "update", lambda *step: flights.append(len(staged.core._in_flight) + 1) or update(*step)
     )
     for prompts in (text(60), text(1, 1, 1, 2, 3, 4)):  # the chunks of one prompt, then several answers
         flights.clear()
@@ -94,7 +93,7 @@ def test_the_other_ranks_forget_an_answer_s_cache(tmp_path):
     staged = InStages(tmp_path)
     assert staged.answer(prompts).alone
     gc.collect()
-    staged.executor.collective_rpc(rpc(repr))
+    staged.ranks.collective_rpc(rpc(repr))
     assert [stage._kept for stage in staged.stages] == [{}, {}]
 
 

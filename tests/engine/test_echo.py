@@ -5,9 +5,8 @@ import torch
 
 import tiny
 from spanwise.engine.events import TokenDelta
-from spanwise.worker import worker as loop
-from spanwise.worker.cache.spec import Unbatchable
-from support.engines import TinyEngine, sequence_of, text
+from support.engines import TinyEngine, text
+from support.llm_engines import without_batching
 
 _MODELS = {
     "llama": {},
@@ -19,11 +18,11 @@ _MODELS = {
 def scored(engine, prompts, preempting=False):
     logs = [[] for _ in prompts]
     for inputs, log in zip(prompts, logs, strict=True):
-        engine.loop.add(sequence_of(inputs, 1, log.append, echo=True, logprobs=0))
-    while engine.loop.busy:
-        engine.loop.step()
-        if preempting and (running := engine.loop.scheduler.running):
-            engine.loop.scheduler._preempt(running[-1])
+        engine.add(inputs, 1, log.append, echo=True, logprobs=0)
+    while engine.core.busy:
+        engine.step()
+        if preempting and (running := engine.scheduler.running):
+            engine.scheduler._preempt(running[-1])
             preempting = False
     return [
         [each.logprob.logprob for each in log if isinstance(each, TokenDelta) and each.logprob][1:-1] for log in logs
@@ -49,12 +48,9 @@ def test_scores_are_those_of_one_forward_pass_although_the_prompt_is_cached(name
 
 
 @pytest.mark.transformers4
-def test_a_model_that_isnt_batched_is_scored_past_an_end_token(llama_folder, monkeypatch):
-    def refuse(*arguments):
-        raise Unbatchable("it is told so")
-
-    monkeypatch.setattr(loop, "start_batching", refuse)
-    engine, [inputs] = TinyEngine.load(llama_folder, gpus=None, device_map="cpu"), text(12)
+def test_a_model_that_isnt_batched_is_scored_past_an_end_token(llama_folder):
+    with without_batching():
+        engine, [inputs] = TinyEngine.load(llama_folder, gpus=None, device_map="cpu"), text(12)
     inputs["input_ids"][0, 5] = tiny.byte_tokenizer().eos_token_id
     with torch.no_grad():
         assert scored(engine, [inputs]) == [expected(engine.model, inputs)]

@@ -11,8 +11,7 @@ from transformers import GenerationConfig
 import spanwise
 import tiny
 from spanwise.config import LoadOptions, SamplingParams
-from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Failed, Finished, TokenDelta
+from spanwise.engine.events import Failed
 from spanwise.engine.request import OutputSpec, Request
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.llm_engine import LLMEngine
@@ -21,10 +20,9 @@ from spanwise.runtime import generation_config
 from spanwise.runtime.generation_config import check_fields
 from spanwise.runtime.loader import Loader
 from spanwise.utils.scoped import patched
-from spanwise.worker import worker as loop
-from spanwise.worker.cache.spec import Unbatchable
-from spanwise.worker.graphs import steps
+from spanwise.worker import step_graphs
 from spanwise.worker.processors import drop_invalid
+from support.llm_engines import answers_to, started, without_batching
 
 pytestmark = [pytest.mark.transformers4, pytest.mark.filterwarnings("ignore:`do_sample` is set to `False`")]
 TOKENIZER, STEPS, SEED = tiny.byte_tokenizer(), 10, 5
@@ -98,13 +96,6 @@ SAME_ANSWER = {
 }
 
 
-def started(folder, notify=lambda event: None, **options):
-    options = {"context": 64} | (options if "gpus" in options else {"device_map": "cpu"} | options)
-    core = LLMEngine(EngineConfig.for_batching(folder, LoadOptions.of(**options), None), notify)
-    core.load()
-    return core
-
-
 def saved(folder, model=None, **settings):
     model = model or tiny.tiny_model(num_hidden_layers=2)
     vars(model.generation_config).update(settings)
@@ -112,23 +103,12 @@ def saved(folder, model=None, **settings):
 
 
 def answers(core, prompts, output=TEXT, **sampling):
-    logs = [[] for _ in prompts]
     requests = [
         Request(prompt, SamplingParams(**{"max_new_tokens": STEPS} | sampling), output=output) for prompt in prompts
     ]
-    sequences = [core.add_request(request, log.append) for request, log in zip(requests, logs, strict=True)]
-    while not all(sequence.done for sequence in sequences):  # a grammar is compiled in another thread
-        core.step()
-    assert not [log[-1] for log in logs if isinstance(log[-1], Failed)]
-    return [
-        SimpleNamespace(
-            tokens=sequence.tokens[sequence.prompt.length :],
-            text="".join(event.text for event in log if isinstance(event, TokenDelta)),
-            logprobs=[event.logprob.logprob for event in log if isinstance(event, TokenDelta) and event.logprob],
-            reason=next(event.reason for event in log if isinstance(event, Finished)),
-        )
-        for sequence, log in zip(sequences, logs, strict=True)
-    ]
+    results = answers_to(core, requests)
+    assert not [each.ending for each in results if isinstance(each.ending, Failed)]
+    return results
 
 
 def generated(model, prompt, **settings):
@@ -140,11 +120,7 @@ def generated(model, prompt, **settings):
 
 
 def configured(core, **settings):
-    return patched(core.loop._model.generation_config, **settings)
-
-
-def refuse(*arguments):
-    raise Unbatchable("it is told so")
+    return patched(core.worker._model.generation_config, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -154,14 +130,14 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cores(folder):
-    with patched(loop, start_batching=refuse):
+    with without_batching():
         alone = started(folder)
     return {"alone": alone, "batched": started(folder), "drafted": started(folder, speculate=folder)}
 
 
 @pytest.fixture(scope="module")
 def plain(cores):
-    return generated(cores["alone"].loop._model, PROMPT)
+    return generated(cores["alone"].worker._model, PROMPT)
 
 
 def test_every_field_is_classified():
@@ -173,7 +149,7 @@ def test_every_field_is_classified():
 def test_an_applied_field_gives_the_tokens_of_generate(cores, plain, name):
     value, others = (APPLIED | APPLIED_ALONE)[name](plain)
     prompt = [77] if name == "forced_bos_token_id" else PROMPT  # which follows only the very first token
-    model, settings = cores["alone"].loop._model, {"top_k": 0} | others
+    model, settings = cores["alone"].worker._model, {"top_k": 0} | others
     with configured(cores["alone"], **settings):
         without = generated(model, prompt)
     with configured(cores["alone"], **settings | {name: value}):
@@ -189,9 +165,9 @@ def test_an_applied_field_gives_the_tokens_of_generate(cores, plain, name):
 def test_the_other_fields_change_no_answer(cores, path):
     core, settings = cores[path], {name: value for name, value in SAME_ANSWER.items() if name in FIELDS}
     with configured(core, do_sample=True, top_k=9):
-        expected = generated(core.loop._model, PROMPT)
+        expected = generated(core.worker._model, PROMPT)
     with configured(core, **settings, do_sample=True, top_k=9, bad_words_ids=[], chat_format="chatml"):
-        assert check_fields(core.loop._model.generation_config, LoadOptions()) == []
+        assert check_fields(core.worker._model.generation_config, LoadOptions()) == []
         assert answers(core, [PROMPT], seed=SEED)[0].tokens == expected
 
 
@@ -215,7 +191,7 @@ def test_the_refusal_comes_before_the_weights_and_its_override_works(tmp_path):
         started(tmp_path)
     core = started(tmp_path, seen.append, ignore_unread=True)
     assert [each.severity for each in seen if isinstance(each, Finding) and each.cause == "unread"] == ["warning"] * 2
-    assert core.loop.batching
+    assert core.worker.batching
     assert answers(core, [PROMPT])[0].tokens == expected
 
 
@@ -228,13 +204,13 @@ def test_a_value_that_would_fail_every_request_is_refused():
 
 
 def test_settings_hold_in_graphs(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "ROWS", (2,))
+    monkeypatch.setattr(step_graphs, "ROWS", (2,))
     model = tiny.tiny_model(num_hidden_layers=2)
     saved(tmp_path, model, no_repeat_ngram_size=2, repetition_penalty=0.2, typical_p=0.5, do_sample=True, top_k=9)
     expected = [generated(model, prompt) for prompt in (PROMPT, [77])]
     with spanwise.simulate("2xA40", ["peer-zeros"]):
         core = started(tmp_path, gpus="all", dtype="float32")
-        assert core.loop.batching.runner.graphs
+        assert core.worker.batching.runner.graphs
         assert [each.tokens for each in answers(core, [PROMPT, [77]], seed=SEED)] == expected
 
 
@@ -247,13 +223,13 @@ def test_a_schema_is_kept(cores, path, beams):
 
 def test_an_end_that_is_forced_counts_as_the_length(cores):
     with configured(cores["batched"], forced_eos_token_id=2):
-        assert answers(cores["batched"], [PROMPT])[0].reason == "length"
+        assert answers(cores["batched"], [PROMPT])[0].ending.reason == "length"
 
 
 @pytest.mark.parametrize("settings", [{}, {"num_beams": 3}])
 def test_logprobs_are_the_models_own_and_a_bias_holds(cores, settings):
     core = cores["alone"]
-    model = core.loop._model
+    model = core.worker._model
     with configured(core, no_repeat_ngram_size=2, **settings):
         [answer] = answers(core, [PROMPT], logprobs=0, logit_bias={50: 4})
         assert answer.tokens == generated(model, PROMPT, sequence_bias=[[[50], 4.0]]) != generated(model, PROMPT)
@@ -305,7 +281,7 @@ def test_an_encoder_decoders_answer_does_not_continue_its_prompts_text(tmp_path)
 def test_guidance_turns_batching_off(tmp_path):
     model = tiny.tiny_model(num_hidden_layers=2)
     core = started(saved(tmp_path, model, guidance_scale=3.0))
-    assert (core.loop.batching, answers(core, [PROMPT])[0].tokens) == (None, generated(model, PROMPT))
+    assert (core.worker.batching, answers(core, [PROMPT])[0].tokens) == (None, generated(model, PROMPT))
 
 
 def test_a_pipeline_refuses_beam_search():

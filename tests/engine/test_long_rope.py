@@ -10,7 +10,7 @@ import tiny
 from spanwise.engine.events import TokenDelta
 from spanwise.worker import long_context
 from spanwise.worker.long_context import length_limit, prompt_logits
-from support.engines import TinyEngine, reference, sequence_of, text
+from support.engines import TinyEngine, reference, text
 
 LIMIT = 32
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [2.0, 4.0, 6.0, 8.0]}
@@ -35,9 +35,8 @@ def test_a_prompts_logprobs_and_the_answer_after_them(pair):
     engine, fresh = pair
     for inputs in text(100, LIMIT + 1, LIMIT, LIMIT - 3):
         ids, log = inputs["input_ids"], []
-        engine.loop.add(sequence := sequence_of(inputs, 3, log.append, echo=True, logprobs=0))
-        while engine.loop.busy:
-            engine.loop.step()
+        sequence = engine.add(inputs, 3, log.append, echo=True, logprobs=0)
+        engine.finish()
         scores = [each.logprob.logprob for each in log if isinstance(each, TokenDelta) and each.logprob][1:]
         expected = fresh()(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0].tolist()
         if ids.shape[1] != LIMIT:  # from there, transformers 4 can't go on with Phi-3

@@ -1,38 +1,23 @@
 """vLLM's and llama.cpp's parameters hold in a batch, with drafts, and in `generate()`."""
 
 import re
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import spanwise
 import tiny
-from spanwise.config import LoadOptions, SamplingParams
-from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Failed, ModelInfo, TokenDelta
-from spanwise.llm_engine import LLMEngine
+from spanwise.config import SamplingParams
+from spanwise.engine.events import ModelInfo
 from spanwise.protocol.requests import API_DEFAULTS, TextCompletionRequest
 from spanwise.utils.scoped import patched
-from spanwise.worker import worker as loop
-from spanwise.worker.cache.spec import Unbatchable
 from spanwise.worker.sampler import SamplingState, penalized, sample
+from support.llm_engines import answers_to, started, without_batching
 
 pytestmark = [pytest.mark.transformers4, pytest.mark.filterwarnings("ignore:`do_sample` is set to `False`")]
 TOKENIZER = tiny.byte_tokenizer()
 MODEL = ModelInfo("CPU", 64, 0, False, False)
 EOS, (A, B) = TOKENIZER.eos_token_id, TOKENIZER.encode("ab", add_special_tokens=False)
-
-
-def started(folder, **options):
-    options = LoadOptions.of(context=64, **options, **{} if "gpus" in options else {"device_map": "cpu"})
-    core = LLMEngine(EngineConfig.for_batching(folder, options, None), lambda event: None)
-    core.load()
-    return core
-
-
-def unbatchable(*arguments):
-    raise Unbatchable("it is told so")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +27,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cores(folder):
-    with patched(loop, start_batching=unbatchable):
+    with without_batching():
         alone = started(folder)
     return {"alone": alone, "batched": started(folder), "drafted": started(folder, speculate=folder)}
 
@@ -50,7 +35,7 @@ def cores(folder):
 @pytest.fixture(params=["alone", "batched", "drafted", "beams"])
 def core(cores, request):
     core = cores.get(request.param, cores["alone"])
-    with patched(core.loop._model.generation_config, num_beams=2 if request.param == "beams" else 1):
+    with patched(core.worker._model.generation_config, num_beams=2 if request.param == "beams" else 1):
         yield core
 
 
@@ -58,18 +43,9 @@ def answer(core, **fields):
     """Beside a plain request, which must be left alone."""
     bodies = [{"prompt": "Hi", "max_tokens": 6} | each for each in ({}, fields)]
     requests = [TextCompletionRequest(**body).engine_requests(MODEL, API_DEFAULTS, bytes)[0] for body in bodies]
-    logs = [], []
-    sequences = [core.add_request(request, log.append) for request, log in zip(requests, logs, strict=True)]
-    while not all(sequence is None or sequence.done for sequence in sequences):
-        core.step()
-    assert (logs[0][-1].reason, logs[0][-1].new_tokens) == ("length", 6)
-    if isinstance(last := logs[1][-1], Failed):
-        return SimpleNamespace(error=last.findings[0].message)
-    deltas = [event for event in logs[1] if isinstance(event, TokenDelta)]
-    tokens = sequences[1].tokens[sequences[1].prompt.length :]
-    return SimpleNamespace(
-        tokens=tokens, text="".join(delta.text for delta in deltas), reason=last.reason, deltas=deltas, finished=last
-    )
+    plain, result = answers_to(core, requests)
+    assert (plain.ending.reason, plain.ending.new_tokens) == ("length", 6)
+    return result
 
 
 def liking(*tokens):
@@ -79,7 +55,7 @@ def liking(*tokens):
 def test_ignore_eos_goes_on_after_the_end(core):
     assert answer(core, logit_bias=liking(EOS)).tokens == [EOS]
     result = answer(core, logit_bias=liking(EOS), ignore_eos=True)
-    assert (result.tokens, result.text, result.reason) == ([EOS] * 6, "", "length")
+    assert (result.tokens, result.text, result.ending.reason) == ([EOS] * 6, "", "length")
     shown = answer(core, logit_bias=liking(EOS), ignore_eos=True, skip_special_tokens=False)
     assert shown.text == TOKENIZER.eos_token * 6
 
@@ -87,9 +63,9 @@ def test_ignore_eos_goes_on_after_the_end(core):
 def test_min_tokens_holds_back_every_way_of_stopping(core):
     assert answer(core, logit_bias=liking(EOS, A), min_tokens=3).tokens == [A, A, A, EOS]
     result = answer(core, logit_bias=liking(B, A), min_tokens=2, stop_token_ids=[B])
-    assert (result.text, result.reason) == ("aa", "stop")
+    assert (result.text, result.ending.reason) == ("aa", "stop")
     result = answer(core, logit_bias=liking(A), min_tokens=3, stop="aa")
-    assert (result.text, result.finished.new_tokens) == ("aa", 4)
+    assert (result.text, result.ending.new_tokens) == ("aa", 4)
     assert answer(core, logit_bias=liking(EOS), min_tokens=3, guided_regex="a+").text == "aaa"
     assert answer(core, logit_bias=liking(EOS), min_tokens=3, guided_regex="a").text == "a"
 
@@ -98,7 +74,7 @@ def test_min_tokens_holds_back_every_way_of_stopping(core):
 def test_what_stops_an_answer_is_kept_on_request(core, stop):
     for keeps in (False, True):
         result = answer(core, logit_bias=liking(A), ignore_eos=True, include_stop_str_in_output=keeps, **stop)
-        assert (result.tokens, result.text, result.reason) == ([A], "a" * keeps, "stop")
+        assert (result.tokens, result.text, result.ending.reason) == ([A], "a" * keeps, "stop")
 
 
 def test_the_closing_token_is_shown_only_if_both_are_asked_for(cores):
@@ -128,8 +104,8 @@ def test_the_thinking_budget_forces_the_closing_marker(core, constraint):
 
 def test_times_and_progress_are_reported(core):
     result = answer(core, logit_bias=liking(A), stream=True, timings_per_token=True)
-    assert result.finished.prefill_seconds > 0
-    assert result.finished.decode_seconds > 0
+    assert result.ending.prefill_seconds > 0
+    assert result.ending.decode_seconds > 0
     assert [delta.progress.new_tokens for delta in result.deltas] == [1, 2, 3, 4, 5, 6]
 
 
@@ -152,13 +128,13 @@ def test_an_answer_matches_its_grammar(cores, fields, pattern):
     for core in cores.values():
         result = answer(core, max_tokens=20, **fields)
         assert re.fullmatch(pattern, result.text)
-        assert result.reason == "stop"
+        assert result.ending.reason == "stop"
 
 
 @pytest.mark.parametrize("root", ['word "a"', 'word "a" | "(" root ")"'])
 def test_the_parts_of_a_rule_may_overlap(cores, root):
     result = answer(cores["batched"], grammar=f"root ::= {root}\nword ::= [a-b]+", logit_bias=liking(EOS, A))
-    assert (result.text, result.reason) == ("aa", "stop")
+    assert (result.text, result.ending.reason) == ("aa", "stop")
 
 
 @pytest.mark.parametrize(
@@ -175,7 +151,7 @@ def test_the_parts_of_a_rule_may_overlap(cores, root):
     ids=lambda value: str(value)[:40],
 )
 def test_what_can_t_be_applied_is_named(cores, fields, said):
-    assert said in answer(cores["batched"], **fields).error
+    assert said in answer(cores["batched"], **fields).ending.findings[0].message
 
 
 def test_every_penalty_looks_at_the_window_and_only_at_that():
@@ -202,5 +178,5 @@ def test_graphs_sample_as_the_plain_path_does(cores, folder):
     assert re.fullmatch("[ab]{2}</think>[ab]{3}", expected.text)
     with spanwise.simulate("RTX4090"):
         core = started(folder, gpus="all", dtype="float32")
-        assert core.loop.batching.fast.sampling.in_use
+        assert core.worker.batching.fast.sampling.in_use
         assert answer(core, **fields).tokens == expected.tokens

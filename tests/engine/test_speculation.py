@@ -7,11 +7,11 @@ import torch
 
 import spanwise
 import tiny
+from spanwise.worker import step_graphs
 from spanwise.worker.drafters.ngram import NgramDrafter
 from spanwise.worker.drafters.speculator import Payoff
-from spanwise.worker.graphs import steps
 from support import shrunken
-from support.engines import TinyEngine, as_inputs, reference, sequence_of, text
+from support.engines import TinyEngine, as_inputs, reference, text
 from support.stages import InStages
 
 STEPS = 40
@@ -23,7 +23,7 @@ def _always_paying(monkeypatch):
         return max(lengths, default=0) * any(outlooks)
 
     monkeypatch.setattr(Payoff, "best_length", longest)
-    monkeypatch.setattr(steps, "ROWS", (1, 4, 32))
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 4, 32))
 
 
 def saved(folder, family="llama", **settings):
@@ -34,13 +34,11 @@ def saved(folder, family="llama", **settings):
 
 def run(engine, prompts, count=STEPS, **sampling):
     """The answers' tokens, and how many steps they took."""
-    sequences, taken = [sequence_of(inputs, count, **sampling) for inputs in prompts], 0
-    for sequence in sequences:
-        engine.loop.add(sequence)
-    while engine.loop.busy:
-        engine.loop.step()
+    sequences, taken = [engine.add(inputs, count, **sampling) for inputs in prompts], 0
+    while engine.core.busy:
+        engine.step()
         taken += 1
-    return [sequence.tokens[sequence.prompt.length :] for sequence in sequences], taken
+    return [sequence.tokens[sequence.prompt_length :] for sequence in sequences], taken
 
 
 def greedy(model, prompts, count=STEPS):
@@ -71,7 +69,7 @@ def test_a_draft_model_on_two_gpus_in_graphs(tmp_path):
         answers, taken = run(engine, prompts)
         assert (engine.notes, answers) == ([], greedy(model, prompts))
         assert 8 < taken < 25
-        assert {shape.count for shape in engine.loop.batching.runner.graphs} == {1, 4, 8}
+        assert {shape.count for shape in engine.batching.runner.graphs} == {1, 4, 8}
         assert rig.peer_copies == 0
 
 

@@ -37,11 +37,11 @@ class WatchedEngine(LLMEngine):
         self.replayed = []  # each program that has run for a request
         super().__init__(config_of(folder, **options), self.events.append)
         self.info = self.load()
-        assert self.loop.batching, self.events
+        assert self.worker.batching, self.events
 
     @property
     def replayed_steps(self):
-        graphs = self.loop.batching.runner.graphs.values()
+        graphs = self.worker.batching.runner.graphs.values()
         steps = {id(step.program) for lanes in graphs for step in lanes}
         return [program for program in self.replayed if id(program) in steps]
 
@@ -56,7 +56,7 @@ class WatchedEngine(LLMEngine):
         for answer in answers:
             self.add_request(answer.request, answer.events.append)
         with patched(Program, __call__=noting):
-            while self.loop.busy:
+            while self.busy:
                 self.step()
         return answers
 
@@ -65,7 +65,7 @@ class WatchedEngine(LLMEngine):
         assert expected <= self.info.fast_paths, fast_path_notes(self.events)
         assert len(self.replayed_steps) >= max(len(answer.logprobs) for answer in answers) - 1
 
-    def _start_executor(self, loader, model):
+    def _start_ranks(self, loader, model):
         self.plan = loader.plan
         self._alter(model)
-        return super()._start_executor(loader, model)
+        return super()._start_ranks(loader, model)

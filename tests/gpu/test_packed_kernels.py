@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from packings import PACKINGS, random_packed
-from spanwise.kernels import proof
+from spanwise import verify
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
 from spanwise.kernels.packed.gpu import TritonProduct
@@ -21,7 +21,7 @@ def inputs_for(matrix, rows, dtype):
 
 
 def assert_matches(actual, expected):
-    assert proof.matches(actual.cpu(), expected, actual.dtype), (actual, expected)
+    assert verify.matches(actual.cpu(), expected, actual.dtype), (actual, expected)
 
 
 @pytest.mark.parametrize("packing", PACKINGS)

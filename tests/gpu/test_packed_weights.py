@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 def test_quantized_while_loading(cards, folder_of, family, bits, dtype, remark):
     engine = WatchedEngine(folder_of(family), dtype=dtype, quantize=bits)
     assert_right(answers := engine.answer(mixed_requests()), folder_of(family), dtype, remark, quantize=bits)
-    assert any(weight.dtype == torch.uint8 for weight in engine.loop.batching.runner.model.state_dict().values())
+    assert any(weight.dtype == torch.uint8 for weight in engine.worker.batching.runner.model.state_dict().values())
     if runs_on(cards[0]):  # without Triton, a slower path is no fault
         assert fast_path_notes(engine.events) == []
         engine.assert_fast(fast_paths_of(cards[0]) | {(TritonProduct.name, "cuda:0")}, answers)

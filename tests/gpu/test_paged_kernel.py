@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from spanwise.kernels import proof
+from spanwise import verify
 from spanwise.kernels.paged.op import plain, runs_on
 
 pytestmark = pytest.mark.gpu
@@ -16,4 +16,4 @@ def test_paged_attention(cards, dtype):
 
     for case in CASES:
         for call in examples(cards[0], getattr(torch, dtype), 4096, **case):
-            assert proof.matches(call.run(), plain(call), call.query.dtype), (case, call.width)
+            assert verify.matches(call.run(), plain(call), call.query.dtype), (case, call.width)

@@ -11,7 +11,7 @@ from spanwise.engine_process import Worker, worker_process
 from spanwise.findings import Finding
 from spanwise.llm_engine import LLMEngine
 from spanwise.utils.scoped import patched
-from spanwise.worker.graphs.steps import StepProgram
+from spanwise.worker.step_graphs import StepProgram
 
 FATAL_SEED = 13
 REPLAYED = Finding("stages", "a step was replayed.", severity="note")

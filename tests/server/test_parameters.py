@@ -6,10 +6,9 @@ import pytest
 from pydantic import ValidationError
 
 from spanwise import SpanwiseError
+from spanwise.engine.batch import Sample
 from spanwise.engine.events import Finished, ModelInfo, TokenDelta, ToolCall
-from spanwise.frontend.output_processor import Sequence
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest, TextCompletionRequest
-from spanwise.worker.sampler import Sample
 from support.answering import QUESTION, Answering
 from support.tool_templates import KINDS
 
@@ -174,13 +173,10 @@ def test_a_budget_closes_the_reasoning_of_every_format(answering, budget, choice
     markers = answering.inputs.output_format.reasoning
     request, prompt = answering.prepare(thinking_token_budget=budget, guided_choice=choices)
     opening = "" if prompt.reasoning == "open" else markers.opening
-    sequence = Sequence(request, prompt, answering.inputs, None, 1000, lambda event: None)
-    if choices:
-        compiled = answering.grammars.submit(request.output, answering.inputs.output_format, prompt.reasoning)
-        sequence.sampling.grammar = compiled.result()
+    state = answering.state_of(request, prompt)
     wanted = iter(answering.tokenizer.encode(opening + "é" * 20, add_special_tokens=False))
-    while sequence.sampling.budget:
-        forced = sequence.sampling.forced_token(sequence.sampling.allowed(len(answering.tokenizer)))
-        sequence.append(Sample(next(wanted) if forced is None else forced))
-    written = answering.tokenizer.decode(sequence.tokens[prompt.length :])
+    while state.sampling.budget:
+        forced = state.sampling.forced_token(state.sampling.allowed(len(answering.tokenizer)))
+        state.append(Sample(next(wanted) if forced is None else forced))
+    written = answering.tokenizer.decode(state.tokens[prompt.length :])
     assert written == opening + "é" * -(-budget // 2) + markers.closing  # a character isn't cut in two
