@@ -4,11 +4,13 @@ import hashlib
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import torch
 import transformers
 from tokenizers import Tokenizer, models
 
+import spanwise
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Failed
@@ -18,6 +20,7 @@ from spanwise.frontend.generation import Generation, Stops
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.output_processor import OutputProcessor
 from spanwise.frontend.prompt import Prompt
+from spanwise.planning.plan import GpuAllocation
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
 from spanwise.runtime.recording import is_per_token
@@ -56,6 +59,16 @@ class TinyEngine:
         speculation = Speculation(loader.for_draft()) if "speculate" in options else None
         return cls(loader.load(), RankGroup(loader.plan), contexts=contexts, speculation=speculation)
 
+    @classmethod
+    def of(cls, model, context=128, contexts=4, speculation=None):
+        """With no plan, which takes longer than the rest, and ample memory on each GPU."""
+        model.generation_config.eos_token_id = None
+        indices = range(torch.cuda.device_count())
+        gpus = [GpuAllocation(index, "", 0, 0, 1, 2**34, 0, (), graphs=1) for index in indices]
+        plan = SimpleNamespace(gpus=gpus, cpu_weights=0, context=context, longest_context=None, batch=1, images=1)
+        placed = spanwise.place(model, "all" if gpus else None)
+        return cls(placed, RankGroup(plan), contexts=contexts, speculation=speculation)
+
     def add(self, inputs, steps=STEPS, emit=None, echo=False, grammar=None, **sampling):
         """Returns its sequence, which also gets `state` and `cached_tokens`. Without `emit`, a failure is raised."""
         prompt = inputs if isinstance(inputs, Prompt) else Prompt(inputs)
@@ -66,7 +79,7 @@ class TinyEngine:
             InputProcessor("tiny", _NO_WORDS, None),
         )
         stops = Stops(request, processor, None)
-        generation = Generation.of(request, prompt, processor, stops.tokens, CONTEXT)
+        generation = Generation.of(request, prompt, processor, stops.tokens, max(self.worker.served_context, CONTEXT))
         sequence = self.worker.add(replace(generation, grammar=grammar))
         self._outputs[sequence.id] = output = OutputProcessor(request, prompt, processor, stops, emit or _raise_failure)
         sequence.state = self.worker.requests[sequence.id]
