@@ -11,32 +11,26 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
 
-from spanwise.checkpoint.tasks import with_task
+from spanwise import verify
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import LastEvent, Pooled, Proving, TokenDelta
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest, PoolingRequest
-from spanwise.kernels import proof
 from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
 from spanwise.utils.memo import remembering
 from spanwise.utils.subprocesses import Channel
-from spanwise.worker.pooling.core import PoolingCore
 
 
 def main(channel: Channel, config: EngineConfig) -> None:
     with worker_process(channel, config):
-        if config.is_serving and (options := with_task(config.model, config.options)).pools:
-            EngineProcess(channel, replace(config, options=options), PoolingCore).run()
-        else:
-            EngineProcess(channel, config).run()
+        EngineProcess(channel, config).run()
 
 
 @contextmanager
@@ -44,7 +38,7 @@ def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
     """Set a process up for inference, and send its client any exception that ends it."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
-    proof.supervisor = proof.Supervisor(config.barred, lambda paths: channel.send([(None, Proving(paths))]))
+    verify.supervisor = verify.Supervisor(config.barred, lambda paths: channel.send([(None, Proving(paths))]))
     with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad(), remembering():
         try:
             yield
@@ -53,31 +47,32 @@ def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
 
 
 class EngineProcess:
-    def __init__(
-        self, channel: Channel, config: EngineConfig, core_class: type[LLMEngine | PoolingCore] = LLMEngine
-    ) -> None:
+    """Connects an `LLMEngine` to its client's channel."""
+
+    def __init__(self, channel: Channel, config: EngineConfig, engine_class: type[LLMEngine] = LLMEngine) -> None:
         self._channel, self._is_serving = channel, config.is_serving
         self._large: queue.SimpleQueue[tuple[int, AnyRequest | None]] = queue.SimpleQueue()
         self._cancels: dict[int, Callable[[], None] | None] = {}  # of the open requests, by id
         self._outbox: list[tuple[int | None, Any]] = []
         self._sending = threading.Lock()
-        self._core = core_class(config, partial(self._send, None))
+        self._engine = engine_class(config, partial(self._send, None))
 
     def run(self) -> None:
-        self._send(None, self._core.load())
+        """Load the model, and run steps for ever. A heartbeat follows each step, and each idle second."""
+        self._send(None, self._engine.load())
         gc.freeze()  # the libraries' million objects would make each full collection a pause between tokens
-        self._take_requests()
+        self._start_receiving()
         has_been_idle = False
         while True:
-            self._core.request_queued.clear()
-            if self._core.busy:
-                self._core.step()
-            elif not (self._core.request_queued.wait(1) or has_been_idle) and isinstance(self._core, LLMEngine):
+            self._engine.request_queued.clear()
+            if self._engine.busy:
+                self._engine.step()
+            elif not (self._engine.request_queued.wait(1) or has_been_idle):
                 has_been_idle = True
-                self._core.use_idle_time()
+                self._engine.use_idle_time()
             self._send(None, None)
 
-    def _take_requests(self) -> None:
+    def _start_receiving(self) -> None:
         for target in (self._receive_requests, self._handle_large_requests):
             threading.Thread(target=target, daemon=True).start()
 
@@ -95,12 +90,13 @@ class EngineProcess:
             self._handle(*self._large.get())
 
     def _handle(self, request_id: int, request: AnyRequest | None) -> None:
+        """Add a request to the engine, or cancel it."""
         if request is None:
             if cancel := self._cancels.pop(request_id, None):
                 cancel()
             return
         self._cancels[request_id] = None
-        cancel = self._core.add_request(request, partial(self._send, request_id))
+        cancel = self._engine.add_request(request, partial(self._send, request_id))
         with self._sending:
             if request_id in self._cancels:
                 self._cancels[request_id] = cancel

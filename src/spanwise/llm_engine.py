@@ -1,4 +1,10 @@
-"""Loads a model, and joins the front end, the engine and the worker around it."""
+"""Loads a model, and joins the front end, the engine and the worker around it.
+
+    request -> frontend.add -> scheduler -> executor -> frontend.take -> events
+
+A model that writes text has a `Frontend` and a `Worker` at the two ends. One that embeds or reranks has a
+`PoolingFrontend` and a `Pooler`.
+"""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +14,7 @@ from typing import Any
 import torch
 
 from spanwise.checkpoint.fingerprint import digests, stamps
-from spanwise.checkpoint.tasks import require_generation
+from spanwise.checkpoint.tasks import require_generation, with_task
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.compat.own_generate import fit_generate
 from spanwise.engine.config import EngineConfig
@@ -19,12 +25,14 @@ from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, raise_errors, refusal
 from spanwise.frontend.frontend import Frontend
 from spanwise.frontend.input_processor import InputProcessor
+from spanwise.frontend.pooling import PoolingFrontend, PoolingInputs
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
 from spanwise.runtime.loader import Loader
 from spanwise.worker import left_to_right
 from spanwise.worker.drafters.speculator import Speculation
 from spanwise.worker.loading import placement_of, reporting_progress
+from spanwise.worker.pooler import Pooler, load_head
 from spanwise.worker.processors import drop_invalid
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.worker import Worker
@@ -32,6 +40,8 @@ from spanwise.worker.worker import Worker
 
 class LLMEngine:
     """Runs a model in this one process. A pipeline's `Leader` replaces how it plans, and its `RankGroup`."""
+
+    frontend: Frontend | PoolingFrontend
 
     def __init__(self, config: EngineConfig, notify: Callable[[Any], None]) -> None:
         """`notify` gets the findings and events that are about the engine as a whole."""
@@ -46,56 +56,7 @@ class LLMEngine:
     def load(self) -> ModelInfo:
         loader = self._plan()
         loader.check()
-        if draft := loader.for_draft():
-            draft.check()
-        checkpoint, plan = loader.checkpoint, loader.plan
-        left_to_right.check_description(checkpoint)
-        raise_errors(self._check_generation_config(stored_config(checkpoint)))
-        self._input_processor = inputs = InputProcessor.of(checkpoint, self._config.template)
-        if self._config.needs_template:
-            inputs.require_template()
-        if self._config.needs_images and not inputs.takes_images:
-            raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
-        for finding in plan.findings:
-            self._notify(finding)
-        if self._config.reports_fingerprint:
-            self._notify(Fingerprint(*digests(checkpoint)))
-
-        with reporting_progress(loader, self._notify):
-            model = loader.load(self._notify, generates=True)
-        if not self._config.reports_fingerprint:
-            self._notify(Fingerprint(stamps(checkpoint)))
-        if checkpoint.family:
-            checkpoint.family.prepare(model)
-        fit_generate(model, inputs.tokenizer, set(inputs.example))
-        if getattr(model, "generation_config", None):
-            self._settle_generation_config(model)
-        contexts = self._config.kv_cache_contexts
-
-        def notify(finding: Finding) -> None:
-            if contexts > 1 or finding.cause != "batching":  # a single chat needs no news of batching
-                self._notify(finding)
-
-        ranks = self._start_ranks(loader, model)
-        speculation = Speculation(draft) if self._config.options.speculate else None
-        self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, self._config.debug, speculation)
-        if not (worker.batching and worker.batching.trial.is_causal):
-            left_to_right.check_behaviour(model, checkpoint, inputs.example)
-        self.core = EngineCore(worker.new_scheduler(), worker)
-        self.frontend = Frontend(inputs, worker, partial(_queue, self.core, self.request_queued), self._config.debug)
-        if self._config.is_serving:
-            self.frontend.prepare_to_serve()
-        if contexts > 1 and inputs.output_format.warning:
-            self._notify(inputs.output_format.warning)
-
-        return ModelInfo(
-            placement=placement_of(plan, self._config),
-            served_context=worker.served_context,
-            max_images=plan.images * inputs.takes_images,
-            has_template=inputs.has_template,
-            takes_tools=inputs.takes_tools,
-            fast_paths=frozenset(kernels_in_use(model) | (worker.batching.fast.in_use if worker.batching else set())),
-        )
+        return self._start_pooling(loader) if loader.checkpoint.pooling else self._start_generation(loader)
 
     def add_request(self, request: AnyRequest, emit: Callable[[Event], None]) -> Callable[[], None]:
         """Queue a request, or emit why not, and return the function that cancels it. Any thread may do this."""
@@ -104,13 +65,93 @@ class LLMEngine:
     def step(self) -> None:
         for output in self.core.step():
             self.frontend.take(output)
-        if not self.core.busy:
+        if not self.core.busy and isinstance(self.frontend, Frontend):
             self.frontend.forget_last_prompt()
 
     def use_idle_time(self) -> None:
         """Do what needn't delay the first answer, and shouldn't delay a later one."""
-        if self._config.is_serving:
-            self.frontend.prepare_grammars()
+        if isinstance(self.frontend, Frontend):
+            self.frontend.use_idle_time()
+            while not self.request_queued.is_set() and self.worker.use_idle_time():
+                pass
+
+    def _plan(self) -> Loader:
+        self._notify(Progress("planning"))
+        model, options = self._config.model, self._config.options
+        if self._config.is_serving and (settled := with_task(model, options)).pools:  # only a server has a use for it
+            return Loader.prepare(model, settled)
+        require_generation(model, options)
+        return Loader.prepare(model, options)
+
+    def _start_generation(self, loader: Loader) -> ModelInfo:
+        config, checkpoint, plan = self._config, loader.checkpoint, loader.plan
+        if draft := loader.for_draft():
+            draft.check()
+        left_to_right.check_description(checkpoint)
+        raise_errors(self._check_generation_config(stored_config(checkpoint)))
+        self._input_processor = inputs = InputProcessor.of(checkpoint, config.template)
+        if config.needs_template:
+            inputs.require_template()
+        if config.needs_images and not inputs.takes_images:
+            raise refusal("image", f"{checkpoint.name} is a text model, and takes no images.")
+
+        model = self._load_weights(loader, generates=True)
+        if checkpoint.family:
+            checkpoint.family.prepare(model)
+        fit_generate(model, inputs.tokenizer, set(inputs.example))
+        if getattr(model, "generation_config", None):
+            self._settle_generation_config(model)
+
+        contexts, ranks = config.kv_cache_contexts, self._start_ranks(loader, model)
+        notify = self._notify if contexts > 1 else partial(_unless_about_batching, self._notify)
+        speculation = Speculation(draft) if config.options.speculate else None
+        self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, config.debug, speculation)
+        if not (worker.batching and worker.batching.trial.is_causal):
+            left_to_right.check_behaviour(model, checkpoint, inputs.example)
+        self.frontend = Frontend(inputs, worker, self._start_core(worker), config)
+        if contexts > 1 and inputs.output_format.warning:
+            self._notify(inputs.output_format.warning)
+        return ModelInfo(
+            placement=placement_of(plan, config),
+            served_context=worker.served_context,
+            max_images=plan.images * inputs.takes_images,
+            has_template=inputs.has_template,
+            takes_tools=inputs.takes_tools,
+            fast_paths=frozenset(kernels_in_use(model) | (worker.batching.fast.in_use if worker.batching else set())),
+        )
+
+    def _start_pooling(self, loader: Loader) -> ModelInfo:
+        config, checkpoint, plan = self._config, loader.checkpoint, loader.plan
+        inputs = PoolingInputs(checkpoint, loader.needs.model, plan.longest_context or plan.context)
+        head = load_head(inputs.config)
+        model = self._load_weights(loader, generates=False)
+        pooler = Pooler(model, head, inputs, plan, self._notify, config.debug)
+        self.frontend = PoolingFrontend(inputs, pooler, self._start_core(pooler), config.debug)
+        return ModelInfo(
+            placement=placement_of(plan, config),
+            served_context=inputs.context,
+            fast_paths=frozenset(kernels_in_use(model)),
+            model_type="rerank" if checkpoint.options.task == "rerank" else "embedding",
+        )
+
+    def _load_weights(self, loader: Loader, generates: bool) -> Any:
+        for finding in loader.plan.findings:
+            self._notify(finding)
+        if self._config.reports_fingerprint:
+            self._notify(Fingerprint(*digests(loader.checkpoint)))
+        with reporting_progress(loader, self._notify):
+            model = loader.load(self._notify, generates=generates)
+        if not self._config.reports_fingerprint:
+            self._notify(Fingerprint(stamps(loader.checkpoint)))
+        return model
+
+    def _start_ranks(self, loader: Loader, model: Any) -> RankGroup:
+        return RankGroup.for_loaded(loader, model)
+
+    def _start_core(self, executor: Worker | Pooler) -> Callable[..., None]:
+        """Returns the function that queues sequences. It doesn't hold the engine, whose memory a cycle would keep."""
+        self.core = EngineCore(executor.new_scheduler(), executor)
+        return partial(_queue, self.core, self.request_queued)
 
     def _check_generation_config(self, config: Any) -> list[Finding]:
         findings = check_fields(config, self._config.options)
@@ -129,15 +170,14 @@ class LLMEngine:
         for finding in findings:
             self._notify(finding)
 
-    def _plan(self) -> Loader:
-        self._notify(Progress("planning"))
-        require_generation(self._config.model, self._config.options)
-        return Loader.prepare(self._config.model, self._config.options)
 
-    def _start_ranks(self, loader: Loader, model: Any) -> RankGroup:
-        return RankGroup.for_loaded(loader, model)
-
-
-def _queue(core: EngineCore, queued: threading.Event, sequence: Sequence) -> None:
-    core.scheduler.add(sequence)
+def _queue(core: EngineCore, queued: threading.Event, *sequences: Sequence) -> None:
+    for sequence in sequences:
+        core.scheduler.add(sequence)
     queued.set()
+
+
+def _unless_about_batching(notify: Callable[[Finding], None], finding: Finding) -> None:
+    """A single chat needs no news of batching."""
+    if finding.cause != "batching":
+        notify(finding)

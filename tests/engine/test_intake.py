@@ -8,7 +8,7 @@ from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Accepted, Failed
 from spanwise.engine.request import Message, Request
-from spanwise.engine_process import Worker
+from spanwise.engine_process import EngineProcess
 from spanwise.frontend.input_processor import InputProcessor
 
 TEMPLATE = "{{ tools | tojson }}" + tiny.CHATML
@@ -49,9 +49,9 @@ def test_a_small_request_overtakes_a_large_one_which_can_still_be_cancelled(tmp_
         return event[0]
 
     monkeypatch.setattr(InputProcessor, "_process", held_if_large)
-    worker = Worker(channel, config)
-    worker._core.load()
-    worker._take_requests()
+    worker = EngineProcess(channel, config)
+    worker._engine.load()
+    worker._start_receiving()
     turns = (Message.of("user", "x" * 70_000), Message.of("assistant", "Yes"), Message.of("user", "Hi"))
     large, small = (Request(each, SamplingParams(4), drops_old_turns=True) for each in (turns, turns[2:]))
     for message in enumerate([large, small]):
@@ -63,4 +63,5 @@ def test_a_small_request_overtakes_a_large_one_which_can_still_be_cancelled(tmp_
     assert accepted() == 3
     go_on.set()
     assert [accepted(), accepted()] == [0, 2]
-    assert [worker._sequences[number].done for number in (0, 1, 3)] == [True, False, False]
+    small, other_small, cancelled = list(worker._engine.core.scheduler._arrivals)[:3]
+    assert [each.is_done for each in (small, other_small, cancelled)] == [False, False, True]

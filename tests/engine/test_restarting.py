@@ -8,16 +8,13 @@ from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Fingerprint
 from spanwise.llm_engine import LLMEngine
-from spanwise.worker.pooling.core import PoolingCore
 
 
-@pytest.mark.parametrize(
-    ("core", "save", "task"), [(LLMEngine, tiny.save, "generate"), (PoolingCore, save_embedder, "embed")]
-)
-def test_a_worker_tells_when_the_weights_were_replaced(tmp_path, core, save, task):
+@pytest.mark.parametrize("save", [tiny.save, save_embedder])
+def test_a_worker_tells_when_the_weights_were_replaced(tmp_path, save):
     def fingerprint():
         events = []
-        core(EngineConfig(str(tmp_path), LoadOptions(task=task, enforce_eager=True)), events.append).load()
+        LLMEngine(EngineConfig(str(tmp_path), LoadOptions(enforce_eager=True), is_serving=True), events.append).load()
         [found] = [each for each in events if isinstance(each, Fingerprint)]
         return found
 

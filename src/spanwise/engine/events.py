@@ -50,9 +50,9 @@ class ModelInfo:
 
     placement: str
     served_context: int  # the most tokens that a prompt and its answer may have together
-    max_images: int  # that the plan has room for in one prompt; 0 for a text model
-    has_template: bool  # a chat template: its own, its family's or that of --chat-template
-    takes_tools: bool
+    max_images: int = 0  # that the plan has room for in one prompt; 0 for a text model
+    has_template: bool = False  # a chat template: its own, its family's or that of --chat-template
+    takes_tools: bool = False
     fast_paths: FastPaths = frozenset()  # that are in use
     model_type: Literal["LLM", "embedding", "rerank"] = "LLM"  # as Xinference names them
 
