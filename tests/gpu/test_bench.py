@@ -16,7 +16,7 @@ from tiny import spanwise_command
 
 pytestmark = pytest.mark.gpu
 LAYER, EMBEDDINGS = 416 * MiB, 2 * GiB  # in 16 bits
-BESIDE_THE_WEIGHTS = 3 * GiB
+BESIDE_THE_WEIGHTS = 4 * GiB  # most of it for stock's batch of 64
 
 
 @pytest.fixture

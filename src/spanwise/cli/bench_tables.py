@@ -8,7 +8,7 @@ from rich.console import Group
 from rich.text import Text
 
 from spanwise.cli.tables import Rows, markdown_findings, markdown_table, terminal_table
-from spanwise.diagnostics.bench.job import CONCURRENCIES
+from spanwise.diagnostics.bench.job import CONCURRENCIES, MIXED_REQUESTS
 from spanwise.diagnostics.bench.report import Comparison, Report, Side
 from spanwise.utils.terminal import printable
 from spanwise.utils.units import counted
@@ -56,7 +56,8 @@ def _sections(report: Report) -> Iterator[Rows | str]:
 def _introduction(report: Report) -> str:
     workload = report.workload
     weights = ", with random weights, the same for both sides" * report.random_weights
-    sizes = f"Each request has {workload.prompt_tokens:,} tokens of prompt and {workload.new_tokens:,} of answer."
+    sizes = f"Each request has {workload.prompt_tokens:,} tokens of prompt and {workload.new_tokens:,} of answer"
+    sizes += ", or at most that many where lengths are mixed."
     simulated = " The GPUs are simulated, so these are counts for one decode step, and there are no speeds."
     return f"{report.model}{weights}. {sizes}{simulated * report.simulated}"
 
@@ -69,9 +70,18 @@ def _figures(report: Report) -> Rows:
     )
     for requests in CONCURRENCIES:
         for name, (label, scale) in (_SPEEDS if report.workload.timed else _COUNTS).items():
-            cells, ratio = (_cell(side, requests, name, scale) for side in sides), report.ratio(requests, name)
-            rows.append([f"{counted(requests, 'request')}: {label}", *cells, "-" if ratio is None else f"{ratio:.2f}"])
-    return rows
+            cells = (_cell(side, side.figure(requests, name) if side else None, scale) for side in sides)
+            rows.append([f"{counted(requests, 'request')}: {label}", *cells, _ratio(report.ratio(requests, name))])
+    title, ours = f"{MIXED_REQUESTS} mixed lengths", report.spanwise
+    if report.workload.timed:
+        cells = (_cell(side, side.mixed.tokens_per_second if side and side.mixed else None) for side in sides)
+        rows.append([f"{title}: tokens a second", *cells, _ratio(report.mixed_ratio)])
+    share = _cell(ours, ours.mixed.share_in_step if ours.mixed else None, 100)
+    return [*rows, [f"{title}: % of running in a step", share, "-", "-"]]
+
+
+def _ratio(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}"
 
 
 def _weights(side: Side | None) -> str:
@@ -80,8 +90,8 @@ def _weights(side: Side | None) -> str:
     return ", ".join(filter(None, (side.placement.quantization, side.placement.dtype))) if side.placement else "-"
 
 
-def _cell(side: Side | None, requests: int, name: str, scale: int) -> str:
-    if side and (value := side.figure(requests, name)) is not None:
+def _cell(side: Side | None, value: float | None, scale: int = 1) -> str:
+    if value is not None:
         return f"{value * scale:,.1f}".removesuffix(".0")
     return "FAILED" if side and side.failure else "-"
 

@@ -1,5 +1,6 @@
 import json
 import pkgutil
+import statistics
 import sys
 from dataclasses import replace
 
@@ -18,10 +19,11 @@ from spanwise.diagnostics.bench.benchmark import benchmark
 from spanwise.diagnostics.bench.isolation import Isolation, Outcome
 from spanwise.diagnostics.bench.job import Answer, Job, Stage, Workload
 from spanwise.diagnostics.bench.logits import compare
-from spanwise.diagnostics.bench.report import Figures, Placement
+from spanwise.diagnostics.bench.report import Figures, MixedFigures, Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.engine.events import ModelInfo
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.worker.worker import Worker
 
 SHORT = Workload(6, 4, timed=True)
 
@@ -69,6 +71,9 @@ def test_a_broken_link_is_blamed_on_stock_and_a_simulation_has_only_counts(confi
         assert one["tokens_per_second"] is one["first_token_seconds"] is None
         assert 0 < one["syncs"] < one["launches"]
         assert many["launches"] < 2 * one["launches"]
+    mixed = report["spanwise"]["mixed"]
+    assert (mixed["requests"], mixed["tokens_per_second"], report["stock"]["mixed"]) == (64, None, None)
+    assert mixed["share_in_step"] >= 0.95
 
 
 @pytest.mark.transformers4
@@ -84,6 +89,9 @@ def test_both_sides_give_whole_answers_though_every_token_ends_one(tmp_path, mon
     ours, theirs = report.spanwise.figures[0].tokens_per_second, report.stock.figures[0].tokens_per_second
     assert report.as_dict()["ratios"][0]["tokens_per_second"] == ours / theirs
     text = as_markdown(report)
+    assert f"| {ours / theirs:.2f} |" in text
+    ours, theirs = report.spanwise.mixed.tokens_per_second, report.stock.mixed.tokens_per_second
+    assert report.as_dict()["mixed_ratio"] == ours / theirs
     assert f"| {ours / theirs:.2f} |" in text
     assert torch.__version__ in text
     assert "chatty" in text
@@ -154,7 +162,9 @@ def test_one_wrong_answer_among_many_is_a_disagreement(dtype):
 def test_counts_leave_out_the_warm_up_and_the_prefill():
     spent, seen, sent = [0, 0], set(), []
 
-    def prepare(requests, new_tokens):
+    def prepare(sizes):
+        requests, new_tokens = len(sizes), sizes[0].new_tokens
+
         def answer():
             spent[0] += 5000 * (requests not in seen) + 300 * requests + (new_tokens - 1) * (40 + requests)
             spent[1] += 7 + (new_tokens - 1) * 3
@@ -206,6 +216,29 @@ def test_a_side_that_hangs_or_crashes_keeps_what_it_has_sent(code, expected, tmp
     outcome = Isolation(print, time_limit=1 if "sleep" in code else 600).run("it", "doomed:run")
     assert (outcome.every(int), outcome.stage.title) == ([1], "going on")
     assert expected in outcome.failure[0].message
+
+
+def test_mixed_lengths_are_log_normal_up_to_the_workload_s_own():
+    sizes = Workload(400, 128, True).mixed()
+    prompts, answers = zip(*sizes, strict=True)
+    assert (len(sizes), max(prompts), max(answers)) == (64, 400, 128)
+    assert (statistics.median(prompts), statistics.median(answers), min(prompts), min(answers)) == (100, 32, 25, 8)
+    assert abs(statistics.correlation(prompts, answers)) < 0.3
+    assert sizes == Workload(400, 128, True).mixed()
+
+
+def test_a_step_of_several_passes_lowers_the_share(config_alone, monkeypatch):
+    def cut(self, batching, rows, cut=Worker._cut):
+        return [each for row in rows for each in cut(self, batching, [row])]
+
+    def share():
+        job = Job(str(config_alone), LoadOptions(), replace(SHORT, timed=False))
+        engine_side.run((sent := []).append, None, job, config_alone.parent)
+        return Outcome(sent).last(MixedFigures)
+
+    assert share() == MixedFigures(64, None, 1)
+    monkeypatch.setattr(Worker, "_cut", cut)
+    assert share().share_in_step < 0.05
 
 
 def test_a_workload_shrinks_to_the_context():

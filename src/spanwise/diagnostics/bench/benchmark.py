@@ -8,7 +8,7 @@ from pathlib import Path
 
 from spanwise.diagnostics.bench.isolation import Isolation, Outcome
 from spanwise.diagnostics.bench.job import Answer, Job, StockArguments, Workload
-from spanwise.diagnostics.bench.report import Comparison, FastPath, Figures, Placement, Report, Side
+from spanwise.diagnostics.bench.report import Comparison, FastPath, Figures, MixedFigures, Placement, Report, Side
 from spanwise.diagnostics.bench.verdicts import failure_finding, logits_findings
 from spanwise.diagnostics.doctor.report import Report as Machine
 from spanwise.engine.events import ModelInfo
@@ -91,7 +91,7 @@ def _comparisons(outcomes: dict[str, Outcome]) -> tuple[Comparison, ...]:
 
 def _side(outcome: Outcome) -> Side:
     failure = outcome.failure[0].message if outcome.failure else None
-    return Side(outcome.last(Placement), tuple(outcome.every(Figures)), failure)
+    return Side(outcome.last(Placement), tuple(outcome.every(Figures)), failure, outcome.last(MixedFigures))
 
 
 def _findings(outcomes: dict[str, Outcome]) -> Iterator[Finding]:

@@ -2,11 +2,10 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +14,10 @@ import torch
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.config import SamplingParams
-from spanwise.diagnostics.bench.job import CONCURRENCIES, Answer, Job, Meter, Send, Stage, StockArguments
+from spanwise.diagnostics.bench.job import CONCURRENCIES, Answer, Job, Meter, Send, Size, Stage, StockArguments
 from spanwise.diagnostics.bench.measure import measure
-from spanwise.diagnostics.bench.prompts import random_prompts
+from spanwise.diagnostics.bench.occupancy import Occupancy
+from spanwise.diagnostics.bench.prompts import prompt_maker
 from spanwise.diagnostics.bench.report import Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
@@ -50,20 +50,19 @@ class _Engine(LLMEngine):
     def _settle_generation_config(self, model: Any) -> None:
         vars(model.generation_config).update(plain_decoding(model), eos_token_id=None)
 
-    def answer(
-        self, prompts: list[str], new_tokens: int, logprobs: int | None
-    ) -> list[tuple[RequestState, list[Event]]]:
-        """Answer these prompts at once, greedily. Returns each one's state and events."""
-        sampling = SamplingParams(new_tokens, temperature=0, repetition_penalty=1, logprobs=logprobs)
-        events: list[list[Event]] = [[] for _ in prompts]
-        for text, log in zip(prompts, events, strict=True):
-            self.add_request(Request(text, sampling), log.append)
+    def answer(self, requests: list[Request]) -> list[tuple[RequestState, list[Event]]]:
+        """Answer these at once. Returns each one's state and events."""
+        self.core.executor = self.occupancy = Occupancy(self.worker, self.core.scheduler)
+        events: list[list[Event]] = [[] for _ in requests]
+        for request, log in zip(requests, events, strict=True):
+            self.add_request(request, log.append)
         states = list(self.worker.requests.values())
         while self.busy:
             self.step()
         if failed := next((log[-1] for log in events if isinstance(log[-1], Failed)), None):
             raise SpanwiseError(*failed.findings)
-        assert all(each.num_generated == new_tokens for each in states), "an answer ended early"
+        lengths = [request.sampling.max_new_tokens for request in requests]
+        assert [each.num_generated for each in states] == lengths, "an answer ended early"
         return list(zip(states, events, strict=True))
 
     def _plan(self) -> Loader:
@@ -91,17 +90,19 @@ def _load_and_measure(job: Job, meter: Meter | None, send: Send) -> None:
     send(Placement(plan.dtype, plan.quantization, tuple(sorted(set(devices)))))
     send(_stock_arguments(engine.loader.checkpoint))
     send(workload := job.workload.within(info.served_context))
-    prompts = random_prompts(engine.tokenizer, workload.prompt_tokens)
+    prompt_of = prompt_maker(engine.tokenizer)
 
-    def prepare(requests: int, new_tokens: int, logprobs: int | None = None) -> Callable[[], Any]:
+    def prepare(sizes: Sequence[Size], logprobs: int | None = None) -> Callable[[], Any]:
         engine.core.scheduler.empty_cache()  # even one token found there would change the prefill's steps
-        return partial(engine.answer, list(islice(prompts, requests)), new_tokens, logprobs)
+        greedy = partial(SamplingParams, temperature=0, repetition_penalty=1, logprobs=logprobs)
+        return partial(engine.answer, [Request(prompt_of(prompt), greedy(answer)) for prompt, answer in sizes])
 
-    measure(prepare, workload, meter, send)
+    measure(prepare, workload, meter, send, lambda: engine.occupancy.share)
     send(Stage("recording logits"))
     ids = _ids_by_text(engine.tokenizer)
     for requests in CONCURRENCIES:
-        for sequence, events in prepare(requests, min(workload.new_tokens, _COMPARED_TOKENS), _ALTERNATIVES)():
+        sizes = workload.uniform(requests, min(workload.new_tokens, _COMPARED_TOKENS))
+        for sequence, events in prepare(sizes, _ALTERNATIVES)():
             send(_answer(sequence, events, ids))
 
 

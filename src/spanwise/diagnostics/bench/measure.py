@@ -2,54 +2,73 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from spanwise.diagnostics.bench.job import CONCURRENCIES, Meter, Send, Stage, Workload
-from spanwise.diagnostics.bench.report import Figures
+from spanwise.diagnostics.bench.job import CONCURRENCIES, Meter, Send, Size, Stage, Workload
+from spanwise.diagnostics.bench.report import Figures, MixedFigures
 from spanwise.utils.units import counted
 
-# Takes the number of requests and of new tokens for each. The result answers them, and returns when the host has all.
-Prepare = Callable[[int, int], Callable[[], object]]
+# Takes the size of each request. The result answers them all at once, and returns when the host has every token.
+Prepare = Callable[[Sequence[Size]], Callable[[], object]]
+Share = Callable[[], float | None]  # of the running requests that were in a step, during the last answers
 
 _ROUNDS = 3
 _ENOUGH_SECONDS = 15  # after which no further round starts
 _SHORT_ANSWER = 2  # tokens: a prefill, and the first decode step
+_WARM_UP_DIVISOR = 8  # of the mixed answers' lengths
 
 
-def measure(prepare: Prepare, workload: Workload, meter: Meter | None, send: Send) -> None:
-    """Send the `Figures` for each number of requests."""
+def measure(prepare: Prepare, workload: Workload, meter: Meter | None, send: Send, share: Share | None = None) -> None:
+    """Send the `Figures` for each number of requests, and then the `MixedFigures`."""
     for requests in CONCURRENCIES:
         stage = Stage(f"answering {counted(requests, 'request')}")
+        sizes = workload.uniform(requests, workload.new_tokens)
         send(stage)
-        prepare(requests, workload.new_tokens)()  # kernels are compiled, and plans made, for every shape that follows
+        prepare(sizes)()  # kernels are compiled, and plans made, for every shape that follows
         send(stage)
         if workload.timed:
-            send(_speeds(prepare, requests, workload.new_tokens))
+            first, whole = _seconds(prepare, workload.uniform(requests, 1), sizes)
+            send(Figures(requests, requests * workload.new_tokens / whole, first_token_seconds=first))
         elif meter:
-            send(_counts(prepare, requests, workload.new_tokens, meter))
+            send(_counts(prepare, workload, requests, meter))
+    if workload.timed or share:
+        _measure_mixed(prepare, workload, send, share)
 
 
-def _speeds(prepare: Prepare, requests: int, new_tokens: int) -> Figures:
-    def seconds(tokens: int) -> float:
-        answer, start = prepare(requests, tokens), time.perf_counter()
+def _measure_mixed(prepare: Prepare, workload: Workload, send: Send, share: Share | None) -> None:
+    sizes, speed = workload.mixed(), None
+    send(stage := Stage(f"answering {len(sizes)} requests of mixed lengths"))
+    if workload.timed:
+        prepare([Size(prompt, 1 + answer // _WARM_UP_DIVISOR) for prompt, answer in sizes])()
+        send(stage)
+        speed = sum(size.new_tokens for size in sizes) / _seconds(prepare, sizes)[0]
+    else:
+        prepare(sizes)()
+    send(MixedFigures(len(sizes), speed, share() if share else None))
+
+
+def _seconds(prepare: Prepare, *runs: Sequence[Size]) -> list[float]:
+    """The median time of each run. They take turns."""
+
+    def once(sizes: Sequence[Size]) -> float:
+        answer, start = prepare(sizes), time.perf_counter()
         answer()
         return time.perf_counter() - start
 
-    rounds: list[tuple[float, float]] = []
+    rounds: list[list[float]] = []
     while len(rounds) < _ROUNDS and sum(map(sum, rounds)) < _ENOUGH_SECONDS:
-        rounds.append((seconds(1), seconds(new_tokens)))
-    first, whole = map(statistics.median, zip(*rounds, strict=True))
-    return Figures(requests, tokens_per_second=requests * new_tokens / whole, first_token_seconds=first)
+        rounds.append([*map(once, runs)])
+    return [*map(statistics.median, zip(*rounds, strict=True))]
 
 
-def _counts(prepare: Prepare, requests: int, new_tokens: int, meter: Meter) -> Figures:
+def _counts(prepare: Prepare, workload: Workload, requests: int, meter: Meter) -> Figures:
     """A long answer's cost less a short one's is that of steady decode steps: the set-up and the prefill cancel out."""
 
     def cost(tokens: int) -> list[int]:
-        answer, before = prepare(requests, tokens), meter()
+        answer, before = prepare(workload.uniform(requests, tokens)), meter()
         answer()
         return [now - then for now, then in zip(meter(), before, strict=True)]
 
-    pairs = zip(cost(new_tokens), cost(_SHORT_ANSWER), strict=True)
-    launches, syncs = ((long - short) / (new_tokens - _SHORT_ANSWER) for long, short in pairs)
+    pairs = zip(cost(workload.new_tokens), cost(_SHORT_ANSWER), strict=True)
+    launches, syncs = ((long - short) / (workload.new_tokens - _SHORT_ANSWER) for long, short in pairs)
     return Figures(requests, launches=launches, syncs=syncs)

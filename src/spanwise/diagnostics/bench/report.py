@@ -21,6 +21,15 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class MixedFigures:
+    """One side's figures for requests of mixed lengths. Only an engine that batches has a share."""
+
+    requests: int
+    tokens_per_second: float | None = None
+    share_in_step: float | None = None  # of the running requests, from 0 to 1
+
+
+@dataclass(frozen=True)
 class Placement:
     dtype: str
     quantization: str | None
@@ -34,6 +43,7 @@ class Side:
     placement: Placement | None = None
     figures: tuple[Figures, ...] = ()
     failure: str | None = None
+    mixed: MixedFigures | None = None
 
     def figure(self, requests: int, name: str) -> float | None:
         return next((getattr(each, name) for each in self.figures if each.requests == requests), None)
@@ -78,6 +88,14 @@ class Report:
         ours, theirs = self.spanwise.figure(requests, name), self.stock and self.stock.figure(requests, name)
         return ours / theirs if ours is not None and theirs else None
 
+    @property
+    def mixed_ratio(self) -> float | None:
+        """The engine's tokens a second for mixed lengths, divided by stock's."""
+        ours, theirs = self.spanwise.mixed, self.stock and self.stock.mixed
+        if ours and theirs and ours.tokens_per_second and theirs.tokens_per_second:
+            return ours.tokens_per_second / theirs.tokens_per_second
+        return None
+
     def as_dict(self) -> dict[str, Any]:
         """What `spanwise bench --json` prints."""
         ratios = [
@@ -88,4 +106,4 @@ class Report:
             for each in self.spanwise.figures
         ]
         logits = [asdict(each) | {"agree": each.agree} for each in self.logits]
-        return {"version": 1, **asdict(self), "logits": logits, "ratios": ratios}
+        return {"version": 1, **asdict(self), "logits": logits, "ratios": ratios, "mixed_ratio": self.mixed_ratio}

@@ -2,7 +2,8 @@
 
 import gc
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import cycle
 from typing import Any
 
 import psutil
@@ -11,7 +12,7 @@ import transformers
 
 from spanwise.config import LoadOptions
 from spanwise.diagnostics.bench.generation import generate
-from spanwise.diagnostics.bench.job import Answer, Job, Meter, Send, Stage, StockArguments
+from spanwise.diagnostics.bench.job import Answer, Job, Meter, Send, Size, Stage, StockArguments
 from spanwise.diagnostics.bench.logits import compare
 from spanwise.diagnostics.bench.measure import measure
 from spanwise.diagnostics.bench.report import Placement
@@ -31,9 +32,9 @@ def run(
         send(Stage("comparing logits"))
         send(compare(model, "stock", answers, engine))
 
-    def prepare(requests: int, new_tokens: int) -> Callable[[], object]:
-        prompts = [answer.prompt for answer in answers[:requests]]
-        return lambda: generate(model, prompts, new_tokens).cpu()
+    def prepare(sizes: Sequence[Size]) -> Callable[[], object]:
+        prompts = [answer.prompt[: size.prompt_tokens] for size, answer in zip(sizes, cycle(answers))]
+        return lambda: generate(model, prompts, max(size.new_tokens for size in sizes)).cpu()
 
     measure(prepare, job.workload, meter, send)
 
