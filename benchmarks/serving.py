@@ -18,11 +18,12 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
 import openai
+import psutil
 from PIL import Image
 
 from support.servers import end, is_healthy, serving, wait_for
@@ -61,6 +62,14 @@ def llama_server(path):
             path, "--model", file, "--parallel", 16, "--ctx-size", 16 * 512, "--threads", os.cpu_count()
         ) as client:
             yield client
+
+
+def cpu_seconds(server):
+    process, total = psutil.Process(server.process.pid), 0
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.cpu_times()[:4])  # with its children that have ended
+    return total
 
 
 def question(number):

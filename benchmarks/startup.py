@@ -11,38 +11,28 @@ import shutil
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-import psutil
 import transformers
 from huggingface_hub import snapshot_download
 
 import spanwise
-from benchmarks.serving import MODEL, peer, question
+from benchmarks.serving import MODEL, cpu_seconds, peer, question
 from spanwise.config import LoadOptions
 from spanwise.runtime.loader import Loader
 from spanwise.utils.scoped import patched
-from spanwise.worker import fast_decoding
+from spanwise.worker import batching
 from spanwise.worker.batching import start_batching
-from spanwise.worker.graphs.steps import shapes_for
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.step_graphs import shapes_for
 from support.servers import running
 
 CARD, CONTEXT, TARGET = "RTX4090", 2048, 3
 # Each part ends with this in the log.
 PARTS = {"process": ": planning", "plan": ": loading its weights", "weights": ": checking", "checks": " is ready: "}
 COLUMNS = ("unload", *PARTS, "answer", "total", "CPU time")
-
-
-def cpu_seconds(server):
-    process, total = psutil.Process(server.process.pid), 0
-    for each in (process, *process.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
-            total += sum(each.cpu_times()[:4])  # with its children that have ended
-    return total
 
 
 def ask(client, model):
@@ -87,17 +77,17 @@ def measure(models, swaps, *flags):
 
 def first_graph_seconds(folder):
     """Its capture and its proof, timed in this process, since the server's log doesn't tell it from other checks."""
-    capture, seconds = fast_decoding.FastDecoding._capture, []
+    capture, seconds = batching.FastDecoding._check_graph, []
 
     def timed(*arguments):
-        start, is_right = time.perf_counter(), capture(*arguments)
+        start, failure = time.perf_counter(), capture(*arguments)
         seconds.append(time.perf_counter() - start)
-        return is_right
+        return failure
 
     with (
         spanwise.simulate(CARD),
-        patched(fast_decoding, shapes_for=lambda *arguments: shapes_for(*arguments)[:1]),
-        patched(fast_decoding.FastDecoding, _capture=timed),
+        patched(batching, shapes_for=lambda *arguments, **options: shapes_for(*arguments, **options)[:1]),
+        patched(batching.FastDecoding, _check_graph=timed),
     ):
         loader = Loader.prepare(folder, LoadOptions.of(dtype="float32", context=CONTEXT))
         start_batching(loader.load(), {}, 1, RankGroup(loader.plan)).allocate()
