@@ -5,7 +5,7 @@ from PIL import Image
 
 from spanwise import SpanwiseError
 from spanwise.cli.saved_chat import load_chat, save_chat
-from spanwise.engine.request import Message
+from spanwise.engine.request import Media, Message
 from spanwise.frontend.images import decode_image, read_image
 
 VERSION_1 = """{"format": "spanwise-chat", "version": 1, "messages": [
@@ -80,6 +80,7 @@ def test_a_truncated_picture_is_named(tmp_path, red_circle):
 
 
 def test_a_chat_keeps_the_order_of_texts_and_pictures(tmp_path):
-    messages = [Message("user", ("Before:", b"\0", "After:", b"\1")), Message("user", (b"\0", "A", "B")), *MESSAGES]
+    first, second = Media("image", b"\0"), Media("image", b"\1")
+    messages = [Message("user", ("Before:", first, "After:", second)), Message("user", (first, "A", "B")), *MESSAGES]
     save_chat(tmp_path / "chat.json", messages)
     assert load_chat(tmp_path / "chat.json") == messages

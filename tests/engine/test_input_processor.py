@@ -10,9 +10,9 @@ from spanwise import SpanwiseError
 from spanwise.compat.families.family import Family
 from spanwise.config import SamplingParams
 from spanwise.engine.events import ModelInfo
-from spanwise.engine.request import Message, Request
+from spanwise.engine.request import Media, Message, Request
 from spanwise.frontend.input_processor import InputProcessor
-from spanwise.frontend.repairs.turns import with_fewer_system_messages
+from spanwise.frontend.repairs.rewrites import with_fewer_system_messages
 from spanwise.frontend.templates import find_template
 from spanwise.protocol.data_urls import from_data_url
 from spanwise.protocol.requests import ChatCompletionRequest
@@ -219,6 +219,7 @@ def test_a_picture_is_left_out_only_if_the_request_allows_it(red_circle):
 
 
 def test_a_system_message_that_is_moved_keeps_pictures_in_their_order():
-    messages = [Message("user", ("A", b"1", "B")), Message("system", ("C", b"2")), Message.of("user", "D")]
-    assert with_fewer_system_messages(messages) == [Message("user", ("A", b"1", "B\n\nC", b"2", "D"))]
-    assert with_fewer_system_messages(messages[1:]) == [Message("user", ("C", b"2", "D"))]
+    first, second = Media("image", b"1"), Media("image", b"2")
+    messages = [Message("user", ("A", first, "B")), Message("system", ("C", second)), Message.of("user", "D")]
+    assert with_fewer_system_messages(messages) == [Message("user", ("A", first, "B\n\nC", second, "D"))]
+    assert with_fewer_system_messages(messages[1:]) == [Message("user", ("C", second, "D"))]

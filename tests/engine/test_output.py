@@ -8,7 +8,7 @@ import pytest
 
 import tiny
 from spanwise.frontend.output.formats import CALL_FORMATS
-from spanwise.frontend.output.parser import OutputParser
+from spanwise.frontend.output.parser import OutputParser, _Stage
 from spanwise.frontend.schemas import Parameter
 from spanwise.utils.versions import TRANSFORMERS_5
 from support.answering import QUESTION, Answering
@@ -351,3 +351,35 @@ def test_an_enforced_value_may_spell_a_closing_tag_within_a_line():
     arguments = {"port": "a </parameter>\n<parameter=days> b </function> c", "days": 2}
     answer = model("Qwen's XML").given(written_calls("Qwen's XML", arguments), tools=TOOLS, tool_choice="required")
     assert (answer.calls, answer.text) == ([("tide", arguments)], "")
+
+
+@pytest.mark.parametrize("kind", EVERY_KIND)
+@pytest.mark.parametrize("reasoning_ends", [True, False])
+def test_a_long_call_is_parsed_in_linear_work(kind, reasoning_ends, monkeypatch):
+    """Parsing the held text again for each of its 2,500 tokens would read each character 1,250 times."""
+    parsed = []
+
+    def counted(parse):
+        return lambda stage, is_last: parsed.append(len(stage._text) - stage._at) or parse(stage, is_last)
+
+    arguments, spelling = {"port": 'if (a < b) { f("]"); }\n' * 1700}, model(kind).inputs.output_format
+    written = written_calls(kind, {"port": "PORT"}).removesuffix("<|im_end|>")
+    is_quoted = '"PORT"' in written
+    written = written.replace("PORT", json.dumps(arguments["port"])[1:-1] if is_quoted else arguments["port"])
+    if spelling.calls.marker and not reasoning_ends:
+        written = written.replace(spelling.reasoning.closing, "")
+    parser = OutputParser(*model(kind).prepare(tools=TOOLS, separate_reasoning=True), spelling, {})
+    for stage in _Stage.__subclasses__():
+        monkeypatch.setattr(stage, "_next", counted(stage._next))
+    deltas = [delta for at in range(0, len(written), 16) for delta in parser.feed(written[at : at + 16])]
+    deltas += parser.feed("", is_last=True)
+    assert [json.loads(delta.call.arguments) for delta in deltas if delta.call] == [arguments]
+    assert len(written) < sum(parsed) < 50 * len(written)
+
+
+def test_a_response_template_may_look_at_the_start_of_the_answer():
+    tokenizer = tiny.byte_tokenizer("{{ tools }}" + tiny.CHATML)
+    fields = {"thinking": {"open_pattern": r"\AHm:", "close": "."}, "content": {"close_pattern": "$"}}
+    tokenizer.response_template = {"start_anchor": "assistant", "fields": fields}
+    answer = Answering(tokenizer).given("Hm: well. Noon. Hm: no.", separate_reasoning=True)
+    assert (answer.reasoning, answer.text) == ("well", "Noon. Hm: no.")

@@ -1,12 +1,10 @@
-from types import SimpleNamespace
-
 import pytest
 
 from spanwise import Finding, SpanwiseError
 from spanwise.config import SamplingParams
 from spanwise.engine.events import Failed, Finished, TokenDelta
+from spanwise.engine.recovery import stream_answer
 from spanwise.engine.request import Request
-from spanwise.engine.streaming import stream_answer
 
 LOST = Failed((Finding("worker-died", "gone"),), lost=True)
 END = Finished("stop", 1, 1)
@@ -21,7 +19,7 @@ def after_a_crash(*second):
             deliver(event)
         return lambda: None
 
-    return stream_answer(SimpleNamespace(submit=submit), Request("Time?", SamplingParams()), print)
+    return stream_answer(submit, Request("Time?", SamplingParams()), print)
 
 
 def test_the_same_answer_goes_on_where_it_broke_off():

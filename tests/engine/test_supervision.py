@@ -15,9 +15,9 @@ from spanwise.batch.rows import row_of
 from spanwise.batch.runner import outcomes
 from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine import client
-from spanwise.engine.blame import Blame
 from spanwise.engine.config import EngineConfig, Rank
 from spanwise.engine.events import Accepted, Failed, Finished, ModelInfo, Progress, Proving, Started
+from spanwise.engine.recovery import Blame
 from spanwise.engine.request import Request
 
 PACKED, PAGED_0, PAGED_1 = ("a product", "cuda:0"), ("paged attention", "cuda:0"), ("paged attention", "cuda:1")

@@ -12,8 +12,9 @@ from spanwise.batch.media import load_image
 from spanwise.batch.requests import request_of
 from spanwise.batch.rows import Row
 from spanwise.config import SamplingParams
-from spanwise.engine.client import Client, blamed_for
+from spanwise.engine.client import Client
 from spanwise.engine.events import Event, Failed, Finished, TokenDelta
+from spanwise.engine.recovery import Retries
 from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.protocol.requests import CompletionRequest
 
@@ -26,7 +27,7 @@ class _Attempt:
     """One try at a row, with what has come so far for each of its choices."""
 
     row: Row
-    is_alone: bool
+    retries: Retries
     body: CompletionRequest
     deltas: list[list[TokenDelta]]
     endings: dict[int, Finished | Failed] = field(default_factory=dict)
@@ -57,30 +58,29 @@ def outcomes(
     """
     model = engine.wait_until_ready()
     events: queue.SimpleQueue[tuple[_Attempt, int, Event]] = queue.SimpleQueue()
-    fresh, lost, running = deque(rows), deque[Row](), set[_Attempt]()
+    fresh, lost, running = deque(rows), deque[tuple[Row, Retries]](), set[_Attempt]()
 
-    def submit(row: Row, is_alone: bool) -> None:
+    def submit(row: Row, retries: Retries) -> None:
         if row.problem:
             raise refusal("usage", row.problem)
         body = request_of(row.fields, model)
         requests = body.engine_requests(model, defaults, partial(load_image, folder))
-        running.add(attempt := _Attempt(row, is_alone, body, [[] for _ in requests]))
+        running.add(attempt := _Attempt(row, retries, body, [[] for _ in requests]))
         engine.wait_while_restarting()
         for index, request in enumerate(requests):
             attempt.cancels.append(engine.submit(request, partial(lambda *item: events.put(item), attempt, index)))
 
     def has_room() -> bool:
-        if lost or any(attempt.is_alone for attempt in running):
+        if lost or any(attempt.retries.crashes for attempt in running):
             return not running
         return bool(fresh) and sum(len(attempt.deltas) for attempt in running) < _AT_ONCE
 
     try:
         while fresh or lost or running:
             if has_room():
-                is_alone = bool(lost)
-                row = (lost or fresh).popleft()
+                row, retries = lost.popleft() if lost else (fresh.popleft(), Retries())
                 try:
-                    submit(row, is_alone)
+                    submit(row, retries)
                 except SpanwiseError as error:
                     yield row, _error(error.findings[0])
                 continue
@@ -94,10 +94,10 @@ def outcomes(
                 yield attempt.row, _answer(attempt)
             elif engine.failure:  # no row's fault: leave the rest for a rerun
                 raise SpanwiseError(*engine.failure.findings)
-            elif failure.lost and not attempt.is_alone:
-                lost.append(attempt.row)
+            elif ending := attempt.retries.ending(failure):
+                yield attempt.row, _error(ending.findings[0])
             else:
-                yield attempt.row, _error((blamed_for(failure) if failure.lost else failure).findings[0])
+                lost.append((attempt.row, attempt.retries))
     finally:  # after an interrupt
         for cancel in (cancel for attempt in running for cancel in attempt.cancels):
             cancel()

@@ -10,8 +10,8 @@ from spanwise.cli.saved_chat import load_chat, save_chat
 from spanwise.config import SamplingParams
 from spanwise.engine.client import EngineClient
 from spanwise.engine.events import Finished
+from spanwise.engine.recovery import stream_answer
 from spanwise.engine.request import Message, OutputSpec, Request
-from spanwise.engine.streaming import stream_answer
 from spanwise.findings import SpanwiseError, refusal, unknown
 from spanwise.frontend.images import read_image
 from spanwise.utils.terminal import printable, show, tell
@@ -67,7 +67,7 @@ class Conversation:
         """Print the answer as it comes. The history changes only if there is one, so a refusal leaves no trace."""
         text, ending = "", None
         request = Request(tuple(messages), self._sampling, drops_old_turns=True, output=_WITH_REASONING)
-        events = stream_answer(self._engine, request, show)
+        events = stream_answer(self._engine.submit, request, show)
         try:
             for event in events:
                 if isinstance(event, Finished):

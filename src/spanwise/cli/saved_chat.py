@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from spanwise.engine.request import Message
+from spanwise.engine.request import Media, Message
 from spanwise.findings import refusal
 from spanwise.utils.textfiles import read_bytes, read_text, write_text
 
@@ -49,7 +49,7 @@ def _entry(message: Message) -> dict[str, Any]:
     """`parts` gives the order, as texts and indices into `images`, unless the pictures simply come first."""
     images = [base64.b64encode(image).decode() for image in message.images]
     entry: dict[str, Any] = {"role": message.role, "text": message.text, "images": images}
-    if message.parts != (*message.images, message.text):
+    if message.parts != (*message.media, message.text):
         indices = itertools.count()
         entry["parts"] = [part if isinstance(part, str) else next(indices) for part in message.parts]
     return entry
@@ -61,7 +61,8 @@ def _message(entry: dict[str, Any]) -> Message:
     images = tuple(base64.b64decode(image, validate=True) for image in entry.get("images") or ())
     if "parts" not in entry:
         return Message.of(entry["role"], entry["text"], images)
-    message = Message(entry["role"], tuple(part if isinstance(part, str) else images[part] for part in entry["parts"]))
+    parts = (part if isinstance(part, str) else Media("image", images[part]) for part in entry["parts"])
+    message = Message(entry["role"], tuple(parts))
     if (message.text, message.images) != (entry["text"], images):
         raise ValueError("a message's parts are not its text and its images")
     return message

@@ -6,11 +6,10 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import NoneType
 from typing import Protocol, TypeVar
 
-from spanwise.engine.blame import Blame, crash_of, describe
 from spanwise.engine.config import RANK_TIMEOUT, EngineConfig
 from spanwise.engine.events import (
     Accepted,
@@ -27,13 +26,13 @@ from spanwise.engine.events import (
     TokenDelta,
     Waiting,
 )
+from spanwise.engine.recovery import Blame, Retries, crash_of, describe
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError, listing
 from spanwise.utils.subprocesses import ChildProcess, Start, spawn
 
 MAX_RESTARTS = 5  # in a row, with no answer finished in between
 _MAX_NOTES = 20
-MAX_CRASHES = 2  # with one request, which is then taken to be their cause
 # What comes from the loop that loads and runs steps; None is its heartbeat. Another thread accepts requests.
 _SIGNS_OF_PROGRESS = (NoneType, TokenDelta, Progress, ModelInfo)
 
@@ -47,7 +46,7 @@ class _OpenRequest:
     deliver: Callable[[Event], None]
     accepted: bool = False
     started: bool = False
-    crashes: int = 0
+    retries: Retries = field(default_factory=Retries)
 
 
 class Client(Protocol):
@@ -292,13 +291,10 @@ class EngineClient:
             if self._config.rank and self._config.rank.number == 0:
                 down = Finding("overloaded", f"the pipeline is down: {failure.findings[0].message}", "try again later")
                 self._pipeline_down = Failed((down, *failure.findings), lost=True)
-            if was_ready and (
-                suspect := next((entry for entry in self._requests.values() if not entry.accepted), None)
-            ):
-                suspect.crashes += 1
+            suspect = next((entry for entry in self._requests.values() if was_ready and not entry.accepted), None)
             for request_id, entry in list(self._requests.items()):
-                if entry.crashes == MAX_CRASHES:
-                    self._deliver(request_id, blamed_for(failure))
+                if entry is suspect and (ending := entry.retries.ending(failure)):
+                    self._deliver(request_id, ending)
                 elif entry.started or self._pipeline_down:
                     self._deliver(request_id, failure)
 
@@ -316,12 +312,6 @@ class EngineClient:
             for request_id in list(self._requests):
                 self._deliver(request_id, failure)
         self._loaded_or_failed.set()
-
-
-def blamed_for(failure: Failed) -> Failed:
-    """The end of a request that mustn't be given to another worker."""
-    message = f"this request has brought the model's process down {MAX_CRASHES} times: {failure.findings[0].message}"
-    return Failed((Finding("worker-died", message, "make it smaller, or leave it out"),))
 
 
 def _files_changed(config: EngineConfig) -> Failed:

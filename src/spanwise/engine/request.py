@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,12 +12,22 @@ from spanwise.findings import Finding
 Role = Literal["system", "user", "assistant", "tool"]
 # How a conversation's prompt ends: with the opening of an answer, within its last message, or after that.
 Ending = Literal["open", "continue", "closed"]
-Part = str | bytes  # text, or the contents of a picture's file
 _LARGE = 2**16  # characters or bytes
 
 
+@dataclass(frozen=True)
+class Media:
+    """A part of a message that isn't text."""
+
+    kind: Literal["image"]  # as chat templates name it
+    data: bytes = field(repr=False)  # the contents of its file
+
+
+Part = str | Media
+
+
 def joined_parts(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
-    """Texts with no picture between them become one."""
+    """Texts with no media between them become one."""
     joined: list[Part] = []
     for is_text, group in itertools.groupby(parts, lambda part: isinstance(part, str)):
         run = [*group]
@@ -34,15 +44,23 @@ class Message:
     @classmethod
     def of(cls, role: Role, text: str, images: Iterable[bytes] = ()) -> "Message":
         """A message whose pictures come before its text."""
-        return cls(role, (*images, text))
+        return cls(role, (*(Media("image", image) for image in images), text))
+
+    def with_extras(self, **extras: Any) -> "Message":
+        return replace(self, extras={**self.extras, **extras})
 
     @property
     def text(self) -> str:
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
     @property
+    def media(self) -> tuple[Media, ...]:
+        return tuple(part for part in self.parts if isinstance(part, Media))
+
+    @property
     def images(self) -> tuple[bytes, ...]:
-        return tuple(part for part in self.parts if isinstance(part, bytes))
+        """The files of its pictures."""
+        return tuple(each.data for each in self.media if each.kind == "image")
 
 
 @dataclass(frozen=True)
@@ -117,7 +135,7 @@ class Request:
         """Whether others would notice the time that its prompt takes to render and tokenize."""
         if not isinstance(self.prompt, tuple):
             return len(self.prompt) > _LARGE
-        size = sum(len(part) for message in self.prompt for part in message.parts)
+        size = sum(len(part if isinstance(part, str) else part.data) for each in self.prompt for part in each.parts)
         return size + len(self.extras_as_written) > _LARGE
 
 

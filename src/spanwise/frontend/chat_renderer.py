@@ -4,7 +4,8 @@ import inspect
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -15,8 +16,7 @@ from spanwise.compat.processor_call import ProcessorCall
 from spanwise.engine.config import Template
 from spanwise.engine.request import Message
 from spanwise.findings import refusal, summary
-from spanwise.frontend.output.detection import detect
-from spanwise.frontend.repairs.calls import with_text_arguments
+from spanwise.frontend.output.formats import detect
 from spanwise.frontend.repairs.probes import (
     EFFORTS,
     Probes,
@@ -26,13 +26,21 @@ from spanwise.frontend.repairs.probes import (
     nearest_effort,
     repaired,
 )
+from spanwise.frontend.repairs.rewrites import (
+    AS_STRING,
+    kind_of,
+    with_fewer_system_messages,
+    with_instruction,
+    with_text_arguments,
+)
 from spanwise.frontend.repairs.schemas import SchemaRepairs, function_with
-from spanwise.frontend.repairs.turns import AS_STRING, with_fewer_system_messages, with_instruction, with_preambles
 
 _SAMPLE_TOOL = function_with({"type": "string", "description": "A key."})
 _QUESTION = (Message.of("user", "QUESTION"),)
 _PROBING = {"add_generation_prompt": True, "enable_thinking": True, "thinking": True}
 _MARK = re.compile(r"\[message (\d{1,9})\]")
+_NAME_MARK = f"{secrets.randbits(60):019}"  # digits, which no template's filter changes
+_NUMBERED_MARK = re.compile(rf"{_NAME_MARK}(\d+)_")
 
 
 @dataclass(frozen=True)
@@ -148,7 +156,7 @@ class ChatRenderer:
         def render(form: Sequence[Message]) -> str:
             return self._apply([*map(self._turn, form)], arguments)
 
-        return with_preambles(render, messages, self._preamble_marker) if self._preamble_marker else render(messages)
+        return _with_preambles(render, messages, self._preamble_marker) if self._preamble_marker else render(messages)
 
     def _apply(self, turns: list[dict[str, Any]], arguments: Mapping[str, Any]) -> str:
         return (self._processor if self._in_parts else self._tokenizer).apply_chat_template(
@@ -169,7 +177,7 @@ class ChatRenderer:
             shown = [part for part in message.parts if self._placeholder or isinstance(part, str)]
             return "\n".join(part if isinstance(part, str) else self._placeholder for part in shown)
         return [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind} for part in message.parts
         ]
 
     def _sample_call(self) -> tuple[_CallConvention | None, str]:
@@ -196,3 +204,26 @@ class ChatRenderer:
         listed = "\n".join(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)
         example = self.output_format.calls.example
         return f"You can call these functions:\n{listed}\n\nTo call the function NAME, write:\n{example}"
+
+
+def _with_preambles(render: Callable[[Sequence[Message]], str], messages: Sequence[Message], marker: str) -> str:
+    """The prompt, for a template that drops the text before a turn's calls, or shows it too late.
+
+    A turn of its own would teach the model to stop after such a text. So the template gets the calls alone, with a mark
+    in the first one's name, and the text is inserted before the `marker` that opens those calls.
+    """
+    texts = {at: each.text for at, each in enumerate(messages) if kind_of(each) == "call" and each.text.strip()}
+    prompt = render([_marked(each, at) if at in texts else each for at, each in enumerate(messages)])
+    *pieces, last = _NUMBERED_MARK.split(prompt)
+    whole = []
+    for piece, at in zip(pieces[::2], pieces[1::2], strict=True):
+        before, opening, rest = piece.rpartition(marker)
+        whole += [before, texts.pop(int(at), ""), opening, rest]  # a result may repeat the name
+    return "".join([*whole, last])
+
+
+def _marked(message: Message, at: int) -> Message:
+    first, *others = message.extras["tool_calls"]
+    function = first["function"] | {"name": f"{_NAME_MARK}{at}_{first['function']['name']}"}
+    calls = [first | {"function": function}, *others]
+    return Message(message.role, (*message.media, ""), {**message.extras, "tool_calls": calls})

@@ -5,11 +5,12 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Protocol
 
 from spanwise.config import SamplingParams
 from spanwise.engine.batch import Output
+from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Accepted, Event, Failed, Tokenized
 from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest, PoolingRequest, Request, TokenizerRequest
@@ -18,7 +19,7 @@ from spanwise.findings import Finding, refusal
 from spanwise.frontend.generation import Generation, Stops, end_tokens
 from spanwise.frontend.grammar.compiler import GrammarCompiler, Matcher, unhonoured
 from spanwise.frontend.input_processor import InputProcessor
-from spanwise.frontend.output.detection import OutputFormat
+from spanwise.frontend.output.formats import OutputFormat
 from spanwise.frontend.output_processor import OutputProcessor
 from spanwise.frontend.prompt import Prompt
 from spanwise.utils.units import MiB, counted
@@ -44,26 +45,29 @@ class _Answer:
 
 class Frontend:
     def __init__(
-        self, input_processor: InputProcessor, worker: Generator, queue: Callable[[Sequence], None], debug: bool
+        self,
+        input_processor: InputProcessor,
+        worker: Generator,
+        queue: Callable[[Sequence], None],
+        config: EngineConfig,
     ) -> None:
         """`queue` hands a sequence to the scheduler."""
-        self._input_processor, self._worker, self._queue, self._debug = input_processor, worker, queue, debug
+        self._input_processor, self._worker, self._queue, self._debug = input_processor, worker, queue, config.debug
         self._answers: dict[int, _Answer] = {}  # by the id of their sequence
         stop = (*input_processor.stop, *input_processor.output_format.calls.stop)
         tokenizer = input_processor.tokenizer
         self._grammars = GrammarCompiler(tokenizer, end_tokens(tokenizer, worker.generation_config, stop))
-        self._for_large = input_processor
+        self._is_serving = config.is_serving
+        self._for_large = cache(input_processor.for_another_thread)
         self._with_pixels: weakref.WeakSet[Prompt] = weakref.WeakSet()
         self._counting_pixels = threading.Lock()
         self._last_inputs: dict[bool, tuple[Request, Prompt | Failed]] = {}  # by whether the request is large
 
-    def prepare_to_serve(self) -> None:
-        """Do now what would pause all answers at the first large request."""
-        self._for_large = self._input_processor.for_another_thread()
-
-    def prepare_grammars(self) -> None:
-        """Do now what would pause all answers at the first constrained request."""
-        self._grammars.prepare()
+    def use_idle_time(self) -> None:
+        """Do now what would pause all answers at the first large request, or the first constrained one."""
+        if self._is_serving:
+            self._for_large()
+            self._grammars.prepare()
 
     def add(self, request: AnyRequest, emit: Callable[[Event], None]) -> Callable[[], None]:
         """Tokenize a request and queue it, or emit why not. Returns the function that cancels it.
@@ -139,7 +143,7 @@ class Frontend:
         self._last_inputs.clear()
 
     def _processor_for(self, request: Request) -> InputProcessor:
-        return self._for_large if request.is_large else self._input_processor
+        return self._for_large() if self._is_serving and request.is_large else self._input_processor
 
     def _prompt_of(self, request: Request) -> Prompt | Failed:
         """The choices of one request come in a row, and share their prompt: its pictures can take hundreds of MiB."""

@@ -24,8 +24,7 @@ from spanwise.findings import Finding, SpanwiseError, raise_errors, refusal, sum
 from spanwise.frontend.chat_renderer import ChatRenderer, Rendered
 from spanwise.frontend.images import decode_image, padded
 from spanwise.frontend.literal_text import LiteralText, whole_characters
-from spanwise.frontend.output.detection import OutputFormat
-from spanwise.frontend.output.formats import ReasoningFormat
+from spanwise.frontend.output.formats import OutputFormat, ReasoningFormat
 from spanwise.frontend.prompt import Prompt, ReasoningState
 from spanwise.frontend.templates import BUILT_IN
 
@@ -274,7 +273,7 @@ def _reasoning_state(prompt: str, begun_answer: str, markers: ReasoningFormat) -
 
 
 def _digest_of(messages: Sequence[Message]) -> bytes:
-    return b"".join(hashlib.sha256(image).digest() for message in messages for image in message.images)
+    return b"".join(hashlib.sha256(each.data).digest() for message in messages for each in message.media)
 
 
 def _with_pictures(process: Callable[[list[Image]], Result], messages: Sequence[Message]) -> Result:

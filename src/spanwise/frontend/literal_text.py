@@ -16,6 +16,7 @@ from tokenizers import normalizers, pre_tokenizers
 
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.findings import refusal
+from spanwise.utils.override import Override
 
 # Best first: the text around the mark is joined again, or is tokenized apart, cut after the tokenizer's own cuts or
 # before them. The marks are digits, which no template's filter and no normalizer changes.
@@ -83,8 +84,12 @@ def _take_out_marks(tokenizer: Any) -> None:
         backend.pre_tokenizer = pre_tokenizers.Sequence([first, *own, last])
         return
     whole, between = tokenizer.tokenize, tokenizer._tokenize  # the second gets the text between special tokens
-    tokenizer.tokenize = lambda text, **how: [each for part in text.split(_CUT_FIRST) for each in whole(part, **how)]
-    tokenizer._tokenize = lambda text, **how: between(text.replace(_JOIN, ""), **how)
+
+    def tokenize(text: str, **how: Any) -> list[str]:
+        return [each for part in text.split(_CUT_FIRST) for each in whole(part, **how)]
+
+    Override(tokenizer, "tokenize", tokenize)
+    Override(tokenizer, "_tokenize", lambda text, **how: between(text.replace(_JOIN, ""), **how))
 
 
 def _any_of(words: list[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field, model_validator
 
-from spanwise.engine.request import Message, joined_parts
+from spanwise.engine.request import Media, Message, joined_parts
 from spanwise.protocol.limits import check_nesting
 
 _MEDIA = re.compile(r"(input_)?(image|img|picture|photo|video|audio|file|attachment)(s|_urls?|_paths?)?|media")
@@ -125,7 +125,10 @@ class ChatMessage(BaseModel):
     def to_message(self, load_image: Callable[[str], bytes]) -> Message:
         """The engine's form of this message, once it is `readable`. Adjacent texts are joined, a line each."""
         content = [part for part in self.content or () if isinstance(part, TextPart | ImagePart)]
-        parts = joined_parts((load_image(p.url) if isinstance(p, ImagePart) else p.text for p in content), "\n")
+        loaded = (
+            Media("image", load_image(part.url)) if isinstance(part, ImagePart) else part.text for part in content
+        )
+        parts = joined_parts(loaded, "\n")
         if not any(isinstance(part, str) for part in parts):
             parts += (self.text,)
         return Message("system" if self.role == "developer" else self.role, parts, self.extras)

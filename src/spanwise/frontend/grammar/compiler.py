@@ -15,7 +15,7 @@ import numpy as np
 from spanwise.engine.request import OutputSpec, Tool
 from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.frontend.grammar.lark import grammar_of
-from spanwise.frontend.output.detection import OutputFormat
+from spanwise.frontend.output.formats import OutputFormat
 from spanwise.frontend.prompt import ReasoningState
 from spanwise.frontend.schemas import without_limits
 from spanwise.utils.units import MiB

@@ -7,8 +7,7 @@ from typing import Any
 import regex
 
 from spanwise.engine.request import Grammar, OutputSpec, Tool
-from spanwise.frontend.output.detection import OutputFormat
-from spanwise.frontend.output.formats import CallFormat
+from spanwise.frontend.output.formats import CallFormat, OutputFormat
 from spanwise.frontend.prompt import ReasoningState
 from spanwise.frontend.schemas import OBJECT_KEYWORDS, Parameter, argument_of, arguments_of, enforceable, moved
 from spanwise.utils.units import MiB

@@ -1,17 +1,21 @@
-"""How models spell their reasoning and their tool calls, as their chat templates do.
+"""How models spell their reasoning and their tool calls, and which of these formats a chat template uses.
 
 A spelling has the words NAME, ARGUMENTS, KEY, VALUE and IS_TEXT where the parts of a call go. The patterns that parse a
 format, and the grammar that enforces it, are both made from its spelling.
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import regex
 
+from spanwise.findings import Finding, summary
+
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # as messages and response templates name it
 SPACE = r"\s{0,8}"  # around a marker. Without a bound, an answer that loops on whitespace would take cubic time
 ANY_VALUE = "(?P<value>.*?)"
+_UPGRADE = "pip install --upgrade transformers"
 _NAME = r'(?P<name>[^\s<>"\[\]{}]+)'
 
 
@@ -85,7 +89,7 @@ class CallFormat:
         return f"{key}{line_break}{ANY_VALUE}{line_break}{_pattern(tail)}"
 
     def response_template(self, is_enforced: bool = False) -> dict[str, Any]:
-        """For transformers' parser."""
+        """This format as a checkpoint would describe it, so that one parser reads both."""
         calls: dict[str, Any] = {
             "open_pattern": self.opening_pattern,
             "close_pattern": self.other_closing or _pattern(self.call.partition("ARGUMENTS")[2]),
@@ -173,3 +177,97 @@ CALL_FORMATS = {
     "Llama 3": CallFormat('{"name": "NAME", "parameters": ARGUMENTS}', is_single=True),
     "bare JSON": BARE_JSON,
 }
+
+
+@dataclass(frozen=True)
+class OutputFormat:
+    calls: CallFormat = BARE_JSON
+    reasoning: ReasoningFormat = THINK
+    may_reason: bool = False  # its template or its tokenizer knows of reasoning
+    shipped: dict[str, Any] | None = None  # the checkpoint's own response template
+    warning: Finding | None = None
+
+    @cached_property
+    def spellings(self) -> str:
+        """A text in which each of its markers occurs."""
+        return f"{self.calls}{self.reasoning}".replace("\\", "")
+
+
+def detect(source: str, sample: str, added_tokens: list[str], shipped: dict[str, Any] | None) -> OutputFormat:
+    """`source` is the chat template, and `sample` is how it renders a call of NAME with KEY and VALUE, if it does."""
+    warning = None
+    if shipped and (problem := _problem_with(shipped)):
+        message = f"the tokenizer's response_template is passed over, because {problem}."
+        shipped, warning = None, Finding("chat-template", message, _UPGRADE, "warning")
+    known = source + "".join(added_tokens)
+    reasoning = next((each for each in REASONING_FORMATS if _occurs(each, known)), None) or _shipped_reasoning(shipped)
+    matching = [name for name, each in CALL_FORMATS.items() if _spells(each, sample)]
+    name = max(matching, key=lambda name: CALL_FORMATS[name].example in sample, default=None)
+    calls = CALL_FORMATS[name] if name else HERMES if "<tool_call>" in source else BARE_JSON
+    if not calls.is_json and (problem := _problem_with(calls.response_template())):
+        calls, warning = BARE_JSON, _only_json(problem, _UPGRADE)
+    elif sample and not (name or shipped or warning):
+        warning = _only_json("their format is unknown", "use a checkpoint whose tokenizer has a response_template")
+    elif name and shipped and _says_the_same(shipped, sample, reasoning):
+        shipped = None  # the table knows more of how models stray from that format
+    return OutputFormat(calls, reasoning or THINK, bool(reasoning), shipped, warning)
+
+
+def _occurs(reasoning: ReasoningFormat, text: str) -> bool:
+    return reasoning.opening in text or reasoning.closing in text
+
+
+def _spells(calls: CallFormat, sample: str) -> bool:
+    opens = any(match["name"] == "NAME" for match in regex.finditer(calls.opening_pattern, sample))
+    has_argument = not calls.argument or regex.search(calls.argument_pattern(), sample)
+    return opens and bool(has_argument) and "".join(calls.before.split()) in "".join(sample.split())
+
+
+def _says_the_same(shipped: dict[str, Any], sample: str, reasoning: ReasoningFormat | None) -> bool:
+    """Whether a response template has only the calls that the chat template renders, and this reasoning."""
+    fields = {name: field for name, field in shipped["fields"].items() if name != "content"}
+    opening = marker_of(fields.pop("tool_calls", {}), "open")
+    return bool(opening and regex.search(opening, sample, flags=regex.DOTALL)) and all(
+        name in REASONING_FIELDS and reasoning and _occurs(reasoning, str(field).replace("\\", ""))
+        for name, field in fields.items()
+    )
+
+
+def _shipped_reasoning(shipped: dict[str, Any] | None) -> ReasoningFormat | None:
+    for name in REASONING_FIELDS:
+        match (shipped or {}).get("fields", {}).get(name):
+            case {"open": str(opening), "close": str(closing)}:
+                return ReasoningFormat(opening.strip(), closing.strip(), name)
+    return None
+
+
+def _only_json(reason: str, fix: str) -> Finding:
+    message = f"this model's own tool calls will come back as text, because {reason}. Required calls do work."
+    return Finding("chat-template", message, fix, "warning")
+
+
+def _problem_with(template: dict[str, Any]) -> str | None:
+    """Why the installed transformers can't parse by this response template, if it can't."""
+    try:
+        from transformers.utils.chat_parsing import ResponseParser
+
+        ResponseParser(template, "")
+        regex.compile(template["fields"].get("tool_calls", {}).get("content_args", {}).get("tag_pattern") or "")
+    except ImportError:
+        return "parsing takes a newer transformers"
+    except (ValueError, TypeError, AttributeError, regex.error) as error:
+        return f"transformers refuses the template ({summary(error)})"
+    return None
+
+
+def marker_of(field: dict[str, Any], side: str) -> str | None:
+    """The pattern that opens or closes a field, if it has one."""
+    if side not in field:
+        return field.get(f"{side}_pattern")
+    literals = [field[side]] if isinstance(field[side], str) else field[side]
+    return "|".join(map(regex.escape, sorted(literals, key=len, reverse=True)))
+
+
+def compiled(pattern: str) -> regex.Pattern[str]:
+    """As transformers compiles those of a response template."""
+    return regex.compile(pattern, regex.DOTALL)

@@ -5,7 +5,7 @@ import json
 from playwright.sync_api import expect
 
 from spanwise.cli.saved_chat import load_chat, save_chat
-from spanwise.engine.request import Message
+from spanwise.engine.request import Media, Message
 from support.browser import IN_CHROMIUM, PHONE, button, look
 from support.chat_page import ChatPage, picture, sent_pictures, sent_texts
 from support.servers import wait_for
@@ -101,7 +101,7 @@ def test_editing_and_regenerating_keep_the_earlier_versions(chat, script):
 def test_files_go_both_ways_between_the_terminal_and_the_page(chat, script, tmp_path):
     messages = [
         Message.of("system", "Be brief."),
-        Message("user", ("Before", RED, "après 🙂", picture("blue", kind="TIFF"))),
+        Message("user", ("Before", Media("image", RED), "après 🙂", Media("image", picture("blue", kind="TIFF")))),
         Message.of("assistant", "Two squares."),
     ]
     save_chat(str(path := tmp_path / "chat.json"), messages)
