@@ -2,7 +2,7 @@
 
 import json
 import socket
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 import psutil
@@ -105,4 +105,5 @@ def _own_gpus(rank: Rank, options: LoadOptions) -> list[Gpu]:
     if gpus_by_rank := divide_gpus(() if options.device_map else describe_gpus(), options, rank.local_count):
         return gpus_by_rank[rank.local_number]
     memory = psutil.virtual_memory().available // rank.local_count
-    return [limited(Gpu(CPU, "CPU", AMPERE, memory, memory), options)]
+    limit = options.host_limit if isinstance(options.max_memory, Mapping) else options.max_memory
+    return [limited(Gpu(CPU, "CPU", AMPERE, memory, memory), replace(options, max_memory=limit))]
