@@ -6,7 +6,7 @@ import torch
 
 import spanwise
 import tiny
-from spanwise.cli.map_file import read_device_map
+from spanwise.utils.placement_text import read_device_map
 
 pytestmark = pytest.mark.transformers4
 GLUE = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 0, "lm_head": 0}

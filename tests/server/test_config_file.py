@@ -1,10 +1,12 @@
 import pytest
 
-from spanwise.config import LoadOptions
+from spanwise.config import LoadOptions, SamplingParams
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import SpanwiseError
-from spanwise.server.launching.catalog import Catalog
+from spanwise.protocol.requests import TextCompletionRequest
+from spanwise.server.launching.catalog import Catalog, Listing
 from spanwise.server.launching.config_file import read_config
+from support.launchers import INFO
 
 FLAGS = EngineConfig("", LoadOptions(dtype="float32", requested_context=512))
 TOML = """
@@ -69,6 +71,39 @@ def test_toml_and_yaml_say_the_same(read, tmp_path):
     assert small.config.options.as_keywords() == {"dtype": "float32", "context": 512, "revision": "main"}
 
 
+@pytest.mark.parametrize(
+    ("line", "options"),
+    [
+        ("gpus: 1", {"gpus": [1]}),
+        ("gpus: 1,0", {"gpus": [1, 0]}),
+        ("max-memory: 0=20GiB,cpu=8GiB", {"max_memory": {"0": "20GiB", "cpu": "8GiB"}}),
+        ("device_map: weights/map.json", {"device_map": {"model": 0, "lm_head": 1}}),
+        ("device_map: auto", {"gpus": "all"}),
+        ("revision: 2025-01-09", {"revision": "2025-01-09"}),
+        ("sampling:  # nothing yet", {}),
+    ],
+)
+def test_values_as_people_write_them(read, tmp_path, line, options):
+    (tmp_path / "weights" / "map.json").write_text('{"model": 0, "lm_head": 1}')
+    [listing] = read(f"models:\n  a:\n    model: x/y\n    aliases: b\n    {line}\n", "yaml")
+    assert (listing.names, listing.config.options.as_keywords()) == (["a", "b"], FLAGS.options.as_keywords() | options)
+
+
+@pytest.mark.parametrize(("default", "fields", "tokens"), [(99, {}, 99), (99, {"max_tokens": 5}, 5), (None, {}, 16)])
+def test_a_text_completion_takes_the_configured_length(default, fields, tokens):
+    body = TextCompletionRequest.model_validate({"prompt": "A"} | fields)
+    [request] = body.engine_requests(INFO, SamplingParams(max_new_tokens=default), None)
+    assert request.sampling.max_new_tokens == tokens
+
+
+def test_a_model_given_by_a_relative_path_is_read(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here" / "config.json").write_text('{"model_type": "llama"}')
+    catalog = Catalog(FLAGS, None, [Listing(["a"], EngineConfig("here", LoadOptions()), is_alone=True)])
+    assert catalog.listing("a").folder.model_type == "llama"
+
+
 def test_a_configured_model_takes_the_place_of_a_folder_of_its_name(read, tmp_path):
     for name in ("small", "gpt-5", "other/small"):
         (tmp_path / "root" / name).mkdir(parents=True)
@@ -84,7 +119,10 @@ def test_a_configured_model_takes_the_place_of_a_folder_of_its_name(read, tmp_pa
         ("contxt = 8", r"models\.a\.contxt: .*Did you mean context\?"),
         ('context = "8k"', r"models\.a\.context: .*integer"),
         ('quantize = "3bit"', r"models\.a\.quantize: .*'4bit'"),
-        ('gpus = "0,1"', r"models\.a\.gpus: "),
+        ('gpus = "first"', r"models\.a\.gpus: .*such as 0,1"),
+        ('device-map = "absent.json"', r"models\.a\.device-map: can't read"),
+        ('tokenizer = "~no-such-user/x"', r"models\.a\.tokenizer: there is no folder"),
+        ('[models.qwen2.5-1.5b]\nmodel = "x/y"', r"models\.qwen2\.5-1\.5b: .*needs quotes"),
         ("gpus = [0, 0]", r"models\.a\.gpus: GPU 0 is named twice"),
         ('max_memory = "lots"', r"models\.a\.max_memory: .*lots"),
         ("max_tiles = 1\nmax-tiles = 2", r"models\.a\.max-tiles: this key is given twice"),
@@ -96,7 +134,7 @@ def test_a_configured_model_takes_the_place_of_a_folder_of_its_name(read, tmp_pa
         ("temperature = 0.5", r"models\.a\.temperature: .*under sampling"),
         ("sampling.temperature = 25", r"models\.a\.sampling\.temperature: .*2"),
         ("sampling.temprature = 1", r"models\.a\.sampling\.temprature: .*Did you mean temperature\?"),
-        ('aliases = "b"', r"models\.a\.aliases: .*list"),
+        ("aliases = 1", r"models\.a\.aliases: .*list"),
         ('aliases = ["b"]\n[models.b]\nmodel = "x/y"', r"models\.b: models\.a is called 'b' too"),
         ("[models.b]\ncontext = 8", r"models\.b\.model: Field required"),
         ("[models]\nb = 1", r"models\.b must be a table"),
@@ -117,6 +155,7 @@ def test_a_mistake_is_named_with_its_key(read, lines, said):
         ("models:\n- model: x/y", "yaml", "models: .*dictionary"),
         ("", "yaml", "must be a table"),
         ("", "toml", "models: Field required"),
+        ('version = "1"\nmodels.a.model = "x/y"', "toml", "version: .*integer"),
         ("version = 2", "toml", "has format 2"),
         ("{}", "ini", "must be TOML or YAML"),
     ],

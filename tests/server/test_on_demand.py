@@ -44,7 +44,8 @@ class Server:
         self.launcher, self.planner, self.loads = launcher, planner, launcher.loads
         self.on_demand = OnDemand(launcher, max_waiting=8, tell=lambda line: None)
         state = AppState(None, launcher.registry, None, None, None, False, False, (), (), launcher, self.on_demand)
-        self.http = httpx.AsyncClient(transport=httpx.ASGITransport(application(state)), base_url="http://localhost")
+        self.app = application(state)
+        self.http = httpx.AsyncClient(transport=httpx.ASGITransport(self.app), base_url="http://localhost")
 
     @property
     def loaded(self):
@@ -172,6 +173,22 @@ async def test_a_request_that_has_left_unloads_nothing(server, folder, monkeypat
 
 
 @with_server()
+async def test_a_stream_stops_waiting_as_soon_as_its_client_leaves(server, folder, monkeypatch):
+    monkeypatch.setattr(responses, "KEEP_ALIVE", 600)
+    held, received, sent = await server.hold("large"), asyncio.Queue(), asyncio.Queue()
+    received.put_nowait({"type": "http.request", "body": b'{"model": "a", "prompt": "A", "stream": true}'})
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b"", "headers": headers}
+    asking = asyncio.create_task(server.app(scope, received.get, sent.put))
+    await until(lambda: server.planner.plans == 2)
+    received.put_nowait({"type": "http.disconnect"})
+    await asking
+    await until(lambda: not server.on_demand._wanted)
+    held.close()
+    assert (sent.get_nowait()["status"], server.loads) == (499, ["large"])
+
+
+@with_server()
 async def test_two_clients_take_turns(server, folder, monkeypatch):
     monkeypatch.setattr(turns, "_SHORTEST_TURN", 0)
     monkeypatch.setattr(turns, "_LOADS_IN_A_TURN", 0)
@@ -196,6 +213,21 @@ def test_a_turn_is_long_beside_the_load():
     assert [usage.can_unload(wanted_since=50, now=now) for now in (109, 110)] == [False, True]
     assert usage.can_unload(wanted_since=100, now=100)
     assert not Usage(started=0, ready=1, requests=2).turn_is_over(wanted_since=0, now=1000)
+
+
+def test_a_model_is_idle_only_once_it_is_ready():
+    assert Usage(started=0, last_used=10).idle_seconds(now=100) == 0
+    assert Usage(started=0, ready=90, last_used=10).idle_seconds(now=100) == 10
+
+
+@with_server(loads_at_once=False)
+async def test_a_waiting_request_is_told_why_the_load_ended(server, folder, monkeypatch):
+    dying, stopped = (asyncio.create_task(server.ask(model)) for model in "ab")
+    await until(lambda: sum(each.usage.open_requests for each in server.launcher.loaded_on_demand.values()) == 2)
+    server.engine("a").close(Failed((Finding("worker-died", "it died.", "see dmesg"),)))
+    await server.http.post("/api/models/b/stop")
+    messages = [(await each).json()["error"]["message"] for each in (dying, stopped)]
+    assert messages == ["the model failed to load: it died. Fix: see dmesg", "b was stopped."]
 
 
 @with_server(loads_at_once=False)

@@ -1,10 +1,11 @@
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 
 from spanwise import SpanwiseError
-from spanwise.server import pictures
+from spanwise.server import pictures, planner_client
 from spanwise.server.origins import as_origin
 
 
@@ -57,3 +58,13 @@ def test_fetching_has_limits(site, monkeypatch):
 def test_an_origin_is_one_site(site):
     with pytest.raises(SpanwiseError, match="doesn't name one site"):
         as_origin(site)
+
+
+def test_a_planner_that_was_killed_between_questions_is_replaced(monkeypatch):
+    children = [Mock(**{"receive.side_effect": each}) for each in (["one", EOFError], ["two", EOFError], [EOFError])]
+    monkeypatch.setattr(planner_client, "ChildProcess", Mock(side_effect=children))
+    planner = planner_client.PlannerClient(debug=False)
+    assert [planner.gpus(), planner.gpus()] == ["one", "two"]
+    with pytest.raises(SpanwiseError, match="crashed"):
+        planner.gpus()
+    assert [child.stop.call_count for child in children] == [1, 1, 1]

@@ -13,6 +13,11 @@ def test_a_prompt_counts_once_for_its_choices():
     assert line_for("/v1/x", exchange, now=12) == said
 
 
+def test_a_name_stays_one_field_of_one_line():
+    lines = [line_for("/v1/x", Exchange(model=name), 1) for name in ('a"b=c', "a\nb\u2028", "模型")]
+    assert [line.split()[3] for line in lines] == [r'model="a\"b=c"', r'model="a\nb\u2028"', "model=模型"]
+
+
 def test_a_request_without_an_answer_says_why():
     assert line_for("/v1/x", Exchange(arrived=0, status=404, failure="model-missing"), 1).split()[2:] == [
         *("status=404", "error=model-missing", "total=1.00s")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_origin
 
 from spanwise.cli.command import Flags, flag
-from spanwise.cli.map_file import read_device_map
-from spanwise.config import LOAD_OPTIONS, MODEL, SAMPLING_OPTIONS, GpuChoice, LoadOptions, MemoryLimits, SamplingParams
+from spanwise.config import LOAD_OPTIONS, MODEL, SAMPLING_OPTIONS, GpuChoice, LoadOptions, SamplingParams
 from spanwise.findings import refusal
 from spanwise.utils.options import Option
+from spanwise.utils.placement_text import parse_gpus, parse_limits, read_device_map
 
 _FASTCHAT_SPELLINGS = {"max_memory": ["--max-gpu-memory"]}
 
@@ -24,7 +24,7 @@ def load_flags(**defaults: Any) -> Callable[..., LoadOptions]:
         **given: Any,
     ) -> LoadOptions:
         given["gpus"] = _gpus(given["gpus"], num_gpus)
-        given["max_memory"] = _limits(given["max_memory"])
+        given["max_memory"] = given["max_memory"] and parse_limits(given["max_memory"])
         given["device_map"] = read_device_map(given["device_map"]) if given["device_map"] else None
         given["quantize"] = given["quantize"] or ("8bit" if load_8bit else None)
         return LoadOptions.of(**given, **{"revision": revision} if revision else {})
@@ -64,22 +64,11 @@ def _gpus(listed: str | None, count: int | None) -> GpuChoice:
         raise refusal("usage", f"--num-gpus must be at least 1, not {count}.")
     if listed is None:
         return None if count is None else list(range(count))
-    if listed.strip().lower() == "all":
+    if (indices := parse_gpus(listed)) == "all":
         return "all"
-    try:
-        indices = [int(index.removeprefix("cuda:")) for index in listed.replace(",", " ").split()]
-    except ValueError:
-        raise refusal("usage", f"--gpus takes indices such as 0,1 or the word all, not {listed!r}.") from None
     if count is not None and count > len(indices):
         raise refusal("usage", f"--num-gpus is {count}, but --gpus lists only {listed}.")
     return indices[:count]
-
-
-def _limits(text: str | None) -> MemoryLimits:
-    if text is None or not {"=", ":"} & set(text):
-        return text
-    pairs = (entry.replace("=", ":").rpartition(":") for entry in text.split(","))
-    return {gpu.strip(): size for gpu, _, size in pairs}
 
 
 LoadFlags = Annotated[LoadOptions, Flags(load_flags())]

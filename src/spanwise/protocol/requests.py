@@ -30,6 +30,7 @@ from spanwise.protocol.output_specs import (
 
 MAX_CHOICES = 16
 API_DEFAULTS = SamplingParams(max_new_tokens=None)  # an answer may fill the context
+_TEXT_TOKENS = 16  # OpenAI's default for a text completion
 
 _StopString = Annotated[str, Field(max_length=256)]
 StopStrings = Annotated[list[_StopString], Field(max_length=16, fail_fast=True)]
@@ -225,7 +226,7 @@ class TextCompletionRequest(CompletionRequest):
     COUNTED: ClassVar[dict[str, tuple[str, ...]]] = {"logit_bias entries": ("logit_bias",)}
 
     prompt: list[str | TokenIds] = Field(min_length=1, fail_fast=True)
-    max_tokens: int | None = Field(16, ge=0)
+    max_tokens: int | None = Field(None, ge=0)
     logprobs: Alternatives = None
     echo: bool | None = None
     add_special_tokens: bool | None = None
@@ -270,6 +271,8 @@ class TextCompletionRequest(CompletionRequest):
             reports_progress=bool(self.stream and self.timings_per_token),
             cache_salt=self.cache_salt or "",
         )
+        if "max_tokens" not in self.model_fields_set:
+            defaults = defaults.updated(max_new_tokens=defaults.max_new_tokens or _TEXT_TOKENS)
         samplings = self.sampling_params(defaults)
         return [replace(request, prompt=prompt, sampling=sampling) for prompt in self.prompt for sampling in samplings]
 

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.protocol.fields import describe_problem
 from spanwise.protocol.limits import check_count, check_json
+from spanwise.server.exchange import Exchange
 from spanwise.utils.units import KiB
 
 _SMALL = 16 * KiB
@@ -39,6 +40,7 @@ def body_from(validate: Callable[[dict[str, Any]], Parsed]) -> Any:
         try:
             data = await request.body()
         except ClientDisconnect as error:
+            Exchange.of(request.scope).is_abandoned = True
             raise HTTPException(400, "The body was cut off") from error
         # A page on another site can send any other type without the browser asking this server first.
         if data and not _JSON.fullmatch(request.headers.get("content-type", "")):

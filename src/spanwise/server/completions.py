@@ -86,4 +86,4 @@ async def _complete(
         return await served_model.submit(requests, bool(body.stream), exchange)
 
     writer = ResponseWriter(submit, formatter_for(body.model or name), request)
-    return await (writer.stream() if body.stream else unless_abandoned(request, writer.whole()))
+    return await unless_abandoned(request, writer.stream() if body.stream else writer.whole())

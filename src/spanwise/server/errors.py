@@ -101,4 +101,4 @@ def handle_errors(app: FastAPI) -> None:
     @app.exception_handler(HTTPException)
     async def http(request: Request, error: HTTPException) -> JSONResponse:
         finding = Finding("usage", f"{error.detail}: {request.method} {request.url.path}")
-        return error_response([finding], error.status_code, request.url.path)
+        return respond(request, SpanwiseError(finding), error.status_code)

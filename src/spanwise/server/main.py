@@ -1,6 +1,6 @@
 """The ways in which the server runs: one model, a later stage of a pipeline, or a catalog of models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,7 +11,7 @@ from spanwise.config import LoadOptions
 from spanwise.distributed.launch import running_engine
 from spanwise.engine.client import EngineClient
 from spanwise.engine.config import EngineConfig
-from spanwise.findings import SpanwiseError
+from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.server.announcements import announce
 from spanwise.server.app import listen, run
 from spanwise.server.app_state import AppState
@@ -50,7 +50,7 @@ class ServerConfig:
 def serve_model(server: ServerConfig, config: EngineConfig, name: str) -> None:
     """Serve one model, until the server is told to stop or the load fails."""
     with fork_server(_PRELOADED) as fork, _listening(server, config.debug, fork) as state:
-        model = _start(config, Listing(aliases_of(name), config), server.max_queue, fork)
+        model = _start(config, Listing(aliases_of(name), config), server.max_queue, fork, show)
         state.registry.add(model)
         announce(model, on_failure=lambda error: state.closing.set())
         run(state)
@@ -68,14 +68,17 @@ def serve_when_asked(server: ServerConfig, config: EngineConfig, name: str) -> N
             with closing(Exchange()) as exchange:
                 await state.lease(name, None, exchange)
         except SpanwiseError as error:
-            failures.append(error)
+            _, *reported = error.findings  # a worker's own are in the log already
+            failures.append(
+                refusal(reported[0].cause, f"{name} didn't load, so the server stops.") if reported else error
+            )
             state.closing.set()
 
     with _launching(server, Catalog(config, None, [listing]), config.options, None) as state:
         state.chores.append(load)
         run(state)
     if failures:
-        raise SpanwiseError(failures[0].findings[0])
+        raise failures[0]
 
 
 def serve_stage(config: EngineConfig) -> NoReturn:
@@ -108,7 +111,10 @@ def _launching(
                 tell(f"{model.name} didn't load:")
                 show(*error.findings)
 
-        announce(model := _start(config, listing, server.max_queue, fork), on_failure=report)
+        def notify(finding: Finding) -> None:
+            show(replace(finding, message=f"{listing.names[0]}: {finding.message}"))
+
+        announce(model := _start(config, listing, server.max_queue, fork, notify), on_failure=report)
         return model
 
     with (
@@ -128,9 +134,11 @@ def _launching(
         yield state
 
 
-def _start(config: EngineConfig, listing: Listing, max_queue: int, fork: Start) -> ServedModel:
+def _start(
+    config: EngineConfig, listing: Listing, max_queue: int, fork: Start, notify: Callable[[Finding], None]
+) -> ServedModel:
     stages = ExitStack()
-    engine = stages.enter_context(running_engine(config, show, fork))
+    engine = stages.enter_context(running_engine(config, notify, fork))
     return ServedModel(engine, listing.names, max_queue, listing.sampling, stages)
 
 

@@ -4,6 +4,7 @@ code.
 
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from spanwise.engine.config import EngineConfig
@@ -35,10 +36,8 @@ class PlannerClient:
 
     def _ask(self, *query: Any) -> Any:
         with self._lock:
-            child = self._child = self._child or ChildProcess(_WORKER, self._debug, start=self._start)
-            child.send(query)
             try:
-                answer = child.receive(TIMEOUT)
+                answer = self._answer(query)
             except (TimeoutError, EOFError) as error:
                 self.close()
                 what = "crashed" if isinstance(error, EOFError) else f"gave no answer in {TIMEOUT:g} seconds"
@@ -46,3 +45,14 @@ class PlannerClient:
         if isinstance(answer, SpanwiseError):
             raise answer
         return answer
+
+    def _answer(self, query: tuple[Any, ...]) -> Any:
+        """A child may have been killed since its last answer, so only the death of a new one is an error."""
+        if child := self._child:
+            child.send(query)
+            with suppress(EOFError):
+                return child.receive(TIMEOUT)
+            self.close()
+        child = self._child = ChildProcess(_WORKER, self._debug, start=self._start)
+        child.send(query)
+        return child.receive(TIMEOUT)

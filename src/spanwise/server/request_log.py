@@ -1,5 +1,7 @@
 """The log's line for each request to a model. It never has any of the request's text, nor of the answer's."""
 
+import json
+import re
 import time
 
 from starlette.types import Scope
@@ -22,7 +24,7 @@ def line_for(path: str, exchange: Exchange, now: float) -> str:
     """In logfmt. A field that the request never came to have is left out."""
     fields: dict[str, object] = {
         "status": CLIENT_LEFT if exchange.is_abandoned else exchange.status,
-        "model": exchange.model and (f'"{exchange.model}"' if " " in exchange.model else exchange.model),
+        "model": exchange.model and _quoted(exchange.model),
         "error": exchange.failure,
     }
     if answers := exchange.answers:
@@ -36,3 +38,9 @@ def line_for(path: str, exchange: Exchange, now: float) -> str:
         fields["tok/s"] = f"{sum(max(each.new_tokens - 1, 0) for each in answers.values()) / seconds:.1f}"
     fields["total"] = f"{now - exchange.arrived:.2f}s"
     return " ".join([f"POST {path}", *(f"{name}={value}" for name, value in fields.items() if value is not None)])
+
+
+def _quoted(value: str) -> str:
+    if not value.isprintable():
+        return json.dumps(value)
+    return json.dumps(value, ensure_ascii=False) if re.search(r'[ "=\\]', value) else value

@@ -54,9 +54,13 @@ class ServedModel:
 
     def require_loaded(self) -> ModelInfo:
         """What the model can do. Raises if it is still loading, or has failed."""
-        if self.engine.failure:
+        if failure := self.engine.failure:
+            if (cause := failure.findings[0]).cause == "model-stopped":
+                raise SpanwiseError(cause)
             what = "has failed, and stays down" if self.engine.model_info else "failed to load"
-            raise SpanwiseError(Finding("overloaded", f"the model {what}."), *self.engine.failure.findings)
+            raise SpanwiseError(
+                Finding("overloaded", f"the model {what}: {cause.message}", cause.fix), *failure.findings
+            )
         if self.engine.model_info is None:
             raise refusal("overloaded", "the model is still loading.")
         return self.engine.model_info

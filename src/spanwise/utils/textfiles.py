@@ -43,9 +43,14 @@ def decode(
     return _with_newlines(text.removeprefix("\N{BYTE ORDER MARK}"))
 
 
+def expanded(path: str | Path) -> Path:
+    """With a home folder for its `~`. Where there is no such user it stays as it is; `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def read_bytes(path: str | Path, what: str) -> bytes:
     try:
-        return Path(path).expanduser().read_bytes()
+        return expanded(path).read_bytes()
     except OSError as error:
         raise refusal("usage", f"can't read the {what} {str(path)[:200]}: {error.strerror}.") from error
 

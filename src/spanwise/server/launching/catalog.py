@@ -74,5 +74,5 @@ class Catalog:
 
 
 def _with_folder(listing: Listing) -> Listing:
-    path = Path(listing.config.model)
+    path = Path(listing.config.model).absolute()
     return replace(listing, folder=describe_folder(listing.names[0], path)) if path.is_dir() else listing

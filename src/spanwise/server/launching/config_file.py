@@ -1,16 +1,17 @@
 """Reads `serve --config FILE`: models by name, each with its options, aliases and default sampling."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import tomli
 import yaml
 from huggingface_hub.utils import HFValidationError, validate_repo_id
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
 from spanwise.config import SAMPLING_OPTIONS
 from spanwise.engine.config import EngineConfig, Template
@@ -21,7 +22,8 @@ from spanwise.protocol.requests import API_DEFAULTS, MaxTokens, SamplingFields
 from spanwise.server.launching.catalog import Listing
 from spanwise.server.launching.settings import Settings
 from spanwise.server.names import uid_of
-from spanwise.utils.textfiles import read_text
+from spanwise.utils.placement_text import parse_gpus, parse_limits, read_device_map
+from spanwise.utils.textfiles import expanded, read_text
 
 VERSION = 1
 _Name = Annotated[str, Field(min_length=1)]
@@ -39,6 +41,11 @@ class _Model(Settings):
     revision: _Name | None = None
     chat_template: _Name | None = None  # a file will do too
 
+    @field_validator("aliases", mode="before")
+    @classmethod
+    def _as_several(cls, aliases: Any) -> Any:
+        return [aliases] if isinstance(aliases, str) else aliases
+
 
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
@@ -50,7 +57,7 @@ class _File(BaseModel):
 def read_config(path: Path, defaults: EngineConfig) -> list[Listing]:
     """`defaults` has the operator's flags. A mistake raises, with its key."""
     content = _parse(path)
-    if isinstance(content, dict) and content.get("version", VERSION) != VERSION:
+    if isinstance(content, dict) and isinstance(content.get("version"), int) and content["version"] != VERSION:
         message = f"{path} has format {content['version']!r}, and this Spanwise reads format {VERSION}."
         raise refusal("version-mismatch", message, "upgrade Spanwise")
     with _naming(path):
@@ -68,7 +75,11 @@ def read_config(path: Path, defaults: EngineConfig) -> list[Listing]:
 
 def _listing(name: str, fields: Any, folder: Path, defaults: EngineConfig) -> Listing:
     key = f"models.{name}"
-    entry = _validated(_Model, fields, key)
+    if rest := _rest_of_dotted_name(fields):
+        raise refusal(
+            "usage", f"{key}.{rest}: in TOML, a name with a dot needs quotes.", f'write [models."{name}.{rest}"]'
+        )
+    entry = _validated(_Model, _with_flags_read(fields, key, folder), key)
     sampling = _validated(_Sampling, entry.sampling, f"{key}.sampling").model_dump(exclude_none=True)
     with _naming(f"{key}.model"):
         config = replace(defaults, model=_locate(folder, entry.model), stages=1)
@@ -85,14 +96,43 @@ def _listing(name: str, fields: Any, folder: Path, defaults: EngineConfig) -> Li
     return Listing([*dict.fromkeys([name, uid_of(name), *entry.aliases])], config, params, stays=entry.launch)
 
 
+def _rest_of_dotted_name(fields: Any) -> str | None:
+    """TOML reads `[models.qwen2.5-coder]` as a table `5-coder` in the model `qwen2`."""
+    for part, inner in fields.items() if isinstance(fields, dict) else ():
+        if isinstance(inner, dict) and part not in _Model.model_fields:
+            if "model" in inner:
+                return str(part)
+            if rest := _rest_of_dotted_name(inner):
+                return f"{part}.{rest}"
+    return None
+
+
+def _with_flags_read(fields: Any, key: str, folder: Path) -> Any:
+    """A value may be written as on the command line, where that has a syntax of its own."""
+    if not isinstance(fields, dict):
+        return fields
+    readers: dict[str, Callable[[str], Any]] = {
+        "gpus": parse_gpus,
+        "max_memory": parse_limits,
+        "device_map": partial(read_device_map, folder=folder),
+    }
+    read = dict(fields)
+    for written, value in fields.items():
+        name = str(written).replace("-", "_")
+        if name in readers and (isinstance(value, str) or (name == "gpus" and isinstance(value, int))):
+            with _naming(f"{key}.{written}"):
+                read[written] = readers[name](str(value))
+    return read
+
+
 def _template(folder: Path, value: str) -> Template:
-    path = folder / Path(value).expanduser()
+    path = folder / expanded(value)
     return find_template(str(path) if path.suffix and not is_built_in(value) else value)
 
 
 def _locate(folder: Path, value: str) -> str:
     """A path is relative to the config file. Anything else must have the form of a name on the Hub."""
-    path = Path(value).expanduser()
+    path = expanded(value)
     if (folder / path).exists():
         return str((folder / path).absolute())
     with suppress(HFValidationError):
@@ -115,7 +155,8 @@ def _validated(schema: type[BaseModel], fields: Any, key: str) -> Any:
                 raise unknown("key", written, schema.model_fields)
             if name in spelled:
                 raise refusal("usage", "this key is given twice.")
-        spelled[name] = value
+        if value is not None or name not in ("aliases", "sampling"):  # in YAML, all their lines may be commented out
+            spelled[name] = value
     try:
         return schema.model_validate(spelled)
     except ValidationError as error:
@@ -143,7 +184,7 @@ def _parse(path: Path) -> Any:
 
 
 class _YamlLoader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win."""
+    """PyYAML would let the last of two equal keys win, and would read a revision such as 2025-01-09 as a date."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
@@ -151,3 +192,6 @@ class _YamlLoader(yaml.SafeLoader):
             if key.value in keys[:at]:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
+
+
+_YamlLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)

@@ -66,8 +66,8 @@ class OnDemand:
                 break
         usage, served_model = launch.usage, launch.served_model
         if served_model is None:
-            failure = Finding("overloaded", "the model's launch has failed.", "launch it again, or dismiss it")
-            raise SpanwiseError(failure, *launch.refused)
+            message = f"the model's launch has failed: {launch.refused[0].message}"
+            raise SpanwiseError(Finding("overloaded", message, "launch it again, or dismiss it"), *launch.refused)
         usage.open_requests += 1
         usage.requests += 1
         held.callback(_release, usage)
@@ -88,7 +88,7 @@ class OnDemand:
             await asyncio.sleep(min(seconds / 4, 1))
             async with self._first_in_line:
                 for uid, launch in self._launcher.loaded_on_demand.items():
-                    if not launch.usage.open_requests and time.monotonic() - launch.usage.last_used >= seconds:
+                    if launch.usage.idle_seconds(time.monotonic()) >= seconds:
                         await self._unload(uid, launch, f"after {seconds:g} idle seconds")
 
     def _admitting(self, uid: str) -> Launch | None:
@@ -127,7 +127,7 @@ class OnDemand:
                     order = self._in_order_of_unloading(wanted)
                     if not (in_the_way := await asyncio.to_thread(self._launcher.try_launch, listed, launch, order)):
                         return launch
-                    await self._clear_the_way(in_the_way, wanted, listed.names[0])
+                    await self._clear_the_way(in_the_way, wanted, listed.uid)
             except SpanwiseError as error:
                 raise LaunchRefused(*error.findings) from None
             finally:
@@ -146,7 +146,7 @@ class OnDemand:
 
         return sorted(usages, key=rank)
 
-    async def _clear_the_way(self, uids: list[str], wanted: _Wanted, name: str) -> None:
+    async def _clear_the_way(self, uids: list[str], wanted: _Wanted, newcomer: str) -> None:
         """Unload these if they can all go. Otherwise those whose turn is over take no more requests, and it waits."""
         now, loaded = time.monotonic(), self._launcher.loaded_on_demand
         for uid, launch in loaded.items():
@@ -159,7 +159,9 @@ class OnDemand:
         for launch in leaving.values():
             launch.usage.is_draining = True
         for uid, launch in leaving.items():
-            await self._unload(uid, launch, f"to make room for {name}")
+            await self._unload(
+                uid, launch, "to be launched by hand" if uid == newcomer else f"to make room for {newcomer}"
+            )
 
     async def _unload(self, uid: str, launch: Launch, why: str) -> None:
         launch.usage.is_draining = True

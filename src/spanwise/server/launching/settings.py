@@ -12,6 +12,7 @@ from spanwise.engine.config import ENGINE_OPTIONS, EngineConfig
 from spanwise.frontend.templates import BUILT_IN, find_template
 from spanwise.protocol.fields import field_type
 from spanwise.utils.options import Option
+from spanwise.utils.placement_text import NAMED_MAP
 
 _CHAT_TEMPLATE = Option(
     "A built-in template.",
@@ -26,7 +27,7 @@ _ON_THE_FORM = [option for option in _OPTIONS if option.label]
 _NOT_SCALARS = {
     "gpus": Annotated[list[int], Field(min_length=1, max_length=64, fail_fast=True)] | Literal["all"],
     "max_memory": int | str | dict[int | str, int | str],
-    "device_map": Literal["cpu"] | dict[str, int | str],
+    "device_map": Annotated[str, Field(pattern=NAMED_MAP)] | dict[str, int | str],
 }
 _NAME_FILES = ("adapter", "tokenizer", "speculate")
 

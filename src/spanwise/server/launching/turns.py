@@ -33,6 +33,10 @@ class Usage:
         is_done = self.is_draining or self.last_used <= wanted_since or now - self.last_used >= pause
         return is_done and not self.open_requests
 
+    def idle_seconds(self, now: float) -> float:
+        """Loading isn't idling: a client that gave up waiting may well try again."""
+        return 0 if self.open_requests or self.ready is None else now - max(self.last_used, self.ready)
+
     @property
     def _load_time(self) -> float:
         return (self.ready or self.started) - self.started
