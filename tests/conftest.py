@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 
 import spanwise
 import tiny
-from spanwise.patches.base import SharedPatch
+from spanwise.patches.base import Patch
 
 if find_spec("hypothesis"):  # the tests on GPUs do without it
     from hypothesis import settings
@@ -60,7 +60,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _own_patches():
     """A model holds patches until it is collected, which may be in the middle of a later test."""
-    with SharedPatch.scope():
+    with Patch.scope():
         yield
 
 

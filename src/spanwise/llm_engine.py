@@ -68,6 +68,11 @@ class LLMEngine:
         if not self.core.busy and isinstance(self.frontend, Frontend):
             self.frontend.forget_last_prompt()
 
+    def reset(self) -> None:
+        """Drop every request and the prefix cache, which an interrupted step may have left in any state."""
+        self.core.reset(self.worker.new_scheduler())
+        self.worker.forget_all()
+
     def use_idle_time(self) -> None:
         """Do what needn't delay the first answer, and shouldn't delay a later one."""
         if isinstance(self.frontend, Frontend):

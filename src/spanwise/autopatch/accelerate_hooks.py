@@ -7,7 +7,7 @@ from torch import nn
 
 from spanwise.planning.blocks import place_of
 from spanwise.planning.plan import Place
-from spanwise.runtime.hooks import MethodHook
+from spanwise.runtime.hooks import hooks_of
 from spanwise.runtime.placement import device_of, main_device_of
 
 
@@ -33,10 +33,9 @@ def describe_placement(model: nn.Module, device_map: Mapping[str, Place]) -> Non
 
 def hand_over(model: nn.Module) -> None:
     """Remove Spanwise's hooks from a model that accelerate is about to take over. They would undo its moves."""
-    if not any(isinstance(value, MethodHook) for module in model.modules() for value in vars(module).values()):
+    if not any(map(hooks_of, model.modules())):
         return
     for module in model.modules():
         remove_hook_from_module(module)  # first, since it would put back the hook of ours that it wraps
-        for value in list(vars(module).values()):
-            if isinstance(value, MethodHook):
-                value.remove()
+        for hook in hooks_of(module):
+            hook.remove()

@@ -4,7 +4,8 @@ import copy
 from collections import Counter
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from types import FunctionType, MethodType
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers import PretrainedConfig
 
 from spanwise.compat.own_code import is_own_code
 from spanwise.utils.nested import map_leaves
+from spanwise.utils.override import Override
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.versions import at_least
 
@@ -70,9 +72,14 @@ def recast_default_dtypes(model: nn.Module) -> None:
         for name, method in vars(type(module)).items() if is_own_code(type(module)) else ():
             if name != "__init__" and any(value is other for value in getattr(method, "__defaults__", None) or ()):
                 defaults = tuple(planned if value is other else value for value in method.__defaults__)
-                recast = FunctionType(method.__code__, method.__globals__, name, defaults, method.__closure__)
-                recast.__kwdefaults__ = method.__kwdefaults__
-                setattr(module, name, MethodType(recast, module))
+                Override(module, name, partial(_call_with_defaults, module, name, defaults))
+
+
+def _call_with_defaults(module: nn.Module, name: str, defaults: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+    method = getattr(type(module), name)
+    recast = FunctionType(method.__code__, method.__globals__, name, defaults, method.__closure__)
+    recast.__kwdefaults__ = method.__kwdefaults__
+    return recast(module, *args, **kwargs)
 
 
 def main_dtype(model: nn.Module) -> str | None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from spanwise.compat.legacy.classes import parameters_of
 from spanwise.compat.own_code import is_own_code
+from spanwise.utils.override import Override
 
 
 def fit_generate(model: Any, tokenizer: Any, processor_outputs: set[str]) -> None:
@@ -12,6 +13,9 @@ def fit_generate(model: Any, tokenizer: Any, processor_outputs: set[str]) -> Non
     named = parameters_of(generate).keys() if is_own_code(type(model)) else set()
     if {"tokenizer", "pixel_values"} <= named:
         unnamed = processor_outputs - named - {"attention_mask"}
-        model.generate = lambda **inputs: generate(
-            tokenizer=tokenizer, **{name: value for name, value in inputs.items() if name not in unnamed}
-        )
+
+        def fitted(**inputs: Any) -> Any:
+            kept = {name: value for name, value in inputs.items() if name not in unnamed}
+            return generate(tokenizer=tokenizer, **kept)
+
+        Override(model, "generate", fitted)

@@ -4,25 +4,25 @@ Each entry names the context manager in this package that makes the change and u
 it is first needed. The simulator is not in this list: it replaces the GPUs themselves, for the length of its block.
 """
 
-from spanwise.patches.base import Patch, SharedPatch
+from spanwise.patches.base import Patch
 
 # Explicit copies between GPUs (`Tensor.to` and its kin, `torch.cuda.comm`, DataParallel) go through host memory.
 # Held by a load, by each model on a machine with several GPUs until it is collected, and by `protect` until it ends.
-safe_copies = SharedPatch("tensor_copies:through_host")
+safe_copies = Patch("tensor_copies:through_host")
 
 # What a model's own code needs: stand-ins for flash_attn and xformers, and transformers 4's conventions.
 # Held while such a model is planned or loaded, by the model until it is collected, and by `protect` until it ends.
-own_code_support = SharedPatch("own_code:supporting")
+own_code_support = Patch("own_code:supporting")
 
 # Gradient checkpointing runs a block again with the guard, the settings and the random state of its first run.
 # Held by each call of a model with gradients enabled, until it returns.
-same_recomputation = SharedPatch("recomputation:as_first_run")
+same_recomputation = Patch("recomputation:as_first_run")
 
 # `from_pretrained` stops before accelerate's dispatch. Held by a load, until it returns.
-no_dispatch = SharedPatch("weight_loading:without_dispatch")
+no_dispatch = Patch("weight_loading:without_dispatch")
 
 # `from_pretrained` reads safetensors files instead of mapping them. Held by a load to the CPU, until it returns.
-no_mmap = SharedPatch("weight_loading:without_mmap")
+no_mmap = Patch("weight_loading:without_mmap")
 
 # `from_pretrained` leaves out the quantized weights of other ranks. Held by a pipeline rank's load, until it returns.
 skip_weights = Patch("weight_loading:skipping")
@@ -35,23 +35,23 @@ divert_weights = Patch("weight_loading:diverting")
 record_keys = Patch("weight_loading:recording_keys")
 
 # `from_pretrained` doesn't look for an adapter beside the weights. Held by a load that has one, until it returns.
-no_adapter_lookup = SharedPatch("adapter_targets:without_lookup")
+no_adapter_lookup = Patch("adapter_targets:without_lookup")
 
 # PEFT expands the packed experts that an adapter targets. Held by each model that has any, until it is collected.
-experts_for_adapters = SharedPatch("adapter_targets:unpacking_experts")
+experts_for_adapters = Patch("adapter_targets:unpacking_experts")
 
 # SDPA doesn't choose cuDNN's kernel, unless the program has asked for that. Held by each call of a model on a GPU.
-no_cudnn_attention = SharedPatch("attention:without_cudnn")
+no_cudnn_attention = Patch("attention:without_cudnn")
 
 # transformers' attention functions are offered keys that are still in their pages, and masks that aren't made yet.
 # Held by each engine that batches, until it is collected.
-attention_on_pages = SharedPatch("attention:reading_pages")
+attention_on_pages = Patch("attention:reading_pages")
 
 # The progress of `from_pretrained` goes to a callback. Held by the engine's worker, until the model is loaded.
 loading_progress = Patch("weight_loading:reporting_progress")
 
 # Triton kernels do nothing when they are given fake tensors. Held by the planner, for each trace.
-no_triton_on_fake_tensors = SharedPatch("triton_launch:skipping_fake_tensors")
+no_triton_on_fake_tensors = Patch("triton_launch:skipping_fake_tensors")
 
 # A program's `from_pretrained`, `dispatch_model`, `.cuda()` and accelerate's offloading go through Spanwise.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
@@ -65,11 +65,11 @@ before_building = Patch("model_loading:watching_construction")
 
 # A program's own ops on tensors from different GPUs are repaired, in each of its threads.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
-repair_script_ops = SharedPatch("script_ops:repairing")
+repair_script_ops = Patch("script_ops:repairing")
 
 # NCCL copies through host memory, and `torch.cuda.can_device_access_peer` says no.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
-no_peer_access = SharedPatch("nccl:without_peer_copies")
+no_peer_access = Patch("nccl:without_peer_copies")
 
 # A callback runs as an optimizer is made, and before a backward pass.
 # Held by `protect` until it ends, and by `spanwise run` until the program exits.
@@ -77,10 +77,10 @@ before_training = Patch("training_calls:watching")
 
 # The libraries' warnings and log messages are hidden.
 # Held by the planner for each trace and, without --debug, by `spanwise plan` and by Spanwise's own child processes.
-quiet_libraries = SharedPatch("library_logs:silenced")
+quiet_libraries = Patch("library_logs:silenced")
 
 # bitsandbytes doesn't log each cast of its inputs. Held from the first load until the process exits.
-no_casting_notice = SharedPatch("library_logs:without_casting_notice")
+no_casting_notice = Patch("library_logs:without_casting_notice")
 
 # A callback runs after a module's first import. Held by `spanwise run`, until that import.
 after_import = Patch("interpreter:calling_after_import")

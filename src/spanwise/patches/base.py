@@ -1,4 +1,4 @@
-"""The two kinds of process-wide patch."""
+"""A process-wide change to another library, and who holds it."""
 
 import pkgutil
 import threading
@@ -8,27 +8,20 @@ from typing import Any, ClassVar
 
 
 class Patch:
-    """A patch that takes arguments, and is applied anew by each `with patch.applied(...)` block."""
+    """One that takes arguments is `applied` for a block. Any other is shared, and stays for as long as it is `held`."""
+
+    _instances: ClassVar[list["Patch"]] = []
 
     def __init__(self, implementation: str) -> None:
         """`implementation` is a context manager in this package, named as "module:function"."""
         self._implementation = f"{__package__}.{implementation}"
-
-    def applied(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
-        return pkgutil.resolve_name(self._implementation)(*args, **kwargs)
-
-
-class SharedPatch:
-    """A patch that is applied once, and stays for as long as anyone holds it."""
-
-    _instances: ClassVar[list["SharedPatch"]] = []
-
-    def __init__(self, implementation: str) -> None:
-        self._patch = Patch(implementation)
         self._undo: ExitStack | None = None  # None while it isn't applied
         self._holds: set[object] = set()
         self._lock = threading.RLock()  # the garbage collector can release a hold in the middle of taking one
-        SharedPatch._instances.append(self)
+        Patch._instances.append(self)
+
+    def applied(self, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+        return pkgutil.resolve_name(self._implementation)(*args, **kwargs)
 
     def hold(self) -> Callable[[], None]:
         """Apply the patch if it isn't applied, and return the function that releases this hold.
@@ -41,7 +34,7 @@ class SharedPatch:
             try:
                 if self._undo is None:
                     self._undo = ExitStack()
-                    self._undo.enter_context(self._patch.applied())
+                    self._undo.enter_context(self.applied())
             except BaseException:
                 self._undo = None
                 self._holds.remove(token)
@@ -66,7 +59,7 @@ class SharedPatch:
     @classmethod
     @contextmanager
     def scope(cls) -> Iterator[None]:
-        """Release, at the end of the block, every hold on any shared patch that was taken inside it."""
+        """Release, at the end of the block, every hold on any patch that was taken inside it."""
         before = {token for patch in cls._instances for token in patch._holds}
         try:
             yield

@@ -22,6 +22,7 @@ from spanwise.quantization.formats.mxfp4 import MXFP4
 from spanwise.quantization.layers.experts import is_experts, is_packed, unpack_if_assigned, weight_names
 from spanwise.quantization.layers.linear import PackedLinear
 from spanwise.quantization.layers.matrix import PARTS, PackedMatrix
+from spanwise.utils.override import Override
 from spanwise.utils.scoped import patched
 from spanwise.utils.versions import TRANSFORMERS_5
 
@@ -33,7 +34,7 @@ def make_saveable(model: nn.Module) -> None:
     """Its parts too, such as a vision model's language model."""
     for part in model.modules():
         if hasattr(part, "save_pretrained"):
-            vars(part)["save_pretrained"] = partial(_save_pretrained, part)
+            Override(part, "save_pretrained", partial(_save_pretrained, part))
 
 
 def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:

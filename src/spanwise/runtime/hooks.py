@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, partial
-from types import CodeType
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from spanwise.runtime.cache_rollback import Rollback, layer_index, rollback_for
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.device_guard import DeviceGuard
 from spanwise.runtime.transfer_cache import map_tensors, storage_id, tensors_in
+from spanwise.utils.override import Override, overrides_of
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.torch_internals import innermost_mode, pop_mode, push_mode
 
@@ -33,32 +33,16 @@ class _ThreadState(threading.local):
 _thread = _ThreadState()
 
 
-class MethodHook:
-    """Replaces one method of one module. It is a class, not a closure, so that the module can be copied and pickled."""
+class MethodHook(Override):
+    """An override that belongs to a model's placement, and ends with it. `torch.compile` doesn't trace into it."""
 
     config = RuntimeConfig()
 
     def __init__(self, module: nn.Module, name: str, device: torch.device) -> None:
-        self.module, self.__name__, self.device = module, name, device
-        self.replaced = vars(module).get(name)  # set if other code had replaced the method already
-        setattr(module, name, self)
+        super().__init__(module, name)
+        self.device = device
 
-    @property
-    def __wrapped__(self) -> Callable[..., Any]:
-        """The original method. `generate()` reads its signature through this."""
-        return self.replaced or getattr(type(self.module), self.__name__).__get__(self.module)
-
-    def remove(self) -> None:
-        delattr(self.module, self.__name__)
-        if self.replaced:
-            setattr(self.module, self.__name__, self.replaced)
-
-    @property
-    def __code__(self) -> CodeType:
-        """`torch.export` reads a method's arguments from this."""
-        return self.__wrapped__.__code__
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             return self.call(args, kwargs)
         if self.config.single_device:  # nothing has to move, so compile the method itself
@@ -70,6 +54,10 @@ class MethodHook:
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+def hooks_of(module: nn.Module) -> list[MethodHook]:
+    return [each for each in overrides_of(module) if isinstance(each, MethodHook)]
 
 
 class ModelHook(MethodHook):

@@ -24,8 +24,9 @@ from spanwise.quantization.layers.experts import is_packed
 from spanwise.quantization.layers.fast_paths import enable_fast_paths
 from spanwise.runtime.calls import unpickled_as
 from spanwise.runtime.config import RuntimeConfig
-from spanwise.runtime.hooks import BlockHook, ExpertsHook, MethodHook, ModelHook, run_compiled
+from spanwise.runtime.hooks import BlockHook, ExpertsHook, MethodHook, ModelHook, hooks_of, run_compiled
 from spanwise.utils.dotted_names import join, parents_of
+from spanwise.utils.override import Override
 from spanwise.utils.torch_internals import parse_to
 
 # Besides `forward`, methods whose names have one of these words run the model: `generate`, `batch_chat`...
@@ -147,6 +148,7 @@ class ReplicateHook(MethodHook):
                 method = methods[name] = method.replaced
                 if method is None:
                     del methods[name]
+            method = method.function if isinstance(method, Override) else method
             if isinstance(method, partial) and method.args and method.args[0] is self.module:  # packed experts' forward
                 methods[name] = partial(method.func, replica, *method.args[1:], **method.keywords)
         return replica
@@ -163,9 +165,8 @@ def _record_map(model: nn.Module, part: nn.Module, device_map: Mapping[str, Plac
 def _remove_hooks(model: nn.Module) -> None:
     """Remove the hooks of an earlier placement, Spanwise's or accelerate's."""
     for module in model.modules():
-        for value in list(vars(module).values()):
-            if isinstance(value, MethodHook):
-                value.remove()
+        for hook in hooks_of(module):
+            hook.remove()
         if hasattr(module, "_hf_hook"):
             from accelerate.hooks import remove_hook_from_module
 

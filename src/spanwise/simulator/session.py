@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 
 from spanwise.findings import refusal
-from spanwise.patches.base import SharedPatch
+from spanwise.patches.base import Patch
 from spanwise.simulator.backward import virtual_backward
 from spanwise.simulator.compilers import unfused_torchscript
 from spanwise.simulator.config import SimulatorConfig
@@ -64,7 +64,7 @@ def running(config: SimulatorConfig) -> Iterator[Rig]:
         stated_limits(rig),
         unfused_torchscript(),
         interpreted,
-        SharedPatch.scope(),
+        Patch.scope(),
     ):
         yield rig
 

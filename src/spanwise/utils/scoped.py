@@ -12,7 +12,10 @@ _ABSENT = object()
 
 @contextmanager
 def patched(owner: Any, **attributes: Any) -> Iterator[None]:
-    """Set attributes of a module, class or object. Afterwards it has exactly the attributes that it had before."""
+    """Set attributes of a module, class or object. Afterwards it has exactly the attributes that it had before.
+
+    Only `patches` and the simulator replace functions with this. A single object's method takes an `Override`.
+    """
     before = {name: vars(owner).get(name, _ABSENT) for name in attributes}
     for name, value in attributes.items():
         setattr(owner, name, value)

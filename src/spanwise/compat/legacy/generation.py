@@ -10,7 +10,7 @@ from transformers import Cache, DynamicCache, GenerationMixin
 
 from spanwise.compat.legacy.classes import accepted, around, extends_a_native_model, parameters_of
 from spanwise.compat.own_code import is_own_code
-from spanwise.utils.scoped import patched
+from spanwise.utils.override import Override
 from spanwise.utils.versions import TRANSFORMERS_5
 
 OWN_CACHES: dict[str, Any] = {}  # the cache classes that code has registered, by `cache_implementation`
@@ -94,7 +94,7 @@ def _prepare_step(prepare: Callable[..., Any], model: Any, input_ids: torch.Tens
     if is_dynamic and not cache.get_seq_length() and "cache_position" not in parameters_of(prepare):
         inputs = prepare(input_ids, *args, **accepted(prepare, step | {_PAST: None}))  # how it knows the first step
         return inputs if inputs.get(_PAST) is not None else inputs | {_PAST: cache}
-    with patched(cache, get_max_length=lambda: None) if is_dynamic else nullcontext():  # no limit is -1 now
+    with Override(cache, "get_max_length", lambda: None) if is_dynamic else nullcontext():  # no limit is -1 now
         return prepare(input_ids, *args, **accepted(prepare, step))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from transformers import PreTrainedTokenizer
 
 from spanwise.compat.legacy.classes import around, parameters_of, source_mentions
+from spanwise.utils.override import Override
 from spanwise.utils.scoped import patched
 from spanwise.utils.versions import TRANSFORMERS_5
 
@@ -56,7 +57,7 @@ def _construct(construct: Callable[..., None], tokenizer: Any, *args: Any, **kwa
             return 0
         return add_tokens(*args, **kwargs)
 
-    with patched(tokenizer, _add_tokens=add_when_possible):
+    with Override(tokenizer, "_add_tokens", add_when_possible):
         construct(*args, **kwargs)
     for add in postponed:
         add()

@@ -23,7 +23,7 @@ from spanwise.planning.blocks import Block, named_tensors, place_of
 from spanwise.planning.tracing.allocations import AllocationTrace
 from spanwise.planning.tracing.fake_tensors import fake_tensor_mode
 from spanwise.utils.nested import leaves
-from spanwise.utils.scoped import patched
+from spanwise.utils.override import Override
 from spanwise.utils.torch_internals import READS_NO_VALUES
 
 Owner = int | None  # a block's index, or None for the non-block code
@@ -45,7 +45,7 @@ def find_split_points(model: nn.Module, blocks: Sequence[Block], run: Callable[[
     detector = _SharingDetector(model, blocks)
     with ExitStack() as stack:
         for index, block in enumerate(blocks):
-            stack.enter_context(patched(block.module, forward=partial(detector.call, index, block.module.forward)))
+            stack.enter_context(Override(block.module, "forward", partial(detector.call, index, block.module.forward)))
         with fake_tensor_mode(detector.trace, AMPERE, _MAX_OPS), detector:
             kinds = [kind_of_layer(layer) for layer in getattr(run(), "layers", ())]
     if detector.latest is None:

@@ -18,7 +18,7 @@ from spanwise.planning.tracing.allocations import Allocation, AllocationTrace, p
 from spanwise.planning.tracing.fake_tensors import fake_tensor_mode
 from spanwise.planning.tracing.footprint import Footprint, MemoryUse
 from spanwise.utils.nested import leaves
-from spanwise.utils.scoped import patched
+from spanwise.utils.override import Override
 
 # Bytes that a layer's kernel will take for each row of input, and for each call, beyond what the traced layer takes.
 Scratch = Mapping[nn.Module, tuple[int, int]]
@@ -75,7 +75,7 @@ class Tracer:
 
         with ExitStack() as stack:
             for index, block in enumerate(self._blocks):
-                stack.enter_context(patched(block.module, forward=partial(call_block, index, block.module.forward)))
+                stack.enter_context(Override(block.module, "forward", partial(call_block, index, block.module.forward)))
             for module in self._scratch:
                 stack.callback(module.register_forward_hook(charge).remove)
             with fake_tensor_mode(trace, capability):

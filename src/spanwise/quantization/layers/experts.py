@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.plain import expand_whole
 from spanwise.quantization.layers.matrix import PackedMatrix
+from spanwise.utils.override import Override, overrides_of
 
 _DECODED_TOKENS = 64  # the most that the engine decodes in one step
 
@@ -41,9 +42,10 @@ def pack_experts(experts: Any, stacks: Sequence[Packed]) -> list[PackedMatrix]:
         holder.hold(stack, dtype)
     for name in weight_names(experts):
         delattr(experts, name)
-    experts.stacks, experts.forward = nn.ModuleList(holders), partial(_forward, experts)
+    experts.stacks = nn.ModuleList(holders)
     experts.unpack_if_targeted = partial(_unpack_if_targeted, experts)
-    experts._load_from_state_dict = partial(_load_from_state_dict, experts)
+    Override(experts, "forward", partial(_forward, experts))
+    Override(experts, "_load_from_state_dict", partial(_load_from_state_dict, experts))
     return holders
 
 
@@ -59,11 +61,9 @@ def unpack_experts(experts: Any) -> None:
             nn.Parameter(weight.mT.contiguous() if experts.is_transposed else weight, requires_grad=False),
         )
     del experts.stacks, experts.unpack_if_targeted
-    vars(experts).pop("_load_from_state_dict", None)
-    if isinstance(experts.forward, partial):
-        del experts.forward
-    else:  # a hook is around it
-        experts.forward.replaced = None
+    for override in overrides_of(experts):
+        if type(override) is Override:  # a placement's hooks stay
+            override.remove()
 
 
 def unpack_if_assigned(experts: Any) -> bool:
@@ -85,7 +85,7 @@ def _unpack_for_writing(experts: Any) -> None:
 
 
 def _load_from_state_dict(experts: Any, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-    if any(prefix + name in state_dict for name in weight_names(experts)):
+    if is_packed(experts) and any(prefix + name in state_dict for name in weight_names(experts)):
         _unpack_for_writing(experts)
     type(experts)._load_from_state_dict(experts, state_dict, prefix, *args)
 
@@ -99,7 +99,7 @@ def _unpack_if_targeted(experts: Any, name: str, targets: Iterable[str]) -> None
 
 def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     routed = hidden_states, top_k_index, top_k_weights
-    if unpack_if_assigned(experts):
+    if not is_packed(experts) or unpack_if_assigned(experts):  # another library's wrapper may still call this
         return type(experts).forward(experts, *routed)
     trains = hidden_states.requires_grad and torch.is_grad_enabled()
     if hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS and not trains:

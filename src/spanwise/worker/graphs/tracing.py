@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from spanwise.hardware.transfers import move
 from spanwise.utils.lazy_tensor import LazyTensor
 from spanwise.utils.nested import leaves, map_leaves
-from spanwise.utils.scoped import patched
+from spanwise.utils.override import Override
 from spanwise.utils.torch_internals import READS_NO_VALUES, describe_op, parse_to
 from spanwise.worker.graphs.recorder import Recorder, Uncapturable
 
@@ -26,7 +26,7 @@ _READS = frozenset({"__bool__", "__int__", "__index__", "__float__", "item"})
 
 
 class Tracer(TorchFunctionMode):
-    """A rehearsal adds to `eager` each module that waits for a GPU. A capture then leaves those out of its graphs.
+    """A warm-up adds to `eager` each module that waits for a GPU. A capture then leaves those out of its graphs.
 
     Outside those modules, a number that the code reads from a GPU is assumed to be the same at each replay. The graph
     checks that, and if it isn't so, its result is NaN. That is how a guard stays in force without a wait.
@@ -46,7 +46,7 @@ class Tracer(TorchFunctionMode):
         """`afresh` is around each eager call of one of `modules`."""
         with ExitStack() as stack:
             for module in modules:
-                stack.enter_context(patched(module, forward=partial(self._call, module, module.forward, afresh)))
+                stack.enter_context(Override(module, "forward", partial(self._call, module, module.forward, afresh)))
             self._warnings = stack.enter_context(warnings.catch_warnings(record=True))
             warnings.simplefilter("always")
             try:
@@ -95,7 +95,7 @@ class Tracer(TorchFunctionMode):
         return self._recorder.capture(device, partial(moved.to, dtype), [moved])
 
     def _on_host(self, run: Callable[[], Any]) -> Any:
-        if not (self._recorder.is_rehearsal and self._inside):
+        if not (self._recorder.is_warmup and self._inside):
             raise Uncapturable("the model computes on the CPU outside its blocks")
         self._eager.add(self._inside[-1])
         self._recorder.catch_up()
@@ -123,7 +123,7 @@ class Tracer(TorchFunctionMode):
             with afresh():
                 return forward(*args, **kwargs)
 
-        if module in self._eager and not self._recorder.is_rehearsal:
+        if module in self._eager and not self._recorder.is_warmup:
             return self._recorder.call(eagerly)
         self._blame_waits()
         self._inside.append(module)
