@@ -47,6 +47,7 @@ class Worker:
         self.generation_config = getattr(model, "generation_config", None)
         self.has_encoder = model.config.is_encoder_decoder
         self.requests: dict[int, RequestState] = {}  # by id
+        self.forward_passes = 0  # of batched steps, so far
         self._ids = itertools.count()
         self._generate = GenerateBackend(model, debug)
         self._batches_pictures = True
@@ -91,7 +92,7 @@ class Worker:
             self._running()
             self._running = None
         for number in batch.ended:
-            self._generate.forget(self.requests.pop(number))
+            self._forget(number)
         if batch.is_alone:
             return partial(self._step_alone, self.requests[batch.rows[0].id])
         rows = [self._with_tokens(row) for row in batch.rows if self.requests[row.id].needs(row)]
@@ -102,6 +103,21 @@ class Worker:
         self._running = outputs if self.limits.runs_ahead else None
         return outputs
 
+    def forget_all(self) -> None:
+        """Drop every request, whatever state an interrupted step has left it in."""
+        self._running = None
+        for number in list(self.requests):
+            self._forget(number)
+
+    def use_idle_time(self) -> bool:
+        """Do a little of what was postponed at the start. Returns whether there is more."""
+        return bool(self.batching and self.batching.runner.cpu_products.copy_next())
+
+    def _forget(self, number: int) -> None:
+        if state := self.requests.get(number):
+            self._generate.forget(state)
+            del self.requests[number]
+
     def _with_tokens(self, row: Row) -> Row:
         return row if row.tokens else replace(row, tokens=self.requests[row.id].tokens[row.slots.start : row.stop])
 
@@ -109,6 +125,7 @@ class Worker:
         """In a pipeline, the steps in flight keep their order because only the last pass of each is left under way."""
         passes: list[ForwardPass] = []
         cuts = self._cut(batching, rows)
+        self.forward_passes += len(cuts)
         for cut in cuts:
             passes.append(forward := ForwardPass(cut, self.requests, batching.fast.sampling or draw, self._debug))
             # Drafts and scores are read from their logits later, when another replay would have written over them.
@@ -162,6 +179,7 @@ class Worker:
             outputs += (state.take_output() for state in rows)
         if stop_timing:
             stop_timing()
+        batching.runner.cpu_products.catch_up()
         for note in batching.fast.take_notes():
             self._notify(note)
         return outputs

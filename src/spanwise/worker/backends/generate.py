@@ -36,30 +36,27 @@ class GenerateBackend:
     def step(self, state: RequestState) -> list[Output]:
         if state not in self._runs:
             self._runs[state] = Resumable(partial(_generate, self._model, state))
-        self._resume(state)
-        return [state.take_output()]
-
-    def forget(self, state: RequestState) -> None:
-        """Let `generate()` come to its end, which frees its cache."""
-        state.is_done = True
-        if state in self._runs:
-            self._resume(state)
-            self._runs.pop(state, None)
-
-    def _resume(self, state: RequestState) -> None:
         try:
             self._runs[state].resume()
         except Exception as error:
-            del self._runs[state]
             if is_fatal(error):
                 raise
             state.end(failure_of(error, self._debug))
+        if state.is_done:
+            self.forget(state)
+        return [state.take_output()]
+
+    def forget(self, state: RequestState) -> None:
+        """End its `generate()`, which frees the cache that that has made."""
+        state.is_done = True
+        if state in self._runs:
+            self._runs[state].close()
+            del self._runs[state]
 
 
 def _end_all(runs: dict[RequestState, Resumable]) -> None:
-    for state, run in runs.items():
-        state.is_done = True
-        run.resume()
+    for run in runs.values():
+        run.close()
 
 
 def model_inputs(model: Any, prompt: Prompt) -> dict[str, Any]:
@@ -87,8 +84,11 @@ def _generate(model: Any, state: RequestState, pause: Pause) -> None:
         with restoring_rope(model):
             _decode(model, state, best_beam, pause)
     else:
-        for token in itertools.takewhile(lambda _: not state.is_done, best_beam):
+        for token in best_beam:
             state.append(Sample(token))
+            if state.is_done:
+                return
+            pause()
     if not state.is_done:
         assert best_beam is not None, "generate() stopped before the answer had ended"
         state.end("stop")

@@ -4,6 +4,8 @@ import operator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
+import torch
+
 from spanwise.engine.block_manager import Allocation, BlockManager
 from spanwise.engine.sequence import Sequence
 from spanwise.worker.batching import Batching
@@ -30,8 +32,9 @@ class ModelDrafter:
         fits = len(sequence.tokens) + max(DRAFT_LENGTHS) < self._batching.context
         return [0] * max(DRAFT_LENGTHS) if fits and not sequence.has_media else []
 
+    @torch.inference_mode()
     def propose(self, sequences: list[Sequence], length: int) -> list[list[int]]:
-        for ended in [sequence for sequence in self._followers if sequence.allocation is None]:
+        for ended in [each for each in self._followers if each.is_done or each.allocation is None]:
             self._cache.release(self._followers.pop(ended).allocation)
         drafts: dict[Sequence, list[int]] = {}
         for sequence in filter(self.outlook, sequences[: self._batching.budget.passes.decode_rows]):
