@@ -2,23 +2,28 @@
 
 import gc
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import spanwise
 import tiny
+from spanwise import verify
+from spanwise.distributed import stage
 from spanwise.engine.failures import failure_of
 from spanwise.hardware.gpus import describe_gpus
-from spanwise.kernels import proof
 from spanwise.kernels.packed.gpu import TritonProduct
-from spanwise.kernels.paged.op import PagedCall
+from spanwise.kernels.paged.call import PagedCall
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.utils.terminal import printable
+from spanwise.worker import step_graphs
 from spanwise.worker.cache import paged_attention
-from spanwise.worker.graphs import steps
+from spanwise.worker.graphs.pool import GraphPool
+from spanwise.worker.graphs.recorder import current_recorder
 from support import shrunken
-from support.engines import TinyEngine, as_inputs, reference, sequence_of, text
+from support.engines import TinyEngine, as_inputs, reference, text
 from support.stages import InStages
 
 GRAPHS, SAMPLING, PAGED = "graph replay", "sampling by graph replay", "paged attention"
@@ -26,7 +31,7 @@ GRAPHS, SAMPLING, PAGED = "graph replay", "sampling by graph replay", "paged att
 
 @pytest.fixture(autouse=True)
 def _few_shapes(monkeypatch):
-    monkeypatch.setattr(steps, "ROWS", (1, 16))
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 16))
 
 
 def saved(folder, model):
@@ -36,7 +41,7 @@ def saved(folder, model):
 
 
 def in_use(engine):
-    return {name for name, _ in engine.loop.batching.fast.in_use}
+    return {name for name, _ in engine.batching.fast.in_use}
 
 
 def check_answers(engine, model, prompts=None, steps=6):
@@ -48,19 +53,16 @@ def check_answers(engine, model, prompts=None, steps=6):
 def step_cost(engine, rig, rows, steps=1):
     """Launches and waits."""
     sampling = {"temperature": 0.8, "top_p": 0.9, "top_k": 20, "seed": 1} if rows > 1 else {}
-    sequences = [sequence_of(inputs, 99, **sampling) for inputs in text(*[9] * rows)]
-    for sequence in sequences:
-        engine.loop.add(sequence)
-    while min(sequence.num_generated for sequence in sequences) < 2:
-        engine.loop.step()
+    sequences = [engine.add(inputs, 99, **sampling) for inputs in text(*[9] * rows)]
+    while min(len(sequence.tokens) for sequence in sequences) < 9 + 2:
+        engine.step()
     before = rig.launches, rig.syncs
     for _ in range(steps):
-        engine.loop.step()
+        engine.step()
     cost = (rig.launches - before[0]) / steps, (rig.syncs - before[1]) / steps
     for sequence in sequences:
-        sequence.cancel()
-    while engine.loop.busy:
-        engine.loop.step()
+        sequence.stop()
+    engine.finish()
     return cost
 
 
@@ -79,19 +81,19 @@ def test_the_cost_of_a_step_on_two_gpus(build, options, tmp_path):
         engine = TinyEngine.load(folder, contexts=16, **options)
         assert (engine.notes, in_use(engine)) == ([], {GRAPHS, SAMPLING, PAGED})
         (launches, waits), (many_launches, many_waits) = (step_cost(engine, rig, rows) for rows in (1, 16))
-        assert (launches <= 40, many_launches <= 80, waits, many_waits) == (True, True, 3, 3)
-        assert not engine.loop.batching.fast.gathers
+        assert (launches <= 29, many_launches <= 48, waits, many_waits) == (True, True, 3, 3)
+        assert not engine.batching.fast.gathers
         assert rig.peer_copies == 0
 
 
 @pytest.mark.transformers4
 def test_before_ampere_the_plain_attention_is_captured_for_several_lengths(tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "_SHORTEST", 32)
+    monkeypatch.setattr(step_graphs, "_SHORTEST", 32)
     folder = saved(tmp_path, model := tiny.tiny_model(num_hidden_layers=2, max_position_embeddings=100))
     with spanwise.simulate("2xT4", ["peer-zeros"]) as rig:
         engine = TinyEngine.load(folder)
         assert (engine.notes, in_use(engine)) == ([], {GRAPHS, SAMPLING})
-        assert {shape.length for shape in engine.loop.batching.runner.graphs} == {32, 64, 100}
+        assert {shape.length for shape in engine.batching.runner.graphs} == {32, 64, 100}
         check_answers(engine, model, text(28, 60), steps=8)
         assert step_cost(engine, rig, 1)[0] <= 40
 
@@ -114,10 +116,10 @@ def test_a_block_that_waits_runs_between_the_graphs(family, tmp_path, monkeypatc
         engine = TinyEngine.load(saved(tmp_path, model))
         assert "model.layers.1 and 1 other module waits for the GPU" in engine.notes[0].message
         check_answers(engine, model)
-        engine.loop.add(sequence_of(text(4)[0]))
-        engine.loop.step()
+        engine.add(text(4)[0])
+        engine.step()
         calls.clear()
-        engine.loop.step()
+        engine.step()
         assert calls == [engine.model.model.layers[index] for index in (1, 4)]
 
 
@@ -188,16 +190,16 @@ def test_the_errors_that_point_at_a_kernel(error, crash):
     ids=["paged", "packed", "sampling", "graphs"],
 )
 def test_each_proof_is_announced_and_a_barred_path_is_not_tried(barred, also_off, tmp_path, monkeypatch):
-    monkeypatch.setattr(steps, "ROWS", (1,))
+    monkeypatch.setattr(step_graphs, "ROWS", (1,))
     told, folder = [], saved(tmp_path, tiny.tiny_model(num_hidden_layers=2))
-    monkeypatch.setattr(proof, "supervisor", proof.Supervisor(frozenset([barred]), told.append))
+    monkeypatch.setattr(verify, "supervisor", verify.Supervisor(frozenset([barred]), told.append))
     paths = {(name, f"cuda:{gpu}") for name in (PAGED, GRAPHS, TritonProduct.name) for gpu in (0, 1)}
     expected = (paths | {(SAMPLING, "cuda:0")}) - {barred} - also_off
     with spanwise.simulate("2xA40"):
         engine = TinyEngine.load(
             folder, context=64, quantize="4bit", gpus=None, device_map={"": 0, "model.layers.1": 1}
         )
-        assert engine.loop.batching.fast.in_use | kernels_in_use(engine.model) == expected
+        assert engine.batching.fast.in_use | kernels_in_use(engine.model) == expected
     assert (set().union(*told), told[-1]) == (expected, set())
 
 
@@ -217,13 +219,91 @@ def test_a_kernel_that_loses_one_split_is_caught(splits, monkeypatch):
         query, pages = torch.zeros(2, 1, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
         index = torch.zeros(1, 1, dtype=torch.long, device="cuda")
         call = PagedCall(query[:, :1], pages, pages, index, index[0], None, None, 1, 0, 1.0, 0.0)
-        assert paged_attention._failure(call, 8192) == f"gave wrong numbers for {128 * splits - 6} keys"
+        assert paged_attention._check(call, 8192) == f"gave wrong numbers for {128 * splits - 6} keys"
+
+
+def spoil_captures(monkeypatch, rows, error, in_warmup=False):
+    """Steps of these batch sizes raise in their last block, while its graph is open. Returns the sizes captured."""
+    forward, captured = LlamaMLP.forward, []
+
+    def raising(mlp, hidden):
+        result = forward(mlp, hidden)
+        if recorder := current_recorder.get():
+            captured.append(len(hidden))
+            if len(hidden) in rows and recorder.is_warmup == in_warmup:
+                raise error
+        return result
+
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 4, 16))
+    monkeypatch.setattr(LlamaMLP, "forward", raising)
+    return captured
+
+
+@pytest.mark.parametrize(
+    ("rows", "error", "in_warmup", "said", "order"),
+    [
+        (16, torch.cuda.OutOfMemoryError(), True, "there is no room beside the KV cache", [16, 1, 4]),
+        (4, RuntimeError("too few registers"), False, "too few registers", [16, 4, 1]),
+        (1, torch.cuda.OutOfMemoryError(), False, "had no room", [16, 4, 1]),
+    ],
+)
+def test_a_graph_that_fails_costs_only_its_own_shape(rows, error, in_warmup, said, order, tmp_path, monkeypatch):
+    captured = spoil_captures(monkeypatch, [rows], error, in_warmup)
+    folder = saved(tmp_path, model := tiny.tiny_model(num_hidden_layers=1))
+    with spanwise.simulate("A40") as rig:
+        engine = TinyEngine.load(folder, contexts=16, context=128)
+        [note] = engine.notes
+        assert f"graph replay for 1 of its shapes (batch size {rows})" in note.message
+        assert said in note.message
+        assert [*dict.fromkeys(captured)] == order
+        assert {shape.rows for shape in engine.batching.runner.graphs} == {1, 4, 16} - {rows}
+        check_answers(engine, model)
+        assert step_cost(engine, rig, 1)[0] <= 20
+
+
+def test_when_the_largest_and_the_smallest_fail_no_other_is_tried(tmp_path, monkeypatch):
+    captured = spoil_captures(monkeypatch, [1, 4, 16], RuntimeError("not in a graph"))
+    folder = saved(tmp_path, model := tiny.tiny_model(num_hidden_layers=1))
+    with spanwise.simulate("A40"):
+        engine = TinyEngine.load(folder, contexts=16, context=128)
+        [note] = engine.notes
+        assert ("graph replay failed" in note.message, in_use(engine), set(captured)) == (True, {PAGED}, {1, 16})
+        check_answers(engine, model)
+
+
+def test_a_stage_keeps_its_other_graphs(tmp_path, monkeypatch):
+    record = stage.record_step
+
+    def failing(*arguments):
+        if arguments[-1] == 16:
+            raise RuntimeError("too few registers")
+        return record(*arguments)
+
+    monkeypatch.setattr(stage, "record_step", failing)
+    folder = saved(tmp_path, model := tiny.tiny_model(num_hidden_layers=4))
+    with spanwise.simulate("2xA40") as rig:
+        engine = InStages(folder, gpus=describe_gpus(), context=128)
+        [note] = engine.notes
+        assert "on cuda:1, graph replay for 1 of its shapes (batch size 16) failed" in note.message
+        check_answers(engine, model, text(5, 40, 9, 12, 7))
+        assert step_cost(engine, rig, 1, steps=6)[0] <= 40
+
+
+def test_larger_graphs_leave_the_room_that_was_planned_for_one_token():
+    def capture(tokens):
+        pool.record(lambda ones: ones.repeat(tokens * 2**16).sum(), [torch.ones(1, device="cuda")])
+
+    with spanwise.simulate("A40"):
+        pool = GraphPool({0: 2**21}, reserve={0: 2**20})
+        assert "no room" in pool.attempt(GRAPHS, 4, lambda: capture(4))
+        pool.use_reserve()
+        assert pool.attempt(GRAPHS, 4, lambda: capture(4)) is None
 
 
 def test_enforce_eager(llama_folder):
     with spanwise.simulate("A40", ["kernel-crash", "graph-wrong"]):
         engine = TinyEngine.load(llama_folder, enforce_eager=True)
-        assert (engine.notes, in_use(engine), engine.loop.batching.runner.executor.plan.gpus[0].graphs) == (
+        assert (engine.notes, in_use(engine), engine.batching.runner.ranks.plan.gpus[0].graphs) == (
             [],
             set(),
             0,
@@ -237,14 +317,10 @@ def test_the_guards_hold_in_a_graph(token, cause, tmp_path):
     good, events = text(9)[0], []
     with spanwise.simulate("2xA40"):
         engine = TinyEngine.load(saved(tmp_path, model))
-        sequences = sequence_of(good), sequence_of(as_inputs([5, 6, 7]), emit=events.append)
-        for sequence in sequences:
-            engine.loop.add(sequence)
-        while sequences[1].num_generated < 2:
-            engine.loop.step()
-        sequences[1].tokens[-1] = token
-        while engine.loop.busy:
-            engine.loop.step()
+        sequences = engine.add(good), engine.add(as_inputs([5, 6, 7]), emit=events.append)
+        append = sequences[1].state.append
+        sequences[1].state.append = lambda sample: append(replace(sample, token=token))
+        engine.finish()
     assert events[-1].findings[0].cause == cause
     assert sequences[0].tokens[9:] == reference(model, [good])[0].argmax(-1).tolist()
 
@@ -274,10 +350,11 @@ def test_graphs_are_captured_again_after_the_cache_has_given_up_its_memory(tmp_p
         gc.collect()
         gc.freeze()  # as the worker does
         stack.callback(gc.unfreeze)
-        engine.loop.add(alone := sequence_of(text(4)[0]))
+        alone = engine.add(text(4)[0])
         alone.runs_alone = True
-        engine.loop.step()
-        assert rig.live_memory[0] <= 1.1 * engine.loop.batching.runner.executor.plan.gpus[0].weights
+        while len(alone.tokens) == 4:
+            engine.step()
+        assert rig.live_memory[0] <= 1.1 * engine.batching.runner.ranks.plan.gpus[0].weights
         check_answers(engine, model)
         assert step_cost(engine, rig, 1)[0] <= 20
 

@@ -17,20 +17,20 @@ from spanwise.config import LoadOptions
 from spanwise.planning.tracing.tracer import Tracer
 from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import remembering
-from spanwise.worker import cpu_linear
+from spanwise.worker import cpu_linear, step_graphs
 from spanwise.worker.budget import StepProfiler
 from spanwise.worker.drafters.speculator import Speculation
 from spanwise.worker.drawing import draw
-from spanwise.worker.graphs import sampling, steps
-from spanwise.worker.rank_group import Executor
+from spanwise.worker.graphs import sampling
+from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.trial import Trial
-from support.engines import TinyEngine, reference, saved, sequence_of, text
+from support.engines import TinyEngine, reference, saved, text
 
 
 @pytest.fixture(autouse=True)
 def _own_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("SPANWISE_CACHE", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr(steps, "ROWS", (1, 4))
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 4))
     with remembering():
         yield
 
@@ -56,7 +56,7 @@ def start(folder, **options):
     loader = Loader.prepare(folder, LoadOptions.of(**{"gpus": "all", "context": 128} | options))
     loader.check()
     model, speculation = loader.load(), Speculation(loader.for_draft()) if "speculate" in options else None
-    return TinyEngine(model, Executor.for_loaded(loader, model), speculation=speculation)
+    return TinyEngine(model, RankGroup.for_loaded(loader, model), speculation=speculation)
 
 
 def assert_answers(engine, prompts, expected):
@@ -67,15 +67,15 @@ def assert_answers(engine, prompts, expected):
 def test_a_second_start_measures_nothing_and_captures_graphs_among_running_answers(tmp_path, work, name, cards):
     prompts, expected = saved(name, tmp_path)
     with spanwise.simulate(cards):
-        first = start(tmp_path, max_memory="4GiB").loop.batching
-        cold, shapes, budget, plan = work.copy(), set(first.runner.graphs), first.budget, first.runner.executor.plan
+        first = start(tmp_path, max_memory="4GiB").batching
+        cold, shapes, budget, plan = work.copy(), set(first.runner.graphs), first.budget, first.runner.ranks.plan
         del first
         work.clear()
         engine = start(tmp_path, max_memory="4GiB")
-        second = engine.loop.batching
+        second = engine.batching
         assert (len(cold), len(shapes), cold["captures"]) == (5, 2, 2)
         assert work == {"captures": 1, "proofs": cold["proofs"] - 1}
-        assert (second.budget, second.runner.executor.plan.gpus) == (budget, plan.gpus)
+        assert (second.budget, second.runner.ranks.plan.gpus) == (budget, plan.gpus)
         assert_answers(engine, prompts, expected)
         assert (set(second.runner.graphs), work["proofs"], engine.notes) == (shapes, cold["proofs"], [])
 
@@ -89,19 +89,16 @@ def test_a_graph_that_passed_last_time_must_pass_again(tmp_path, is_late):
         engine = start(tmp_path)
         rig.faults |= {"graph-wrong"} if is_late else set()
         if is_late:  # the one that has been proved would be wrong too
-            engine.loop.batching.runner.graphs.clear()
+            engine.batching.runner.graphs.clear()
         assert_answers(engine, prompts, expected)
         assert ["gave other logits" in note.message for note in engine.notes] == [True]
-        assert not engine.loop.batching.runner.graphs
+        assert not engine.batching.runner.graphs
 
 
 def test_a_postponed_sampling_graph_proves_itself(llama_folder, monkeypatch):
     def sampled(engine):
-        sequences = [sequence_of(inputs, temperature=1, seed=1) for inputs in text(9, 9, 9)]
-        for sequence in sequences:
-            engine.loop.add(sequence)
-        while engine.loop.busy:
-            engine.loop.step()
+        sequences = [engine.add(inputs, temperature=1, seed=1) for inputs in text(9, 9, 9)]
+        engine.finish()
         return [sequence.tokens for sequence in sequences], [note.message for note in engine.notes]
 
     with spanwise.simulate("A40"):
@@ -115,16 +112,16 @@ def test_a_postponed_sampling_graph_proves_itself(llama_folder, monkeypatch):
 
 def test_the_cpus_kernels_are_proved_again_for_weights_that_are_known_to_suit_them(tmp_path, work, monkeypatch):
     model = tiny.tiny_model(num_hidden_layers=1, intermediate_size=4096, eos_token_id=None).half().float()
-    first = start(tiny.save(tmp_path, model), gpus=None, device_map="cpu").loop.batching.fast.in_use
+    first = start(tiny.save(tmp_path, model), gpus=None, device_map="cpu").batching.fast.in_use
     monkeypatch.setattr(cpu_linear, "_fits_16_bits", pytest.fail)
     work.clear()
-    assert (start(tmp_path, gpus=None, device_map="cpu").loop.batching.fast.in_use, work) == (first, {})
+    assert (start(tmp_path, gpus=None, device_map="cpu").batching.fast.in_use, work) == (first, {})
     monkeypatch.setattr(cpu_linear, "_matches", lambda *_: False)
-    assert not start(tmp_path, gpus=None, device_map="cpu").loop.batching.fast.in_use
+    assert not start(tmp_path, gpus=None, device_map="cpu").batching.fast.in_use
 
 
 def test_a_draft_model_is_remembered_too(tmp_path, work, monkeypatch):
-    monkeypatch.setattr(steps, "ROWS", (1, 4, 8))
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 4, 8))
     model = tiny.tiny_model(num_hidden_layers=2, eos_token_id=None)
     folder, draft = tiny.save(tmp_path / "model", model), tiny.save(tmp_path / "draft", model)
     with spanwise.simulate("A40"):

@@ -7,8 +7,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from spanwise.kernels.paged.call import MOST_SPLITS, PagedCall
 from spanwise.kernels.paged.examples import examples_like
-from spanwise.kernels.paged.op import MOST_SPLITS, PagedCall, plain
+from spanwise.kernels.paged.op import plain
 from spanwise.kernels.paged.triton_kernel import OPTIONS, attend, constants, launch, merge
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "u8"}

@@ -3,9 +3,9 @@ import torch
 
 import spanwise
 import tiny
-from spanwise.runtime.agreement import logits_error
 from spanwise.runtime.cache_check import cache_agrees
 from spanwise.runtime.recording import record, trial_tokens
+from spanwise.verify import logits_error
 
 pytestmark = pytest.mark.transformers4
 

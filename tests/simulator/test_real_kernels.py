@@ -6,7 +6,7 @@ import torch
 import spanwise
 import tiny
 from packings import PACKINGS, by_definition, random_packed
-from spanwise.kernels import proof
+from spanwise import verify
 from spanwise.kernels.packed.gpu import TritonProduct
 from support.real_kernels import compare
 
@@ -32,5 +32,5 @@ def test_a_capture_runs_no_kernel_and_a_replay_reads_the_new_inputs():
         for each in given:  # with a card's tiles, and then with larger ones
             inputs.copy_(each)
             graph.replay()
-            assert proof.matches(output.cpu(), each.float() @ by_definition(matrix).T, torch.bfloat16)
+            assert verify.matches(output.cpu(), each.float() @ by_definition(matrix).T, torch.bfloat16)
         assert rig.interpreted == rig.interpreted_in_replays == {"packed_product": 2}

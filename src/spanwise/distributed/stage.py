@@ -1,9 +1,10 @@
 """A follower's part in a microbatch: it makes the calls of its own blocks."""
 
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -17,10 +18,10 @@ from spanwise.utils.memo import Memo
 from spanwise.utils.nested import leaves
 from spanwise.utils.scoped import scoped_value
 from spanwise.worker.cache.views import CacheView, StepView, current_view, view_of
-from spanwise.worker.graphs.pool import GraphPool
-from spanwise.worker.graphs.steps import StepProgram, record_step
+from spanwise.worker.graphs.pool import NAME, GraphPool
 from spanwise.worker.long_context import restoring_rope
 from spanwise.worker.model_runner import prepare_blocks
+from spanwise.worker.step_graphs import record_step
 
 Values = dict[int, Tensor]  # blocks' results, by their numbers
 
@@ -78,16 +79,22 @@ class Stage:
         given = leaves([(call.args, call.kwargs) for call in calls], within=(tuple, list, dict))
         inputs = [view.access.places, *(values[number] for number in sorted(values)), *dict.fromkeys(given)]
         if (shape := (len(metadata.rows), metadata.count, metadata.past)) not in pool.steps:
-            program = None if pool.has_failed else self._record(pool, view, calls, values, inputs)
-            pool.steps[shape] = program
+            pool.steps[shape] = None
+            pool.attempt(NAME, len(metadata.rows), partial(self._record, pool, shape, view, calls, values, inputs))
         if pool.steps[shape] is None:
             return None
         numbers = calls[-1].needed_later & {*values, *(number for call in calls for number in call.results)}
         return dict(zip(sorted(numbers), pool.steps[shape](*inputs), strict=True))
 
     def _record(
-        self, pool: GraphPool, view: StepView, calls: list[BlockCall], values: Values, inputs: list[Tensor]
-    ) -> StepProgram | None:
+        self,
+        pool: GraphPool,
+        shape: Hashable,
+        view: StepView,
+        calls: list[BlockCall],
+        values: Values,
+        inputs: list[Tensor],
+    ) -> None:
         kv_cache, metadata = view.access.kv_cache, view.access.metadata
 
         def prepare(*fixed: Tensor) -> tuple[CacheView, Callable[[], list[Tensor]]]:
@@ -103,11 +110,7 @@ class Stage:
 
             return own, work
 
-        try:
-            return record_step(pool, 0, self._model, inputs, prepare, len(metadata.rows) * metadata.count)
-        except Exception as error:
-            pool.give_up(error)
-            return None
+        pool.steps[shape] = record_step(pool, 0, self._model, inputs, prepare, len(metadata.rows) * metadata.count)
 
     def _call_block(self, call: BlockCall, known: ChainMap[int, Tensor]) -> dict[int, Tensor]:
         args, kwargs = map_arguments((call.args, call.kwargs), ResultRef, lambda ref: known[ref.number])

@@ -9,9 +9,9 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.failures import own_code_failure
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.patches import quiet_libraries
-from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.recording import language_model_of, record, rounding_noise, trial_tokens
+from spanwise.verify import ATTEMPTS, logits_error, tolerance_for
 
 STEPS, _LENGTH = 3, 23
 

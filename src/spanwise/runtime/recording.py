@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spanwise.runtime.agreement import logits_error
 from spanwise.runtime.generation_config import plain_decoding
+from spanwise.verify import logits_error
 
 ORDINARY_TOKEN = 10  # in any vocabulary
 CACHE_NAMES = ("cache", "past_key_values")

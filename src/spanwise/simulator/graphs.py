@@ -45,7 +45,7 @@ def virtual_graphs(rig: Rig) -> Iterator[None]:
         yield
 
 
-class Capture:
+class _Capture:
     def __init__(self, rig: Rig, pool: Pool) -> None:
         self.pool, self.index, self.stream = pool, rig.index(), torch.cuda.current_stream()
         self.nodes: list[Work] = []
@@ -77,7 +77,7 @@ class _Graph:
     pools: ClassVar[weakref.WeakValueDictionary[Any, Pool]]
 
     def __init__(self, keep_graph: bool = False) -> None:
-        self._captured: Capture | None = None
+        self._captured: _Capture | None = None
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
         rig, index = self.rig, self.rig.index()
@@ -90,11 +90,11 @@ class _Graph:
             rig.thread.capture.invalidate()
         rig.queues[index].drain()
         self._handle = pool or next(_handles)
-        rig.thread.capture = Capture(rig, self.pools.setdefault((self._handle, index), Pool(rig, index)))
+        rig.thread.capture = _Capture(rig, self.pools.setdefault((self._handle, index), Pool(rig, index)))
 
     def capture_end(self) -> None:
         capture = self.rig.thread.capture
-        if capture is None or torch.cuda.current_stream() is not capture.stream:
+        if not isinstance(capture, _Capture) or torch.cuda.current_stream() is not capture.stream:
             raise RuntimeError("Capture must end on the same stream it began on.")
         self.rig.thread.capture = None
         if not capture.is_valid:

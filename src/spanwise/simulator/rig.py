@@ -5,16 +5,13 @@ import sys
 import threading
 import warnings
 from collections import Counter
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 
 from spanwise.simulator.config import SimulatorConfig
 from spanwise.simulator.queues import Work, WorkQueue
 from spanwise.utils.units import format_size
-
-if TYPE_CHECKING:
-    from spanwise.simulator.graphs import Capture
 
 _CudaError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 _SYNCHRONIZING = "called a synchronizing CUDA operation"
@@ -24,9 +21,20 @@ def cuda_error(message: str) -> RuntimeError:
     return _CudaError(f"CUDA error: {message}")
 
 
+class Capture(Protocol):
+    """A CUDA graph that is being captured, as the rest of the machine sees it."""
+
+    index: int
+    pool: Any
+
+    def add(self, index: int, work: Work) -> None: ...
+    def uses(self, tensor: torch.Tensor) -> None: ...
+    def invalidate(self) -> NoReturn: ...
+
+
 class _Thread(threading.local):
     device = 0
-    capture: "Capture | None" = None
+    capture: Capture | None = None
 
     def __init__(self) -> None:
         self.streams: dict[int, Any] = {}  # by GPU, the current one, unless that is the default

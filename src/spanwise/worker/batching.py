@@ -1,24 +1,194 @@
 """Sets batching up for a loaded model: the trial, the fast paths, the memory budget, and the KV cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
-from spanwise.engine.batch import CacheSize
+from spanwise import verify
+from spanwise.engine.batch import CacheSize, Shift
 from spanwise.engine.failures import is_fatal
-from spanwise.findings import summary
+from spanwise.findings import Finding, summary
 from spanwise.frontend.prompt import Prompt
+from spanwise.kernels.paged.op import runs_on
+from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.recording import language_model_of
+from spanwise.utils.units import counted
 from spanwise.utils.versions import TRANSFORMERS_5
+from spanwise.worker.backends.padded import Rectangle
+from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.budget import Budget, Budgeter
+from spanwise.worker.cache import paged_attention
+from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.kv_cache import KVCache
 from spanwise.worker.cache.spec import Unbatchable
 from spanwise.worker.encoder import Encoder
-from spanwise.worker.fast_decoding import FastDecoding
+from spanwise.worker.graphs import pool, sampling
+from spanwise.worker.graphs.pool import GraphPool
+from spanwise.worker.graphs.sampling import SamplingGraphs
 from spanwise.worker.model_runner import ModelRunner
-from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.rank_group import RankGroup, rpc
+from spanwise.worker.step_graphs import Shape, shapes_for
 from spanwise.worker.trial import TRIAL_LENGTH, Trial
+
+_WRONG = "gave other logits than generate()"
+
+
+class FastDecoding:
+    """Turns paged attention and CUDA graphs on, each once it has given the trial's logits on these GPUs.
+
+    A model's first start captures all its graphs. A later one captures the smallest, and the others on demand.
+    """
+
+    def __init__(self, trial: Trial, is_allowed: bool) -> None:
+        self._trial, self._runner = trial, trial.runner
+        self._may_capture = is_allowed and trial.runner.device.type == "cuda"
+        self._notes: list[Finding] = []
+        if is_allowed and not self._may_capture and any(gpu.index >= 0 for gpu in trial.runner.ranks.plan.gpus):
+            self._notes.append(verify.turned_off(pool.NAME, "these GPUs", "needs the embeddings on one of them"))
+        self.gathers = True  # a decode step copies keys out of their pages
+        self.sampling: SamplingGraphs | None = None
+        self._postponed: set[Shape] = set()
+        if self._may_capture:
+            trial.prepare_proofs()
+        if is_allowed and HAS_ATTENTION_INTERFACE:
+            self._try_paged_attention()
+
+    @property
+    def in_use(self) -> set[tuple[str, str]]:
+        """Each fast path's name, with a device of this process."""
+        attention, graphs = self._runner.kv_cache.paged_attention, self._runner.graphs.values()
+        used = {(pool.NAME, str(device)) for programs in graphs for device in programs[0].program.devices}
+        used |= self._runner.cpu_products.in_use
+        return used | (attention.in_use if attention else set()) | (self.sampling.in_use if self.sampling else set())
+
+    def take_notes(self, from_all_ranks: bool = False) -> list[Finding]:
+        """What has been turned off since the last call."""
+        ranks, kv_cache = self._runner.ranks, self._runner.kv_cache
+        by_rank = ranks.collective_rpc(_take_notes, kv_cache) if from_all_ranks else [_take_notes(None, kv_cache)]
+        notes, self._notes = [*self._runner.cpu_products.verifier.take_notes(), *self._notes], []
+        return [*(note for rank in by_rank for note in rank), *notes]
+
+    def capture(self, budget: Budget, context: int, counts: Sequence[int]) -> None:
+        """For steps of `counts` tokens in a row. The KV cache must be empty, since the checks write to it."""
+        runner = self._runner
+        if not self._may_capture or context <= TRIAL_LENGTH + 1:
+            return
+        runner.ranks.collective_rpc(_open_pool, runner.kv_cache, budget.graph_room)
+        graphs = runner.kv_cache.graphs
+        if not graphs:  # they are blamed for a crash
+            return
+        if attention := runner.kv_cache.paged_attention:  # it may have failed a proof since the start
+            self.gathers |= attention.devices != _gpus_of(runner.kv_cache)
+        pads_freely = not self.gathers and (runner.is_ragged or runner.ranks.depth == 1)  # a mask goes to every stage
+        shapes = shapes_for(budget.rows, counts, context, pads_freely, has_masks=not runner.is_ragged)
+        have_passed = self._trial.memo.under("graphs", [*map(astuple, shapes)], self.gathers)
+        self._postponed, smallest = set(shapes), shapes[0]
+        failure = self._capture(graphs, smallest) if have_passed.recall() else None
+        if not runner.graphs:
+            for shape in sorted(shapes, key=lambda shape: shape.size, reverse=True):
+                # If the smallest fails as well, the cause is the model's code, and no other shape is tried.
+                failure = self._capture(graphs, shape) or failure
+                if not runner.graphs and shape != smallest:
+                    failure = self._capture(graphs, smallest) or failure
+                if not runner.graphs:
+                    self.stop_replaying(failure or _WRONG)
+                    return
+        have_passed.keep(True)
+        if not verify.is_barred(sampling.NAME, runner.device):
+            vocabulary, postpones = self._trial.vocabulary, bool(self._postponed)
+            self.sampling = SamplingGraphs(graphs, runner.device, vocabulary, budget.rows, postpones)
+        self._note_eager_blocks()
+
+    def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:
+        """The smallest graph that can take this step. If that was postponed, it is captured and checked now."""
+        shifts, graphs = list(shifts), self._runner.kv_cache.graphs
+        while graphs and (shape := self._runner.shape_for(metadata, shifts, self._postponed)):
+            if shape not in self._postponed:
+                return shape
+            with self._trial.keeping_cache():
+                self._capture(graphs, shape)
+        return None
+
+    def shape_for_rows(self, rectangle: Rectangle) -> Shape | None:
+        return self.shape_for(rectangle.metadata, (row.position_shift for row in rectangle.rows))
+
+    def stop_replaying(self, failure: str) -> None:
+        if self._may_capture and (graphs := self._runner.kv_cache.graphs):
+            graphs.turn_off(pool.NAME, failure)
+        self._runner.graphs, self.sampling, self._may_capture, self._postponed = {}, None, False, set()
+
+    def _capture(self, graphs: GraphPool, shape: Shape) -> str | None:
+        """Capture and check a shape that hasn't been tried. Returns its failure, which costs only that shape.
+
+        Wrong logits cost them all: every graph is recorded the same way, so the others may have passed by chance.
+        """
+        if shape not in self._postponed:
+            return None
+        self._postponed.remove(shape)
+        if failure := graphs.attempt(pool.NAME, shape.rows, partial(self._check_graph, shape)):
+            self._runner.graphs.pop(shape, None)
+        if failure == _WRONG:
+            self.stop_replaying(_WRONG + ", here or in a later stage" * (self._runner.ranks.depth > 1))
+        return failure
+
+    def _check_graph(self, shape: Shape) -> str | None:
+        self._trial.capture(shape)
+        return None if self._trial.decodes_in(shape.rows, shape.count, shape) else _WRONG
+
+    def _try_paged_attention(self) -> None:
+        runner, kv_cache = self._runner, self._runner.kv_cache
+        if not any(runner.ranks.collective_rpc(_set_paged_attention, kv_cache, True)):
+            self.gathers = bool(kv_cache.pages)
+            return
+
+        def check() -> str | None:
+            """In the first decode step each layer compares the kernel with its own code. The second uses it alone."""
+            is_right, self.gathers = self._trial.decodes_in(2), kv_cache.has_gathered
+            return None if is_right else _WRONG
+
+        devices = list(kv_cache.paged_attention.devices) if kv_cache.paged_attention else []
+        if failure := verify.run_check(paged_attention.NAME, devices, check):
+            self._notes += [*self.take_notes(True), verify.turned_off(paged_attention.NAME, runner.device, failure)]
+            self.gathers = True
+            runner.ranks.collective_rpc(_set_paged_attention, kv_cache, False)
+
+    def _note_eager_blocks(self) -> None:
+        eager = next(iter(self._runner.graphs.values()))[0].program.eager
+        names = [name for name, module in self._runner.model.named_modules() if module in eager]
+        if names and not self._runner.ranks.plan.cpu_weights:
+            which = names[0] + f" and {counted(len(names) - 1, 'other module')}" * (len(names) > 1)
+            message = f"the code of {which} waits for the GPU, so it runs eagerly between the graphs."
+            self._notes.append(Finding("fast-path", message, severity="note"))
+
+
+def _gpus_of(kv_cache: KVCache) -> set[torch.device]:
+    return {pages.device for pages in kv_cache.pages.values() if pages.is_cuda}
+
+
+@rpc
+def _set_paged_attention(plan: Plan, kv_cache: KVCache, is_on: bool) -> bool:
+    gpus = _gpus_of(kv_cache) if is_on else ()
+    devices = {device for device in gpus if runs_on(device) and not verify.is_barred(paged_attention.NAME, device)}
+    longest = plan.longest_context or plan.context
+    kv_cache.paged_attention = paged_attention.PagedAttention(devices, longest) if devices else None
+    return bool(devices)
+
+
+@rpc
+def _open_pool(plan: Plan, kv_cache: KVCache, room: dict[GpuAllocation, int]) -> None:
+    own = {gpu.index: room[gpu] for gpu in plan.gpus if gpu in room}
+    for_one_token = {gpu.index: gpu.graphs for gpu in plan.gpus}
+    is_barred = any(verify.is_barred(pool.NAME, torch.device("cuda", index)) for index in own)
+    kv_cache.graphs = GraphPool(own, for_one_token) if own and not is_barred else None
+
+
+@rpc
+def _take_notes(plan: Plan | None, kv_cache: KVCache) -> list[Finding]:
+    attention, graphs = kv_cache.paged_attention, kv_cache.graphs
+    return (attention.verifier.take_notes() if attention else []) + (graphs.take_notes() if graphs else [])
 
 
 @dataclass(frozen=True)
@@ -46,7 +216,7 @@ class Batching:
         return self.trial.decodes_in(2, count=4)
 
     def head_length(self, prompt: Prompt) -> int:
-        """How many of a prompt's first tokens must be read in one step. Others with that head can go on from it."""
+        """How many of a prompt's first tokens must be prefilled in one step. Prompts that share them reuse it."""
         pictures = self.encoder.head_length(prompt) if prompt.image_digest else 0
         return pictures if self.budget.limits.chunks else max(pictures, prompt.length - self.trial.is_causal)
 

@@ -13,11 +13,11 @@ from transformers import GenerationMixin
 
 from spanwise.engine.batch import Shift
 from spanwise.frontend.prompt import Prompt
-from spanwise.runtime.agreement import logits_error
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import ORDINARY_TOKEN, force_next, is_per_token
 from spanwise.utils.scoped import scoped_value
+from spanwise.verify import logits_error
 from spanwise.worker.backends.generate import model_inputs
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.spec import Unbatchable

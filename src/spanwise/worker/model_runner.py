@@ -22,8 +22,8 @@ from spanwise.worker.cache.spec import DynamicCacheSpec
 from spanwise.worker.cache.views import CacheView, DynamicCacheView, StepView, current_view, hook_blocks, view_of
 from spanwise.worker.convention import CallConvention
 from spanwise.worker.cpu_linear import CpuProducts
-from spanwise.worker.graphs.steps import Shape, StepProgram, record_step
 from spanwise.worker.rank_group import RankGroup, rpc
+from spanwise.worker.step_graphs import Shape, StepProgram, record_step
 
 
 class ModelRunner:
@@ -91,7 +91,7 @@ class ModelRunner:
         ]
 
     def capture(self, shape: Shape, tokens: list[list[int]], metadata: AttentionMetadata) -> None:
-        """Add a graph, if there is room for it. The given step is run several times."""
+        """Add a graph, or raise `Uncapturable`. The given step is run several times."""
         assert self.kv_cache.graphs
         (padded, rows), programs = shape.padded(metadata), []
         example = self.convention.inputs(tokens, [()] * len(tokens), metadata)[rows], places_of(padded)
@@ -102,10 +102,7 @@ class ModelRunner:
         for lane in range(self.ranks.depth):
             with NanReport().in_place_of_errors():
                 size = shape.rows * shape.count
-                program = record_step(self.kv_cache.graphs, lane, self.language_model, example, prepare, size)
-            if program is None:
-                return
-            programs.append(program)
+                programs.append(record_step(self.kv_cache.graphs, lane, self.language_model, example, prepare, size))
         self.graphs[shape] = programs
 
     def resize_cache(self, size: CacheSize) -> None:
@@ -120,6 +117,7 @@ class ModelRunner:
 
     def _logits(self, view: StepView, arguments: dict[str, Any]) -> Tensor:
         maker = CausalMask.in_place_of if self.is_ragged else None
+        self.kv_cache.has_gathered = False
         with scoped_value(current_view, view), scoped_value(mask_maker, maker):
             logits = self.language_model(**arguments).logits
         view.end_step()

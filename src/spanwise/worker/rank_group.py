@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from spanwise import verify
 from spanwise.checkpoint.memo import memo_of
-from spanwise.kernels import proof
 from spanwise.planning.plan import Plan
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.loader import Loader
@@ -33,7 +33,7 @@ class RankGroup:
     def for_loaded(cls, loader: Loader, model: Any) -> "RankGroup":
         plan = loader.plan
         choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context
-        kernels = sorted(kernels_in_use(model)), sorted(proof.supervisor.barred)
+        kernels = sorted(kernels_in_use(model)), sorted(verify.supervisor.barred)
         return cls(plan, memo_of(loader.checkpoint).under(choices, kernels))
 
     def start(self, work: Callable[[], Result]) -> Callable[[], Result]:

@@ -11,18 +11,18 @@ from torch import Tensor
 
 from spanwise.engine.batch import CacheSize, Row, Slots, pages_for
 from spanwise.engine.failures import is_fatal
-from spanwise.runtime.agreement import ATTEMPTS, logits_error, tolerance_for
 from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
+from spanwise.verify import ATTEMPTS, logits_error, tolerance_for
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import KVCache
 from spanwise.worker.cache.spec import Unbatchable, spec_of
 from spanwise.worker.convention import CallConvention
-from spanwise.worker.graphs.steps import Shape
 from spanwise.worker.long_context import length_limit
 from spanwise.worker.model_runner import ModelRunner
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.step_graphs import Shape
 
 _LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
 TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
@@ -37,7 +37,7 @@ class _Reference:
 
 
 class Trial:
-    """Making one checks prefill and decode in a batch, and raises `Unbatchable` or whatever the model's code does.
+    """Checks prefill and decode in a batch. The constructor raises `Unbatchable` or whatever the model's code does.
 
     What the plain path has passed is remembered. The checks of the fast paths, `decodes_in`, never are.
     """
@@ -61,13 +61,13 @@ class Trial:
         verdict = self.memo.under("batches")
         if verdict.recall():
             self._shape_cache()
-        elif self._passes(lambda reference: self._reads_prompts(reference) and self._decodes(reference)):
+        elif self._passes(lambda reference: self._prefills(reference) and self._decodes(reference)):
             verdict.keep(True)
         else:
             raise Unbatchable("its logits in a padded batch are not those of generate()")
 
     def takes_chunks(self) -> bool:
-        """Whether a prompt may be read in parts, and beside others."""
+        """Whether prefill may be chunked, and batched with other prompts'."""
 
         def check(reference: _Reference) -> bool:
             self._step(reference, {0: 0, 1: 0}, 4)
@@ -96,7 +96,7 @@ class Trial:
                 return False
             if not self._agree(mixed(reference, (1, _SHORT + 1, 1), (0, _LONG, 1)), reference.logits[[1, 0], [2, 1]]):
                 return False
-            return self._reads_prompts(reference) and self._decodes(reference)
+            return self._prefills(reference) and self._decodes(reference)
 
         def passes() -> bool:
             try:
@@ -164,7 +164,7 @@ class Trial:
                 tokens, metadata = self._rows(reference, starts, count, padding=1, verifies=count > 1)
                 logits.append(self.runner.forward(tokens, metadata, shape=shape).cpu())
             actual = torch.stack(logits, dim=1) if count == 1 else logits[0][:, -_DECODED:]
-            return actual.shape[1] == _DECODED and self._agree(actual, reference.logits[order, 1:])
+            return self._agree(actual, reference.logits[order, 1:])
 
         return self._passes(check)
 
@@ -176,9 +176,10 @@ class Trial:
         self._step(unchecked, {0: _LONG, 1: _SHORT}, 1)
 
     def _passes(self, check: Callable[[_Reference], bool]) -> bool:
+        self.runner.cpu_products.copy_all()  # so that the check covers them
         return any(check(self._reference(variant)) for variant in range(ATTEMPTS))
 
-    def _reads_prompts(self, reference: _Reference) -> bool:
+    def _prefills(self, reference: _Reference) -> bool:
         logits = [self._step(reference, {index: 0}, length) for index, length in enumerate((_LONG, _SHORT))]
         return self._agree(torch.cat(logits), reference.logits[:, 0])
 
@@ -200,7 +201,7 @@ class Trial:
         padding: int = 0,
         verifies: bool = False,
     ) -> tuple[list[list[int]], AttentionMetadata]:
-        """A step that reads `count` tokens of the sequences that `starts` numbers, each from its start."""
+        """A step with `count` new tokens of the sequences that `starts` numbers, each from its start."""
         tokens, rows = [], []
         for index, start in starts:
             table = list(range(index * _PAGES, (index + 1) * _PAGES))

@@ -11,10 +11,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import embedding, scaled_dot_product_attention
 
+from spanwise import verify
 from spanwise.diagnostics.doctor.report import GRAPH, NO_MEMORY, TRITON
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.check_runner import TIMEOUT, Heartbeat
-from spanwise.kernels import proof
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.packed.layout import Packed, Packing
@@ -100,7 +100,7 @@ def _triton(device: torch.device) -> bool | None:
     if not kernel.runs(on_gpu := matrix.map(lambda tensor: tensor.to(device)), inputs.dtype):
         return None
     expected = plain.product(inputs.float(), matrix)
-    return proof.matches(kernel.product(inputs.to(device), on_gpu).cpu(), expected, inputs.dtype)
+    return verify.matches(kernel.product(inputs.to(device), on_gpu).cpu(), expected, inputs.dtype)
 
 
 def _missing_for_triton() -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from spanwise.kernels.paged.op import FEW_QUERIES, KEYS_IN_A_SPLIT, MOST_SPLITS, PagedCall
+from spanwise.kernels.paged.call import FEW_QUERIES, KEYS_IN_A_SPLIT, MOST_SPLITS, PagedCall
 
 _STARTS = (5, 203)  # a row within one tile of keys, and one that is split
 _SCORES = 4  # their spread, so that a few keys count for much

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise.kernels.alignment import aligned
-from spanwise.kernels.paged.op import MOST_SPLITS, PagedCall
+from spanwise.kernels.paged.call import MOST_SPLITS, PagedCall
 
 OPTIONS = {"num_stages": 2}  # more would not fit in a consumer card's shared memory
 _TILE_BYTES = 16384  # of keys

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from spanwise import verify
 from spanwise.findings import Finding
-from spanwise.kernels import proof
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
 from spanwise.kernels.packed.cpu import CpuFloat32, CpuInt4, CpuInt8
@@ -32,24 +33,16 @@ def enable_fast_paths(model: nn.Module) -> list[Finding]:
                 continue
             codes.data, holder.fast_path = holder.packed.in_rows().codes, None  # if it has been moved or cast
             alike[codes.device, holder.dtype, holder.packing, codes.shape].append(holder)
-    failures: dict[tuple[str, torch.device], str] = {}
+    verifier = verify.Verifier()
     for (device, dtype, *_), holders in alike.items():
         sample = holders[0].packed
-        for kernel in KERNELS:
-            is_off = (kernel.name, device) in failures or proof.is_barred(kernel.name, device)
-            if is_off or not kernel.runs(sample, dtype):
-                continue
-            with proof.proving(kernel.name, [device]):
-                failure = _failure(kernel, sample, dtype)
-            if failure:
-                failures[kernel.name, device] = failure
-                continue
+        ranked = (kernel for kernel in KERNELS if kernel.runs(sample, dtype))
+        if kernel := verifier.choose(ranked, device, partial(_check, sample, dtype)):
             for holder in holders:
                 prepared = kernel.prepare(holder.packed)
                 holder.packed.codes.data = prepared.codes
                 holder.fast_path = FastPath(kernel, device, dtype, prepared.table, holder.writes_to_scales)
-            break
-    return [proof.turned_off(name, device, failure) for (name, device), failure in failures.items()]
+    return verifier.take_notes()
 
 
 def kernels_in_use(model: nn.Module) -> set[tuple[str, str]]:
@@ -63,13 +56,9 @@ def scratch_to_prove(shape: tuple[int, ...], itemsize: int) -> int:
     return plain.piece_size(shape, itemsize) + sum(shape[-2:]) * _SCRATCH
 
 
-def _failure(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> str | None:
-    try:
-        if not all(proof.matches(*pair, kernel.rounds_to or dtype) for pair in _results(kernel, matrix, dtype)):
-            return f"gave wrong numbers for a matrix of {matrix.rows} by {matrix.columns}"
-    except Exception as error:  # a missing compiler, say, or too little shared memory
-        return proof.failed(kernel.name, [matrix.codes.device], error)
-    return None
+def _check(matrix: Packed, dtype: torch.dtype, kernel: FastKernel) -> str | None:
+    is_right = all(verify.matches(*pair, kernel.rounds_to or dtype) for pair in _results(kernel, matrix, dtype))
+    return None if is_right else f"gave wrong numbers for a matrix of {matrix.rows} by {matrix.columns}"
 
 
 def _results(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,21 +1,21 @@
 """Runs a layer's attention on the pages themselves, once the kernel has proved itself for that layer."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from spanwise.findings import Finding
-from spanwise.kernels import proof
+from spanwise import verify
 from spanwise.kernels.paged import op
+from spanwise.kernels.paged.call import PagedCall
 from spanwise.kernels.paged.entries import KNOWN_TENSORS, PagedEntries
 from spanwise.kernels.paged.examples import examples_like
-from spanwise.kernels.paged.op import PagedCall
 from spanwise.worker.graphs.recorder import unrecorded
 
 NAME = "paged attention"
-_SAME_ATTENTION = 0.1  # of the largest result. A model's own code may round its scores to 16 bits
+_ROUNDED_SCORES = 0.1  # the error of a model's own attention, which may round its scores to 16 bits
 
 
 class PagedAttention:
@@ -24,7 +24,7 @@ class PagedAttention:
     def __init__(self, devices: set[torch.device], longest: int) -> None:
         """`longest` is the most keys that a row can have."""
         self.devices, self._longest = devices, longest
-        self.notes: list[Finding] = []
+        self.verifier = verify.Verifier()
         self._proved: set[tuple[Any, ...]] = set()  # the ways in which the kernel has been compiled
         self._is_standard: dict[nn.Module, bool] = {}
 
@@ -55,7 +55,10 @@ class PagedAttention:
         if layer in self._is_standard:
             return call.run(), None
         expected, actual = own(layer, *args, **kwargs), call.run()
-        self._is_standard[layer] = _is_same(actual, expected[0])
+        if actual.dtype == torch.float32:
+            self._is_standard[layer] = verify.matches(actual, expected[0], actual.dtype)
+        else:
+            self._is_standard[layer] = verify.relative_error(actual, expected[0]) <= _ROUNDED_SCORES
         return expected
 
     def _has_proved(self, call: PagedCall) -> bool:
@@ -63,13 +66,11 @@ class PagedAttention:
         shapes = call.query.shape[2], call.keys.shape[1:], call.values.shape[3], call.tile_queries
         variant = device, call.query.dtype, *shapes, *optional, bool(call.softcap)
         if variant not in self._proved:
-            with unrecorded(), proof.proving(NAME, [device]):
-                failure = _failure(call, self._longest)
-            if failure:
-                self.devices.remove(device)
-                self.notes.append(proof.turned_off(NAME, device, failure))
-            else:
-                self._proved.add(variant)
+            with unrecorded():
+                if self.verifier.passes(NAME, device, partial(_check, call, self._longest)):
+                    self._proved.add(variant)
+                else:
+                    self.devices.remove(device)
         return variant in self._proved
 
 
@@ -105,20 +106,9 @@ def _as_paged(
     )
 
 
-def _failure(call: PagedCall, longest: int) -> str | None:
+def _check(call: PagedCall, longest: int) -> str | None:
     """The plain version runs on the CPU, since the plan leaves no room for a long row's keys in float32."""
-    try:
-        for example in examples_like(call, longest):
-            if not proof.matches(example.to(call.query.device).run().cpu(), op.plain(example), call.query.dtype):
-                return f"gave wrong numbers for {example.width} keys"
-        return None
-    except Exception as error:  # a missing compiler, say, or too little shared memory
-        return proof.failed(NAME, [call.query.device], error)
-
-
-def _is_same(actual: Tensor, expected: Tensor) -> bool:
-    if actual.shape != expected.shape:
-        return False
-    if actual.dtype == torch.float32:
-        return proof.matches(actual, expected, actual.dtype)
-    return bool((actual - expected).abs().max() <= _SAME_ATTENTION * expected.abs().max())
+    for example in examples_like(call, longest):
+        if not verify.matches(example.to(call.query.device).run().cpu(), op.plain(example), call.query.dtype):
+            return f"gave wrong numbers for {example.width} keys"
+    return None

@@ -77,7 +77,7 @@ current_recorder: ContextVar["Recorder | None"] = ContextVar("current_recorder",
 
 
 class Uncapturable(Exception):
-    """The message says what the code does that a graph can't hold."""
+    """The message says why there can be no graph: what the code does that none can hold, or a lack of room."""
 
 
 def between_graphs(function: Callable[[], Result]) -> Result:
@@ -93,18 +93,19 @@ def unrecorded() -> AbstractContextManager[None]:
 
 
 class Recorder:
-    """Without a memory pool it is a rehearsal, in which ops run as they come, and waits give warnings.
+    """Without a memory pool it is a warm-up, in which ops run as they come, and waits give warnings.
 
     In a capture they raise instead, before CUDA sees them: a capture that CUDA has refused can't be ended cleanly.
     """
 
     def __init__(self, inputs: tuple[Tensor, ...], pool: Any = None) -> None:
         self.actions: list[Action] = []
+        self.graphs: list[torch.cuda.CUDAGraph] = []  # with any whose capture broke off
         self.devices: set[torch.device] = set()
         self.held: dict[int, Tensor] = {}  # from outside the pool. The graphs have only their addresses
         self._made: set[int] = set()
         self.is_paused = False  # ops are not for a graph
-        self.is_rehearsal, self._pool = pool is None, pool
+        self.is_warmup, self._pool = pool is None, pool
         self._device: torch.device | None = None  # of the open graph
         self._graph: torch.cuda.CUDAGraph | None = None
         self._exchange: Exchange | None = None
@@ -122,7 +123,7 @@ class Recorder:
     def capture(self, device: torch.device, op: Callable[[], Result], operands: Iterable[Tensor]) -> Result:
         """Put an op into a graph on `device`. Its operands stay, even if the model replaces a table that it caches."""
         self._open(device)
-        if self.is_rehearsal:
+        if self.is_warmup:
             return op()
         self.held |= {storage_id(tensor): tensor for tensor in operands if storage_id(tensor) not in self._made}
         result = op()
@@ -136,11 +137,12 @@ class Recorder:
         self._device = device
         self._idle_since.pop(device, None)
         self.devices.add(device)
-        if not self.is_rehearsal:
+        if not self.is_warmup:
             self._graph = torch.cuda.CUDAGraph()
+            self.graphs.append(self._graph)
             with torch.cuda.device(device):
                 self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
-        torch.cuda.set_sync_debug_mode("warn" if self.is_rehearsal else "error")
+        torch.cuda.set_sync_debug_mode("warn" if self.is_warmup else "error")
 
     def catch_up(self) -> None:
         """End the open graph or exchange, and run it."""

@@ -1,17 +1,17 @@
-"""The drawing of tokens as a graph, for a few padded numbers of rows."""
+"""Sampling as a CUDA graph, for a few padded batch sizes."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from spanwise.kernels import proof
 from spanwise.worker.drawing import Filters, draw, rows_at_once
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.recorder import Program
-from spanwise.worker.graphs.steps import ROWS
 
 NAME = "sampling by graph replay"
+_WRONG = "gave other tokens"
+_ROWS = (1, 4, 16)
 _EVERY_FILTER = Filters(top_k=1, top_p=True, min_p=True)
 _BYTES = 64  # for each logit, in the inputs and the sorting
 _SETTINGS = ([0.7, 0, 0.9, 0], [1.3, 5, 1, 0], [1, 0, 1, 0.2], [0, 0, 1, 0])
@@ -25,7 +25,7 @@ class SamplingGraphs:
         self._pool = pool
         self._programs: dict[int, Program] = {}
         self._device, self._vocabulary, self._chance = device, vocabulary, torch.Generator().manual_seed(0)
-        self._uncaptured = {min(rows, most_rows, rows_at_once(vocabulary)) for rows in ROWS[:3]}
+        self._uncaptured = {min(rows, most_rows, rows_at_once(vocabulary)) for rows in _ROWS}
         self._capture_all(sorted(self._uncaptured)[: 1 if postpones else None])
 
     @property
@@ -42,27 +42,23 @@ class SamplingGraphs:
         return program(scores, settings, noise)[: len(scores)]
 
     def _capture_all(self, sizes: list[int]) -> None:
-        """One that is wrong turns them all off."""
+        """The largest first. One that is wrong turns them all off."""
         self._uncaptured -= set(sizes)
-        with proof.proving(NAME, [self._device]):
-            try:
-                failure = None if all(map(self._capture, sizes)) else "gave other tokens"
-            except Exception as error:
-                failure = proof.failed(NAME, [self._device], error)
-        if failure:
-            self._programs, self._uncaptured = {}, set()
-            self._pool.notes.append(proof.turned_off(NAME, self._device, failure))
+        for rows in reversed(sizes):
+            if self._pool.attempt(NAME, rows, partial(self._capture, rows), [self._device]) == _WRONG:
+                self._programs, self._uncaptured = {}, set()
+                self._pool.turn_off(NAME, _WRONG)
+                return
 
-    def _capture(self, rows: int) -> bool:
-        """False if its graph is wrong."""
-        if not self._pool.has_room(self._device, rows * self._vocabulary * _BYTES):
-            return True
+    def _capture(self, rows: int) -> str | None:
+        self._pool.require_room(NAME, self._device, rows * self._vocabulary * _BYTES)
         function = partial(draw, filters=_EVERY_FILTER)
-        if (program := self._pool.record(function, self._example(rows, 0), lane=NAME)) is None:
-            return True
-        self._programs[rows] = program
+        program = self._pool.record(function, self._example(rows, 0), lane=NAME)
         examples = (self._example(rows, turn) for turn in range(1, 3))
-        return all(torch.equal(program(*example), function(*example)) for example in examples)
+        if not all(torch.equal(program(*example), function(*example)) for example in examples):
+            return _WRONG
+        self._programs[rows] = program
+        return None
 
     def _example(self, rows: int, turn: int) -> tuple[Tensor, Tensor, Tensor]:
         scores, noise = torch.rand(2, rows, self._vocabulary, generator=self._chance, device="cpu").to(self._device)

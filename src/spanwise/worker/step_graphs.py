@@ -1,4 +1,4 @@
-"""Steps as graphs: the padded shapes that are captured, and the recording and replaying of one."""
+"""Decode steps as CUDA graphs: the padded shapes that are captured, and the capture and replay of one."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,7 +8,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from spanwise.kernels.proof import proving
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.experts import routed_experts
 from spanwise.quantization.layers.experts import is_experts, is_packed
@@ -17,7 +16,7 @@ from spanwise.utils.scoped import patched, scoped_value
 from spanwise.utils.units import MiB
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.views import CacheView, current_view
-from spanwise.worker.graphs.pool import NAME, GraphPool
+from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.recorder import Program, Uncapturable
 
 ROWS = (1, 4, 16, 32, 64)
@@ -33,8 +32,13 @@ class Shape:
     count: int  # of new tokens in a row
     length: int  # to which each row is padded, with those
 
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its new tokens and its keys, which is how its memory grows."""
+        return self.rows * self.count, self.rows * self.length
+
     def holds(self, metadata: AttentionMetadata) -> bool:
-        """Some padding must remain, since a model may take another road without any."""
+        """Some padding must remain, since a model may take another branch without any."""
         return (
             self.count == metadata.count
             and len(metadata.rows) <= self.rows
@@ -55,7 +59,7 @@ class Shape:
 
 
 def shapes_for(most_rows: int, counts: Sequence[int], context: int, pads_freely: bool, has_masks: bool) -> list[Shape]:
-    """The most needed first. Unless padding is nearly free, there is a shape for each doubling of the length."""
+    """The smallest first. Unless padding is nearly free, there is a shape for each doubling of the length."""
     shapes = []
     for count in counts:
         for rows in sorted({min(rows, most_rows) for rows in ROWS if rows * count <= ROWS[-1]}):
@@ -89,8 +93,8 @@ def record_step(
     inputs: Sequence[Tensor],
     prepare: Callable[..., tuple[CacheView, Callable[[], Any]]],
     tokens: int,
-) -> StepProgram | None:
-    """`prepare(*inputs)` gives a view of the KV cache, and the work of a step of `tokens`. None if there is no room."""
+) -> StepProgram:
+    """`prepare(*inputs)` gives a view of the KV cache, and the work of a step of `tokens`."""
     views: list[CacheView] = []
 
     def step(*fixed: Tensor) -> Any:
@@ -100,11 +104,11 @@ def record_step(
 
     blocks = [block for block in find_blocks(model) if not any(each.is_meta for each in block.module.parameters())]
     experts = [model.get_submodule(name) for block in blocks for name in routed_experts(block)]
-    with _without_waits(experts, tokens), proving(NAME, pool.devices):
+    if tokens == 1:
+        pool.use_reserve()
+    with _without_waits(experts, tokens):
         modules = [*(block.module for block in blocks), *experts]
         program = pool.record(step, inputs, lane, modules, lambda: views[0].afresh())
-    if program is None:
-        return None
     stacks = itertools.groupby(blocks, key=lambda block: block.name.rpartition(".")[0])
     if any(all(block.module in program.eager for block in stack) for _, stack in stacks):
         raise Uncapturable("each of the model's blocks waits for the GPU")
