@@ -9,6 +9,7 @@ import torch
 from gpu.answers import assert_right, mixed_requests, request_of
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
 from spanwise.config import SamplingParams
+from spanwise.engine import scheduler
 from spanwise.worker.drafters.speculator import Payoff
 from spanwise.worker.graphs import sampling
 from spanwise.worker.sampler import SamplingState, sample, score
@@ -34,6 +35,21 @@ def test_graphs(cards, folder_of, family, dtype, remark):
     assert_right(answers := engine.answer(mixed_requests()), folder_of(family), dtype, remark)
     assert fast_path_notes(engine.events) == []
     engine.assert_fast(fast_paths_of(cards[0]), answers)
+
+
+@pytest.mark.parametrize("family", ["dense", "windows", "hybrid"])
+def test_prefill_and_decode_in_one_pass_while_running_ahead(folder_of, family, best_dtype, remark, monkeypatch):
+    """Prompts are read in small chunks, so the short ones decode while the long ones prefill."""
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 32)
+    monkeypatch.setattr(scheduler, "IDLE_PREFILL_CHUNK", 32)
+    engine, passes, rows = WatchedEngine(folder_of(family), dtype=best_dtype), [], []
+    runner, execute = engine.worker.batching.runner, engine.worker.execute
+    forward = runner.forward_ragged
+    monkeypatch.setattr(runner, "forward_ragged", lambda parts, *rest: passes.append(parts) or forward(parts, *rest))
+    monkeypatch.setattr(engine.worker, "execute", lambda batch: rows.extend(batch.rows) or execute(batch))
+    assert_right(engine.answer(mixed_requests()), folder_of(family), best_dtype, remark)
+    assert any({part.decodes for part in parts} == {False, True} for parts in passes), "no pass was mixed"
+    assert any(not row.tokens for row in rows), "no step was scheduled before its token was known"
 
 
 @pytest.mark.parametrize("family", ["long", "long windows"])

@@ -7,7 +7,7 @@ import torch
 from gpu.answers import Answer
 from spanwise.distributed import worker as rank_worker
 from spanwise.engine.events import Failed, Finished
-from spanwise.engine_process import Worker, worker_process
+from spanwise.engine_process import EngineProcess, worker_process
 from spanwise.findings import Finding
 from spanwise.llm_engine import LLMEngine
 from spanwise.utils.scoped import patched
@@ -28,16 +28,10 @@ def answers_from(client, requests):
 
 
 class _Tripping(LLMEngine):
-    _fatal = None
-
-    def add_request(self, request, emit):
-        sequence = super().add_request(request, emit)
-        if request.sampling.seed == FATAL_SEED:
-            self._fatal = sequence
-        return sequence
-
     def step(self):
-        if self._fatal and self._fatal.num_generated >= 2:  # a GPU reports this only during the step
+        states = list(self.worker.requests.values())
+        # A GPU reports this only during the step.
+        if any(state.generation.params.seed == FATAL_SEED and state.num_generated >= 2 for state in states):
             torch.zeros(1, device="cuda:0")[torch.ones(2, dtype=torch.long, device="cuda:0")]
         super().step()
 
@@ -45,7 +39,7 @@ class _Tripping(LLMEngine):
 def tripping(channel, config):
     """A few tokens into an answer with `FATAL_SEED`, it gives the GPU an index that is out of range."""
     with worker_process(channel, config):
-        Worker(channel, config, _Tripping).run()
+        EngineProcess(channel, config, _Tripping).run()
 
 
 def rank_that_tells_of_replays(channel, config):
