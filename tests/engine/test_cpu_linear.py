@@ -4,6 +4,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
 from spanwise.utils.memo import Memo
+from spanwise.worker import cpu_linear
 from spanwise.worker.cpu_linear import CpuProducts
 from support.engines import TinyEngine, reference, text
 
@@ -25,7 +26,7 @@ def test_the_logits_are_those_of_float32(saved_in, options, used, tmp_path):
         weight.data = (weight + 0.05 * torch.randn_like(weight)).to(saved_in).float()
     model.save_pretrained(tmp_path)
     engine, prompts = TinyEngine.load(tmp_path, gpus=None, **options), text(5, 50, 9)
-    assert ({name for name, _ in engine.loop.batching.fast.in_use}, engine.notes) == (used, [])
+    assert ({name for name, _ in engine.batching.fast.in_use}, engine.notes) == (used, [])
     torch.testing.assert_close(engine.answer(prompts).logits, reference(model, prompts), rtol=0, atol=3e-5)
 
 
@@ -47,3 +48,23 @@ def test_a_large_layer_is_examined_to_its_end_without_temporaries_of_its_size():
         products = CpuProducts([head], Memo())
     assert products.in_use == {("oneDNN's product", "cpu")}
     assert 0 < allocations.largest < head.weight.nbytes / 4
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_a_later_start_makes_and_proves_its_copies_as_steps_pass(is_right, tmp_path, monkeypatch):
+    def layers():
+        return [torch.nn.Linear(256, 300 + number).half().float().requires_grad_(False) for number in range(4)]
+
+    copied, copy = [], cpu_linear._from_half_copy
+    monkeypatch.setattr(cpu_linear, "_from_half_copy", lambda layer: copied.append(layer) or copy(layer))
+    CpuProducts(model := layers(), memo := Memo(tmp_path).under("model"))
+    assert copied == model
+    copied.clear()
+    products = CpuProducts(model := layers(), memo)
+    products.catch_up()
+    assert (copied, {name for name, _ in products.in_use}) == (model[:1], BOTH)
+    if not is_right:
+        monkeypatch.setattr(cpu_linear, "_matches", lambda *_: False)
+    for _ in range(128):
+        products.catch_up()
+    assert (copied, len(products.verifier.take_notes())) == ((model, 0) if is_right else (model[:2], 1))

@@ -44,17 +44,17 @@ class Trial:
 
     def __init__(self, model: Any, example: dict[str, Any], ranks: RankGroup) -> None:
         inner, tokens = language_model_of(model), trial_tokens(TRIAL_LENGTH)
-        cached = record(model, example, tokens, 2)
-        if len(cached.logits) != 2:
+        cached = record(model, example, tokens, _DECODED + 1)
+        if len(cached.logits) != _DECODED + 1:
             raise Unbatchable("its generate() doesn't call its forward pass once for each token")
         spec = spec_of(cached.cache, TRIAL_LENGTH)
         convention = CallConvention(inner, cached.last_call, TRIAL_LENGTH - 1, spec.has_keys)
-        last_logits = cached.logits[-1]
+        last_logits, known = cached.logits[-1], {(*tokens,): cached.logits} if inner is model else {}
         self.vocabulary = len(last_logits)
         del cached  # whose cache there may be no room to keep
         memo = ranks.memo.under(_last_entries(example))
         self.tolerance, self.is_causal = memo.under("rounding").get(lambda: _rounding(model, example, last_logits))
-        self._reference = cache(partial(_reference, model, example))
+        self._reference = cache(partial(_reference, model, example, known))
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), ranks)
         self.memo = memo.under(sorted(self.runner.cpu_products.in_use))
@@ -170,10 +170,9 @@ class Trial:
 
     def _shape_cache(self) -> None:
         """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
-        unchecked = _Reference([trial_tokens(TRIAL_LENGTH)] * 2, torch.empty(0))
+        unchecked = _Reference([trial_tokens(TRIAL_LENGTH)], torch.empty(0))
         self._step(unchecked, {0: 0}, _LONG)
-        self._step(unchecked, {1: 0}, _SHORT)
-        self._step(unchecked, {0: _LONG, 1: _SHORT}, 1)
+        self._step(unchecked, {0: _LONG}, 1, padding=1)
 
     def _passes(self, check: Callable[[_Reference], bool]) -> bool:
         self.runner.cpu_products.copy_all()  # so that the check covers them
@@ -223,13 +222,15 @@ def _rounding(model: Any, example: dict[str, Any], last_logits: Tensor) -> tuple
     return tolerance, logits_error(record(model, example, tokens, 1).logits[0], last_logits) <= tolerance
 
 
-def _reference(model: Any, example: dict[str, Any], variant: int) -> _Reference:
+def _reference(
+    model: Any, example: dict[str, Any], known: dict[tuple[int, ...], list[Tensor]], variant: int
+) -> _Reference:
+    """`known` has the logits that have been recorded already, by their tokens."""
     sequences = [trial_tokens(length + _DECODED, variant) for length in (_LONG, _SHORT)]
 
     def logits(outer: bool) -> Tensor:
-        return torch.stack(
-            [torch.stack(record(model, example, each, _DECODED + 1, outer).logits) for each in sequences]
-        )
+        steps = (known.get((*each,)) or record(model, example, each, _DECODED + 1, outer).logits for each in sequences)
+        return torch.stack([*map(torch.stack, steps)])
 
     try:
         return _Reference(sequences, logits(outer=True))  # a wrapper may bring a mask or positions of its own

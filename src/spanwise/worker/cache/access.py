@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -34,12 +34,12 @@ class AttentionMetadata:
     def keeps_all_logits(self) -> bool:
         return self.verifies or self.scores
 
-    @property
+    @cached_property
     def past(self) -> int:
         """The length to which each row's earlier tokens are padded, on the left."""
         return max(row.start for row in self.rows) + self.extra_padding
 
-    @property
+    @cached_property
     def is_padded(self) -> bool:
         return min(row.start for row in self.rows) < self.past
 
@@ -163,7 +163,7 @@ class CacheAccess:
         self._touched.add(name)
 
     def _gather(self, name: Name, slots: Tensor) -> Tensor:
-        self.kv_cache.gathers += 1
+        self.kv_cache.has_gathered = True
         return self._entries(name).index_select(0, slots).unflatten(0, (self._rows, -1))
 
     def _entries(self, name: Name) -> Tensor:

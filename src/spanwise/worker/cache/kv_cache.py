@@ -38,7 +38,7 @@ class KVCache:
     states: dict[Name, Tensor] = field(default_factory=dict)  # (slots, ...)
     checked: set[Name] = field(default_factory=set)  # by `CacheAccess.check_counts`
     paged_attention: PagedAttention | None = None
-    gathers: int = 0  # how often keys or values have been copied out of their pages
+    has_gathered: bool = False  # the last forward pass copied keys or values out of their pages
     graphs: GraphPool | None = None  # they have the addresses of these tensors
 
     def resize(self, size: CacheSize) -> None:

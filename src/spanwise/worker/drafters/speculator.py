@@ -20,8 +20,8 @@ from spanwise.worker.cache.spec import Unbatchable
 from spanwise.worker.drafters.draft_model import ModelDrafter
 from spanwise.worker.drafters.drafter import DRAFT_LENGTHS, Drafter
 from spanwise.worker.drafters.ngram import NgramDrafter
-from spanwise.worker.graphs.steps import ROWS
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.step_graphs import ROWS
 
 _MEMORY = 0.97  # what each further guess leaves of the weight of the earlier ones
 _FIRST_RIGHT, _FIRST_MADE = 1.0, 2.0  # before any has been judged
@@ -159,6 +159,7 @@ def _drafter_of(loader: Loader, target: Batching, notify: Callable[[Finding], No
         raise Unbatchable(f"the draft model can't be batched: {reason}") from reason
     _require_rewinding(batching, "the draft model")
     batching.allocate()
+    batching.runner.cpu_products.copy_all()
     for note in batching.fast.take_notes():
         notify(Finding(note.cause, f"for the draft model, {note.message}", severity="note"))
     return ModelDrafter(batching, target.trial.vocabulary)
