@@ -1,29 +1,23 @@
 """However requests are mixed, chunked and reused, each gets the logits of `generate()`."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
-from spanwise.engine.scheduling import policy
 from transformers import PaliGemmaConfig, PaliGemmaForConditionalGeneration
 
 import spanwise
 import tiny
 from spanwise.engine import scheduler
-from spanwise.planning.plan import GpuAllocation
 from spanwise.runtime.recording import is_per_token
-from spanwise.worker import trial
-from spanwise.worker.graphs import steps
-from spanwise.worker.rank_group import Executor
+from spanwise.worker import step_graphs, trial
 from support import shrunken
-from support.engines import TinyEngine, as_inputs, other_picture, reference, sequence_of, text
+from support.engines import TinyEngine, as_inputs, other_picture, reference, text
 
 
 @pytest.fixture(autouse=True)
 def _small_steps(monkeypatch):
-    monkeypatch.setattr(steps, "ROWS", (1, 4))
-    monkeypatch.setattr(policy, "PREFILL_CHUNK", 13)
-    monkeypatch.setattr(policy, "IDLE_PREFILL_CHUNK", 20)
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 4))
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 13)
+    monkeypatch.setattr(scheduler, "IDLE_PREFILL_CHUNK", 20)
 
 
 @pytest.fixture
@@ -33,16 +27,8 @@ def rig():
         assert rig.peer_copies == 0
 
 
-def engine_of(model, context=128, contexts=4):
-    """With no plan, which takes longer than the rest, and ample memory."""
-    model.generation_config.eos_token_id = None
-    gpus = [GpuAllocation(index, "", 0, 0, 1, 2**34, 0, (), graphs=1) for index in (0, 1)]
-    plan = SimpleNamespace(gpus=gpus, cpu_weights=0, context=context, longest_context=None, batch=1, images=1)
-    return TinyEngine(spanwise.place(model, "all"), Executor(plan), contexts=contexts)
-
-
 def checked_answers(model, prompts, steps=6, **options):
-    expected, engine = reference(model, prompts, steps), engine_of(model, **options)
+    expected, engine = reference(model, prompts, steps), TinyEngine.of(model, **options)
     answers = engine.answer(prompts, steps)
     torch.testing.assert_close(answers.logits, expected, rtol=1e-3, atol=1e-3)
     return engine, answers
@@ -81,6 +67,14 @@ def test_plain_decoders(family, settings, rig):
 def test_other_kinds_of_layer(family, rig):
     engine, answers = checked_answers(shrunken.build(family, "text")[0], mixed_prompts())
     assert (engine.notes, len(answers.batched), answers.sequences[-1].cached_tokens) == ([], 4, 37)
+    assert family != "llama4_text" or not engine.batching.runner.is_ragged  # that has no mask for chunks
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3", "qwen3_5_text", "qwen3_5_moe_text", "gemma4_text", "gpt_oss", "qwen3_vl"]
+)
+def test_the_main_families_take_the_ragged_backend(family):
+    assert TinyEngine.of(shrunken.build(family)[0]).batching.runner.is_ragged
 
 
 @pytest.mark.parametrize("family", ["internvl", "qwen3_vl", "gemma3"])
@@ -94,9 +88,9 @@ def test_a_picture_is_read_once_and_told_from_another(family, rig):
 
 def test_pictures_that_cannot_be_batched_do_not_end_batching(rig):
     model, inputs = with_picture("mllama")
-    engine, answers = checked_answers(model, [inputs, *text(5, 9)])
+    engine, answers = checked_answers(model, [inputs, *text(5, 9, 7)])
     assert "requests with pictures one at a time" in engine.notes[0].message
-    assert answers.batched == {1, 2}
+    assert answers.batched == {2, 3}  # the first text had begun before the picture was refused
 
 
 def test_pictures_go_through_a_models_own_logits_processors(rig, monkeypatch):
@@ -119,7 +113,7 @@ def test_in_a_full_kv_cache_the_newest_answer_is_preempted_and_goes_on_later(fam
     monkeypatch.setattr(
         scheduler.Scheduler,
         "_preempt",
-        lambda self, entry: midway.append(not entry.sequence.done) or preempt(self, entry),
+        lambda self, sequence: midway.append(not sequence.is_done) or preempt(self, sequence),
     )
     checked_answers(shrunken.build(family, "text")[0], text(30, 29, 12), context=64, contexts=1)
     assert any(midway)
@@ -134,7 +128,7 @@ def test_one_at_a_time_with_a_note(family, why, rig):
 
 def test_a_temperature_that_16_bits_would_hide_limits_the_batch(rig):
     model = shrunken.build("llama4_text", floor_scale=40, attn_scale=0.001)[0]
-    assert engine_of(model.bfloat16()).loop.batching.context == 39
+    assert TinyEngine.of(model.bfloat16()).batching.context == 39
 
 
 def test_a_sequence_goes_on_alone_from_where_it_would_change_the_others(rig, monkeypatch):
@@ -153,11 +147,11 @@ def test_the_trial_notices_an_error_just_beyond_rounding(dtype, error, rig):
 
     sound, skewed = (tiny.tiny_model(num_hidden_layers=2).to(dtype) for _ in range(2))
     skewed.lm_head.register_forward_hook(skew_batches)
-    assert [engine_of(model).loop.batching is not None for model in (sound, skewed)] == [True, False]
+    assert [TinyEngine.of(model).batching is not None for model in (sound, skewed)] == [True, False]
 
 
 def test_a_checkpoint_with_its_cache_turned_off_batches(rig):
-    assert engine_of(tiny.tiny_model(num_hidden_layers=2, use_cache=False)).notes == []
+    assert TinyEngine.of(tiny.tiny_model(num_hidden_layers=2, use_cache=False)).notes == []
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
@@ -182,21 +176,42 @@ def test_a_bad_sequence_fails_alone(family, place, token, cause, rig):
         lambda _, ids, rows: rows.masked_fill(ids[0][..., None] == 99, torch.nan)
     )
     prompts[place] = as_inputs([*prompts[1]["input_ids"][0, :3].tolist(), token, 6])
-    sequences = [sequence_of(inputs, 4, seen.append) for inputs, seen in zip(prompts, events, strict=True)]
-    loop = engine_of(model).loop
-    for sequence in sequences:
-        loop.add(sequence)
-    while loop.busy:
-        loop.step()
+    engine = TinyEngine.of(model)
+    sequences = [engine.add(inputs, 4, seen.append) for inputs, seen in zip(prompts, events, strict=True)]
+    engine.finish()
     assert events[place][-1].findings[0].cause == cause
     right = [each.tokens[-4:] == tokens for each, tokens in zip(sequences, expected, strict=True)]
     assert right == [number != place for number in range(3)]
 
 
+def test_a_request_after_one_that_ran_alone_keeps_its_cache(rig):
+    """The last step of `generate()` has another scheduled behind it."""
+    model, prompts = tiny.tiny_model(num_hidden_layers=2), text(5, 9)
+    expected, engine = reference(model, prompts), TinyEngine.of(model)
+    alone, batched = (engine.add(inputs) for inputs in prompts)
+    alone.runs_alone = True
+    engine.finish()
+    assert [alone.tokens[5:], batched.tokens[9:]] == [logits.argmax(-1).tolist() for logits in expected]
+
+
+def test_a_prompt_is_scored_token_by_token_beside_a_graph_replay(rig, monkeypatch):
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 1)
+    model, (other, inputs) = tiny.tiny_model(num_hidden_layers=2), text(5, 9)
+    ids, scores = inputs["input_ids"], []
+    expected = model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].tolist()
+    engine = TinyEngine.of(model)
+    engine.add(other, 20)
+    engine.step()
+    engine.add(inputs, 1, echo=True, logprobs=0)
+    while engine.core.busy:
+        scores += (score.logprob for output in engine.core.step() for score in output.scores)
+    assert scores == pytest.approx(expected, abs=1e-3)
+
+
 def test_an_indexer_that_counts_the_padding_is_not_batched(rig):
     layers = {"layer_types": ["indexed_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
     model = shrunken.build("minimax_m3_vl_text", "text", num_hidden_layers=2, **layers)[0]
-    assert "which keys its sparse attention selects" in engine_of(model).notes[0].message
+    assert "which keys its sparse attention selects" in TinyEngine.of(model).notes[0].message
 
 
 def test_pixels_with_as_many_rows_as_the_prompt_has_tokens_are_not_cut(rig):

@@ -22,6 +22,11 @@ class EngineCore:
     def busy(self) -> bool:
         return self.scheduler.busy or bool(self._in_flight)
 
+    def reset(self, scheduler: Scheduler) -> None:
+        """Go on with a new scheduler, and without the steps that are in flight."""
+        self.scheduler = scheduler
+        self._in_flight.clear()
+
     def step(self) -> list[Output]:
         """Start a step, and finish the oldest. So the caller handles one step's text while the next one runs."""
         batch = self.scheduler.schedule()

@@ -21,10 +21,10 @@ from spanwise.utils.units import MiB
 from spanwise.worker.backends.padded import PassLimits
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import CacheCost, KVCache
-from spanwise.worker.graphs.steps import MASKED_KEYS
 from spanwise.worker.model_runner import ModelRunner
 from spanwise.worker.rank_group import rpc
 from spanwise.worker.sampler import SamplingState, sample
+from spanwise.worker.step_graphs import MASKED_KEYS
 
 Bytes = np.ndarray  # for each GPU of each rank, in their order
 _GROWTH = 8
@@ -37,7 +37,7 @@ class StepProfiler:
 
     runner: ModelRunner
     room: Bytes  # no step is tried that might take more
-    plenty: Bytes  # and none has to be that is sure to take less
+    plenty: Bytes  # and none has to be that is sure to take less. It is half of what the largest KV cache leaves
     memo: Memo
 
     def limits_within(
@@ -61,7 +61,8 @@ class StepProfiler:
         rows, decode = self._largest(lambda size: self._peak(size, 1, width), sizes, spare, 1 / 2)
         apart = np.max([long_row, long_chunk + short_rows, decode], axis=0)
         together = long_chunk + short_rows + np.maximum(long_row, decode)
-        mixes = self.runner.is_ragged and bool((together <= spare).all())
+        affordable = np.max([apart, spare / 2, 2 * self.plenty], axis=0)  # more would be taken from the KV cache
+        mixes = self.runner.is_ragged and bool((together <= affordable).all())
         return tokens, PassLimits(prefill_rows, context, rows, rows * width, mixes), together if mixes else apart
 
     def _largest(self, measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float) -> tuple[int, Bytes]:
