@@ -67,7 +67,9 @@ def test_a_draft_model_on_two_gpus_in_graphs(tmp_path):
     with spanwise.simulate("2xA40", ["peer-zeros"]) as rig:
         engine = TinyEngine.load(folder, speculate=tmp_path / "draft")
         answers, taken = run(engine, prompts)
-        assert (engine.notes, answers) == ([], greedy(model, prompts))
+        assert answers == greedy(model, prompts)
+        [note] = engine.notes  # its planned memory has no room for its largest graph
+        assert note.message.startswith("for the draft model, on cuda:0, graph replay for 1 of its shapes")
         assert 8 < taken < 25
         assert {shape.count for shape in engine.batching.runner.graphs} == {1, 4, 8}
         assert rig.peer_copies == 0

@@ -71,7 +71,7 @@ class FastDecoding:
         notes, self._notes = [*self._runner.cpu_products.verifier.take_notes(), *self._notes], []
         return [*(note for rank in by_rank for note in rank), *notes]
 
-    def capture(self, budget: Budget, context: int, counts: Sequence[int]) -> None:
+    def capture(self, budget: Budget, context: int, counts: Sequence[int], samples: bool) -> None:
         """For steps of `counts` tokens in a row. The KV cache must be empty, since the checks write to it."""
         runner = self._runner
         if not self._may_capture or context <= TRIAL_LENGTH + 1:
@@ -97,7 +97,7 @@ class FastDecoding:
                     self.stop_replaying(failure or _WRONG)
                     return
         have_passed.keep(True)
-        if not verify.is_barred(sampling.NAME, runner.device):
+        if samples and not verify.is_barred(sampling.NAME, runner.device):
             vocabulary, postpones = self._trial.vocabulary, bool(self._postponed)
             self.sampling = SamplingGraphs(graphs, runner.device, vocabulary, budget.rows, postpones)
         self._note_eager_blocks()
@@ -202,10 +202,10 @@ class Batching:
     fast: FastDecoding
 
     @torch.inference_mode()
-    def allocate(self, counts: Sequence[int] = (1,)) -> None:
-        """Give the KV cache its memory, and capture graphs for steps with `counts` tokens in a row."""
+    def allocate(self, counts: Sequence[int] = (1,), samples: bool = True) -> None:
+        """Give the KV cache its memory, and capture graphs for steps of `counts` tokens a row, and for sampling."""
         self.runner.resize_cache(self.budget.size)
-        self.fast.capture(self.budget, self.context, counts)
+        self.fast.capture(self.budget, self.context, counts, samples)
 
     def release(self) -> None:
         self.fast.sampling = None
