@@ -68,7 +68,10 @@ class Engine:
 
     def close(self) -> None:
         """Free the model and its KV cache."""
-        self._client = None
+        with self._one_call_at_a_time:
+            if self._client:
+                self._client.close()
+            self._client = None
         gc.collect()  # a placed model and its hooks refer to each other
 
     def __enter__(self) -> "Engine":

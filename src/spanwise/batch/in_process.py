@@ -17,6 +17,7 @@ from spanwise.llm_engine import LLMEngine
 class InProcessClient:
     def __init__(self, config: EngineConfig, notify: Callable[[Finding], None]) -> None:
         self.failure: Failed | None = None  # set when the CUDA context is lost, which only a new process mends
+        self._was_interrupted = False  # in the middle of a step
         digests: list[str] = []
 
         def on_event(event: object) -> None:
@@ -39,6 +40,9 @@ class InProcessClient:
         """It never restarts."""
 
     def submit(self, request: AnyRequest, deliver: Callable[[Event], None]) -> Callable[[], None]:
+        if self._was_interrupted:
+            self._core.reset()
+            self._was_interrupted = False
         return self._core.add_request(request, deliver)
 
     def next_from(self, delivered: queue.SimpleQueue[Item]) -> Item:
@@ -48,4 +52,11 @@ class InProcessClient:
         except Exception as error:
             self.failure = failure_of(error, debug=False)
             raise SpanwiseError(*self.failure.findings) from error
+        except BaseException:
+            self._was_interrupted = True
+            raise
         return delivered.get()
+
+    def close(self) -> None:
+        """End a `generate()` that is still paused, whose thread would keep the model."""
+        self._core.reset()
