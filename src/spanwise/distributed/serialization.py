@@ -6,7 +6,7 @@ arguments that they share.
 """
 
 import sys
-from collections import Counter, UserDict
+from collections import Counter, OrderedDict, UserDict
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
@@ -24,7 +24,7 @@ from spanwise.worker.rank_group import RPCS
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _SEQUENCES = {kind.__name__: kind for kind in (tuple, list, set, frozenset, torch.Size)}
-_MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, Counter, UserDict)}
+_MAPPINGS: dict[str, type] = {kind.__name__: kind for kind in (dict, Counter, OrderedDict, UserDict)}
 _VIEWS = {kind.__name__: kind for kind in (CacheAccess, DynamicCacheView, RaggedView)}  # each rank builds its own
 _DTYPES = {str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _RECORD_PACKAGES = ("spanwise", "transformers", "transformers_modules")  # the last has models' own code
