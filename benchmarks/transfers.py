@@ -16,7 +16,7 @@ from accelerate import dispatch_model
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import spanwise
-from spanwise.patches.base import SharedPatch
+from spanwise.patches.base import Patch
 
 TOKENS, ROUNDS = 12, 6
 
@@ -48,7 +48,7 @@ def measure(layers, gpus, rig):
     ours = build(layers)
     plain, hooked = build(layers).cuda(0), None
     for _ in range(ROUNDS):
-        with SharedPatch.scope():  # so that the others don't pay for Spanwise's guard on explicit copies
+        with Patch.scope():  # so that the others don't pay for Spanwise's guard on explicit copies
             spanwise.place(ours, gpus=list(range(gpus)))
             steps["spanwise"] += decode(ours, time.perf_counter)
             moved["spanwise"] = moved.get("spanwise") or max(decode(ours, moves))

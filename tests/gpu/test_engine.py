@@ -12,7 +12,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine import scheduler
 from spanwise.worker.drafters.speculator import Payoff
 from spanwise.worker.graphs import sampling
-from spanwise.worker.sampler import SamplingState, sample, score
+from spanwise.worker.sampler import SamplingState, sample, score, start_sampling
 
 pytestmark = pytest.mark.gpu
 SAMPLING = (
@@ -86,7 +86,7 @@ def test_the_sampling_graph(folder_of, best_dtype):
         params = [SamplingParams(seed=row, **SAMPLING[row % len(SAMPLING)]) for row in range(rows)]
         by_graph, plainly = ([SamplingState(each, None, ()) for each in params] for _ in range(2))
         with torch.inference_mode():
-            assert sample(logits, by_graph, engine.worker.batching.fast.sampling) == sample(logits, plainly)
+            assert start_sampling(logits, by_graph, engine.worker.batching.fast.sampling)() == sample(logits, plainly)
     [answer] = engine.answer([request_of(5, 8, temperature=1, top_k=3)])
     assert len(engine.replayed) - len(engine.replayed_steps) == 8
     assert all(each.logprob >= each.alternatives[2].logprob for each in answer.logprobs)
