@@ -1,5 +1,6 @@
 """The engine on one card gives the logits of `generate()`, by the plain paths and by the fast ones."""
 
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -108,5 +109,7 @@ def test_a_draft_model(folder_of, best_dtype, remark, monkeypatch):
     monkeypatch.setattr(Payoff, "best_length", lambda self, outlooks, lengths: max(lengths, default=0))
     engine = WatchedEngine(folder := folder_of("dense"), dtype=best_dtype, speculate=folder)
     assert_right(answers := engine.answer(mixed_requests()), folder, best_dtype, remark)
-    assert [event for event in engine.events if getattr(event, "cause", "") in ("fast-path", "speculation")] == []
+    notes = [event.message for event in engine.events if getattr(event, "cause", "") in ("fast-path", "speculation")]
+    # The plan caps a draft model's memory, which may leave no room for its largest graph.
+    assert [note for note in notes if not re.match("for the draft model, .* 1 of its shapes .* no room", note)] == []
     assert 0 < len(engine.replayed_steps) < max(len(answer.logprobs) for answer in answers) - 1
