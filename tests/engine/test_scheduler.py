@@ -378,3 +378,15 @@ def test_a_model_without_a_cache_reads_equal_inputs_together():
         rig.add([1] * 10, steps=0, head=10)
     rig.finish()
     assert [*map(len, rig.steps)] == [256, 44]
+
+
+def test_a_sequence_that_is_preempted_with_drafts_in_flight_waits_for_them():
+    """Or else it would verify other drafts at the same positions, and keep their keys."""
+    drafts = iter([continued([1, 2, 1], 4)[4:], [7, 7, 7]])
+    rig = Rig(size_for([None], 0, further=9), replace(LIMITS, stages=2), lambda sequences: [next(drafts, [])])
+    sequence = rig.add([1, 2, 1], steps=12)
+    while len(rig.steps) < 2:
+        rig.core.step()
+    rig.scheduler._preempt(sequence)
+    rig.finish()
+    assert sequence.tokens == continued([1, 2, 1], 12)
