@@ -27,8 +27,8 @@ from spanwise.runtime.recording import is_per_token
 from spanwise.utils.nested import leaves, map_leaves
 from spanwise.utils.scoped import patched
 from spanwise.worker import sampler
-from spanwise.worker.drafters.speculator import Speculation
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.speculator import Speculation
 from spanwise.worker.worker import Worker
 from support.shrunken import GROUPS, build
 

@@ -8,7 +8,7 @@ from spanwise.engine.events import Failed, Finished, TokenDelta
 from spanwise.llm_engine import LLMEngine
 from spanwise.utils.scoped import patched
 from spanwise.worker import worker
-from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.cache.kv_cache import Unbatchable
 
 
 @dataclass

@@ -29,12 +29,11 @@ from spanwise.frontend.pooling import PoolingFrontend, PoolingInputs
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
 from spanwise.runtime.loader import Loader
-from spanwise.worker import left_to_right
-from spanwise.worker.drafters.speculator import Speculation
-from spanwise.worker.loading import placement_of, reporting_progress
+from spanwise.worker.loading import check_behaviour, check_description, placement_of, reporting_progress
 from spanwise.worker.pooler import Pooler, load_head
 from spanwise.worker.processors import drop_invalid
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.speculator import Speculation
 from spanwise.worker.worker import Worker
 
 
@@ -92,7 +91,7 @@ class LLMEngine:
         config, checkpoint, plan = self._config, loader.checkpoint, loader.plan
         if draft := loader.for_draft():
             draft.check()
-        left_to_right.check_description(checkpoint)
+        check_description(checkpoint)
         raise_errors(self._check_generation_config(stored_config(checkpoint)))
         self._input_processor = inputs = InputProcessor.of(checkpoint, config.template)
         if config.needs_template:
@@ -112,7 +111,7 @@ class LLMEngine:
         speculation = Speculation(draft) if config.options.speculate else None
         self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, config.debug, speculation)
         if not (worker.batching and worker.batching.trial.is_causal):
-            left_to_right.check_behaviour(model, checkpoint, inputs.example)
+            check_behaviour(model, checkpoint, inputs.example)
         self.frontend = Frontend(inputs, worker, self._start_core(worker), config)
         if contexts > 1 and inputs.output_format.warning:
             self._notify(inputs.output_format.warning)

@@ -13,7 +13,7 @@ from spanwise.config import LoadOptions
 from spanwise.runtime.cache_check import is_causal
 from spanwise.runtime.loader import Loader
 from spanwise.utils.versions import TRANSFORMERS_5
-from spanwise.worker.left_to_right import check_behaviour
+from spanwise.worker.loading import check_behaviour
 
 pytestmark = pytest.mark.transformers4
 OWN = {"trust_remote_code": True, "gpus": "all"}

@@ -17,7 +17,7 @@ from spanwise.engine import scheduler
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.recording import is_per_token
 from spanwise.worker import budget, step_graphs
-from spanwise.worker.drafters.speculator import Payoff, Speculation
+from spanwise.worker.speculator import Payoff, Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, other_picture
 from support.stages import InStages

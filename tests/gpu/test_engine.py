@@ -11,9 +11,9 @@ from gpu.answers import assert_right, mixed_requests, request_of
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
 from spanwise.config import SamplingParams
 from spanwise.engine import scheduler
-from spanwise.worker.drafters.speculator import Payoff
 from spanwise.worker.graphs import sampling
 from spanwise.worker.sampler import SamplingState, sample, score, start_sampling
+from spanwise.worker.speculator import Payoff
 
 pytestmark = pytest.mark.gpu
 SAMPLING = (

@@ -22,8 +22,7 @@ from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.budget import Budget, Budgeter
 from spanwise.worker.cache import paged_attention
 from spanwise.worker.cache.access import AttentionMetadata
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.cache.kv_cache import KVCache, Unbatchable
 from spanwise.worker.encoder import Encoder
 from spanwise.worker.graphs import pool, sampling
 from spanwise.worker.graphs.pool import GraphPool

@@ -20,10 +20,9 @@ from spanwise.utils.scoped import scoped_value
 from spanwise.verify import logits_error
 from spanwise.worker.backends.generate import model_inputs
 from spanwise.worker.cache.access import AttentionMetadata
-from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.cache.views import current_view, view_of
-from spanwise.worker.convention import shift_of
-from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.model_runner import ModelRunner, shift_of
 from spanwise.worker.request_state import RequestState
 
 _PLACEHOLDER_NAMES = ("image_token_id", "image_token_index", "img_context_token_id")

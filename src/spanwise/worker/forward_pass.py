@@ -13,9 +13,9 @@ from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.worker import sampler
 from spanwise.worker.backends.padded import Rectangle
-from spanwise.worker.cache.spec import Unbatchable
-from spanwise.worker.drawing import Draw
+from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.request_state import RequestState
+from spanwise.worker.sampler import Draw
 
 Logits = Callable[[], list[Tensor]]  # waits for those of each rectangle: (rows, vocabulary), or every token's
 _GREEDY = sampler.SamplingState(SamplingParams(), None, ())  # for a row whose logits need only be finite

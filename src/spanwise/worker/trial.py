@@ -16,11 +16,9 @@ from spanwise.verify import ATTEMPTS, logits_error, tolerance_for
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.cache.access import AttentionMetadata
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.spec import Unbatchable, spec_of
-from spanwise.worker.convention import CallConvention
+from spanwise.worker.cache.kv_cache import KVCache, Unbatchable, spec_of
 from spanwise.worker.long_context import length_limit
-from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.model_runner import CallConvention, ModelRunner
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.step_graphs import Shape
 

@@ -20,13 +20,13 @@ from spanwise.worker.backends.generate import GenerateBackend
 from spanwise.worker.backends.padded import Rectangle, rectangles
 from spanwise.worker.backends.ragged import packed
 from spanwise.worker.batching import Batching, start_batching
-from spanwise.worker.cache.spec import Unbatchable
-from spanwise.worker.drafters.drafter import DRAFT_LENGTHS
-from spanwise.worker.drafters.speculator import Speculation, start_speculation
-from spanwise.worker.drawing import draw
+from spanwise.worker.cache.kv_cache import Unbatchable
+from spanwise.worker.drafters import DRAFT_LENGTHS
 from spanwise.worker.forward_pass import ForwardPass
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.request_state import RequestState
+from spanwise.worker.sampler import draw
+from spanwise.worker.speculator import Speculation, start_speculation
 
 _FEW_ROWS = 8
 

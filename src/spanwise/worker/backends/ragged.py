@@ -24,7 +24,7 @@ from spanwise.utils.lazy_tensor import LazyTensor
 from spanwise.utils.nested import map_leaves
 from spanwise.worker.backends.padded import PassLimits, Rectangle
 from spanwise.worker.cache.access import CacheAccess
-from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.cache.views import DynamicCacheView, current_view
 
 HAS_ATTENTION_INTERFACE = hasattr(getattr(transformers, "AttentionInterface", None), "get_interface")

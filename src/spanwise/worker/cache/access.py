@@ -13,8 +13,7 @@ from torch import Tensor
 from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, Slots, Window, pages_for
 from spanwise.kernels.paged.entries import PagedEntries
 from spanwise.utils.scoped import patched
-from spanwise.worker.cache.kv_cache import KVCache, Name
-from spanwise.worker.cache.spec import Unbatchable
+from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
 
 _START, _STATE_FROM, _STATE_TO, _TABLES = range(4)  # the columns of `places_of`
 

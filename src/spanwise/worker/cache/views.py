@@ -21,8 +21,7 @@ from spanwise.runtime.hooks import MethodHook
 from spanwise.utils.nested import map_leaves
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
-from spanwise.worker.cache.kv_cache import KVCache
-from spanwise.worker.cache.spec import DynamicCacheSpec, TupleCacheSpec, Unbatchable, is_key_value_pair
+from spanwise.worker.cache.kv_cache import DynamicCacheSpec, KVCache, TupleCacheSpec, Unbatchable, is_key_value_pair
 
 _STATES = ("conv_states", "recurrent_states", "compression_tails")  # the attributes in which layers keep them
 

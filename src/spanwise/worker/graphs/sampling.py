@@ -5,9 +5,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from spanwise.worker.drawing import Filters, draw, rows_at_once
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.recorder import Program
+from spanwise.worker.sampler import Filters, draw, rows_at_once
 
 NAME = "sampling by graph replay"
 _WRONG = "gave other tokens"

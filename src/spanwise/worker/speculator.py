@@ -16,10 +16,8 @@ from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, summary
 from spanwise.runtime.loader import Loader
 from spanwise.worker.batching import Batching, start_batching
-from spanwise.worker.cache.spec import Unbatchable
-from spanwise.worker.drafters.draft_model import ModelDrafter
-from spanwise.worker.drafters.drafter import DRAFT_LENGTHS, Drafter
-from spanwise.worker.drafters.ngram import NgramDrafter
+from spanwise.worker.cache.kv_cache import Unbatchable
+from spanwise.worker.drafters import DRAFT_LENGTHS, Drafter, ModelDrafter, NgramDrafter
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.step_graphs import ROWS
 

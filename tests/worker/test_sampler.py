@@ -11,9 +11,8 @@ from transformers import GenerationConfig
 
 import spanwise
 from spanwise.config import SamplingParams
-from spanwise.worker import drawing
-from spanwise.worker.drawing import probabilities
-from spanwise.worker.sampler import SamplingState, penalized, sample, settings_of
+from spanwise.worker import sampler
+from spanwise.worker.sampler import SamplingState, penalized, probabilities, sample, settings_of
 
 pytestmark = pytest.mark.transformers4
 VOCABULARY, PROMPT = 50, [3, 7, 7, 11]
@@ -76,7 +75,7 @@ def test_without_a_seed_the_rows_are_drawn_apart():
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_one_download_and_a_bad_row_fails_alone(monkeypatch, bad):
-    monkeypatch.setattr(drawing, "_LOGITS_AT_ONCE", 2 * VOCABULARY)
+    monkeypatch.setattr(sampler, "_LOGITS_AT_ONCE", 2 * VOCABULARY)
     drawn = SamplingParams(temperature=1, top_p=0.9, top_k=9, seed=1, logprobs=0)
     settings, rows = [drawn, drawn, SamplingParams(logprobs=3), SamplingParams(), SamplingParams()], logits(5)
     rows[[1, 3], 5] = bad

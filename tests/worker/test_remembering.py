@@ -19,10 +19,10 @@ from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import remembering
 from spanwise.worker import cpu_linear, step_graphs
 from spanwise.worker.budget import StepProfiler
-from spanwise.worker.drafters.speculator import Speculation
-from spanwise.worker.drawing import draw
 from spanwise.worker.graphs import sampling
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.sampler import draw
+from spanwise.worker.speculator import Speculation
 from spanwise.worker.trial import Trial
 from support.engines import TinyEngine, reference, saved, text
 

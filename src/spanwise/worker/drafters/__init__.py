@@ -1,1 +1,0 @@
-"""Speculative decoding: tokens are guessed ahead, and one step of the model verifies them all."""
