@@ -88,6 +88,18 @@ class LoadOptions:
             all_ranks=True,
         ),
     ] = None
+    kv_cache: Annotated[
+        str | None,
+        Option(
+            "Quantize the KV cache, for a longer context.",
+            MODEL,
+            choices=("8bit",),
+            label="KV cache",
+            advanced=True,
+            changes_answers=True,
+            all_ranks=True,
+        ),
+    ] = None
     dtype: Annotated[
         str,
         Option(
@@ -108,6 +120,18 @@ class LoadOptions:
             bounds=(1, inf),
             http_bounds=(1, 64),
             label="Tiles in a picture",
+            advanced=True,
+            changes_answers=True,
+        ),
+    ] = None
+    max_pixels: Annotated[
+        int | None,
+        Option(
+            "The most pixels of a picture that the model is given.",
+            MODEL,
+            bounds=(1, inf),
+            http_bounds=(1, 2**30),
+            label="Pixels in a picture",
             advanced=True,
             changes_answers=True,
         ),
