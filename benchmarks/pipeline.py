@@ -22,7 +22,7 @@ import torch
 import transformers
 
 from benchmarks.serving import MODEL, NEW_TOKENS, ROUNDS, question, throughput
-from spanwise.engine.batch import Slots, pages_for
+from spanwise.engine.batch import CacheLocation, pages_for
 from spanwise.worker.cache.access import AttentionMetadata
 from support.engines import TinyEngine
 from support.servers import serving
@@ -56,11 +56,15 @@ def step_seconds(*batches, length=70):
         pages_for(length + 1),
     )
     tables = [{None: list(range(row * pages, (row + 1) * pages))} for row in range(max(batches))]
-    runner.forward([[100] * length] * len(tables), AttentionMetadata(tuple(Slots(0, each) for each in tables), length))
+    runner.forward(
+        [[100] * length] * len(tables), AttentionMetadata(tuple(CacheLocation(0, each) for each in tables), length)
+    )
 
     def once(batch):
         start = time.perf_counter()
-        runner.forward([[100]] * batch, AttentionMetadata(tuple(Slots(length, each) for each in tables[:batch]), 1))
+        runner.forward(
+            [[100]] * batch, AttentionMetadata(tuple(CacheLocation(length, each) for each in tables[:batch]), 1)
+        )
         return time.perf_counter() - start
 
     return np.median([[once(batch) for batch in batches] for _ in range(9)], axis=0)

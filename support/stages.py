@@ -9,7 +9,7 @@ from spanwise.distributed.cache_check import check_cache_across_stages
 from spanwise.distributed.executor import PipelineGroup
 from spanwise.distributed.serialization import pack, unpack
 from spanwise.distributed.stage import Stage
-from spanwise.engine.failures import failure_of
+from spanwise.frontend.failures import failure_of
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.pipeline import CPU, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader

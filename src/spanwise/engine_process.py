@@ -20,8 +20,8 @@ import transformers
 from spanwise import verify
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import LastEvent, Pooled, Proving, TokenDelta
-from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest, PoolingRequest
+from spanwise.frontend.failures import failure_of
 from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
 from spanwise.utils.memo import remembering
@@ -69,7 +69,7 @@ class EngineProcess:
                 self._engine.step()
             elif not (self._engine.request_queued.wait(1) or has_been_idle):
                 has_been_idle = True
-                self._engine.use_idle_time()
+                self._engine.use_idle_time(heartbeat=partial(self._send, None, None))
             self._send(None, None)
 
     def _start_receiving(self) -> None:
@@ -104,7 +104,7 @@ class EngineProcess:
         cancel()  # it has ended, or was cancelled, meanwhile
 
     def _send(self, request_id: int | None, event: Any) -> None:
-        """A batch's results wait for the heartbeat that ends their step, so that the client wakes only once."""
+        """Buffer token deltas until another event, or the step's heartbeat, so that the client wakes only once."""
         with self._sending:
             self._outbox.append((request_id, event))
             if isinstance(event, LastEvent) and request_id is not None:

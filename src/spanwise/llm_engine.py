@@ -72,12 +72,12 @@ class LLMEngine:
         self.core.reset(self.worker.new_scheduler())
         self.worker.forget_all()
 
-    def use_idle_time(self) -> None:
+    def use_idle_time(self, heartbeat: Callable[[], None]) -> None:
         """Do what needn't delay the first answer, and shouldn't delay a later one."""
         if isinstance(self.frontend, Frontend):
             self.frontend.use_idle_time()
             while not self.request_queued.is_set() and self.worker.use_idle_time():
-                pass
+                heartbeat()
 
     def _plan(self) -> Loader:
         self._notify(Progress("planning"))
@@ -126,7 +126,7 @@ class LLMEngine:
 
     def _start_pooling(self, loader: Loader) -> ModelInfo:
         config, checkpoint, plan = self._config, loader.checkpoint, loader.plan
-        inputs = PoolingInputs(checkpoint, loader.needs.model, plan.longest_context or plan.context)
+        inputs = PoolingInputs(checkpoint, loader.needs.model, plan.max_context)
         head = load_head(inputs.config)
         model = self._load_weights(loader, generates=False)
         pooler = Pooler(model, head, inputs, plan, self._notify, config.debug)

@@ -106,7 +106,7 @@ def serve(engine, chance, picture):
             most = each.length + 5 * each.has_grammar
             each.sequence = engine.add(each.inputs, most, echo=each.is_scored, grammar=grammar, logprobs=0)
             each.sequence.turn_end = each.sequence.prompt_length - 1
-            each.sequence.runs_alone |= len(asked) == alone
+            each.sequence.uses_generate |= len(asked) == alone
             asked.append(by_id.setdefault(each.sequence.id, each))
         if engine.scheduler.running and now % 25 == 24:
             cancelled = by_id[chance.choice(engine.scheduler.running).id]

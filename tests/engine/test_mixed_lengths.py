@@ -68,7 +68,7 @@ def test_a_pipeline_keeps_its_graphs_past_2048_tokens(model, tmp_path, monkeypat
         engine = InStages(folder, gpus=describe_gpus(), context=CONTEXT)
         passes, sequences = passes_of(engine, monkeypatch), [engine.add(inputs, 24) for inputs in prompts]
         engine.finish()
-    long = [(len(rows), shape) for rows, shape in passes if any(row.slots.start >= 2200 for row in rows)]
+    long = [(len(rows), shape) for rows, shape in passes if any(row.location.start >= 2200 for row in rows)]
     assert all(shape for _, shape in long)
     assert (len(long), max(rows for rows, _ in long)) == (23, 2)
     assert [each.tokens[-24:] for each in sequences] == expected

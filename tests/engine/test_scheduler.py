@@ -52,7 +52,7 @@ class Request:
     def keys(self, row):
         """For each token up to the row's last, all that its keys and the state after it depend on."""
         origin = hash((self.sequence.cache_key, *self.tokens[: self.sequence.head]))
-        tokens = self.tokens[: row.slots.start] + row.tokens
+        tokens = self.tokens[: row.location.start] + row.tokens
         return list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=origin))[1:]
 
 
@@ -97,11 +97,11 @@ class Rig:
         for number in batch.ended:
             self.requests.pop(number).is_done = True
         rows = [(row, self.requests[row.id]) for row in batch.rows]
-        if batch.is_alone:
+        if batch.uses_generate:
             assert not self.scheduler.running
-            return partial(self._step_alone, *rows[0])
+            return partial(self._step_generate, *rows[0])
         rows = [
-            (replace(row, tokens=row.tokens or request.tokens[row.slots.start : row.stop]), request)
+            (replace(row, tokens=row.tokens or request.tokens[row.location.start : row.stop]), request)
             for row, request in rows
             if request.needs(row)
         ]
@@ -123,12 +123,12 @@ class Rig:
         assert sum(row.count for row, request in rows if request.next_to_score) <= self.limits.scored_tokens
         for row, request in rows:
             assert request.sequence.head <= row.stop < self.limits.context
-            assert row.is_head == bool(request.sequence.head and not row.slots.start)
-            assert self.limits.chunks or row.count == 1 or not row.slots.start
+            assert row.is_head == bool(request.sequence.head and not row.location.start)
+            assert self.limits.chunks or row.count == 1 or not row.location.start
 
     def _run(self, row, request):
         """Whether the row fails."""
-        slots, own = row.slots, row.tokens[: row.count - row.drafts]
+        slots, own = row.location, row.tokens[: row.count - row.drafts]
         assert own == request.tokens[slots.start : row.stop - row.drafts] != []
         if fails := self.chance.random() < self.failures:
             request.garbled_attempt = row.attempt
@@ -153,20 +153,20 @@ class Rig:
 
     def _finish(self, row, request, fails):
         output = Output(row.id, position_shift=(request.sequence.head,) * row.is_head)
-        if fails and row.is_suspect and self.chance.random() < 0.5:
+        if fails and row.is_isolated and self.chance.random() < 0.5:
             self._end(request, output, Failed(()))
         elif fails:
-            output.retry, request.void_attempt = "alone" if row.is_suspect else "suspect", row.attempt
+            output.retry, request.void_attempt = "generate" if row.is_isolated else "isolated", row.attempt
         else:
-            assert not request.next_to_score or row.slots.start < request.next_to_score
+            assert not request.next_to_score or row.location.start < request.next_to_score
             self._score(request, output, row.stop)
             for position in range(row.stop - row.drafts, row.stop + 1):
-                is_accepted = row.tokens[: position - row.slots.start] == request.tokens[row.slots.start :]
+                is_accepted = row.tokens[: position - row.location.start] == request.tokens[row.location.start :]
                 if is_accepted and position == len(request.tokens) and not request.is_done:
                     self._sample(request, output)
         return output
 
-    def _step_alone(self, row, request):
+    def _step_generate(self, row, request):
         if request.is_done:
             return []
         self.pages.clear()
@@ -231,7 +231,7 @@ def add_random_request(rig, chance, sequences):
     head = min(head, len(tokens)) * bool(picture) if rig.limits.chunks else max(len(tokens) - 1, 1)
     is_scored = not head and len(tokens) > 1 and chance.random() < 0.15
     fields = {"turn_end": chance.randint(0, len(tokens)), "next_to_score": 1 if is_scored else None}
-    fields |= {"runs_alone": chance.random() < 0.02, "ends_after": chance.choice([None, 2, 13])}
+    fields |= {"uses_generate": chance.random() < 0.02, "ends_after": chance.choice([None, 2, 13])}
     sequences.append(rig.add(tokens, chance.choice([0, 1, 4, 30, 30]), head, picture, **fields))
 
 
@@ -249,7 +249,7 @@ def test_no_page_is_lost_or_shared_wrongly_and_no_request_starves(seed, monkeypa
         rig.core.step()
         rig.check_users()
         first = next((each for each in sequences if not each.is_done), None)
-        waits_for_all = first and (first.runs_alone or len(first.tokens) >= CONTEXT)
+        waits_for_all = first and (first.uses_generate or len(first.tokens) >= CONTEXT)
         watched = [first, *rig.scheduler.running] if waits_for_all else [first] if first else []
         if (latest := [(each, len(each.tokens), each.next_to_score) for each in watched]) != progress or not first:
             progress, since = latest, now
@@ -390,3 +390,18 @@ def test_a_sequence_that_is_preempted_with_drafts_in_flight_waits_for_them():
     rig.scheduler._preempt(sequence)
     rig.finish()
     assert sequence.tokens == continued([1, 2, 1], 12)
+
+
+def test_a_prefix_in_use_stays_cached_when_a_copy_of_it_is_evicted():
+    blocks = BlockManager(CacheSize({None: 6}), chunk=64)
+
+    def computed(tokens):
+        allocation = blocks.share_prefix(Sequence(0, tokens, 1).hashes(), 0)
+        blocks.extend(allocation, len(tokens))
+        blocks.commit(allocation, len(tokens))
+        return allocation
+
+    held = computed([1] * 33)
+    blocks.release(computed([1] * 33))
+    computed([2] * 33)
+    assert blocks.longest_prefix(held.hashes) == 32

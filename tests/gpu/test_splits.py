@@ -6,14 +6,14 @@ import torch
 from gpu.answers import assert_right, mixed_requests
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
 from spanwise.hardware.attention import AMPERE
-from spanwise.worker.graphs.recorder import Exchange
+from spanwise.worker.graphs.recorder import HostCopies
 
 pytestmark = pytest.mark.gpu
 
 
 def assert_through_pinned_memory(program):
     """Between two graphs, a tensor goes down to pinned memory, and up again from there."""
-    exchanges = [action for action in program.actions[1:-1] if isinstance(action, Exchange)]
+    exchanges = [action for action in program.actions[1:-1] if isinstance(action, HostCopies)]
     downloaded = {target.data_ptr() for each in exchanges for target, _ in each.downloads if target.is_pinned()}
     assert any(source.data_ptr() in downloaded for each in exchanges for _, source in each.uploads)
     assert not program.eager

@@ -189,7 +189,7 @@ def test_a_request_after_one_that_ran_alone_keeps_its_cache(rig):
     model, prompts = tiny.tiny_model(num_hidden_layers=2), text(5, 9)
     expected, engine = reference(model, prompts), TinyEngine.of(model)
     alone, batched = (engine.add(inputs) for inputs in prompts)
-    alone.runs_alone = True
+    alone.uses_generate = True
     engine.finish()
     assert [alone.tokens[5:], batched.tokens[9:]] == [logits.argmax(-1).tolist() for logits in expected]
 

@@ -12,7 +12,7 @@ import spanwise
 import tiny
 from spanwise import verify
 from spanwise.distributed import stage
-from spanwise.engine.failures import failure_of
+from spanwise.frontend.failures import failure_of
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.paged.call import PagedCall
@@ -351,7 +351,7 @@ def test_graphs_are_captured_again_after_the_cache_has_given_up_its_memory(tmp_p
         gc.freeze()  # as the worker does
         stack.callback(gc.unfreeze)
         alone = engine.add(text(4)[0])
-        alone.runs_alone = True
+        alone.uses_generate = True
         while len(alone.tokens) == 4:
             engine.step()
         assert rig.live_memory[0] <= 1.1 * engine.batching.runner.ranks.plan.gpus[0].weights

@@ -110,7 +110,7 @@ def test_sampled_answers_keep_their_distribution(tmp_path):
 def test_it_steps_aside_when_it_does_not_pay(right, cost, length):
     payoff = Payoff()
     for turn in range(100):
-        payoff.judge([0], [1], [int(turn % 10 < 10 * right)])
+        payoff.note_draft([0], [1], [int(turn % 10 < 10 * right)])
         for drafted, seconds in ((0, 1), (3, cost), (7, cost * 1.3)):
             payoff.note_time(1, drafted, seconds)
     assert payoff.best_length([[0] * 7], [3, 7]) == length
@@ -121,7 +121,7 @@ def test_a_guess_that_overflows_is_only_a_wrong_guess(tmp_path, monkeypatch):
     (folder, model), prompts = saved(tmp_path), text(5)
     model.model.embed_tokens.weight.data[3] = torch.nan
     model.save_pretrained(folder)
-    monkeypatch.setattr(NgramDrafter, "outlook", lambda self, entry: [0])
+    monkeypatch.setattr(NgramDrafter, "confidence_groups", lambda self, entry: [0])
     monkeypatch.setattr(NgramDrafter, "propose", lambda self, entries, length: [[3] * length])
     with spanwise.simulate("A40"):
         engine = TinyEngine.load(folder, speculate="ngram")

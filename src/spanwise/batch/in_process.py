@@ -8,9 +8,9 @@ from spanwise.compat.failures import blaming_own_code
 from spanwise.engine.client import Item
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Event, Failed, Fingerprint, ModelInfo
-from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.frontend.failures import failure_of
 from spanwise.llm_engine import LLMEngine
 
 

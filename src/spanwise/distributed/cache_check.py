@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spanwise.engine.failures import failure_of
+from spanwise.frontend.failures import failure_of
 from spanwise.planning.pipeline import uncuttable
 from spanwise.runtime.cache_check import cache_agrees
 

@@ -15,11 +15,12 @@ from spanwise.distributed.stage import Stage
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Crash, Failed, ModelInfo
-from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.findings import Finding
+from spanwise.frontend.failures import failure_of
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.loader import Loader
 from spanwise.utils.units import counted
+from spanwise.verify import is_fatal
 from spanwise.worker.loading import reporting_progress
 
 _GRACE = 1.0  # seconds. Rank 0 should hear of a loss before it sees the ranks that end because of it

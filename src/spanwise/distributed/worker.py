@@ -6,8 +6,8 @@ from spanwise.distributed.follower import Follower
 from spanwise.distributed.leader import Leader
 from spanwise.distributed.rendezvous import TorchrunEnded
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.failures import failure_of
 from spanwise.engine_process import EngineProcess, worker_process
+from spanwise.frontend.failures import failure_of
 from spanwise.utils.subprocesses import Channel
 
 

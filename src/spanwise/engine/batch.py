@@ -29,11 +29,11 @@ class CacheSize:
 class StepLimits:
     """What the worker can run, in the memory that it has."""
 
-    context: int = 0  # a sequence of this many tokens can't be batched
+    context: int = 0  # sequences in a batch are shorter. A longer one goes to `generate()`
     prefill_tokens: int = 0  # in one step
     head_tokens: int = 0  # in a step that has a head
     scored_tokens: int = 0  # in one step, of prompts whose log probabilities are wanted, since each has logits
-    chunks: bool = True  # if not, a sequence that has begun reads only one token at a time
+    chunks: bool = True  # prefill may be chunked. If not, a sequence gets one token a step after its first
     sequences: int = MAX_SEQUENCES  # that run at once, for each stage
     stages: int = 1
     runs_ahead: bool = False  # a step is scheduled while the one before it runs, before that one's tokens are known
@@ -45,7 +45,7 @@ class StepLimits:
 
 
 @dataclass(frozen=True)
-class Slots:
+class CacheLocation:
     """One sequence's place in the KV cache for one step."""
 
     start: int  # how many of its tokens the cache has before the step
@@ -60,12 +60,12 @@ class Row:
     """One sequence's part of a step: a chunk of its prompt, or its last token with any draft tokens."""
 
     id: int
-    slots: Slots
-    tokens: list[int]  # empty if it is the one that the step before samples
-    drafts: int = 0  # how many of the last tokens are
+    location: CacheLocation
+    tokens: list[int]  # empty when scheduled ahead: the worker fills in the token that it has just sampled
+    drafts: int = 0  # how many draft tokens there are, at the end of `tokens`
     attempt: int = 0  # counts the sequence's preemptions
     is_head: bool = False  # it has the sequence's head, and so its media
-    is_suspect: bool = False  # it repeats a step that failed, and is to run by itself
+    is_isolated: bool = False  # it repeats a step that failed, in a forward pass of its own
     position_shift: Shift = ()  # after a picture that has fewer positions than tokens
 
     @property
@@ -75,13 +75,13 @@ class Row:
     @property
     def stop(self) -> int:
         """The sequence's length in the cache after the step."""
-        return self.slots.start + self.count
+        return self.location.start + self.count
 
 
 @dataclass(frozen=True)
 class Batch:
     rows: tuple[Row, ...] = ()
-    is_alone: bool = False  # its one row can't be batched: it has no pages, and gets all the memory
+    uses_generate: bool = False  # its one row can't be batched: it has no pages, and gets all the memory
     ended: tuple[int, ...] = ()  # the sequences that the worker can forget
 
 
@@ -100,9 +100,9 @@ class Output:
 
     id: int
     samples: list[Sample] = field(default_factory=list)  # new tokens: one, and each draft token that was accepted
-    scores: list[Sample] = field(default_factory=list)  # tokens of the prompt, with their log probabilities
+    scores: list[Sample] = field(default_factory=list)  # prompt logprobs
     ending: FinishReason | Failed | None = None
-    # The row is void, and must be run again: by itself, or outside the batch altogether.
-    retry: Literal["suspect", "alone"] | None = None
+    # The row is discarded, and must be run again: in a forward pass of its own, or by `generate()`.
+    retry: Literal["isolated", "generate"] | None = None
     position_shift: Shift = ()  # found by reading a head
     pooled: bytes = b""  # an embedding or a score: float32, little-endian

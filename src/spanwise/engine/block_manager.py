@@ -8,7 +8,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheSize, Slots, Window, pages_for
+from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheLocation, CacheSize, Window, pages_for
 
 
 class PagePool:
@@ -44,8 +44,10 @@ class PagePool:
             self._free.move_to_end(page, last=self.is_cached(page))
 
     def cache(self, prefix: bytes, page: int) -> None:
-        self.cached[prefix] = page
-        self._hashes[page].append(prefix)
+        """An equal page that is in use keeps the entry, since it will be evicted later."""
+        if prefix not in self.cached or not self.users[self.cached[prefix]]:
+            self.cached[prefix] = page
+            self._hashes[page].append(prefix)
 
     def is_cached(self, page: int) -> bool:
         return page in self._hashes
@@ -78,11 +80,11 @@ class BlockManager:
 
     def longest_prefix(self, hashes: list[bytes]) -> int:
         """How many tokens every layer has cached. Never all, since the last one's logits are needed."""
-        lengths = range(self.attended_prefix(hashes) if None in self.pools else len(hashes) - 1, 0, -1)
+        lengths = range(self.full_attention_hit(hashes) if None in self.pools else len(hashes) - 1, 0, -1)
         return next((length for length in lengths if self._is_cached(hashes, length)), 0)
 
-    def attended_prefix(self, hashes: list[bytes]) -> int:
-        """Likewise, for the layers with full attention alone. A state can be reused only where it has a snapshot."""
+    def full_attention_hit(self, hashes: list[bytes]) -> int:
+        """The longest prefix that the layers with full attention have cached, whatever the others have."""
         cached, length = self.pools[None].cached if None in self.pools else {}, 0
         while length + PAGE_SIZE < len(hashes) and hashes[length + PAGE_SIZE - 1] in cached:
             length += PAGE_SIZE
@@ -112,7 +114,7 @@ class BlockManager:
         enough_states = not self.states or states <= self.states.free
         return enough_states and all(pages[window] <= pool.free for window, pool in self.pools.items())
 
-    def extend(self, allocation: Allocation, count: int, head: int = 0) -> Slots | None:
+    def extend(self, allocation: Allocation, count: int, head: int = 0) -> CacheLocation | None:
         """Make room for a step that reads `count` more tokens. None, with nothing changed, if there isn't any.
 
         If they begin with a `head`, which may be far longer than a window, only its end is kept there. That step gets
@@ -148,7 +150,7 @@ class BlockManager:
             allocation.state = self.states.allocate()
         allocation.scheduled, allocation.shares_last_page = stop, False
         tables = {window: table.copy() for window, table in allocation.tables.items()}
-        return Slots(start, tables, copies, state_from or 0, allocation.state)
+        return CacheLocation(start, tables, copies, state_from or 0, allocation.state)
 
     def end_step(self) -> None:
         while self._sources:
@@ -181,14 +183,14 @@ class BlockManager:
             self.states.release(allocation.state)
 
     def _release_source(self, pool: PagePool, page: int, needed: int) -> None:
-        """Another row of the same step must not get it, since that may be written before this row is read."""
+        """Release the source of a copy once the step is scheduled, since another row might overwrite it first."""
         if pool.free < needed:  # this row gets it back
             pool.release(page)
         else:
             self._sources.append((pool, page))
 
     def _is_cached(self, hashes: list[bytes], length: int) -> bool:
-        """`length` is within the attended prefix, so with full attention only its last page is in doubt."""
+        """`length` is within the full-attention hit, so with full attention only its last page is in doubt."""
         if self.states and hashes[length - 1] not in self.states.cached:
             return False
         return all(

@@ -99,7 +99,7 @@ class TokenDelta:
     logprob: Logprob | None = None
     reasoning: str = ""
     call: ToolCall | None = None
-    progress: "Finished | None" = field(default=None, compare=False)  # were the answer cut off here
+    progress: "Finished | None" = field(default=None, compare=False)  # the usage and timings so far
 
 
 @dataclass(frozen=True)

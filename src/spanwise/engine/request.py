@@ -115,7 +115,7 @@ class Request:
     add_special_tokens: bool = True  # the tokenizer's own, such as BOS, around a text
     parse_special: bool = True  # a text may spell special tokens. A conversation never does
     echo: bool = False  # send the prompt before the answer, with its log probabilities if the answer's are wanted
-    reads_only: bool = False  # the answer has no tokens
+    prefill_only: bool = False  # the answer has no tokens
     cache_salt: str = ""  # the prefix cache is shared only among requests with the same salt
     reports_progress: bool = False  # each part of the answer has the counts and times so far
     notes: tuple[Finding, ...] = ()  # on what the front end left out of the prompt, sent back with the engine's own

@@ -1,4 +1,4 @@
-"""Decides which sequences run, and how many tokens each reads in a step. It knows nothing of the model.
+"""Decides which sequences run, and how many tokens each gets in a step. It knows nothing of the model.
 
 Sequences are admitted in the order of their arrival, as long as the KV cache has room for them. Every step has each one
 that decodes, and a budget of prefill tokens for the others.
@@ -11,7 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from operator import attrgetter
 
-from spanwise.engine.batch import PAGE_SIZE, Batch, CacheSize, Output, Row, Shift, Slots, StepLimits
+from spanwise.engine.batch import PAGE_SIZE, Batch, CacheLocation, CacheSize, Output, Row, Shift, StepLimits
 from spanwise.engine.block_manager import Allocation, BlockManager
 from spanwise.engine.events import Failed
 from spanwise.engine.sequence import Sequence
@@ -23,19 +23,19 @@ _REMEMBERED_HEADS = 4096
 _ADMISSION_PAUSE = 32  # steps after a sequence has found no room, unless another one leaves sooner
 _by_arrival = attrgetter("arrival")
 
-Drafter = Callable[[list[Sequence]], list[list[int]]]  # the draft tokens that follow each sequence
+ProposeDrafts = Callable[[list[Sequence]], list[list[int]]]  # the draft tokens that follow each sequence
 
 
 class Scheduler:
-    def __init__(self, size: CacheSize, limits: StepLimits, drafter: Drafter | None = None) -> None:
+    def __init__(self, size: CacheSize, limits: StepLimits, drafter: ProposeDrafts | None = None) -> None:
         self.limits, self._size, self._drafter = limits, size, drafter
         self._has_cache = size != CacheSize()  # a model that only pools has none
         self._arrivals: deque[Sequence] = deque()  # other threads add to it
         self._sequences: dict[int, Sequence] = {}  # by id, until they have ended
-        self._clock = itertools.count(1)
+        self._steps, self._arrival_order = itertools.count(1), itertools.count(1)
         self._next_admission = 0  # the number of a step
         self._head_shifts: OrderedDict[bytes, Shift] = OrderedDict()  # by a head's hash
-        self._alone: Sequence | None = None  # it can't be batched, and has the model to itself
+        self._in_generate: Sequence | None = None  # it can't be batched, and has the model to itself
         self.waiting: list[Sequence] = []  # both are in the order of arrival
         self.running: list[Sequence] = []
         self.empty_cache()
@@ -55,11 +55,11 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """The next step. It has no rows if every sequence has to wait for one that is in flight."""
-        ended, step = self._take_stock(), next(self._clock)
+        ended, step = self._add_and_drop_sequences(), next(self._steps)
         self._admit(step)
-        if self._alone:
-            self._alone.rows_in_flight += 1
-            return Batch((Row(self._alone.id, Slots(0, {}), []),), is_alone=True, ended=ended)
+        if self._in_generate:
+            self._in_generate.rows_in_flight += 1
+            return Batch((Row(self._in_generate.id, CacheLocation(0, {}), []),), uses_generate=True, ended=ended)
         counts = self._token_counts()
         drafts = self._drafts(counts)
         rows = [self._row(each, counts[each], drafts.get(each, []), step) for each in sorted(counts, key=_by_arrival)]
@@ -82,9 +82,9 @@ class Scheduler:
             scored = sequence.next_to_score + len(output.scores)
             sequence.next_to_score = scored if scored < sequence.prompt_length else None
         sequence.is_done |= output.ending is not None
-        sequence.runs_alone |= output.retry == "alone"
-        if output.retry == "suspect":
-            sequence.suspect_until = row.stop
+        sequence.uses_generate |= output.retry == "generate"
+        if output.retry == "isolated":
+            sequence.isolated_until = row.stop
         if (allocation := sequence.allocation) is None:  # it runs alone, or has been preempted meanwhile
             return
         if output.retry or isinstance(output.ending, Failed):
@@ -102,8 +102,8 @@ class Scheduler:
                 self._head_shifts.popitem(last=False)
 
     def _token_counts(self) -> dict[Sequence, int]:
-        """How many tokens each sequence reads in this step."""
-        ready = {sequence: count for sequence in self.running if (count := self._readable(sequence))}
+        """How many tokens each sequence gets in this step."""
+        ready = {sequence: count for sequence in self.running if (count := self._schedulable(sequence))}
         scored = self.limits.scored_tokens
         for sequence in [each for each in ready if each.next_to_score]:
             ready[sequence] = min(ready[sequence], scored)
@@ -117,7 +117,7 @@ class Scheduler:
         budget = min(chunk, self.limits.prefill_tokens) if self._has_cache else self.limits.prefill_tokens
         return dict.fromkeys(decoding, 1) | self._share_prefill(prefilling, budget)
 
-    def _readable(self, sequence: Sequence) -> int:
+    def _schedulable(self, sequence: Sequence) -> int:
         limits, length = self.limits, len(sequence.tokens)
         if sequence.has_media and sequence.scheduled and not sequence.computed:
             return 0  # its positions are known once its head has been read
@@ -125,7 +125,7 @@ class Scheduler:
             length += 1  # the token that is still being sampled
         in_flight = sequence.scheduled - sequence.computed
         room = length if sequence.at_head else limits.prefill_tokens * limits.stages - in_flight  # for a window's pages
-        return max(min(sequence.readable(length), room), 0)
+        return max(min(sequence.schedulable(length), room), 0)
 
     def _share_prefill(self, prefilling: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
         """The prompts with the least left go first, but half of the budget is kept for the oldest."""
@@ -145,8 +145,8 @@ class Scheduler:
         return counts
 
     def _drafts(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """For the sequences that read their last token, and only if that preempts none."""
-        decoding = [each for each in counts if 0 < each.computed == len(each.tokens) - 1 and not each.is_suspect]
+        """For the sequences that decode, and only if that preempts none."""
+        decoding = [each for each in counts if 0 < each.computed == len(each.tokens) - 1 and not each.is_isolated]
         if not (self._drafter and decoding):
             return {}
         drafts = dict(zip(decoding, self._drafter(decoding), strict=True))
@@ -156,25 +156,25 @@ class Scheduler:
 
     def _row(self, sequence: Sequence, count: int, draft: list[int], step: int) -> Row | None:
         """Give a sequence its pages, preempting the newest until there are enough. None if it was preempted itself."""
-        is_head, is_suspect = sequence.at_head, sequence.is_suspect
+        is_head, is_isolated = sequence.at_head, sequence.is_isolated
         while allocation := sequence.allocation:
-            if slots := self.blocks.extend(allocation, count + len(draft), sequence.head * is_head):
+            if location := self.blocks.extend(allocation, count + len(draft), sequence.head * is_head):
                 sequence.last_step = step
                 sequence.rows_in_flight += 1
-                tokens = sequence.tokens[slots.start : slots.start + count] + draft
-                flags = len(draft), sequence.attempt, is_head, is_suspect
-                return Row(sequence.id, slots, tokens, *flags, sequence.position_shift)
+                tokens = sequence.tokens[location.start : location.start + count] + draft
+                flags = len(draft), sequence.attempt, is_head, is_isolated
+                return Row(sequence.id, location, tokens, *flags, sequence.position_shift)
             assert self.running != [sequence], "the KV cache has no room for one sequence"
             self._preempt(self.running[-1])
         return None
 
-    def _take_stock(self) -> tuple[int, ...]:
+    def _add_and_drop_sequences(self) -> tuple[int, ...]:
         """Queue the arrivals, and drop the sequences that have ended. Returns their ids."""
         while self._arrivals:
             sequence = self._arrivals.popleft()
-            sequence.arrival, self._sequences[sequence.id] = next(self._clock), sequence
+            sequence.arrival, self._sequences[sequence.id] = next(self._arrival_order), sequence
             self.waiting.append(sequence)
-        for sequence in [each for each in self.running if each.is_done or not self._batches(each)]:
+        for sequence in [each for each in self.running if each.is_done or not self._is_batchable(each)]:
             if sequence.allocation and sequence.computed == sequence.scheduled:
                 self.blocks.snapshot(sequence.allocation)
                 self._preempt(sequence)
@@ -183,14 +183,15 @@ class Scheduler:
             del self._sequences[id]
         if ended:
             self.waiting = [sequence for sequence in self.waiting if sequence.id in self._sequences]
-            self._alone = None if self._alone and self._alone.id in ended else self._alone
+            self._in_generate = None if self._in_generate and self._in_generate.id in ended else self._in_generate
             self._next_admission = 0
         return ended
 
-    def _batches(self, sequence: Sequence) -> bool:
-        return not sequence.runs_alone and len(sequence.tokens) < self.limits.context
+    def _is_batchable(self, sequence: Sequence) -> bool:
+        return not sequence.uses_generate and len(sequence.tokens) < self.limits.context
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Free its pages, and put it back in the queue. One that has ended is dropped from there."""
         assert sequence.allocation
         self.blocks.release(sequence.allocation)
         sequence.allocation, self._next_admission = None, 0
@@ -199,24 +200,24 @@ class Scheduler:
         insort(self.waiting, sequence, key=_by_arrival)
 
     def _admit(self, step: int) -> None:
-        if self._alone or step < self._next_admission:
+        if self._in_generate or step < self._next_admission:
             return
         for sequence in self.waiting[: self.limits.sequences * self.limits.stages - len(self.running)]:
             if sequence.rows_in_flight:  # from before its preemption. They may yet add to its tokens
                 return
-            if not self._batches(sequence):
+            if not self._is_batchable(sequence):
                 if not self.running:
-                    self._alone = sequence
+                    self._in_generate = sequence
                     self._start(sequence, cached_tokens=0)
                     self.empty_cache()
                 return
             if not self._has_cache:
                 self._run(sequence, self.blocks.share_prefix([], 0))
                 continue
-            if self._is_waiting_for_prefix(sequence):
+            if self._prefix_is_pending(sequence):
                 continue
             known = self._cached_length(sequence)
-            if not sequence.next_to_score and self._waits_for_prefix(sequence, known):
+            if not sequence.next_to_score and self._defer_for_shared_prefix(sequence, known):
                 continue
             allocation = self.blocks.share_prefix(sequence.hashes(), known)
             growth = [(each.allocation, _reserved_length(each)) for each in self.running if each.allocation]
@@ -242,7 +243,7 @@ class Scheduler:
         if known and sequence.head:
             sequence.position_shift = self._head_shifts[sequence.hashes()[sequence.head - 1]]
         self._plan_snapshot(sequence, sequence.turn_end)
-        if (branch := self.blocks.attended_prefix(sequence.hashes())) >= known + PAGE_SIZE:
+        if (branch := self.blocks.full_attention_hit(sequence.hashes())) >= known + PAGE_SIZE:
             self._plan_snapshot(sequence, branch)  # where two prompts have parted, a third is likely to
 
     def _plan_snapshot(self, sequence: Sequence, length: int) -> None:
@@ -257,13 +258,13 @@ class Scheduler:
         known = self.blocks.longest_prefix(hashes[: sequence.next_to_score])  # the cache has no logits
         return 0 if head and (known < head or hashes[head - 1] not in self._head_shifts) else known
 
-    def _is_waiting_for_prefix(self, sequence: Sequence) -> bool:
+    def _prefix_is_pending(self, sequence: Sequence) -> bool:
         """This looks nothing up, so a sequence that waits adds next to nothing to the cost of a step."""
         other, length = sequence.awaits or (None, 0)
         return bool(other and other.allocation and other.computed < length)
 
-    def _waits_for_prefix(self, sequence: Sequence, known: int) -> bool:
-        """Whether a running sequence is about to compute a prefix of this one that is worth waiting for."""
+    def _defer_for_shared_prefix(self, sequence: Sequence, known: int) -> bool:
+        """Make the sequence wait, if a running one is about to compute enough of its prefix. Returns whether so."""
         worthwhile = sequence.head if sequence.head and not known else known + PAGE_SIZE
         worthwhile = sequence.awaits[1] if sequence.awaits else worthwhile
         for other in self.running:

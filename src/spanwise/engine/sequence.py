@@ -1,4 +1,4 @@
-"""The scheduler's record of one answer: token ids, and how far they have been computed."""
+"""The scheduler's record of one request: token ids, and how far they have been computed."""
 
 import hashlib
 from array import array
@@ -18,9 +18,9 @@ class Sequence:
     cache_key: bytes = b""  # what its keys depend on beside its tokens: the request's salt, and its media
     has_media: bool = False
     head: int = 0  # how many of the first tokens must be read in one step, as those up to a picture's end must
-    turn_end: int = 0  # the tokens before the template opens the answer, with which a follow-up begins too
+    turn_end: int = 0  # the prompt's length without the generation prompt. A follow-up shares that much
     next_to_score: int | None = None  # the first token of the prompt whose log probability is still wanted
-    runs_alone: bool = False
+    uses_generate: bool = False
     on_start: Callable[[int], None] = lambda cached_tokens: None  # called before its first step
     is_done: bool = False
 
@@ -32,7 +32,7 @@ class Sequence:
     position_shift: Shift = field(default=(), init=False)
     snapshots: set[int] = field(default_factory=set, init=False)  # lengths at which its recurrent state is cached
     awaits: tuple["Sequence", int] | None = field(default=None, init=False)  # another, for a prefix of this length
-    suspect_until: int = field(default=0, init=False)  # it was in a step that failed: up to here it runs by itself
+    isolated_until: int = field(default=0, init=False)  # it was in a step that failed: up to here it runs by itself
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -75,11 +75,11 @@ class Sequence:
         return bool(self.head and not self.scheduled)
 
     @property
-    def is_suspect(self) -> bool:
-        return self.scheduled < self.suspect_until
+    def is_isolated(self) -> bool:
+        return self.scheduled < self.isolated_until
 
-    def readable(self, length: int) -> int:
-        """How many of `length` tokens its next step may read: up to the next snapshot, and none until that is taken."""
+    def schedulable(self, length: int) -> int:
+        """How many of `length` tokens its next step may get: up to the next snapshot, and none until that is taken."""
         if self.is_done or (self.scheduled in self.snapshots and self.computed < self.scheduled):
             return 0
         stops = (stop for stop in self.snapshots if stop > self.scheduled)

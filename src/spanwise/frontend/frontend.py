@@ -12,10 +12,10 @@ from spanwise.config import SamplingParams
 from spanwise.engine.batch import Output
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Accepted, Event, Failed, Tokenized
-from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest, PoolingRequest, Request, TokenizerRequest
 from spanwise.engine.sequence import Sequence
-from spanwise.findings import Finding, refusal
+from spanwise.findings import Finding, SpanwiseError, refusal
+from spanwise.frontend.failures import failure_of
 from spanwise.frontend.generation import Generation, Stops, end_tokens
 from spanwise.frontend.grammar.compiler import GrammarCompiler, Matcher, unhonoured
 from spanwise.frontend.input_processor import InputProcessor
@@ -38,7 +38,7 @@ class Generator(Protocol):
 
 
 @dataclass(eq=False)
-class _Answer:
+class _OpenRequest:
     output: OutputProcessor
     sequence: Sequence | None = None  # once its grammar has been compiled
 
@@ -53,7 +53,7 @@ class Frontend:
     ) -> None:
         """`queue` hands a sequence to the scheduler."""
         self._input_processor, self._worker, self._queue, self._debug = input_processor, worker, queue, config.debug
-        self._answers: dict[int, _Answer] = {}  # by the id of their sequence
+        self._answers: dict[int, _OpenRequest] = {}  # by the id of their sequence
         stop = (*input_processor.stop, *input_processor.output_format.calls.stop)
         tokenizer = input_processor.tokenizer
         self._grammars = GrammarCompiler(tokenizer, end_tokens(tokenizer, worker.generation_config, stop))
@@ -96,13 +96,13 @@ class Frontend:
             if answer.output.is_done:
                 self._end(answer)
 
-    def _add(self, request: Request, prompt: Prompt, emit: Callable[[Event], None]) -> _Answer:
+    def _add(self, request: Request, prompt: Prompt, emit: Callable[[Event], None]) -> _OpenRequest:
         inputs, worker = self._input_processor, self._worker
         stops = Stops(request, inputs, worker.generation_config)
         generation = Generation.of(request, prompt, inputs, stops.tokens, worker.served_context)
         if generation.scores_prompt and worker.has_encoder:
             raise refusal("usage", "this model's encoder reads the prompt, so that has no log probabilities to echo.")
-        answer = _Answer(OutputProcessor(request, prompt, inputs, stops, emit, worker.has_encoder))
+        answer = _OpenRequest(OutputProcessor(request, prompt, inputs, stops, emit, worker.has_encoder))
 
         def submit(compiled: Future[Matcher] | None = None) -> None:
             try:
@@ -125,7 +125,7 @@ class Frontend:
             submit()
         return answer
 
-    def _end(self, answer: _Answer) -> None:
+    def _end(self, answer: _OpenRequest) -> None:
         """Any thread may call this."""
         answer.output.is_done = True
         if answer.sequence:
@@ -153,7 +153,7 @@ class Frontend:
             return last[1]
         try:
             prompt: Prompt | Failed = self._processor_for(request).process(request, self._worker.served_context)
-        except Exception as error:
+        except SpanwiseError as error:  # any other may not come again, so it isn't remembered
             prompt = failure_of(error, self._debug)
         if isinstance(prompt, Prompt) and prompt.image_digest:
             with self._counting_pixels:

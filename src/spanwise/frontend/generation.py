@@ -121,7 +121,7 @@ class Generation:
         _check_token_ids(params := request.sampling, len(inputs.tokenizer))
         if params.allowed_token_ids and request.output.is_constrained:
             raise refusal("usage", "allowed_token_ids can't be combined with a schema, a grammar or an enforced call.")
-        most = 0 if request.reads_only else min(params.max_new_tokens or context, context - prompt.length)
+        most = 0 if request.prefill_only else min(params.max_new_tokens or context, context - prompt.length)
         is_scored = request.echo and params.logprobs is not None and prompt.length > 1
         budget = _thinking_budget(request, prompt, inputs)
         return cls(prompt, params, most, end_tokens, is_scored, budget, tokenizer=inputs.tokenizer)

@@ -13,10 +13,10 @@ from spanwise.checkpoint.pooling.model import most_positions
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.engine.batch import Output
 from spanwise.engine.events import Accepted, Event, Failed, Finished, Pooled, Started
-from spanwise.engine.failures import failure_of
 from spanwise.engine.request import AnyRequest, PoolingRequest
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import refusal, unknown
+from spanwise.frontend.failures import failure_of
 
 _EXAMPLES = ("A bridge of several spans carries the road across the river, and each rests on two piers.", "A ford")
 

@@ -61,6 +61,11 @@ class Plan:
     remedies: tuple[Remedy, ...] = ()  # if it doesn't fit, the cheapest first
     max_tiles: int | None = None  # None for a model that has no such setting
 
+    @property
+    def max_context(self) -> int:
+        """The requested context, or else the longest that fits."""
+        return self.longest_context or self.context
+
     def as_dict(self) -> dict[str, Any]:
         """What `spanwise plan --json` prints."""
         return {"version": VERSION, **asdict(self)}

@@ -267,7 +267,7 @@ class TextCompletionRequest(CompletionRequest):
             add_special_tokens=self.add_special_tokens is not False,
             parse_special=self.parse_special is not False,
             echo=bool(self.echo),
-            reads_only=self.max_tokens == 0,
+            prefill_only=self.max_tokens == 0,
             reports_progress=bool(self.stream and self.timings_per_token),
             cache_salt=self.cache_salt or "",
         )

@@ -9,7 +9,6 @@ import torch
 
 from spanwise import verify
 from spanwise.engine.batch import CacheSize, Shift
-from spanwise.engine.failures import is_fatal
 from spanwise.findings import Finding, summary
 from spanwise.frontend.prompt import Prompt
 from spanwise.kernels.paged.op import runs_on
@@ -17,6 +16,7 @@ from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.recording import language_model_of
 from spanwise.utils.units import counted
 from spanwise.utils.versions import TRANSFORMERS_5
+from spanwise.verify import is_fatal
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.budget import Budget, Budgeter
@@ -171,7 +171,7 @@ def _gpus_of(kv_cache: KVCache) -> set[torch.device]:
 def _set_paged_attention(plan: Plan, kv_cache: KVCache, is_on: bool) -> bool:
     gpus = _gpus_of(kv_cache) if is_on else ()
     devices = {device for device in gpus if runs_on(device) and not verify.is_barred(paged_attention.NAME, device)}
-    longest = plan.longest_context or plan.context
+    longest = plan.max_context
     kv_cache.paged_attention = paged_attention.PagedAttention(devices, longest) if devices else None
     return bool(devices)
 
@@ -192,6 +192,8 @@ def _take_notes(plan: Plan | None, kv_cache: KVCache) -> list[Finding]:
 
 @dataclass(frozen=True)
 class Batching:
+    """The runner, the memory budget and the fast paths of a model that has passed the trial."""
+
     runner: ModelRunner
     encoder: Encoder
     budget: Budget

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spanwise.config import SamplingParams
-from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, CacheSize, Slots, StepLimits, pages_for
+from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, CacheLocation, CacheSize, StepLimits, pages_for
 from spanwise.engine.block_manager import window_pages
 from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK
 from spanwise.planning.plan import GpuAllocation, Plan
@@ -33,11 +33,11 @@ _SHORT_ROW = 8  # tokens
 
 @dataclass(frozen=True)
 class StepProfiler:
-    """A step that is twice as large takes at most twice as much. That is known of a step before it is tried."""
+    """Measures steps' peak memory. That grows at most linearly, so only steps that are sure to fit are run."""
 
     runner: ModelRunner
     room: Bytes  # no step is tried that might take more
-    plenty: Bytes  # and none has to be that is sure to take less. It is half of what the largest KV cache leaves
+    plenty: Bytes  # nor one that is sure to take less than this: half of what the largest KV cache leaves
     memo: Memo
 
     def limits_within(
@@ -98,7 +98,7 @@ class StepProfiler:
     def _measure(self, rows: int, count: int, length: int, sampled: bool) -> Bytes:
         """The step uses only one page."""
         runner, length = self.runner, length - 1 + length % 2  # SDPA copies a mask whose rows aren't aligned
-        row = Slots(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
+        row = CacheLocation(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
         before = runner.ranks.collective_rpc(_restart_peaks)
         metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - 1)
         logits = runner.forward([[ORDINARY_TOKEN] * count] * rows, metadata)
@@ -149,7 +149,7 @@ class Budget:
 
     @property
     def rows(self) -> int:
-        """How many answers a step can write."""
+        """The largest decode batch."""
         return min(self.passes.decode_rows, self.size.states or MAX_SEQUENCES)
 
 
@@ -230,7 +230,7 @@ class Budgeter:
 
     def _host_context(self) -> int:
         """The plan's longest context, as far as the host's memory holds it."""
-        longest = self._plan.longest_context or self._plan.context
+        longest = self._plan.max_context
         pages = _last_true(lambda pages: self._fits_hosts(self._size(pages * PAGE_SIZE, 0)), pages_for(longest))
         return max(min(pages * PAGE_SIZE, longest), self._plan.context)
 

@@ -20,7 +20,7 @@ DRAFT_LENGTHS = (3, 7)  # with the last token, a row of a step has one more
 class Drafter(Protocol):
     is_free: bool  # its drafts cost next to nothing, so they are judged even when they aren't verified
 
-    def outlook(self, sequence: Sequence) -> list[int]:
+    def confidence_groups(self, sequence: Sequence) -> list[int]:
         """Group draft tokens by confidence, so that each group's acceptance rate can be tracked."""
 
     def propose(self, sequences: list[Sequence], length: int) -> list[list[int]]:
@@ -37,7 +37,7 @@ class NgramDrafter:
     def __init__(self) -> None:
         self._indexes: weakref.WeakKeyDictionary[Sequence, _Index] = weakref.WeakKeyDictionary()
 
-    def outlook(self, sequence: Sequence) -> list[int]:
+    def confidence_groups(self, sequence: Sequence) -> list[int]:
         """A draft token's group is the length of the match that it continues."""
         matched, _ = self._match(sequence)
         return [min(matched + ahead, _LONGEST) for ahead in range(max(DRAFT_LENGTHS))] if matched else []
@@ -78,7 +78,7 @@ class _Index:
 
 
 @dataclass
-class _Follower:
+class _DraftState:
     allocation: Allocation
     unconfirmed: list[int] = field(default_factory=list)  # tokens whose keys are in the cache, after the computed ones
 
@@ -90,42 +90,44 @@ class ModelDrafter:
         """`vocabulary` is the size of the target's."""
         self._batching, self._vocabulary, self._limits = batching, vocabulary, batching.budget.limits
         self._cache = BlockManager(batching.budget.size, self._limits.prefill_tokens)
-        self._followers: dict[Sequence, _Follower] = {}
+        self._states: dict[Sequence, _DraftState] = {}
 
-    def outlook(self, sequence: Sequence) -> list[int]:
+    def confidence_groups(self, sequence: Sequence) -> list[int]:
         fits = len(sequence.tokens) + max(DRAFT_LENGTHS) < self._batching.context
         return [0] * max(DRAFT_LENGTHS) if fits and not sequence.has_media else []
 
     @torch.inference_mode()
     def propose(self, sequences: list[Sequence], length: int) -> list[list[int]]:
-        for ended in [each for each in self._followers if each.is_done or each.allocation is None]:
-            self._cache.release(self._followers.pop(ended).allocation)
+        for ended in [each for each in self._states if each.is_done or each.allocation is None]:
+            self._cache.release(self._states.pop(ended).allocation)
         drafts: dict[Sequence, list[int]] = {}
-        for sequence in filter(self.outlook, sequences[: self._batching.budget.passes.decode_rows]):
+        for sequence in filter(self.confidence_groups, sequences[: self._batching.budget.passes.decode_rows]):
             if self._admit(sequence, [*drafts, sequence], length):
                 self._catch_up(sequence)
                 drafts[sequence] = sequence.tokens[-1:]
         for _ in range(length if drafts else 0):
-            for tokens, guess in zip(drafts.values(), self._step({e: t[-1:] for e, t in drafts.items()}), strict=True):
-                tokens.append(guess)
+            for tokens, drafted in zip(
+                drafts.values(), self._step({e: t[-1:] for e, t in drafts.items()}), strict=True
+            ):
+                tokens.append(drafted)
         for sequence, tokens in drafts.items():
-            self._followers[sequence].unconfirmed = tokens[:-1]
+            self._states[sequence].unconfirmed = tokens[:-1]
         return [drafts.get(sequence, [])[1:] for sequence in sequences]
 
     def _admit(self, sequence: Sequence, together: list[Sequence], length: int) -> bool:
         hashes = sequence.hashes()
-        if sequence not in self._followers:
-            self._followers[sequence] = _Follower(self._cache.share_prefix(hashes, self._cache.longest_prefix(hashes)))
-        growth = [(self._followers[each].allocation, len(each.tokens) + length) for each in together]
+        if sequence not in self._states:
+            self._states[sequence] = _DraftState(self._cache.share_prefix(hashes, self._cache.longest_prefix(hashes)))
+        growth = [(self._states[each].allocation, len(each.tokens) + length) for each in together]
         if not (has_room := self._cache.has_room(growth)):
-            self._cache.release(self._followers.pop(sequence).allocation)
+            self._cache.release(self._states.pop(sequence).allocation)
         return has_room
 
     def _catch_up(self, sequence: Sequence) -> None:
-        """Keep the keys of the drafts that came true, and read the other tokens, but for the last."""
-        follower, tokens = self._followers[sequence], sequence.tokens[:-1]
-        allocation = follower.allocation
-        came_true = takewhile(bool, map(operator.eq, follower.unconfirmed, tokens[allocation.computed :]))
+        """Keep the keys of the accepted drafts, and prefill the other tokens, but for the last."""
+        state, tokens = self._states[sequence], sequence.tokens[:-1]
+        allocation = state.allocation
+        came_true = takewhile(bool, map(operator.eq, state.unconfirmed, tokens[allocation.computed :]))
         self._cache.commit(allocation, sum(came_true))
         allocation.scheduled = allocation.computed
         while chunk := tokens[allocation.computed : allocation.computed + self._limits.prefill_tokens]:
@@ -133,10 +135,10 @@ class ModelDrafter:
             self._cache.commit(allocation, len(chunk))
 
     def _step(self, tokens: dict[Sequence, list[int]]) -> list[int]:
-        """Either model's table may have further rows, which are padding."""
+        """The draft model's likeliest next tokens. Ids are clamped, since the vocabularies' padding may differ."""
         runner, count = self._batching.runner, len(next(iter(tokens.values())))
         rows = tuple(
-            filter(None, (self._cache.extend(self._followers[sequence].allocation, count) for sequence in tokens))
+            filter(None, (self._cache.extend(self._states[sequence].allocation, count) for sequence in tokens))
         )
         self._cache.end_step()
         assert len(rows) == len(tokens), "the draft model's KV cache had no room"

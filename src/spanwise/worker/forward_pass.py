@@ -9,8 +9,9 @@ from torch import Tensor
 
 from spanwise.config import SamplingParams
 from spanwise.engine.batch import Row, Sample
-from spanwise.engine.failures import failure_of, is_fatal
+from spanwise.frontend.failures import failure_of
 from spanwise.runtime.nan_tracker import NanReport
+from spanwise.verify import is_fatal
 from spanwise.worker import sampler
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.cache.kv_cache import Unbatchable
@@ -22,7 +23,7 @@ _GREEDY = sampler.SamplingState(SamplingParams(), None, ())  # for a row whose l
 
 
 class ForwardPass:
-    """What goes wrong in it is left in its requests' states, and touches no other pass."""
+    """A forward pass and its sampling. An error in it fails or retries only its own requests."""
 
     def __init__(
         self, rectangles: Sequence[Rectangle], requests: Mapping[int, RequestState], draw: Draw, debug: bool
@@ -53,7 +54,7 @@ class ForwardPass:
                 self._start_sampling()
 
     def finish(self) -> None:
-        """Give a token to each sequence that has been read to its end, and one more for each accepted draft token."""
+        """Give a token to each sequence whose prefill is complete, and one more for each accepted draft token."""
         self.start_sampling()
         if self._samples:
             with self._guarded():
@@ -96,7 +97,7 @@ class ForwardPass:
                 self._take(row, state, chosen)
 
     def _score(self, row: Row, state: RequestState) -> None:
-        """Each token that the row has read predicts the prompt's next."""
+        """Take the prompt logprobs: each of the row's tokens predicts the prompt's next."""
         first = state.next_to_score
         assert first
         if tokens := state.tokens[first : min(row.stop + 1, state.prompt.length)]:
@@ -114,7 +115,7 @@ class ForwardPass:
             if not state.needs(row):
                 return
             if chosen is None and (row.drafts or self.is_replay):
-                state.is_doubted |= not row.drafts
+                state.graph_gave_nan |= not row.drafts
                 state.retry(row)
             elif chosen is None:
                 raise self.nans.explain()
@@ -131,7 +132,7 @@ class ForwardPass:
             if len(self.rows) > 1 or row.drafts:
                 state.retry(row)
             elif isinstance(error, Unbatchable | torch.cuda.OutOfMemoryError):
-                state.retry(row, alone=True)
+                state.retry(row, with_generate=True)
             else:
                 self._fail(state, error)
 

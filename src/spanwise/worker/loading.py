@@ -12,13 +12,13 @@ from spanwise.compat.failures import own_code_failure
 from spanwise.compat.own_code import is_own_code
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Progress
-from spanwise.engine.failures import is_fatal
 from spanwise.findings import SpanwiseError, refusal, summary
 from spanwise.patches import loading_progress
 from spanwise.planning.plan import Plan
 from spanwise.runtime.cache_check import STEPS, cache_agrees, generation_error, is_causal
 from spanwise.runtime.loader import Loader
 from spanwise.runtime.recording import language_model_of, record, trial_tokens
+from spanwise.verify import is_fatal
 
 
 def placement_of(plan: Plan, config: EngineConfig) -> str:

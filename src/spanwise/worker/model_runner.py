@@ -19,7 +19,7 @@ from spanwise.utils.memo import Memo
 from spanwise.utils.scoped import scoped_value
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE, CausalMask, RaggedView, hook_recurrent_layers
-from spanwise.worker.cache.access import AttentionMetadata, CacheAccess, places_of
+from spanwise.worker.cache.access import AttentionMetadata, CacheAccess, pack_locations
 from spanwise.worker.cache.kv_cache import DynamicCacheSpec, KVCache, Unbatchable
 from spanwise.worker.cache.views import CacheView, DynamicCacheView, StepView, current_view, hook_blocks, view_of
 from spanwise.worker.cpu_linear import CpuProducts
@@ -72,7 +72,7 @@ class CallConvention:
         """For all these rows' tokens in one row."""
         shifts = np.broadcast_arrays(*(row.position_shift or self.text_shift for row in rows))
         positions = [
-            shift[:, None] + np.arange(row.slots.start, row.stop) for row, shift in zip(rows, shifts, strict=True)
+            shift[:, None] + np.arange(row.location.start, row.stop) for row, shift in zip(rows, shifts, strict=True)
         ]
         lines = np.vstack([np.concatenate([row.tokens for row in rows]), np.hstack(positions)]).astype(np.int64)
         inputs = torch.from_numpy(lines).to(device, non_blocking=True)
@@ -125,7 +125,7 @@ class ModelRunner:
     def shape_for(
         self, metadata: AttentionMetadata, shifts: Iterable[Shift] = (), further: Iterable[Shape] = ()
     ) -> Shape | None:
-        """The smallest graph that can take this step, or of `further` shapes."""
+        """The smallest shape that can take this step, of those that are captured and the `further` ones."""
         if not metadata.past or metadata.verifies != (metadata.count > 1) or any(row.copies for row in metadata.rows):
             return None
         if any(len(shift) > len(self.convention.text_shift) for shift in shifts):
@@ -146,7 +146,7 @@ class ModelRunner:
             if shape is None:
                 return self._run(view_of(self.kv_cache, metadata), inputs)
             padded, rows = shape.padded(metadata)
-            return self.graphs[shape][next(self._lanes)](inputs[rows], places_of(padded))[: len(tokens)]
+            return self.graphs[shape][next(self._lanes)](inputs[rows], pack_locations(padded))[: len(tokens)]
 
     def forward_ragged(self, rectangles: Sequence[Rectangle], nans: NanReport | None = None) -> list[Tensor]:
         """Those of several rectangles, from one pass."""
@@ -167,10 +167,10 @@ class ModelRunner:
         """Add a graph, or raise `Uncapturable`. The given step is run several times."""
         assert self.kv_cache.graphs
         (padded, rows), programs = shape.padded(metadata), []
-        example = self.convention.inputs(tokens, [()] * len(tokens), metadata)[rows], places_of(padded)
+        example = self.convention.inputs(tokens, [()] * len(tokens), metadata)[rows], pack_locations(padded)
 
-        def prepare(inputs: Tensor, places: Tensor) -> tuple[CacheView, Callable[[], Tensor]]:
-            return (view := view_of(self.kv_cache, padded, places)), lambda: self._run(view, inputs)
+        def prepare(inputs: Tensor, locations: Tensor) -> tuple[CacheView, Callable[[], Tensor]]:
+            return (view := view_of(self.kv_cache, padded, locations)), lambda: self._run(view, inputs)
 
         for lane in range(self.ranks.depth):
             with NanReport().in_place_of_errors():

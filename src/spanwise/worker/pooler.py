@@ -14,14 +14,14 @@ from spanwise.checkpoint.pooling.config import PoolingConfig
 from spanwise.checkpoint.pooling.head import Normalize, activation_named
 from spanwise.engine.batch import Batch, CacheSize, Output, StepLimits
 from spanwise.engine.events import Failed
-from spanwise.engine.failures import failure_of, is_fatal
 from spanwise.engine.scheduler import Scheduler
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, summary
+from spanwise.frontend.failures import failure_of
 from spanwise.frontend.pooling import Input, PoolingInputs
 from spanwise.planning.plan import Plan
 from spanwise.runtime.nan_tracker import NanReport
-from spanwise.verify import relative_error, tolerance_for
+from spanwise.verify import is_fatal, relative_error, tolerance_for
 
 MAX_ROWS = 256
 _SMALLEST_BUCKET = 32
@@ -94,8 +94,8 @@ class Pooler:
     @torch.inference_mode()
     def _run(self, batch: Batch) -> list[Output]:
         ids = {self._inputs[row.id]: row.id for row in batch.rows}
-        suspects = [[self._inputs[row.id]] for row in batch.rows if row.is_suspect]
-        others = self.passes(self._inputs[row.id] for row in batch.rows if not row.is_suspect)
+        suspects = [[self._inputs[row.id]] for row in batch.rows if row.is_isolated]
+        others = self.passes(self._inputs[row.id] for row in batch.rows if not row.is_isolated)
         return [output for inputs in (*suspects, *others) for output in self._outputs(inputs, ids)]
 
     def _outputs(self, inputs: list[Input], ids: dict[Input, int]) -> list[Output]:
@@ -106,7 +106,7 @@ class Pooler:
             if is_fatal(error):
                 raise
             if inputs[1:]:
-                return [Output(ids[each], retry="suspect") for each in inputs]
+                return [Output(ids[each], retry="isolated") for each in inputs]
             return [Output(ids[inputs[0]], ending=failure_of(error, self._debug))]
         return [self._output(ids[each], each, result) for each, result in zip(inputs, results, strict=True)]
 

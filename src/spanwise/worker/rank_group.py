@@ -37,8 +37,9 @@ class RankGroup:
         return cls(plan, memo_of(loader.checkpoint).under(choices, kernels))
 
     def start(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        """Returns the function that finishes `work` and gives its result."""
-        return work
+        """Run `work`, and return the function that gives its result. A pipeline returns while it is under way."""
+        result = work()
+        return lambda: result
 
     def collective_rpc(self, function: Callable[..., Result], *args: Any) -> list[Result]:
         """Call `function(plan, *args)` on each rank, with that rank's plan and KV cache, and return the results."""

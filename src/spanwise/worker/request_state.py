@@ -1,4 +1,4 @@
-"""The worker's record of one answer: its inputs, its sampling, and when its tokens end it."""
+"""The worker's record of one request: its inputs, its sampling, and when its tokens end it."""
 
 import time
 from typing import Any
@@ -19,7 +19,7 @@ class RequestState:
         self.config = config
         self.next_to_score = 1 if generation.scores_prompt else None
         self.is_done = False
-        self.is_doubted = False  # a graph has given it NaN
+        self.graph_gave_nan = False
         self.output = Output(id)  # since the last that was taken
         self._void_attempt: int | None = None
         self._deadline: float | None = None  # from the generation config's `max_time`
@@ -75,8 +75,8 @@ class RequestState:
     def end(self, ending: FinishReason | Failed) -> None:
         self.output.ending, self.is_done = ending, True
 
-    def retry(self, row: Row, alone: bool = False) -> None:
-        self.output.retry, self._void_attempt = "alone" if alone else "suspect", row.attempt
+    def retry(self, row: Row, with_generate: bool = False) -> None:
+        self.output.retry, self._void_attempt = "generate" if with_generate else "isolated", row.attempt
 
     def take_output(self) -> Output:
         output, self.output = self.output, Output(self.output.id)

@@ -46,7 +46,7 @@ def draw(scores: Tensor, settings: Tensor, noise: Tensor, filters: Filters) -> T
 
 
 def probabilities(scores: Tensor, settings: Tensor, filters: Filters) -> Tensor:
-    """A row's needn't add up to 1."""
+    """Unnormalized probabilities, after the temperature, top-k, top-p and min-p."""
     temperature, top_k, top_p, min_p = settings.split(1, dim=1)
     scores, order = scores / temperature.clamp(min=GREEDY_BELOW), None
     if filters.top_p:
@@ -205,7 +205,7 @@ def sample(logits: Tensor, states: Sequence[SamplingState]) -> list[Sample | Non
 def start_sampling(
     logits: Tensor, states: Sequence[SamplingState], draw: Draw = draw
 ) -> Callable[[], list[Sample | None]]:
-    """Launch that, and return the function that waits for the tokens, in one download."""
+    """Launch the sampling, and return the function that waits for the tokens, in one download."""
     wanted = [state.params.logprobs for state in states if state.params.logprobs is not None]
     width = min(max(wanted), logits.shape[1]) if wanted else None
     rows = rows_at_once(logits.shape[1])
@@ -287,7 +287,7 @@ def _sample_slice(logits: Tensor, states: Sequence[SamplingState], width: int | 
 
 
 def _report(logits: Tensor, tokens: Tensor, width: int | None) -> Tensor:
-    """Each row's token, or -1. With `width`, its log probability follows, then the likeliest tokens, then theirs."""
+    """Columns: the token (-1 if the logits aren't finite); with `width`, its logprob, top ids and top logprobs."""
     columns = [tokens.where(logits.amax(1).abs() < math.inf, -1)[:, None]]
     if width is not None:
         logprobs = logits.float().log_softmax(1).clamp(min=_MIN_LOGPROB)

@@ -11,54 +11,56 @@ from statistics import median_low
 from typing import Any
 
 from spanwise.engine.batch import Row
-from spanwise.engine.failures import is_fatal
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, summary
 from spanwise.runtime.loader import Loader
+from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching, start_batching
 from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.drafters import DRAFT_LENGTHS, Drafter, ModelDrafter, NgramDrafter
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.step_graphs import ROWS
 
-_MEMORY = 0.97  # what each further guess leaves of the weight of the earlier ones
-_FIRST_RIGHT, _FIRST_MADE = 1.0, 2.0  # before any has been judged
+_DECAY = 0.97  # of the earlier draft tokens' weight in an acceptance rate, at each further one
+_FIRST_RIGHT, _FIRST_MADE = 1.0, 2.0  # the prior: one of two was accepted
 _TIMINGS, _FEWEST_TIMINGS = 5, 2
 _HOPED_COST = 0.05  # of a drafted token, as a share of a plain step, until that has been timed
 _MARGIN = 1.1
 
 
 class Payoff:
+    """Tracks acceptance rates and step times, and chooses the draft length from them."""
+
     def __init__(self) -> None:
-        self._guesses: defaultdict[int, tuple[float, float]] = defaultdict(lambda: (_FIRST_RIGHT, _FIRST_MADE))
+        self._acceptance: defaultdict[int, tuple[float, float]] = defaultdict(lambda: (_FIRST_RIGHT, _FIRST_MADE))
         self._seconds: defaultdict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TIMINGS))
 
-    def judge(self, classes: list[int], draft: list[int], actual: list[int]) -> None:
-        """A guess after a wrong one says nothing."""
-        for kind, guess, token in zip(classes, draft, actual, strict=False):
-            right, made = self._guesses[kind]
-            self._guesses[kind] = right * _MEMORY + (guess == token), made * _MEMORY + 1
-            if guess != token:
+    def note_draft(self, groups: list[int], draft: list[int], actual: list[int]) -> None:
+        """Count the draft tokens up to the first that was rejected."""
+        for group, drafted, token in zip(groups, draft, actual, strict=False):
+            right, made = self._acceptance[group]
+            self._acceptance[group] = right * _DECAY + (drafted == token), made * _DECAY + 1
+            if drafted != token:
                 break
 
     def note_time(self, rows: int, length: int, seconds: float) -> None:
         """Of a step with drafts of `length`, their making included. 0 is a plain one."""
         self._seconds[rows.bit_length(), length].append(seconds)
 
-    def best_length(self, outlooks: list[list[int]], lengths: list[int]) -> int:
+    def best_length(self, groups_by_row: list[list[int]], lengths: list[int]) -> int:
         """The length of draft that promises the most tokens a second, or 0."""
-        if (plain := self._time(len(outlooks), 0)) is None:
+        if (plain := self._time(len(groups_by_row), 0)) is None:
             return 0
 
         def speed(length: int) -> float:
-            accepted = sum(self._expected(classes[:length]) for classes in outlooks) / len(outlooks)
-            seconds = self._time(len(outlooks), length) or plain * (1 + _HOPED_COST * length)
+            accepted = sum(self._expected(groups[:length]) for groups in groups_by_row) / len(groups_by_row)
+            seconds = self._time(len(groups_by_row), length) or plain * (1 + _HOPED_COST * length)
             return (1 + accepted) / seconds / (_MARGIN if length else 1)
 
         return max([0, *lengths], key=speed)
 
-    def _expected(self, classes: list[int]) -> float:
-        return sum(accumulate((operator.truediv(*self._guesses[kind]) for kind in classes), operator.mul))
+    def _expected(self, groups: list[int]) -> float:
+        return sum(accumulate((operator.truediv(*self._acceptance[group]) for group in groups), operator.mul))
 
     def _time(self, rows: int, length: int) -> float | None:
         timings = self._seconds[rows.bit_length(), length]
@@ -81,7 +83,7 @@ class Speculator:
         self._idle, self._pause = 0, _FIRST_PAUSE
 
     def drafts(self, sequences: list[Sequence]) -> list[list[int]]:
-        """Of one length, which may be 0. A sequence with too few guesses is filled up with its last token."""
+        """Of one length, which may be 0. A sequence with too few draft tokens is filled up with its last token."""
         self._began = time.perf_counter()
         try:
             length, drafts = self._propose(self._drafter, sequences) if self._drafter else (0, [[]] * len(sequences))
@@ -103,18 +105,19 @@ class Speculator:
 
     def _propose(self, drafter: Drafter, sequences: list[Sequence]) -> tuple[int, list[list[int]]]:
         for sequence in filter(self._made.__contains__, sequences):
-            start, classes, draft = self._made.pop(sequence)
-            self.payoff.judge(classes, draft, sequence.tokens[start:])
-        outlooks, lengths = [drafter.outlook(sequence) for sequence in sequences], self._possible_lengths(sequences)
-        if length := self.payoff.best_length(outlooks, lengths):
+            start, groups, draft = self._made.pop(sequence)
+            self.payoff.note_draft(groups, draft, sequence.tokens[start:])
+        groups_by_row = [drafter.confidence_groups(sequence) for sequence in sequences]
+        lengths = self._possible_lengths(sequences)
+        if length := self.payoff.best_length(groups_by_row, lengths):
             self._idle, self._pause = 0, _FIRST_PAUSE
-        elif not drafter.is_free and lengths and any(outlooks):
+        elif not drafter.is_free and lengths and any(groups_by_row):
             self._idle += 1
             if self._idle == self._pause:
                 length, self._idle, self._pause = lengths[0], 0, min(2 * self._pause, _LONGEST_PAUSE)
         drafts = drafter.propose(sequences, length or 1) if length or drafter.is_free else [[]] * len(sequences)
-        for sequence, classes, draft in zip(sequences, outlooks, drafts, strict=True):
-            self._made[sequence] = len(sequence.tokens), classes, draft
+        for sequence, groups, draft in zip(sequences, groups_by_row, drafts, strict=True):
+            self._made[sequence] = len(sequence.tokens), groups, draft
         return length * any(drafts), drafts
 
     def _possible_lengths(self, sequences: list[Sequence]) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from spanwise.engine.batch import MAX_SEQUENCES
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.experts import routed_experts
 from spanwise.quantization.layers.experts import is_experts, is_packed
@@ -19,7 +20,7 @@ from spanwise.worker.cache.views import CacheView, current_view
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.recorder import Program, Uncapturable
 
-ROWS = (1, 4, 16, 32, 64)
+ROWS = (1, 4, 16, 32, MAX_SEQUENCES)
 MASKED_KEYS = 2**20  # in a step that reads pages in place, where padding only lengthens the mask
 _GATHERED_KEYS = 2**15  # in one that gathers them. With more, the GPU is slower than the launching
 _SHORTEST = 512
@@ -46,7 +47,7 @@ class Shape:
         )
 
     def padded(self, metadata: AttentionMetadata) -> tuple[AttentionMetadata, list[int]]:
-        """The step in this shape, and the row that each of its rows is.
+        """The step padded to this shape, and for each of its rows the index of the original one.
 
         The further ones repeat the shortest. They write what it does, to the same places, so they need no pages.
         """

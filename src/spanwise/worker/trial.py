@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.engine.batch import CacheSize, Row, Slots, pages_for
-from spanwise.engine.failures import is_fatal
+from spanwise.engine.batch import CacheLocation, CacheSize, Row, pages_for
 from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
-from spanwise.verify import ATTEMPTS, logits_error, tolerance_for
+from spanwise.verify import ATTEMPTS, is_fatal, logits_error, tolerance_for
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.cache.access import AttentionMetadata
@@ -203,7 +202,7 @@ class Trial:
         for index, start in starts:
             table = list(range(index * _PAGES, (index + 1) * _PAGES))
             tokens.append(reference.sequences[index][start : start + count])
-            rows.append(Slots(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
+            rows.append(CacheLocation(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
         return tokens, AttentionMetadata(tuple(rows), count, padding, verifies)
 
 

@@ -51,7 +51,7 @@ class Worker:
         self._ids = itertools.count()
         self._generate = GenerateBackend(model, debug)
         self._batches_pictures = True
-        self._running: Callable[[], object] | None = None  # waits for the step that the next one has run ahead of
+        self._finish_previous: Callable[[], object] | None = None  # downloads the tokens of the step in flight
         self.batching: Batching | None = None
         try:
             if has_beams(self.generation_config):
@@ -60,7 +60,7 @@ class Worker:
         except Unbatchable as reason:
             self._report("one request at a time", reason)
         self.speculator = speculation and start_speculation(speculation, self.batching, notify)
-        self.served_context, self.limits = ranks.plan.longest_context or ranks.plan.context, StepLimits()
+        self.served_context, self.limits = ranks.plan.max_context, StepLimits()
         if batching := self.batching:
             self._allocate(batching)
             runs_ahead = batching.runner.device.type == "cuda" and ranks.depth == 1 and not self.speculator
@@ -82,30 +82,30 @@ class Worker:
         if self.batching:
             sequence.head = self.batching.head_length(prompt)
             most = 0 if generation.scores_prompt else self.limits.head_tokens  # all its logits wouldn't fit
-            sequence.runs_alone = sequence.head > most or (sequence.has_media and not self._batches_pictures)
+            sequence.uses_generate = sequence.head > most or (sequence.has_media and not self._batches_pictures)
         self.requests[number] = state
         return sequence
 
     @torch.inference_mode()
     def execute(self, batch: Batch) -> Callable[[], list[Output]]:
-        if self._running:
-            self._running()
-            self._running = None
+        if self._finish_previous:
+            self._finish_previous()
+            self._finish_previous = None
         for number in batch.ended:
             self._forget(number)
-        if batch.is_alone:
-            return partial(self._step_alone, self.requests[batch.rows[0].id])
+        if batch.uses_generate:
+            return partial(self._step_generate, self.requests[batch.rows[0].id])
         rows = [self._with_tokens(row) for row in batch.rows if self.requests[row.id].needs(row)]
         if not (rows and self.batching):
             return list
         stop_timing = self.speculator.start_timing(rows) if self.speculator else None
         outputs = cache(partial(self._finish, self.batching, self._launch(self.batching, rows), stop_timing))
-        self._running = outputs if self.limits.runs_ahead else None
+        self._finish_previous = outputs if self.limits.runs_ahead else None
         return outputs
 
     def forget_all(self) -> None:
         """Drop every request, whatever state an interrupted step has left it in."""
-        self._running = None
+        self._finish_previous = None
         for number in list(self.requests):
             self._forget(number)
 
@@ -119,12 +119,12 @@ class Worker:
             del self.requests[number]
 
     def _with_tokens(self, row: Row) -> Row:
-        return row if row.tokens else replace(row, tokens=self.requests[row.id].tokens[row.slots.start : row.stop])
+        return row if row.tokens else replace(row, tokens=self.requests[row.id].tokens[row.location.start : row.stop])
 
     def _launch(self, batching: Batching, rows: list[Row]) -> list[ForwardPass]:
         """In a pipeline, the steps in flight keep their order because only the last pass of each is left under way."""
         passes: list[ForwardPass] = []
-        cuts = self._cut(batching, rows)
+        cuts = self._split_into_passes(batching, rows)
         self.forward_passes += len(cuts)
         for cut in cuts:
             passes.append(forward := ForwardPass(cut, self.requests, batching.fast.sampling or draw, self._debug))
@@ -137,11 +137,11 @@ class Worker:
                 forward.wait()
         return passes
 
-    def _cut(self, batching: Batching, rows: list[Row]) -> list[list[Rectangle]]:
+    def _split_into_passes(self, batching: Batching, rows: list[Row]) -> list[list[Rectangle]]:
         """The rectangles of each forward pass. Graphs are preferred to a ragged pass only if they take every row."""
         singles, together, limits, fast = [], [], batching.budget.passes, batching.fast
         for row in rows:
-            if (scores := bool(self.requests[row.id].next_to_score)) or row.is_head or row.is_suspect:
+            if (scores := bool(self.requests[row.id].next_to_score)) or row.is_head or row.is_isolated:
                 singles.append([Rectangle((row,), scores)])
             else:
                 together.append(row)
@@ -159,7 +159,7 @@ class Worker:
                 raise Unbatchable("it has pictures")
             logits = batching.encoder.read_head(rectangle.metadata, state, forward.nans)
             return lambda: [logits]
-        is_plain = others or first.is_suspect or not may_replay
+        is_plain = others or first.is_isolated or not may_replay
         shape = None if is_plain else batching.fast.shape_for_rows(rectangle)
         forward.is_replay = shape is not None
         return batching.runner.start(forward.rectangles, forward.nans, shape)
@@ -172,7 +172,7 @@ class Worker:
         for forward in passes:
             rows = [state for row, state in forward.rows if state.needs(row)]
             forward.finish()
-            if any(state.is_doubted and state.output.samples for state in rows):
+            if any(state.graph_gave_nan and state.output.samples for state in rows):
                 self._stop_replaying(batching)
             if isinstance(forward.error, Unbatchable) and len(rows) == 1 and rows[0].prompt.image_digest:
                 self._stop_batching_pictures(forward.error)
@@ -184,7 +184,7 @@ class Worker:
             self._notify(note)
         return outputs
 
-    def _step_alone(self, state: RequestState) -> list[Output]:
+    def _step_generate(self, state: RequestState) -> list[Output]:
         """`generate()` makes a cache of its own, for which the KV cache gives up its memory."""
         if state.is_done:  # the step was scheduled ahead, and the cache may be in use again
             return []
@@ -199,7 +199,7 @@ class Worker:
 
     def _stop_replaying(self, batching: Batching) -> None:
         for state in list(self.requests.values()):
-            state.is_doubted = False
+            state.graph_gave_nan = False
         batching.fast.stop_replaying("gave NaN where the plain path doesn't")
 
     def _stop_batching_pictures(self, reason: Unbatchable) -> None:

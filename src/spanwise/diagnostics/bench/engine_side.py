@@ -23,10 +23,10 @@ from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Event, Failed, ModelInfo, TokenDelta
-from spanwise.engine.failures import failure_of
 from spanwise.engine.request import Request
 from spanwise.findings import SpanwiseError
 from spanwise.frontend.detokenizer import spelling_of
+from spanwise.frontend.failures import failure_of
 from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
 from spanwise.quantization.selection import quantization_of

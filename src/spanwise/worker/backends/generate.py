@@ -11,13 +11,14 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from spanwise.engine.batch import Output, Sample
-from spanwise.engine.failures import failure_of, is_fatal
+from spanwise.frontend.failures import failure_of
 from spanwise.frontend.prompt import Prompt
 from spanwise.runtime.generation_config import BEAM_SEARCH, has_beams, in_force, plain_decoding
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import forcing, language_model_of
 from spanwise.utils.nested import map_leaves
 from spanwise.utils.resumable import Resumable
+from spanwise.verify import is_fatal
 from spanwise.worker.long_context import length_limit, prompt_logits, restoring_rope
 from spanwise.worker.request_state import RequestState
 from spanwise.worker.sampler import SamplingState, penalize_repeats, sample, score, shift_and_mask

@@ -23,14 +23,14 @@ class PassLimits:
 
 @dataclass(frozen=True)
 class Rectangle:
-    """Rows that read equally many tokens. Their earlier tokens are padded to the longest's."""
+    """Rows with the same query length: a uniform batch. Their cached tokens are padded on the left."""
 
     rows: tuple[Row, ...]
-    scores: bool = False  # the log probabilities of the tokens that it reads are wanted
+    scores: bool = False  # prompt logprobs are wanted
 
     @property
     def metadata(self) -> AttentionMetadata:
-        first, slots = self.rows[0], tuple(row.slots for row in self.rows)
+        first, slots = self.rows[0], tuple(row.location for row in self.rows)
         return AttentionMetadata(slots, first.count, verifies=bool(first.drafts), scores=self.scores)
 
     @property
@@ -42,13 +42,13 @@ def rectangles(rows: Sequence[Row], limits: PassLimits, gathers: bool) -> list[R
     """Those that decode come last. If attention `gathers` its keys, rows of very different lengths are kept apart."""
 
     def kind(row: Row) -> tuple[bool, int, int, bool]:
-        return _decodes(row), row.count, row.drafts, bool(row.slots.start)
+        return _decodes(row), row.count, row.drafts, bool(row.location.start)
 
     alike = itertools.groupby(sorted(rows, key=lambda row: (kind(row), -row.stop)), kind)
-    return [Rectangle(part) for _, group in alike for part in _cut(list(group), limits, gathers)]
+    return [Rectangle(part) for _, group in alike for part in _split_by_memory(list(group), limits, gathers)]
 
 
-def _cut(longest_first: list[Row], limits: PassLimits, gathers: bool) -> Iterator[tuple[Row, ...]]:
+def _split_by_memory(longest_first: list[Row], limits: PassLimits, gathers: bool) -> Iterator[tuple[Row, ...]]:
     decodes = _decodes(longest_first[0])
     most_rows = limits.decode_rows if decodes else limits.prefill_rows
     most_keys = limits.decode_keys if decodes else limits.prefill_keys
@@ -66,4 +66,4 @@ def _cut(longest_first: list[Row], limits: PassLimits, gathers: bool) -> Iterato
 
 
 def _decodes(row: Row) -> bool:
-    return bool(row.slots.start) and row.count == 1 + row.drafts
+    return bool(row.location.start) and row.count == 1 + row.drafts

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, Slots, Window, pages_for
+from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheLocation, Window, pages_for
 from spanwise.kernels.paged.entries import PagedEntries
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
 
-_START, _STATE_FROM, _STATE_TO, _TABLES = range(4)  # the columns of `places_of`
+_START, _STATE_FROM, _STATE_TO, _TABLES = range(4)  # the columns of `pack_locations`
 
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """A rectangle's rows in the KV cache. Each reads `count` new tokens. Either all rows start at 0, or none does."""
+    """A rectangle's rows in the KV cache. Each has `count` new tokens. Either all rows start at 0, or none does."""
 
-    rows: tuple[Slots, ...]
+    rows: tuple[CacheLocation, ...]
     count: int
     extra_padding: int = 0
     verifies: bool = False  # the tokens after each row's first are drafts
     is_captured: bool = False  # its shape is that of a graph, which each stage of a pipeline may replay
-    scores: bool = False  # the log probabilities of the tokens that it reads are wanted
+    scores: bool = False  # prompt logprobs are wanted
 
     @property
     def keeps_all_logits(self) -> bool:
@@ -43,15 +43,15 @@ class AttentionMetadata:
         return min(row.start for row in self.rows) < self.past
 
 
-def places_of(metadata: AttentionMetadata) -> Tensor:
-    """All that a GPU must know of where a step's rows are. Its shape follows from the step's, as a graph needs."""
+def pack_locations(metadata: AttentionMetadata) -> Tensor:
+    """One tensor with each row's cached length, state slots and block tables. A graph's steps give one shape."""
     windows, width = _windows(metadata), pages_for(metadata.past + metadata.count)
-    places = np.zeros((len(metadata.rows), _TABLES + len(windows) * width), np.int32)
-    for line, row in zip(places, metadata.rows, strict=True):
+    locations = np.zeros((len(metadata.rows), _TABLES + len(windows) * width), np.int32)
+    for line, row in zip(locations, metadata.rows, strict=True):
         line[:_TABLES] = row.start, row.state_from, row.state_to or 0
         for table, window in zip(line[_TABLES:].reshape(-1, width), windows, strict=True):
             table[: len(row.tables[window])] = row.tables[window][:width]
-    return torch.from_numpy(places)
+    return torch.from_numpy(locations)
 
 
 def _windows(metadata: AttentionMetadata) -> list[Window]:
@@ -59,19 +59,19 @@ def _windows(metadata: AttentionMetadata) -> list[Window]:
 
 
 class CacheAccess:
-    """A row is padded with its own entries. A mask would hide a neighbour's as well, unless one of them were NaN.
+    """Writes and gathers a rectangle's entries. Padding repeats a row's own, so that another's NaN can't reach it.
 
-    Every index is computed from `places` on the device that uses it, so a graph can be replayed for other rows.
+    Every index is computed from `locations` on the device that uses it, so a graph can be replayed for other rows.
     """
 
-    def __init__(self, kv_cache: KVCache, metadata: AttentionMetadata, places: Tensor | None = None) -> None:
+    def __init__(self, kv_cache: KVCache, metadata: AttentionMetadata, locations: Tensor | None = None) -> None:
         self.kv_cache, self.metadata, self.past, self.count = kv_cache, metadata, metadata.past, metadata.count
-        self.places, self._rows = places_of(metadata) if places is None else places, len(metadata.rows)
+        self.locations, self._rows = pack_locations(metadata) if locations is None else locations, len(metadata.rows)
         self._indices: dict[tuple[Any, ...], Tensor] = {}  # each is made once on a device, for all its layers
         self._touched: set[Name] = set()  # pages that have been copied, and states that have been written
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CacheAccess, (self.kv_cache, self.metadata, self.places if self.metadata.is_captured else None)
+        return CacheAccess, (self.kv_cache, self.metadata, self.locations if self.metadata.is_captured else None)
 
     @contextmanager
     def afresh(self) -> Iterator[None]:
@@ -103,8 +103,8 @@ class CacheAccess:
         slots = self._slots(columns, name, columns, lambda starts, offsets: (starts + offsets).clamp(min=0))
         return self._gather(name, slots)
 
-    def read_heads(self, name: Name) -> Tensor:
-        """What `read` gives, with the heads before the tokens. For paged attention, it stays in its pages."""
+    def read_for_attention(self, name: Name) -> Tensor:
+        """Keys or values as (rows, heads, tokens, size). For paged attention, they stay in their pages."""
         pages, window, attention = self.kv_cache.pages[name], self.kv_cache.windows[name], self.kv_cache.paged_attention
         if attention is None or pages.device not in attention.devices or pages.dim() != 4:
             return self.read(name).transpose(1, 2)
@@ -193,15 +193,17 @@ class CacheAccess:
     def _tables(self, window: Window, beside: Tensor) -> Tensor:
         def select() -> Tensor:
             windows = _windows(self.metadata)
-            return self._places(beside)[:, _TABLES:].unflatten(1, (len(windows), -1))[:, windows.index(window)].long()
+            return (
+                self._locations(beside)[:, _TABLES:].unflatten(1, (len(windows), -1))[:, windows.index(window)].long()
+            )
 
         return self._index(("tables", window), beside, select)
 
     def _column(self, column: int, beside: Tensor) -> Tensor:
-        return self._index((column,), beside, lambda: self._places(beside)[:, column].long())
+        return self._index((column,), beside, lambda: self._locations(beside)[:, column].long())
 
-    def _places(self, beside: Tensor) -> Tensor:
-        return self._index((), beside, lambda: _upload(self.places, beside))
+    def _locations(self, beside: Tensor) -> Tensor:
+        return self._index((), beside, lambda: _upload(self.locations, beside))
 
     def _index(self, key: tuple[Any, ...], beside: Tensor, make: Callable[[], Tensor]) -> Tensor:
         key = *key, beside.device

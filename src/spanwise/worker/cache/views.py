@@ -90,7 +90,7 @@ class DynamicCacheView(DynamicCache, Reversible):
             access.write(name, self._window(layer), new.transpose(1, 2))
         if not access.past:
             return lambda: keys, lambda: values
-        return tuple(partial(access.read_heads, name) for name in names)
+        return tuple(partial(access.read_for_attention, name) for name in names)
 
     def update_compressed_states(
         self,
@@ -235,8 +235,8 @@ CacheView = DynamicCacheView | TupleCacheView  # of one rectangle
 current_view: ContextVar[StepView | None] = ContextVar("current_view", default=None)
 
 
-def view_of(kv_cache: KVCache, metadata: AttentionMetadata, places: torch.Tensor | None = None) -> CacheView:
-    access, spec = CacheAccess(kv_cache, metadata, places), kv_cache.spec
+def view_of(kv_cache: KVCache, metadata: AttentionMetadata, locations: torch.Tensor | None = None) -> CacheView:
+    access, spec = CacheAccess(kv_cache, metadata, locations), kv_cache.spec
     return TupleCacheView(access, spec) if isinstance(spec, TupleCacheSpec) else DynamicCacheView(access, spec)
 
 

@@ -15,7 +15,7 @@ from spanwise import verify
 from spanwise.findings import Finding, listing
 from spanwise.utils.scoped import scoped_value
 from spanwise.worker.graphs.recorder import Program, Recorder, Uncapturable, current_recorder
-from spanwise.worker.graphs.tracing import Tracer
+from spanwise.worker.graphs.tracing import CaptureMode
 
 NAME = "graph replay"
 _NO_ROOM = "there is no room beside the KV cache"
@@ -108,7 +108,7 @@ class GraphPool:
 
         def run(pool: Any) -> Program:
             fixed = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in inputs)
-            tracer = Tracer(recorder := Recorder(fixed, pool), eager)
+            tracer = CaptureMode(recorder := Recorder(fixed, pool), eager)
             try:
                 with scoped_value(current_recorder, recorder), tracer.watching(modules, afresh):
                     result = tracer.checked(function(*fixed))

@@ -41,7 +41,7 @@ class Program:
 
 
 @dataclass
-class Exchange:
+class HostCopies:
     """Copies between two graphs, as (target, source). The host waits once for each GPU that it downloads from."""
 
     downloads: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # into pinned memory
@@ -108,8 +108,8 @@ class Recorder:
         self.is_warmup, self._pool = pool is None, pool
         self._device: torch.device | None = None  # of the open graph
         self._graph: torch.cuda.CUDAGraph | None = None
-        self._exchange: Exchange | None = None
-        self._idle_since: dict[torch.device, Exchange] = {}  # the last wait for each GPU that has done nothing since
+        self._exchange: HostCopies | None = None
+        self._idle_since: dict[torch.device, HostCopies] = {}  # the last wait for each GPU that has done nothing since
         self._varying: dict[int, Tensor] = {}
         self.note_varying(inputs)
 
@@ -164,7 +164,7 @@ class Recorder:
         if target.is_cpu and source.device in self._idle_since:
             self._idle_since[source.device].downloads.append((target, source))
             return target.copy_(source)
-        self._exchange = self._exchange or Exchange()
+        self._exchange = self._exchange or HostCopies()
         (self._exchange.downloads if target.is_cpu else self._exchange.uploads).append((target, source))
         return target
 

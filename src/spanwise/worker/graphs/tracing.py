@@ -25,7 +25,7 @@ _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _READS = frozenset({"__bool__", "__int__", "__index__", "__float__", "item"})
 
 
-class Tracer(TorchFunctionMode):
+class CaptureMode(TorchFunctionMode):
     """A warm-up adds to `eager` each module that waits for a GPU. A capture then leaves those out of its graphs.
 
     Outside those modules, a number that the code reads from a GPU is assumed to be the same at each replay. The graph

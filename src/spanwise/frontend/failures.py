@@ -8,7 +8,7 @@ import torch
 from spanwise.compat.failures import own_code_failure
 from spanwise.engine.events import Failed
 from spanwise.findings import Finding, SpanwiseError, findings_of, summary
-from spanwise.verify import is_fatal as is_fatal
+from spanwise.verify import is_fatal
 
 # CUDA's words for a kernel that went astray. PyTorch's own kernels check their indices, and trip an assert instead.
 _GPU_FAULT = re.compile(
