@@ -4,7 +4,6 @@ import hashlib
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 
 import torch
 import transformers
@@ -20,7 +19,7 @@ from spanwise.frontend.generation import Generation, Stops
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.output_processor import OutputProcessor
 from spanwise.frontend.prompt import Prompt
-from spanwise.planning.plan import GpuAllocation
+from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
 from spanwise.runtime.recording import is_per_token
@@ -65,7 +64,7 @@ class TinyEngine:
         model.generation_config.eos_token_id = None
         indices = range(torch.cuda.device_count())
         gpus = [GpuAllocation(index, "", 0, 0, 1, 2**34, 0, (), graphs=1) for index in indices]
-        plan = SimpleNamespace(gpus=gpus, cpu_weights=0, context=context, longest_context=None, batch=1, images=1)
+        plan = Plan("", True, "float32", "auto", None, context, batch=1, images=1, device_map={}, gpus=tuple(gpus))
         placed = spanwise.place(model, "all" if gpus else None)
         return cls(placed, RankGroup(plan), contexts=contexts, speculation=speculation)
 
