@@ -14,6 +14,7 @@ from spanwise.engine.config import Rank
 from spanwise.findings import Cause, Finding, SpanwiseError, raise_errors, refusal
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu, describe_gpus
+from spanwise.hardware.roofline import Peaks
 from spanwise.planning.pipeline import CPU, divide_gpus, limited
 from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.selection import quantization_of
@@ -55,7 +56,10 @@ class RankInfo:
     def from_json(cls, text: bytes) -> "RankInfo":
         fields = json.loads(text)
         try:
-            gpus = [Gpu(**gpu | {"capability": tuple(gpu["capability"])}) for gpu in fields["gpus"]]
+            gpus = [
+                Gpu(**gpu | {"capability": tuple(gpu["capability"]), "peaks": Peaks(*gpu["peaks"])})
+                for gpu in fields["gpus"]
+            ]
             return cls(
                 **fields | {"gpus": gpus, "errors": [Finding(**each | {"evidence": ()}) for each in fields["errors"]]}
             )

@@ -26,7 +26,8 @@ def parse_cards(notation: str) -> tuple[Card, ...]:
     for group in notation.split(","):
         match = _GROUP.fullmatch(group.strip())
         assert match, "the pattern matches any text"
-        card = _named(match["card"].strip())
+        if (card := known_card(name := match["card"].strip())) is None:
+            raise _unknown_card(name)
         if match["memory"] is not None:
             card = replace(card, memory=parse_size(match["memory"]))
         count = int(match["count"] or 1)
@@ -36,7 +37,7 @@ def parse_cards(notation: str) -> tuple[Card, ...]:
     return tuple(cards)
 
 
-def _named(name: str) -> Card:
+def known_card(name: str) -> Card | None:
     """The card for a name such as "A100-40GB", "4070 Ti Super" or "NVIDIA A100-SXM4-80GB"."""
     model, size = _model(name).lower(), _SIZE.search(name)
     known = [
@@ -45,7 +46,9 @@ def _named(name: str) -> Card:
         if _model(card.name).lower() in (f"{kind}{model}" for kind in ("", "rtx", "gtx", "quadro"))
     ]
     if not known:
-        raise _unknown_card(name)
+        return None
+    if "pcie" in name.lower():  # such a model may be much slower
+        known.sort(key=lambda card: "pcie" not in card.name.lower())
     memory = int(size[1]) * GiB if size else known[0].memory
     advertised = (card for card in known if abs(card.memory - memory) < memory / 12)  # a little of it is set aside
     return next(advertised, replace(known[0], name=name, memory=memory))

@@ -1,6 +1,7 @@
 """The GPUs of this machine, described without creating a CUDA context on any of them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import pynvml
@@ -8,6 +9,16 @@ import torch
 
 from spanwise.hardware.attention import Capability
 from spanwise.hardware.builds import has_kernels
+from spanwise.hardware.cards import known_card
+from spanwise.hardware.roofline import CPU_PEAKS, Peaks
+
+_TYPICAL_CLOCK = 1_500_000  # kHz
+_TYPICAL_BANDWIDTH = 9  # GB/s for each multiprocessor
+# By capability, or else by its major number: a multiprocessor's float32 and float16 FLOPs in a cycle. Where GeForce
+# cards have less than the others, these are theirs.
+_FLOPS_A_CYCLE: dict[Any, tuple[int, int]] = {5: (256, 256), (6, 0): (128, 128), 6: (256, 256), (7, 0): (128, 1024)}
+_FLOPS_A_CYCLE |= {7: (128, 512), (8, 0): (128, 2048), 9: (256, 4096), 10: (256, 8192)}
+_CONSUMER_FLOPS_A_CYCLE = 256, 512
 
 
 @dataclass(frozen=True)
@@ -20,6 +31,7 @@ class Gpu:
     has_kernels: bool = True  # in the installed PyTorch
     unified: bool = False  # its memory is the host's, as on GB10 and Jetson
     stage: int = 0  # in a pipeline's plan, the rank that owns it
+    peaks: Peaks = CPU_PEAKS
 
 
 def describe_gpus() -> tuple[Gpu, ...]:
@@ -41,7 +53,18 @@ def _describe(index: int) -> Gpu:
         free += torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
     capability = card.major, card.minor
     usable = has_kernels(capability, torch.cuda.get_arch_list())
-    return Gpu(index, card.name, capability, card.total_memory, min(free, card.total_memory), usable, unified)
+    peaks = known.peaks if (known := known_card(card.name)) else reported_peaks(card)
+    free = min(free, card.total_memory)
+    return Gpu(index, card.name, capability, card.total_memory, free, usable, unified, peaks=peaks)
+
+
+def reported_peaks(card: Any) -> Peaks:
+    """From a device's properties, for a card that isn't in the table. An old PyTorch leaves out clocks and the bus."""
+    processors, clock = card.multi_processor_count, getattr(card, "clock_rate", 0) or _TYPICAL_CLOCK
+    transfers = 2 * 1e3 * getattr(card, "memory_clock_rate", 0)  # a second: two in each cycle
+    bandwidth = transfers * getattr(card, "memory_bus_width", 0) / 8 / 1e9 or _TYPICAL_BANDWIDTH * processors
+    rates = _FLOPS_A_CYCLE.get((card.major, card.minor)) or _FLOPS_A_CYCLE.get(card.major, _CONSUMER_FLOPS_A_CYCLE)
+    return Peaks(bandwidth, *(rate * processors * clock / 1e9 for rate in rates))
 
 
 def _free_by_nvml(uuid: str) -> int:

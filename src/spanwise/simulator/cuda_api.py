@@ -36,8 +36,8 @@ def described_gpus(rig: Rig) -> Iterator[None]:
             # Libraries read these to tune their kernels. They are the same for every card.
             multi_processor_count=84,
             max_threads_per_multi_processor=1536,
-            memory_clock_rate=7_251_000,
             memory_bus_width=384,
+            memory_clock_rate=round(card.peaks.bandwidth * 1e6 / (2 * 384 / 8)),  # in kHz, for the card's bandwidth
         )
 
     def mem_get_info(device: Any = None) -> tuple[int, int]:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spanwise.hardware.attention import AMPERE, sdpa_scratch
-from spanwise.simulator import copies, costs, memory
+from spanwise.simulator import copies, costs, memory, work
 from spanwise.simulator.execution import SELECT_ASSERT, Execution
 from spanwise.simulator.rig import Rig
 from spanwise.utils.nested import leaves
@@ -70,7 +70,9 @@ class Kernels:
             self.rig.check_context()
             with torch._C.DisableTorchFunction():
                 costs.count(self.rig, name, args, kwargs)
-                return run(op, *args, **kwargs)
+                result = run(op, *args, **kwargs)
+                work.count(self.rig, name, op, args, kwargs, result)
+                return result
 
         return kernel
 

@@ -48,6 +48,7 @@ class Rig:
     `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
     `launches` counts the kernels and copies that the host has started, and `syncs` its waits for a GPU.
     `interpreted` counts the real kernels that have run, by op, and `interpreted_in_replays` those that graphs ran.
+    `bytes_moved`, `flops` and `seconds` have a counter by op for each GPU. The last is the roofline of the first two.
     """
 
     def __init__(self, config: SimulatorConfig) -> None:
@@ -58,6 +59,9 @@ class Rig:
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)
         self.launches = self.syncs = 0
+        self.bytes_moved: list[Counter[str]] = [Counter() for _ in self.cards]
+        self.flops: list[Counter[str]] = [Counter() for _ in self.cards]
+        self.seconds: list[Counter[str]] = [Counter() for _ in self.cards]
         self.flash_calls: Counter[int] = Counter()
         self.interpreted: Counter[str] = Counter()
         self.interpreted_in_replays: Counter[str] = Counter()
@@ -98,6 +102,20 @@ class Rig:
     def count_launch(self) -> None:
         with self._lock:
             self.launches += self.thread.capture is None
+
+    def count_work(self, index: int, op: str, dtype: str, bytes_moved: int, flops: int) -> None:
+        card = self.cards[index]
+        seconds: Any = card.peaks.seconds(bytes_moved, flops, dtype, card.capability)
+        with self._lock:
+            self.bytes_moved[index][op] += bytes_moved
+            self.flops[index][op] += flops
+            self.seconds[index][op] += seconds
+
+    def reset_work(self) -> None:
+        """Count bytes, FLOPs and seconds from zero. Work is counted when a GPU does it, so synchronize first."""
+        with self._lock:
+            for counter in (*self.bytes_moved, *self.flops, *self.seconds):
+                counter.clear()
 
     def defers(self, index: int) -> bool:
         """Whether work that is started on a GPU now will be done only later."""

@@ -1,0 +1,23 @@
+"""The roofline: a kernel takes at least as long as moving its bytes does, and at least as long as its arithmetic."""
+
+from typing import NamedTuple
+
+
+class Peaks(NamedTuple):
+    """A device's highest rates, as its data sheet gives them."""
+
+    bandwidth: float  # of its memory, in GB/s
+    float32: float  # TFLOPS, without TF32
+    float16: float  # TFLOPS of dense matrix products that accumulate in float32, as PyTorch's do
+
+    def flops(self, dtype: str, capability: tuple[int, int]) -> float:
+        """A second, in matrix products of this dtype. Before Ampere, bfloat16 is computed in float32."""
+        is_native = dtype == "float16" or (dtype == "bfloat16" and capability >= (8, 0))
+        return 1e12 * (self.float16 if is_native else self.float32)
+
+    def seconds(self, bytes_moved: float, flops: float, dtype: str, capability: tuple[int, int]) -> float:
+        return max(bytes_moved / (1e9 * self.bandwidth), flops / self.flops(dtype, capability))
+
+
+# Nothing reports a processor's rates. These are a desktop's, with eight cores and two channels of DDR4.
+CPU_PEAKS = Peaks(50, 0.5, 0.5)

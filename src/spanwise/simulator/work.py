@@ -1,0 +1,148 @@
+"""What an op costs a real GPU: the bytes that it reads and writes, and the FLOPs of its matrix products."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.simulator import memory
+from spanwise.simulator.costs import NO_KERNEL
+from spanwise.simulator.rig import Rig
+
+Operands = dict[str, Any]  # by their names in the op's schema
+
+# Of their first operand, these touch only as much as they return, only as much as they are given, or nothing.
+_GATHERING = {"embedding", "index", "_unsafe_index", "index_select", "gather", "take"}
+_SCATTERING = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "scatter_", "scatter_add_"}
+_OVERWRITING = {"fill_", "zero_", "normal_", "uniform_", "exponential_", "new_zeros", "new_ones", "new_full"}
+_OVERWRITING |= {"zeros_like", "ones_like", "full_like", "rand_like", "randn_like"}
+_WITH_TORCHS_FORMULA = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
+
+
+def count(rig: Rig, name: str, op: Any, args: tuple[Any, ...], kwargs: Operands, result: Any) -> None:
+    """The count takes its turn after the op. So a graph repeats it, with the values of each replay."""
+    if name in NO_KERNEL:
+        return
+    if name in ("copy_", "_to_copy"):  # its two ends may be on different devices
+        for end in _on_gpus((args[name == "copy_"], result)):
+            rig.submit(end.get_device(), partial(rig.count_work, end.get_device(), name, "", _size([end]), 0))
+        return
+    inputs, outputs = _on_gpus((*args, *kwargs.values())), _on_gpus((result,))
+    if not (tensors := inputs or outputs):
+        return
+    index, written = tensors[0].get_device(), _size(outputs)
+    record = partial(rig.count_work, index, name, _name_of(tensors[0].dtype))
+    if formula := _BY_VALUES.get(name):
+        operands = _on_host(op, args, kwargs)
+
+        def count_by_values() -> None:
+            read, flops = formula(operands)
+            record(read + written, flops)
+
+        rig.submit(index, count_by_values)
+        return
+    if name in _GATHERING:
+        moved = _size(inputs[1:]) + 2 * written
+    elif name in _SCATTERING:
+        moved = _size(inputs[1:]) + _size(inputs[-1:])
+    else:
+        moved = written + (0 if name in _OVERWRITING else _size(inputs))
+    rig.submit(index, partial(record, moved, _flops(name, args, kwargs, result)))
+
+
+def _flops(name: str, args: tuple[Any, ...], kwargs: Operands, result: Any) -> int:
+    if name in _WITH_TORCHS_FORMULA:
+        shapes = (each.shape if isinstance(each, Tensor) else each for each in args if type(each) is not torch.dtype)
+        return _torchs_formula(name)(*shapes, out_shape=result.shape)
+    if name == "scaled_dot_product_attention":  # torch's formula takes only four dimensions, and ignores `is_causal`
+        query, key, value = args[:3]
+        is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal")
+        pairs = _causal_pairs(0, query.shape[-2], key.shape[-2]) if is_causal else query.shape[-2] * key.shape[-2]
+        return 2 * math.prod(query.shape[:-2]) * pairs * (key.shape[-1] + value.shape[-1])
+    if name in ("gemv_4bit", "gemm_4bit", "int8_linear_matmul", "int8_scaled_mm"):  # bitsandbytes'
+        return 2 * args[0].shape[-1] * result.numel()
+    return 0
+
+
+@cache
+def _torchs_formula(name: str) -> Callable[..., int]:
+    """Without its wrapper, which takes longer to find the shapes than a small op takes to run."""
+    from torch.utils.flop_counter import flop_registry  # which imports Triton
+
+    return flop_registry[getattr(torch.ops.aten, name)].__wrapped__
+
+
+def _packed_product(given: Operands) -> tuple[int, int]:
+    """Each row that names an expert reads that matrix of the stack."""
+    inputs, experts, codes = given["inputs"], given["experts"], given["codes"]
+    stored = _size(given[part] for part in ("codes", "scales", "zeros") if given[part] is not None)
+    read = stored if experts is None else stored // len(codes) * len(experts)
+    return inputs.nbytes + read, 2 * inputs.numel() * codes.shape[-2]
+
+
+def _grouped_product(given: Operands) -> tuple[int, int]:
+    """A group with no rows doesn't read its matrix."""
+    rows, stack, ends = given["self"], given["mat2"], given.get("offs")
+    used = 1.0
+    if ends is not None and stack.dim() == 3:
+        used = int(ends.diff(prepend=ends.new_zeros(1)).count_nonzero()) / len(stack)
+    return rows.nbytes + int(used * stack.nbytes), 2 * rows.numel() * stack.shape[-1]
+
+
+def _paged_attention(given: Operands) -> tuple[int, int]:
+    """A row reads its keys and values once, as far back as its window: its tiles of queries share the GPU's cache."""
+    query, keys, values = given["query"], given["keys"], given["values"]
+    (_, count, heads, size), reach = query.shape, min(given["window"] or given["width"], given["width"])
+    starts = given["starts"].tolist()
+    tokens = sum(min(start + count, reach + count - 1, given["width"]) for start in starts)
+    pairs = sum(_causal_pairs(start, count, reach) for start in starts)
+    read = tokens * (keys.nbytes + values.nbytes) // keys.shape[:2].numel()
+    mask = 0 if given["mask"] is None else given["mask"].nbytes
+    return query.nbytes + read + mask, 2 * heads * pairs * (size + size * values.shape[3] // keys.shape[3])
+
+
+# The bytes read and the FLOPs, for ops whose cost may depend on their operands' values.
+_BY_VALUES = {"packed_product": _packed_product, "_grouped_mm": _grouped_product, "paged_attention": _paged_attention}
+
+
+def _causal_pairs(start: int, count: int, reach: int) -> int:
+    """The keys that `count` queries after `start` tokens see, all together. Each sees at most `reach`."""
+    growing = min(max(reach - start, 0), count)
+    return growing * start + growing * (growing + 1) // 2 + (count - growing) * reach
+
+
+def _on_host(op: Any, args: tuple[Any, ...], kwargs: Operands) -> Operands:
+    """Aliases on the host, unlike the tensors themselves, keep none of the GPU's memory in use."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    return {name: memory.on_host(each) if isinstance(each, Tensor) else each for name, each in given.items()}
+
+
+def _on_gpus(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            if value.is_cuda:
+                found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _on_gpus(value)
+    return found
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    """A dimension that is broadcast is read once."""
+    total = 0
+    for tensor in tensors:
+        if tensor.is_contiguous():
+            total += tensor.nbytes
+        else:
+            sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+            total += math.prod(sizes) * tensor.element_size()
+    return total
+
+
+@cache
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
