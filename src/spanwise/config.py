@@ -31,6 +31,12 @@ _HIGHEST_LAST_TEMPERATURE = 5  # the sampler raises its noise to that power, in 
 _STRATEGIES = {"auto": "all", "balanced": "all", "balanced_low_0": "all", "sequential": None}
 _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32", "float": "float32"}
 _NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+# With what a program that calls `generate()` can do instead.
+_ENGINE_ONLY = {
+    "speculate": "generate()'s prompt_lookup_num_tokens or assistant_model",
+    "kv_cache": 'generate()\'s cache_implementation="quantized"',
+    "host_cache": "leave it out",
+}
 _HUB_OPTIONS = ("cache_dir", "code_revision", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -182,11 +188,22 @@ class LoadOptions:
             all_ranks=True,
         ),
     ] = False
+    host_cache: Annotated[
+        int | str | None,
+        Option(
+            "Host memory for the prefix cache. 0 turns it off.",
+            PLACEMENT,
+            "SIZE",
+            when_unset="a quarter of what is available",
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         _check_gpus(self.gpus)
         check_options(self, LOAD_OPTIONS)
         self.memory_limit(0)  # parses every size
+        if self.host_cache is not None:
+            parse_size(self.host_cache)
         if not isinstance(self.speculate, str | PathLike | None) or self.speculate == "":
             raise refusal("usage", f'speculate must be "{NGRAM}" or a draft model, not {self.speculate!r}.')
 
@@ -225,13 +242,19 @@ class LoadOptions:
     def pools(self) -> bool:
         return self.task in ("embed", "rerank")
 
+    @property
+    def picture_limits(self) -> tuple[int | None, int | None]:
+        """The options that a processor is set up with."""
+        return self.max_tiles, self.max_pixels
+
     def require_no_engine(self) -> "LoadOptions":
         """For a model that its caller runs."""
         if self.pools:
             raise refusal("usage", f"the task {self.task} works only in the server.", "use spanwise serve")
-        if self.speculate:
-            fix = "use spanwise.Engine, or generate()'s prompt_lookup_num_tokens or assistant_model"
-            raise refusal("usage", "speculate works only in the engine: chat, serve, batch and spanwise.Engine.", fix)
+        for name, instead in _ENGINE_ONLY.items():
+            if getattr(self, name) is not None:
+                message = f"{name} works only in the engine: chat, serve, batch and spanwise.Engine."
+                raise refusal("usage", message, f"use spanwise.Engine, or {instead}")
         return self
 
     def unread(self, message: str, fix: str = "") -> Finding:

@@ -29,6 +29,8 @@ def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple
         return with_gguf_settings(given, source, options), rest
     if "gguf_file" not in rest and given_class is None:
         _check_fields(source, options)
+    if options.max_pixels:  # some models' own code takes it too. `checked_keywords` drops it for the others
+        rest["max_pixels"] = options.max_pixels
     quantization = {name: rest.pop(name) for name in ("quantization_config",) if name in rest}
     try:
         reader = given_class.config_class if given_class else AutoConfig

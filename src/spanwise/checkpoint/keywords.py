@@ -17,20 +17,23 @@ _ELSEWHERE = {"code_revision", "experts_implementation", "use_auth_token", "attn
 _ELSEWHERE |= {"low_cpu_mem_usage", "offload_state_dict", "from_tf", "from_flax", "mirror"}
 
 
-def check_keywords(unused_by_config: dict[str, Any], model_class: Any, config: Any) -> None:
+def checked_keywords(unused_by_config: dict[str, Any], model_class: Any, config: Any) -> dict[str, Any]:
+    """Those for `from_pretrained`. One of Spanwise's own options is among them only if the model takes it too."""
     constructor = inspect.signature(model_class.__init__).parameters
     known = {*constructor, *_keywords_of_from_pretrained(model_class), *_OBSOLETE, *_ELSEWHERE} - {"self", "kwargs"}
     takes_any = is_own_code(model_class) and any(each.kind is each.VAR_KEYWORD for each in constructor.values())
+    taken = {
+        name: value
+        for name, value in unused_by_config.items()
+        if name in known or name.startswith("_") or (takes_any and source_mentions(model_class, name))
+    }
     for name in unused_by_config:
-        if name in known or name.startswith("_") or (takes_any and source_mentions(model_class, name)):
+        if name in taken or name in LOAD_OPTIONS:
             continue
         close = get_close_matches(name, [*LOAD_OPTIONS, *known, *vars(config)], n=1)
         message = f"neither Spanwise, from_pretrained nor the model's config has an option called {name!r}."
         raise refusal("usage", message, f"did you mean {close[0]}?" if close else "leave it out")
-
-
-def without_obsolete(keywords: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in keywords.items() if name not in _OBSOLETE}
+    return {name: value for name, value in taken.items() if name not in _OBSOLETE}
 
 
 def _keywords_of_from_pretrained(model_class: Any) -> set[str]:

@@ -16,8 +16,9 @@ import transformers
 from spanwise.checkpoint.chat_template import ChatTemplate
 from spanwise.checkpoint.config import class_with_twin_config, model_class, read_config, unbuildable
 from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, describe, model_files, read_headers
-from spanwise.checkpoint.keywords import check_keywords, without_obsolete
+from spanwise.checkpoint.keywords import checked_keywords
 from spanwise.checkpoint.newer import translate_config
+from spanwise.checkpoint.pictures import Pictures, limit_pictures
 from spanwise.checkpoint.pooling.config import PoolingConfig, read_pooling
 from spanwise.checkpoint.pooling.model import pooling_class, turn_off_cache, without_unsaved_pooler
 from spanwise.checkpoint.processor import load_processor, tuned_template
@@ -96,14 +97,23 @@ class Checkpoint:
         return changed
 
     def with_tiles(self, max_tiles: int | None) -> "Checkpoint":
-        is_same = max_tiles == self.options.max_tiles
-        changed = self if is_same else replace(self, options=replace(self.options, max_tiles=max_tiles))
+        return self.with_picture_limits(replace(self.options, max_tiles=max_tiles))
+
+    def with_picture_limits(self, options: LoadOptions) -> "Checkpoint":
+        """The checkpoint with a processor that is set up for these options' pictures."""
+        limited = replace(self.options, max_tiles=options.max_tiles, max_pixels=options.max_pixels)
+        changed = self if options.picture_limits == self.options.picture_limits else replace(self, options=limited)
         _ = changed.headers, changed.has_damaged_processor  # read now, for `with_options` to share
         return changed
 
     @cached_property
     def adapter_headers(self) -> Headers:
         return read_headers(self.adapter, ADAPTER_FILES) if self.adapter else Headers()
+
+    def adapter_weights(self, module: str) -> list[str]:
+        """The names of those for one module. The adapter may know that by another path, so its last name counts."""
+        leaf = module.rpartition(".")[2]
+        return [name for name in self.adapter_headers.tensors if leaf in name.split(".")]
 
     def download(self) -> None:
         """Fetch what loading needs from the Hub, if the disk has room for it."""
@@ -122,10 +132,15 @@ class Checkpoint:
         given = self.options.tokenizer
         return Source.locate(given, access_options(self.options.hub)) if given else None
 
-    @cached_property
+    @property
     def processor(self) -> Any:
         """The tokenizer, or a vision model's processor. None if there are no files for one."""
-        return load_processor(self._prompt_sources, self.source, self.takes_images, self.options)
+        return self._processor[0]
+
+    @cached_property
+    def _processor(self) -> tuple[Any, list[Finding]]:
+        processor = load_processor(self._prompt_sources, self.source, self.takes_images, self.options)
+        return processor, limit_pictures(processor, self.options) if hasattr(processor, "image_processor") else []
 
     @property
     def tuned_template(self) -> ChatTemplate | None:
@@ -148,9 +163,30 @@ class Checkpoint:
 
     @property
     def max_tiles(self) -> int | None:
-        """The most tiles that a picture is cut into. None if the model has no such setting."""
-        tiling = None if self.has_damaged_processor else getattr(self.processor, "image_processor", self.family)
+        """The most tiles that a picture is cut into, if a setting of the processor's says so."""
+        tiling = getattr(self._picture_builder, "image_processor", self._picture_builder)
         return getattr(tiling, "max_patches", None) or getattr(tiling, "max_tiles", None)
+
+    @cached_property
+    def max_pixels(self) -> int | None:
+        """The pixels that the model is given of a large photo, which takes a trial. None if that can't be told."""
+        return Pictures.of(self._picture_builder).most_pixels() if self._picture_builder else None
+
+    @property
+    def picture_findings(self) -> list[Finding]:
+        """One for each limit on pictures that has been asked for, and doesn't hold."""
+        if self._picture_builder:
+            return self._processor[1] + self._family[1]
+        limits = zip(("--max-tiles", "--max-pixels"), self.options.picture_limits, strict=True)
+        why = "Spanwise has no processor for this model" if self.takes_images else "this model takes no pictures"
+        return [Finding("image", f"{flag} is ignored: {why}.", severity="warning") for flag, limit in limits if limit]
+
+    @property
+    def _picture_builder(self) -> Any:
+        """The processor or the family that turns pictures into inputs, if there is one."""
+        if self.has_damaged_processor:
+            return None
+        return self.processor if hasattr(self.processor, "image_processor") else self.family
 
     def require_processor(self) -> Any:
         if self.processor is None:
@@ -158,12 +194,17 @@ class Checkpoint:
             raise refusal("model-missing", f"{self.name} has no tokenizer.", fix)
         return self.processor
 
-    @cached_property
+    @property
     def family(self) -> Family | None:
         """The builder of its prompts, if it is a vision model that has only a tokenizer."""
+        return self._family[0]
+
+    @cached_property
+    def _family(self) -> tuple[Family | None, list[Finding]]:
         if self.processor is None or hasattr(self.processor, "image_processor"):
-            return None
-        return family_of(self.model_class, self.config, self.processor, self.options.max_tiles)
+            return None, []
+        family = family_of(self.model_class, self.config, self.processor, self.options.max_tiles)
+        return family, limit_pictures(family, self.options) if family else []
 
     @property
     def dtype(self) -> str:
@@ -267,8 +308,7 @@ def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, 
         if pooling
         else given_class or model_class(source, config, options)
     )
-    check_keywords(rest, found, config)
-    arguments = without_obsolete(rest) | gguf
+    arguments = checked_keywords(rest, found, config) | gguf
     if adapter:
         arguments.pop("adapter_kwargs", None)  # or `from_pretrained` would load it too
     checkpoint = Checkpoint(

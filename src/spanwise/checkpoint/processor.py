@@ -50,11 +50,8 @@ def load_processor(candidates: list[Source], model: Source, takes_images: bool, 
     tokenizer, adapter = tokenizer_of(processor), None if options.tokenizer or len(candidates) < 2 else candidates[0]
     if adapter and adapter is not source and adapter.file("tokenizer_config.json"):
         _require_same_tokens(adapter, tokenizer, options)
-    if tokenizer is not processor:
-        if adapter and _has_image_settings(adapter):
-            processor.image_processor = _load(type(processor.image_processor), adapter, model, options)
-        if options.max_tiles and hasattr(processor.image_processor, "max_patches"):
-            processor.image_processor.max_patches = options.max_tiles
+    if tokenizer is not processor and adapter and _has_image_settings(adapter):
+        processor.image_processor = _load(type(processor.image_processor), adapter, model, options)
     if template := tuned_template(candidates, model, sees):
         set_chat_template(processor, template)
     elif not options.tokenizer:

@@ -17,7 +17,8 @@ function ofPlan(plan) {
 /** `flags` are the server's. `plan` was made for the settings `asked`, so it tells only of those that they leave out. */
 export function drawDefaults(model, flags, plan, asked) {
   const planned = plan ? ofPlan(plan) : {};
-  const otherwise = { task: model.task, quantize: "none", chat_template: OWN, max_tiles: model.vision ? OWN : "none" };
+  const limit = model.vision ? OWN : "none";
+  const otherwise = { task: model.task, quantize: "none", kv_cache: "none", chat_template: OWN, max_tiles: limit, max_pixels: limit };
   for (const [name, { choices }] of FIELDS) {
     const field = form.elements[name];
     const fromPlan = name in asked ? null : planned[name];
