@@ -1,19 +1,26 @@
 """Perplexity and decoding speed on the CPU of Spanwise's packing, beside bitsandbytes' NF4 and the original weights.
 
-    python -m benchmarks.quantization [MODEL] [--windows N]
+    python -m benchmarks.quantization [MODEL] [--windows N] [--head]
 
 Perplexity is over windows of 512 tokens, spread evenly over the reference text that comes with Python
 (`pydoc_data.topics`), in float32 on the plain path. Speed is that of one greedy answer: the best of several rounds, in
 which the models take turns.
+
+`--head` measures what the head's 8 bits cost instead, on a copy whose head is untied: the mean KL divergence from the
+original model over the same windows, with the head at full size and in 8 bits.
 """
 
 import argparse
+import itertools
 import math
+import tempfile
 import time
+from collections import Counter
 from pydoc_data.topics import topics
 
 import torch
 import transformers
+from torch.nn.functional import kl_div
 
 import spanwise
 
@@ -29,10 +36,32 @@ SPEED = {
 
 def perplexity(name, windows, **options):
     model, tokenizer = spanwise.load(name, device_map="cpu", dtype="float32", enforce_eager=True, **options)
+    return math.exp(sum(model(ids, labels=ids).loss for ids in windows_of(tokenizer, windows)) / windows)
+
+
+def windows_of(tokenizer, count):
     ids = torch.tensor(tokenizer("\n".join(topics.values()))["input_ids"])
-    starts = torch.linspace(0, len(ids) - WINDOW, windows).long()
-    losses = [model(window := ids[None, start : start + WINDOW], labels=window).loss for start in starts]
-    return math.exp(sum(losses) / windows)
+    return [ids[None, start : start + WINDOW] for start in torch.linspace(0, len(ids) - WINDOW, count).long()]
+
+
+def print_head_divergence(name, windows):
+    plain = {"device_map": "cpu", "dtype": "float32", "enforce_eager": True}
+    original, tokenizer = spanwise.load(name, **plain)
+    original.lm_head.weight = torch.nn.Parameter(original.lm_head.weight.clone())
+    original.config.tie_word_embeddings = False
+    with tempfile.TemporaryDirectory() as folder:
+        original.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        models = {bits: spanwise.load(folder, quantize=bits, **plain)[0] for bits in ("8bit", "4bit")}
+    heads, totals = {"full-size": original.lm_head, "8-bit": models["8bit"].lm_head}, Counter()
+    for ids in windows_of(tokenizer, windows):
+        states = {blocks: each.model(ids)[0][0] for blocks, each in ({"original": original} | models).items()}
+        expected = original.lm_head(states["original"]).log_softmax(-1)
+        for blocks, head in itertools.product(states, heads):
+            actual = heads[head](states[blocks]).log_softmax(-1)
+            totals[blocks, head] += kl_div(actual, expected, reduction="batchmean", log_target=True).item() / windows
+    for (blocks, head), divergence in totals.items():
+        print(f"KL divergence, {blocks} blocks and {head} head: {divergence:.4f}")
 
 
 def tokens_a_second(model, tokenizer):
@@ -52,7 +81,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--windows", type=int, default=16, help="0 leaves the perplexity out")
+    parser.add_argument("--head", action="store_true", help="measure only what the head's 8 bits cost")
     options = parser.parse_args()
+    if options.head:
+        print_head_divergence(options.model, options.windows)
+        return
     if options.windows:
         found = {name: perplexity(options.model, options.windows, **each) for name, each in QUALITY.items()}
         for name, value in found.items():

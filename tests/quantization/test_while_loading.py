@@ -94,7 +94,7 @@ def test_saved_experts_survive_a_model_s_renaming_of_old_files(tmp_path):
 def test_on_the_machine(machine, llama_folder):
     model, _ = spanwise.load(llama_folder, gpus="all", quantize="4bit")
     assert isinstance(model.model.layers[0].mlp.up_proj, PackedLinear)
-    assert type(model.lm_head) is nn.Linear
+    assert model.lm_head.packing.bits == 8
     machine.assert_same(logits(model), logits(unpacked(model)))
 
 

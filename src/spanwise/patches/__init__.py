@@ -40,6 +40,10 @@ no_adapter_lookup = Patch("adapter_targets:without_lookup")
 # PEFT expands the packed experts that an adapter targets. Held by each model that has any, until it is collected.
 experts_for_adapters = Patch("adapter_targets:unpacking_experts")
 
+# PEFT expands the packed layers that it is to train whole, and saves no packed head with an adapter.
+# Held by each model that has any, until it is collected.
+layers_for_training = Patch("adapter_targets:unpacking_trained_layers")
+
 # SDPA doesn't choose cuDNN's kernel, unless the program has asked for that. Held by each call of a model on a GPU.
 no_cudnn_attention = Patch("attention:without_cudnn")
 

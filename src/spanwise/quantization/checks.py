@@ -28,7 +28,7 @@ def check_recipe(quantization: Quantization, recipe: Recipe, blocks: Mapping[str
         names = listing(matrix.name for matrix in recipe.expanded)
         message = f"this model has no packed form for {names}. They are expanded to full size, and are planned so."
         yield Finding("quantization", message, severity="warning")
-    if recipe.unpacked:
+    if any(not parents_of([name]).isdisjoint(blocks) for name in recipe.unpacked):  # else only the head
         message = "the adapter changes the experts, so they take their full size, and are planned so."
         yield Finding("quantization", message, "merge it into the original weights, and quantize those", "warning")
     elif recipe.rounds:

@@ -1,6 +1,7 @@
 """Fills a model's packed layers, a matrix at a time, from the files to each layer's device."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from transformers.utils import logging
 
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.plain import expand_whole
+from spanwise.patches import layers_for_training
 from spanwise.quantization.formats.base import StoredMatrix, Tensors
 from spanwise.quantization.layers.experts import is_experts, unpack_experts, weight_names
 from spanwise.quantization.layers.fast_paths import scratch_to_prove
@@ -73,6 +75,7 @@ class PackedLoading:
             if name in recipe.unpacked:
                 (unpack_experts if is_experts(layer) else PackedLinear.unpack)(layer)
         make_saveable(model)
+        weakref.finalize(model, layers_for_training.hold())
 
     def _fill(self, target: Packed, part: Part, tensors: Tensors) -> None:
         values: Iterable[Any] = (source.read(tensors) for source in part.sources)

@@ -1,6 +1,7 @@
 """Quantization in Spanwise's own packed layers: of a checkpoint that has a reader, or while loading."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,10 +21,19 @@ from spanwise.quantization.linear import is_linear
 from spanwise.quantization.recipe import Part, Recipe, as_matched, assign, can_pack, shapes_of
 from spanwise.quantization.rounding import PACKINGS
 from spanwise.quantization.scheme import Quantization
-from spanwise.quantization.targets import is_listed, is_router, kept_in_float32, language_blocks, layers_in
+from spanwise.quantization.targets import (
+    heads_of,
+    is_listed,
+    is_router,
+    kept_in_float32,
+    language_blocks,
+    layers_in,
+    needs_full_size,
+)
 from spanwise.utils.dotted_names import parents_of
 
 Blocks = Mapping[str, nn.Module]
+_LOW_RANK = re.compile(r"\.lora_(embedding_)?[AB]\b")
 _SHARE_IN_8_BITS = 1 / 12  # of a block's weights, at most
 
 
@@ -59,7 +69,7 @@ class PackedCheckpoint(Quantization):
         recipe = Recipe(
             layers,
             expanded=[matrix for name, matrix in matrices.items() if name in wanted],
-            unpacked=frozenset(layers) if self.expands else _adapted_experts(checkpoint, model, layers),
+            unpacked=frozenset(layers) if self.expands else _adapted(checkpoint, model, layers),
             skipped=frozenset(checkpoint.headers.tensors.keys() - plain),
         )
         return recipe, as_matched(recipe, model, matches)
@@ -72,12 +82,15 @@ class PackedWhileLoading(Quantization):
     def recipe(self, checkpoint: Checkpoint, model: Any, blocks: Blocks, matches: Sequence[WeightMatch]) -> Recipe:
         kept = kept_in_float32(model)
         layers = _from_config(model, blocks, lambda name: None if is_listed(name, kept) else self.packing)
-        adapted = _adapted_experts(checkpoint, model, layers)
+        for name, head in {} if checkpoint.pooling else heads_of(model).items():
+            if not (is_listed(name, kept) or needs_full_size(model, name)):
+                layers[name] = [Part(PACKINGS["8bit"], shape) for shape in shapes_of(head)]
+        adapted = _adapted(checkpoint, model, layers)
         layers = {name: parts for name, parts in layers.items() if name not in adapted}
         if matches:
             pairs = [(match, _FullSize.of(match, self.packing)) for match in matches if len(match.stored.shape) > 1]
             layers = assign({name: model.get_submodule(name) for name in layers}, pairs)
-        for name in _smallest(layers, blocks):
+        for name in [*_smallest(layers, blocks), *layers.keys() & heads_of(model).keys()]:
             layers[name] = [replace(part, packing=PACKINGS["8bit"]) for part in layers[name]]
         return Recipe(layers, unpacked=adapted, skipped=frozenset(_source_names(layers)), rounds=True)
 
@@ -131,8 +144,18 @@ def _source_names(layers: Mapping[str, Sequence[Part]]) -> set[str]:
     return {source.name for parts in layers.values() for part in parts for source in part.sources}
 
 
-def _adapted_experts(checkpoint: Checkpoint, model: nn.Module, layers: Mapping[str, object]) -> frozenset[str]:
-    """PEFT adapts fused experts by adding to their weights."""
-    adapted = {part for name in checkpoint.adapter_headers.tensors for part in name.split(".")}
-    experts = (name for name in layers if is_experts(model.get_submodule(name)))
-    return frozenset(name for name in experts if name.rpartition(".")[2] in adapted)
+def _adapted(checkpoint: Checkpoint, model: Any, layers: Mapping[str, object]) -> frozenset[str]:
+    """The layers that the adapter needs at full size.
+
+    PEFT adapts fused experts by adding to their weights. A plain LoRA works on a packed head, but an adapter may also
+    bring a whole head, or an embedding with more rows.
+    """
+    if not checkpoint.adapter:
+        return frozenset()
+    experts = [name for name in layers if is_experts(model.get_submodule(name))]
+    adapted = {name for name in experts if checkpoint.adapter_weights(name)}
+    for head in layers.keys() & heads_of(model).keys():
+        embedding = next((name for name, each in model.named_modules() if each is model.get_input_embeddings()), head)
+        if not all(map(_LOW_RANK.search, checkpoint.adapter_weights(head) + checkpoint.adapter_weights(embedding))):
+            adapted.add(head)
+    return frozenset(adapted)

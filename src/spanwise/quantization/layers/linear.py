@@ -56,6 +56,11 @@ class PackedLinear(PackedMatrix, nn.Linear):
             _expansions.pop(self, None)
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if requires_grad:
+            self.unpack_for_writing()
+        return nn.Module.requires_grad_(self, requires_grad)
+
     def unpack_for_writing(self) -> None:
         message = "a quantized layer's weight is being changed, so that layer is expanded to full size."
         warnings.warn(message, stacklevel=2)
