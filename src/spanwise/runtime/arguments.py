@@ -73,5 +73,6 @@ def _bitsandbytes_config(settings: dict[str, Any], plan: Plan, needs: MemoryNeed
         if is_linear(module) and (name not in needs.library_layers or place_of(name, plan.device_map) in unquantized)
     ]
     given = {name: value for name, value in settings.items() if name.startswith(("load_in", "llm_int8", "bnb_4bit"))}
-    planned = {"llm_int8_skip_modules": skipped, "llm_int8_enable_fp32_cpu_offload": offloads}
+    uses_host = "cpu" in plan.device_map.values() and any(gpu.index >= 0 for gpu in plan.gpus)  # if only the embedding
+    planned = {"llm_int8_skip_modules": skipped, "llm_int8_enable_fp32_cpu_offload": offloads or uses_host}
     return BitsAndBytesConfig(**{"bnb_4bit_compute_dtype": plan.dtype} | given | planned)

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from spanwise.hardware.operands import SELECTIONS, SPAN_DEVICES, is_device_mismatch, is_weight, written_by
 from spanwise.hardware.transfers import move
 from spanwise.patches import script_ops
-from spanwise.runtime.embedding_guard import check_lookup
+from spanwise.runtime.embedding_guard import check_lookup, table_and_ids
+from spanwise.runtime.host_embedding import look_up
 from spanwise.runtime.nan_tracker import NanTracker
 from spanwise.runtime.transfer_cache import TransferCache, map_tensors, storage_id, tensors_in
 from spanwise.utils.nested import SEQUENCES, leaves
@@ -53,6 +54,9 @@ class DeviceGuard(TorchFunctionMode):
             return func(*args)
         kwargs = kwargs or {}
         if name == "embedding":
+            if self.device.type == "cuda" and table_and_ids(args, kwargs)[0].is_cpu:
+                self.repairs += 1
+                return look_up(self.model, func, args, kwargs, self.device)
             check_lookup(self.model, *args, **kwargs)
         written = written_by(func, args, kwargs)
         result = self._run(func, name, args, kwargs, written)

@@ -9,10 +9,15 @@ from torch import nn
 from spanwise.findings import refusal
 
 
-def check_lookup(model: nn.Module, *args: Any, **kwargs: Any) -> None:
-    """Takes the arguments of `F.embedding` or of `torch.embedding`, which has them the other way round."""
+def table_and_ids(args: Any, kwargs: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """From the arguments of `F.embedding` or of `torch.embedding`, which has them the other way round."""
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
     table, ids = sorted(tensors[:2], key=lambda tensor: not tensor.is_floating_point())
+    return table, ids
+
+
+def check_lookup(model: nn.Module, *args: Any, **kwargs: Any) -> None:
+    table, ids = table_and_ids(args, kwargs)
     if not table.is_floating_point() or ids.is_floating_point() or ids.is_meta:
         return
     rows = len(table)
@@ -20,8 +25,8 @@ def check_lookup(model: nn.Module, *args: Any, **kwargs: Any) -> None:
     if not outside.any():
         return
     culprit = int(ids[outside][0])
-    name = next((name for name, weight in model.named_parameters() if weight is table), "an embedding table")
-    name = name.removesuffix(".weight")
+    names = (name for name, weight in model.named_parameters() if weight is table and name != "weight")
+    name = next(names, "an embedding table").removesuffix(".weight")
     if re.search(r"pos|wpe", name.rpartition(".")[2]):
         raise refusal(
             "context-overflow",

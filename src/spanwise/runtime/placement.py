@@ -25,6 +25,7 @@ from spanwise.quantization.layers.fast_paths import enable_fast_paths
 from spanwise.runtime.calls import unpickled_as
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.hooks import BlockHook, ExpertsHook, MethodHook, ModelHook, hooks_of, run_compiled
+from spanwise.runtime.host_embedding import host_embeddings
 from spanwise.utils.dotted_names import join, parents_of
 from spanwise.utils.override import Override
 from spanwise.utils.torch_internals import parse_to
@@ -75,6 +76,11 @@ def apply_map(
     above_blocks = parents_of(block.name for block in blocks)
     for module in {model, model if wrapper is None else wrapper, *map(model.get_submodule, above_blocks)}:
         hooks += [ModelHook(module, name, main_device) for name in _entry_names(module)]
+    for name, embedding in host_embeddings(model, main_device).items():
+        hooks.append(ModelHook(embedding, "forward", main_device))  # a program may call it by itself
+        for module in {model, model if wrapper is None else wrapper, *map(model.get_submodule, parents_of([name]))}:
+            if "named_parameters" not in vars(module):
+                hooks.append(ParametersHook(module, "named_parameters", main_device))
 
     split = len(set(device_map.values())) > 1
     hooks += [MoveHook(model, name, main_device) for name in ("to", "cuda", "cpu")]
@@ -126,6 +132,23 @@ def place_where_it_is(model: nn.Module, runtime_config: RuntimeConfig) -> None:
             logging.getLogger("spanwise").warning("%s", note)
     else:
         _remove_hooks(model)
+
+
+class ParametersHook(MethodHook):
+    """Around `named_parameters`, above an embedding that is in host memory. A parameter on the main device comes first.
+
+    transformers takes a model's `device` and `dtype` from its first parameter, and so do many programs.
+    """
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[str, nn.Parameter]]:
+        named, passed = self.__wrapped__(*args, **kwargs), []
+        for name, parameter in named:
+            passed.append((name, parameter))
+            if (parameter.device, parameter.dtype) == (self.device, passed[0][1].dtype):
+                yield passed.pop()
+                break
+        yield from passed
+        yield from named
 
 
 class CompileHook(MethodHook):

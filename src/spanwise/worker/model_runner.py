@@ -4,6 +4,7 @@ import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch import Tensor
 from spanwise.engine.batch import CacheSize, Row, Shift
 from spanwise.kernels.paged.entries import mask_maker
 from spanwise.patches import attention_on_pages
+from spanwise.runtime.host_embedding import gather, host_embeddings, prefetching
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import CACHE_NAMES, language_model_of
 from spanwise.utils.memo import Memo
@@ -104,6 +106,7 @@ class ModelRunner:
         self.model, self.convention, self.kv_cache, self.ranks = model, convention, kv_cache, ranks
         self.language_model = language_model_of(model)
         self.device = self.language_model.device
+        self._host_tables = [each.weight for each in host_embeddings(self.language_model, self.device).values()]
         self.is_ragged = False  # the model has passed the ragged backend's trial, or is in it
         # Each has a program for each step that may be in flight.
         self.graphs: dict[Shape, list[StepProgram]] = {}
@@ -146,7 +149,7 @@ class ModelRunner:
             if shape is None:
                 return self._run(view_of(self.kv_cache, metadata), inputs)
             padded, rows = shape.padded(metadata)
-            return self.graphs[shape][next(self._lanes)](inputs[rows], pack_locations(padded))[: len(tokens)]
+            return self.graphs[shape][next(self._lanes)](*self._graph_inputs(inputs[rows], padded))[: len(tokens)]
 
     def forward_ragged(self, rectangles: Sequence[Rectangle], nans: NanReport | None = None) -> list[Tensor]:
         """Those of several rectangles, from one pass."""
@@ -167,10 +170,10 @@ class ModelRunner:
         """Add a graph, or raise `Uncapturable`. The given step is run several times."""
         assert self.kv_cache.graphs
         (padded, rows), programs = shape.padded(metadata), []
-        example = self.convention.inputs(tokens, [()] * len(tokens), metadata)[rows], pack_locations(padded)
+        example = self._graph_inputs(self.convention.inputs(tokens, [()] * len(tokens), metadata)[rows], padded)
 
-        def prepare(inputs: Tensor, locations: Tensor) -> tuple[CacheView, Callable[[], Tensor]]:
-            return (view := view_of(self.kv_cache, padded, locations)), lambda: self._run(view, inputs)
+        def prepare(inputs: Tensor, locations: Tensor, *embedded: Tensor) -> tuple[CacheView, Callable[[], Tensor]]:
+            return (view := view_of(self.kv_cache, padded, locations)), lambda: self._run(view, inputs, embedded)
 
         for lane in range(self.ranks.depth):
             with NanReport().in_place_of_errors():
@@ -182,10 +185,15 @@ class ModelRunner:
         self.graphs = {}
         self.ranks.collective_rpc(_resize, self.kv_cache, size)
 
-    def _run(self, view: CacheView, inputs: Tensor) -> Tensor:
+    def _graph_inputs(self, inputs: Tensor, padded: AttentionMetadata) -> tuple[Tensor, ...]:
+        """All that differs between two replays. That includes the tokens' rows of an embedding in host memory."""
+        return inputs, pack_locations(padded), *gather(self._host_tables, inputs[:, : padded.count])
+
+    def _run(self, view: CacheView, inputs: Tensor, embedded: Sequence[Tensor] = ()) -> Tensor:
         metadata = view.access.metadata
-        inputs = inputs.to(self.device, non_blocking=True)
-        logits = self._logits(view, self.convention.arguments(inputs, metadata, view.as_argument(), self.is_ragged))
+        inputs, *embedded = (each.to(self.device, non_blocking=True) for each in (inputs, *embedded))
+        with prefetching(self._host_tables, inputs[:, : metadata.count], embedded) if embedded else nullcontext():
+            logits = self._logits(view, self.convention.arguments(inputs, metadata, view.as_argument(), self.is_ragged))
         return logits if metadata.keeps_all_logits else logits[:, -1]
 
     def _logits(self, view: StepView, arguments: dict[str, Any]) -> Tensor:
