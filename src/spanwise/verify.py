@@ -50,6 +50,12 @@ def logits_error(actual: Tensor, expected: Tensor) -> float:
     )
 
 
+def kl_divergence(actual: Tensor, expected: Tensor) -> float:
+    """The mean over rows of logits, in nats, with `expected` as the true distribution."""
+    ours, theirs = (logits.cpu().float().clamp(min=-1e4).log_softmax(-1) for logits in (actual, expected))
+    return float((theirs.exp() * (theirs - ours)).sum(-1).mean())
+
+
 def _centred_logprobs(logits: Tensor) -> Tensor:
     logprobs = logits.cpu().float().reshape(-1, logits.shape[-1]).clamp(min=-1e4).log_softmax(-1).clamp(min=-100)
     return logprobs - logprobs.mean(-1, keepdim=True)

@@ -1,18 +1,21 @@
 """Run by `test_triton_kernel.py`, since Triton reads at import whether it compiles or interprets."""
 
 import sys
+from itertools import product
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from spanwise.kernels.kv_quantization import quantize
 from spanwise.kernels.paged.call import MOST_SPLITS, PagedCall
 from spanwise.kernels.paged.examples import examples_like
-from spanwise.kernels.paged.op import plain
+from spanwise.kernels.paged.op import plain, suits
 from spanwise.kernels.paged.triton_kernel import OPTIONS, attend, constants, launch, merge
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.bool: "u8"}
+TYPES |= {torch.int16: "i16", torch.int32: "i32"}
 SHARED_MEMORY = 99 * 1024  # the least of these cards
 CASES = (
     {"heads": 8, "key_heads": 2, "size": 128, "mask": "bool"},
@@ -20,15 +23,29 @@ CASES = (
     {"heads": 3, "key_heads": 1, "size": 64, "window": 9, "sinks": True, "count": 4},
     {"heads": 2, "key_heads": 2, "size": 80, "value_size": 24, "mask": "bool", "mask_heads": 2, "count": 33},
     {"heads": 2, "key_heads": 1, "size": 512, "mask": "bool"},
+    {"heads": 4, "key_heads": 1, "size": 256, "is_8bit": True, "count": 9},
+    {"heads": 2, "key_heads": 2, "size": 80, "value_size": 12, "is_8bit": True, "mask": "bool", "sinks": True},
 )
+REAL_HEADS = (
+    {"heads": 32, "key_heads": 16, "size": 256, "window": 1024},  # gemma4-31b
+    {"heads": 32, "key_heads": 4, "size": 512},
+    {"heads": 64, "key_heads": 8, "size": 64, "sinks": True},  # gpt-oss-20b
+    {"heads": 24, "key_heads": 4, "size": 256},  # qwen3.5-27b
+    {"heads": 16, "key_heads": 2, "size": 256},  # qwen3.5-35b-a3b
+)
+REAL_CASES = [
+    case | {"count": count, "is_8bit": is_8bit} for case in REAL_HEADS for count in (1, 33) for is_8bit in (False, True)
+]
 
 
 def examples(device, dtype, longest, heads, key_heads, size, count=1, value_size=0, mask=None, mask_heads=1, **options):
     def empty(*shape, dtype=dtype):
         return torch.zeros(shape, dtype=dtype, device=device)
 
+    pages = [empty(1, 16, key_heads, each) for each in (size, value_size or size)]
     call = PagedCall(
-        *(empty(1, count, heads, size), empty(1, 16, key_heads, size), empty(1, 16, key_heads, value_size or size)),
+        empty(1, count, heads, size),
+        *(map(quantize, pages) if options.get("is_8bit") else pages),
         *(empty(1, 1, dtype=torch.long), empty(1, dtype=torch.long)),
         mask and empty(1, mask_heads, count, count, dtype=torch.bool if mask == "bool" else dtype),
         torch.linspace(2, 12, heads).to(device, dtype) if options.get("sinks") else None,
@@ -63,12 +80,16 @@ def build(kernel, types, known, capability):
 
 
 def compile_for(capability, every=False):
-    """One case for each card, or with `every` all of them in each dtype."""
-    turns = range(3 * len(CASES)) if every else [(80, 86, 89, 90, 120).index(int(capability))]
-    for turn in turns:
-        dtype = (torch.bfloat16, torch.float16, torch.float32)[turn % 3]
-        call, own = examples("cpu", dtype, 1, **CASES[turn % len(CASES)])[0], f"*{TYPES[dtype]}"
-        types = dict.fromkeys(("query", "keys", "values", "output"), own) | {"tables": "*i64", "starts": "*i64"}
+    """One case for each card, and an 8-bit one. With `every`, all in each dtype, or if it is "real" those models'."""
+    dtypes, turn = (torch.bfloat16, torch.float16, torch.float32), (80, 86, 89, 90, 120).index(int(capability))
+    turns = [(dtypes[turn % 3], CASES[turn]), (dtypes[0], REAL_HEADS[turn] | {"is_8bit": True})]
+    if every:
+        turns = product(dtypes[:1], REAL_CASES) if every == "real" else product(dtypes, CASES)
+    for dtype, case in turns:
+        call, own = examples("cpu", dtype, 1, **case)[0], f"*{TYPES[dtype]}"
+        assert suits(*call[:3])
+        types = dict.fromkeys(("query", "output"), own) | {"tables": "*i64", "starts": "*i64"}
+        types |= dict.fromkeys(("keys", "values"), f"*{TYPES[call.keys.dtype]}")
         types |= {"parts": "*fp32", "log_sums": "*fp32", "scale": "fp32", "softcap": "fp32"}
         types |= {} if call.mask is None else {"mask": f"*{TYPES[call.mask.dtype]}"}
         types |= {} if call.sinks is None else {"sinks": own}

@@ -7,7 +7,7 @@ import pytest
 
 pytestmark = pytest.mark.slow
 EACH_KERNEL = pytest.mark.parametrize(
-    ("script", "matches"), [("packed_checks.py", "6 match\n"), ("paged_checks.py", "5 match\n")]
+    ("script", "matches"), [("packed_checks.py", "6 match\n"), ("paged_checks.py", "7 match\n")]
 )
 
 

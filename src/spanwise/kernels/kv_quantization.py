@@ -1,7 +1,7 @@
 """The format of the 8-bit KV cache: a signed byte for each value, and a scale for each 32, as in llama.cpp's q8_0.
 
 An entry is one head's key or value for one token. It is quantized alone, so it doesn't depend on the tokens beside it.
-Its codes are followed by its scales, which have the model's dtype. So a page is one tensor, and is copied like any other.
+Its codes are followed by its scales, which have the model's dtype, so a page is one tensor and is copied as any other.
 That tensor has integers as wide as a scale, so that rows which write to one place at once can't tear a scale apart.
 """
 
@@ -49,6 +49,14 @@ def dequantize(entries: Tensor, dtype: torch.dtype) -> Tensor:
     size = entry_size(entries)
     codes, scales = entries.view(torch.int8)[..., :size], entries.view(dtype)[..., size // dtype.itemsize :]
     return (_in_groups(codes) * scales[..., None]).flatten(-2)[..., :size]
+
+
+def keep_close(old: Tensor, new: Tensor, dtype: torch.dtype, tolerance: float) -> Tensor:
+    """The `new` entries, but the `old` one wherever it differs by no more than a code and a relative `tolerance`."""
+    values = dequantize(new, dtype).float()
+    distance = (dequantize(old, dtype) - values).abs().amax(-1, keepdim=True)
+    is_close = distance <= (1 / _LARGEST_CODE + tolerance) * values.abs().amax(-1, keepdim=True)
+    return torch.where(is_close, old, new)
 
 
 def _in_groups(values: Tensor) -> Tensor:

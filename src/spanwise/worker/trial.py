@@ -1,30 +1,39 @@
-"""The start-up trial: a model is batched only as far as its batched logits are those of its own `generate()`."""
+"""The start-up trial: a model is batched only as far as its batched logits are those of its own `generate()`.
 
+An 8-bit cache can't give those. So batching is proved before the cache is quantized, and later checks compare with the
+plain path on the same 8-bit entries. The tolerance is that of rounding throughout.
+"""
+
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spanwise.engine.batch import CacheLocation, CacheSize, Row, pages_for
+from spanwise.engine.batch import PAGE_SIZE, CacheLocation, CacheSize, Row, pages_for
+from spanwise.findings import Finding
 from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
-from spanwise.verify import ATTEMPTS, is_fatal, logits_error, tolerance_for
+from spanwise.utils.scoped import patched
+from spanwise.verify import ATTEMPTS, is_fatal, kl_divergence, logits_error, tolerance_for
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import KVCache, Unbatchable, spec_of
 from spanwise.worker.long_context import length_limit
 from spanwise.worker.model_runner import CallConvention, ModelRunner
-from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.rank_group import RankGroup, rpc
 from spanwise.worker.step_graphs import Shape
 
 _LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
 TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
 _PAGES = pages_for(TRIAL_LENGTH)
 _EARLY = 3
+_SCORED, _SCORED_AT_ONCE = 32, 8  # tokens, over which an 8-bit cache is compared with a full one
+_HARMFUL = 0.02  # nats of KL divergence, far beyond rounding's and SmolLM2's
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,9 @@ class Trial:
         memo = ranks.memo.under(_last_entries(example))
         self.tolerance, self.is_causal = memo.under("rounding").get(lambda: _rounding(model, example, last_logits))
         self._reference = cache(partial(_reference, model, example, known))
+        self.divergence = 0.0  # of the predictions with an 8-bit cache from those with a full one
+        self._scores_drafts = True  # as far as is known
+        self._is_repeating = False
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), ranks)
         self.memo = memo.under(sorted(self.runner.cpu_products.in_use))
@@ -106,13 +118,43 @@ class Trial:
         self.runner.is_ragged = HAS_ATTENTION_INTERFACE
         self.runner.is_ragged = HAS_ATTENTION_INTERFACE and self.memo.under("ragged").get(passes)
         self.memo = self.memo.under(self.runner.is_ragged)
+        self.runner.ranks.collective_rpc(_set_ragged, self.runner.kv_cache, self.runner.is_ragged)
+
+    def quantize_cache(self, chunks: bool) -> None:
+        """Make the KV cache an 8-bit one, and measure what that costs. `chunks` is what `takes_chunks` gave."""
+        runner, remembered = self.runner, self.memo.under("divergence")
+        if chunks and not runner.kv_cache.states:  # only now can that be compared with `generate()`
+            self._scores_drafts = self.memo.under("drafts").get(lambda: self.decodes_in(2, count=4))
+        divergence = remembered.recall()
+        exact = self._last_logits(chunks) if divergence is None else None
+        runner.ranks.collective_rpc(_quantize, runner.kv_cache)
+        self.memo = self.memo.under("8bit")
+        self._shape_cache()
+        if exact is not None:
+            remembered.keep(divergence := kl_divergence(self._last_logits(chunks), exact))
+        self.divergence = divergence
+
+    @property
+    def warning(self) -> Finding | None:
+        if self.divergence <= _HARMFUL:
+            return None
+        message = (
+            "this model suffers from the 8-bit KV cache. On a short test its predictions differ from those with a full "
+            f"one by a KL divergence of {self.divergence:.2g}, where up to {_HARMFUL} counts as harmless."
+        )
+        return Finding(
+            "quantization", message, "leave --kv-cache out, with a shorter --context or more GPUs", "warning"
+        )
 
     def longest_batched(self, context: int) -> int:
         """The longest sequence that may be in a batch. A few models treat all the rows of a wider one otherwise."""
 
         def check(length: int, reference: _Reference) -> bool:
-            self._step(reference, {1: 0}, _SHORT)
-            return self._agree(self._step(reference, {1: _SHORT}, 1, length - _SHORT - 1), reference.logits[1:, 1])
+            def run(padding: int = 0) -> Tensor:
+                self._step(reference, {1: 0}, _SHORT)
+                return self._step(reference, {1: _SHORT}, 1, padding)
+
+            return self._agree(run(length - _SHORT - 1), self._expected(reference.logits[1:, 1], run))
 
         def passes(length: int) -> bool:
             return self.memo.under("length", length).get(lambda: self._passes(partial(check, length)))
@@ -151,7 +193,7 @@ class Trial:
         holds_both = rows > 1 and size.states != 1 and all(pages >= 2 * _PAGES for pages in size.pages.values())
         order = [row % 2 * holds_both for row in range(rows)]
 
-        def check(reference: _Reference) -> bool:
+        def run(reference: _Reference, order: list[int], shape: Shape | None = None) -> Tensor:
             firsts = [len(sequence) - max(count, _DECODED) for sequence in reference.sequences]
             for index in set(order):
                 self._step(reference, {index: 0}, firsts[index])
@@ -160,10 +202,37 @@ class Trial:
                 starts = [(index, firsts[index] + step) for index in order]
                 tokens, metadata = self._rows(reference, starts, count, padding=1, verifies=count > 1)
                 logits.append(self.runner.forward(tokens, metadata, shape=shape).cpu())
-            actual = torch.stack(logits, dim=1) if count == 1 else logits[0][:, -_DECODED:]
-            return self._agree(actual, reference.logits[order, 1:])
+            return torch.stack(logits, dim=1) if count == 1 else logits[0][:, -_DECODED:]
 
-        return self._passes(check)
+        def check(reference: _Reference) -> bool:
+            actual = run(reference, order, shape)
+            expected = self._expected(reference.logits[:, 1:], partial(run, reference, sorted(set(order))))
+            return self._agree(actual, expected[order])
+
+        return (count == 1 or self._scores_drafts) and self._passes(check)
+
+    def _expected(self, of_generate: Tensor, run: Callable[[], Tensor]) -> Tensor:
+        """What the steps that have just run should have given. For an 8-bit cache, `run` repeats them plainly."""
+        kv_cache = self.runner.kv_cache
+        if not kv_cache.is_8bit:
+            return of_generate
+        with patched(self, _is_repeating=True), patched(kv_cache, has_gathered=kv_cache.has_gathered):
+            return run()
+
+    def _last_logits(self, chunks: bool) -> Tensor:
+        """Those of the last tokens of one sequence that has all the trial's pages."""
+        runner = self.runner
+        tokens = trial_tokens(min(2 * _PAGES * PAGE_SIZE, runner.ranks.plan.context))
+        tables = {window: list(range(2 * _PAGES)) for window in runner.kv_cache.size.pages}
+        starts = range(max(len(tokens) - _SCORED, _SHORT), len(tokens), _SCORED_AT_ONCE if chunks else 1)
+
+        def step(start: int, stop: int) -> Tensor:
+            row = CacheLocation(start, tables, state_to=0)
+            metadata = AttentionMetadata((row,), stop - start, scores=bool(start))
+            return runner.forward([tokens[start:stop]], metadata)[0].cpu()
+
+        logits = [step(*piece) for piece in itertools.pairwise([0, *starts, len(tokens)])]
+        return torch.cat(logits[1:])
 
     def _shape_cache(self) -> None:
         """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
@@ -203,7 +272,20 @@ class Trial:
             table = list(range(index * _PAGES, (index + 1) * _PAGES))
             tokens.append(reference.sequences[index][start : start + count])
             rows.append(CacheLocation(start, dict.fromkeys(self.runner.kv_cache.size.pages, table), {}, index, index))
-        return tokens, AttentionMetadata(tuple(rows), count, padding, verifies)
+        metadata = AttentionMetadata(tuple(rows), count, padding, verifies)
+        if self._is_repeating:
+            metadata = replace(metadata, is_plain=True, repeats_within=self.tolerance)
+        return tokens, metadata
+
+
+@rpc
+def _set_ragged(plan: object, kv_cache: KVCache, is_ragged: bool) -> None:
+    kv_cache.is_ragged = is_ragged
+
+
+@rpc
+def _quantize(plan: object, kv_cache: KVCache) -> None:
+    kv_cache.is_8bit, kv_cache.pages = True, {}
 
 
 def _last_entries(example: dict[str, Any]) -> dict[str, Any]:

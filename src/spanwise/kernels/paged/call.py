@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from spanwise.kernels.kv_quantization import entry_size
+
 MOST_SPLITS = 32
 KEYS_IN_A_SPLIT = 64  # at the least
 FEW_QUERIES = 32  # for one key head. More are taken in large tiles
@@ -15,7 +17,7 @@ class PagedCall(NamedTuple):
     """All tensors are contiguous. A row's keys are the last `width` of its cached and its new tokens."""
 
     query: Tensor  # (rows, new tokens, heads, size)
-    keys: Tensor  # (pages, tokens in a page, key heads, size)
+    keys: Tensor  # (pages, tokens in a page, key heads, size). Integers hold the entries of an 8-bit cache
     values: Tensor
     tables: Tensor  # (rows, pages)
     starts: Tensor  # how many tokens each row had before
@@ -29,6 +31,10 @@ class PagedCall(NamedTuple):
     def run(self) -> Tensor:
         """(rows, new tokens, heads, a value's size)."""
         return torch.ops.spanwise.paged_attention(*self)
+
+    @property
+    def value_size(self) -> int:
+        return entry_size(self.values)
 
     @property
     def tile_queries(self) -> int:

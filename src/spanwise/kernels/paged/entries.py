@@ -5,8 +5,10 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from spanwise.kernels.kv_quantization import entry_size
 from spanwise.utils.lazy_tensor import LazyTensor
 
 KNOWN_TENSORS = frozenset({"s_aux", "position_ids", "cache_position"})  # any other may change what a query sees
@@ -26,15 +28,24 @@ class PagedEntries(LazyTensor):
     """(rows, heads, tokens, size), padded on the left."""
 
     pages: Tensor
-    copy_out: Callable[[], Tensor]
+    gather_heads: Callable[..., Tensor]  # takes a slice of the heads, or nothing for all
+    copy_out: Callable[[], Tensor]  # gathers all, once
     attend: Callable[..., Any]  # takes the model's own attention function, and then that function's arguments
 
     @classmethod
     def of(
-        cls, pages: Tensor, rows: int, width: int, gather: Callable[[], Tensor], attend: Callable[..., Any]
+        cls,
+        pages: Tensor,
+        dtype: torch.dtype | None,
+        rows: int,
+        width: int,
+        gather: Callable[..., Tensor],
+        attend: Callable[..., Any],
     ) -> "PagedEntries":
-        entries = pages.as_strided((rows, pages.shape[2], width, pages.shape[3]), (0, 0, 0, 0)).as_subclass(cls)
-        entries.pages, entries.copy_out, entries.attend = pages, cache(gather), attend
+        """`dtype` is that of the values, if the pages are quantized."""
+        shape = rows, pages.shape[2], width, entry_size(pages)
+        entries = (pages.view(dtype) if dtype else pages).as_strided(shape, (0, 0, 0, 0)).as_subclass(cls)
+        entries.pages, entries.gather_heads, entries.copy_out, entries.attend = pages, gather, cache(gather), attend
         return entries
 
     def resolved(self) -> Tensor:

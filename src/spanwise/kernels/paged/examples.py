@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from spanwise.kernels.kv_quantization import entry_size, is_quantized, quantize
 from spanwise.kernels.paged.call import FEW_QUERIES, KEYS_IN_A_SPLIT, MOST_SPLITS, PagedCall
 
 _STARTS = (5, 203)  # a row within one tile of keys, and one that is split
@@ -38,6 +39,10 @@ def _example(call: PagedCall, starts: tuple[int, ...], count: int, spread: float
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=chance, device="cpu").to(call.query.dtype)
 
+    def pages_like(given: Tensor) -> Tensor:
+        values = noise(pages, *given.shape[1:3], entry_size(given))
+        return quantize(values) if is_quantized(given) else values
+
     mask = None
     if call.mask is not None:
         mask = torch.rand(rows, call.mask.shape[1], count, width, generator=chance, device="cpu") < 0.7
@@ -47,8 +52,8 @@ def _example(call: PagedCall, starts: tuple[int, ...], count: int, spread: float
     orders = torch.stack([torch.randperm(pages, generator=chance, device="cpu") for _ in starts])
     return PagedCall(
         query=noise(rows, count, heads, size),
-        keys=noise(pages, *call.keys.shape[1:]),
-        values=noise(pages, *call.values.shape[1:]),
+        keys=pages_like(call.keys),
+        values=pages_like(call.values),
         tables=orders[:, torch.arange(entries, device="cpu") * pages // entries].to(call.tables.dtype),
         starts=torch.tensor(starts, dtype=call.starts.dtype, device="cpu"),
         mask=mask,

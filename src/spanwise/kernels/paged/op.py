@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spanwise.hardware.attention import AMPERE
+from spanwise.kernels.kv_quantization import dequantize, entry_size, is_quantized
 from spanwise.kernels.paged.call import PagedCall
 
 _LARGEST_HEAD = 512
@@ -18,20 +19,22 @@ def runs_on(device: torch.device) -> bool:
 
 
 def suits(query: Tensor, keys: Tensor, values: Tensor) -> bool:
-    alike = query.dtype == keys.dtype == values.dtype != torch.float64 and keys.shape[:3] == values.shape[:3]
-    fits = query.shape[3] == keys.shape[3] and max(keys.shape[3], values.shape[3]) <= _LARGEST_HEAD
+    """`keys` and `values` are pages, of entries that had the query's dtype."""
+    alike = keys.dtype == values.dtype != torch.float64 and keys.shape[:3] == values.shape[:3]
+    fits = query.shape[3] == entry_size(keys) and max(entry_size(keys), entry_size(values)) <= _LARGEST_HEAD
     return alike and fits and not query.shape[2] % keys.shape[2]
 
 
 def plain(call: PagedCall) -> Tensor:
     """The reference. It gathers one row at a time, and computes in float32."""
     (rows, count, heads, _), (_, page, key_heads, _) = call.query.shape, call.keys.shape
-    output = call.query.new_empty(rows, count, heads, call.values.shape[3])
+    output = call.query.new_empty(rows, count, heads, call.value_size)
     for row, start in enumerate(call.starts.tolist()):
         positions = torch.arange(max(start + count - call.width, 0), start + count, device=output.device)
+        entries = (pages[call.tables[row, positions // page], positions % page] for pages in (call.keys, call.values))
         keys, values = (
-            pages[call.tables[row, positions // page], positions % page].float().transpose(0, 1)[:, None]
-            for pages in (call.keys, call.values)
+            (dequantize(each, output.dtype) if is_quantized(each) else each).float().transpose(0, 1)[:, None]
+            for each in entries
         )
         query = call.query[row].float().transpose(0, 1).unflatten(0, (key_heads, -1))
         scores = (query @ keys.mT).flatten(0, 1) * call.scale
@@ -64,5 +67,5 @@ _library.define(
 _library.impl("paged_attention", with_triton, "CUDA")
 _library.impl("paged_attention", lambda *call: plain(PagedCall(*call)), "CPU")
 _library.impl(
-    "paged_attention", lambda query, _, values, *__: query.new_empty(*query.shape[:3], values.shape[3]), "Meta"
+    "paged_attention", lambda query, _, values, *__: query.new_empty(*query.shape[:3], entry_size(values)), "Meta"
 )

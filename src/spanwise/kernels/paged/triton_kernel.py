@@ -8,14 +8,16 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise.kernels.alignment import aligned
+from spanwise.kernels.kv_quantization import GROUP
 from spanwise.kernels.paged.call import MOST_SPLITS, PagedCall
 
 OPTIONS = {"num_stages": 2}  # more would not fit in a consumer card's shared memory
 _TILE_BYTES = 16384  # of keys
+_SCALED_TOGETHER = tl.constexpr(GROUP)
 
 
 def launch(call: PagedCall) -> Tensor:
-    (rows, count, heads, _), key_heads, size = call.query.shape, call.keys.shape[2], call.values.shape[3]
+    (rows, count, heads, _), key_heads, size = call.query.shape, call.keys.shape[2], call.value_size
     tiles, splits = call.tiles, call.splits
     parts = call.query.new_empty(rows * count * heads, splits, size, dtype=torch.float32)
     log_sums, output = parts.new_empty(parts.shape[:2]), call.query.new_empty(rows, count, heads, size)
@@ -32,19 +34,21 @@ def launch(call: PagedCall) -> Tensor:
 
 
 def constants(call: PagedCall) -> dict[str, Any]:
-    _, page, key_heads, size = call.keys.shape
-    widest = _padded(max(size, call.values.shape[3]))
+    (_, page, key_heads, _), size = call.keys.shape, call.query.shape[3]
+    widest = _padded(max(size, call.value_size))
     return {
         "PAGE": page,
         "KEY_HEADS": key_heads,
         "GROUP": call.query.shape[2] // key_heads,
         "SIZE": size,
-        "VALUE_SIZE": call.values.shape[3],
+        "VALUE_SIZE": call.value_size,
+        "KEY_STEP": call.keys.shape[3],
+        "VALUE_STEP": call.values.shape[3],
         "CAPPED": bool(call.softcap),
         "TILE_QUERIES": call.tile_queries,
         "TILE_KEYS": max(min(_TILE_BYTES // (widest * call.keys.element_size()), 64), 16),
         "TILE_SIZE": _padded(size),
-        "TILE_VALUE": _padded(call.values.shape[3]),
+        "TILE_VALUE": _padded(call.value_size),
     }
 
 
@@ -78,6 +82,8 @@ def attend(  # type: ignore[no-untyped-def]
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
+    KEY_STEP: tl.constexpr,
+    VALUE_STEP: tl.constexpr,
     CAPPED: tl.constexpr,
     TILE_QUERIES: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -108,8 +114,8 @@ def attend(  # type: ignore[no-untyped-def]
         positions = at + tl.arange(0, TILE_KEYS)
         is_key = positions < high
         pages = tl.load(tables + row * table_step + positions // PAGE, is_key, 0).to(tl.int64)
-        slots = ((pages * PAGE + positions % PAGE) * KEY_HEADS + key_head)[:, None]
-        tile = tl.load(keys + slots * SIZE + along, is_key[:, None] & (along < SIZE), 0)
+        slots = (pages * PAGE + positions % PAGE) * KEY_HEADS + key_head
+        tile = _entries(keys, slots * KEY_STEP, is_key, asking.dtype, SIZE, TILE_KEYS, TILE_SIZE)
         scores = tl.dot(asking, tl.trans(tile), input_precision="ieee") * scale
         if CAPPED:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
@@ -128,7 +134,7 @@ def attend(  # type: ignore[no-untyped-def]
 
         higher = tl.maximum(highest, tl.max(scores, 1))
         weights, fading = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
-        contents = tl.load(values + slots * VALUE_SIZE + along_value, is_key[:, None] & (along_value < VALUE_SIZE), 0)
+        contents = _entries(values, slots * VALUE_STEP, is_key, asking.dtype, VALUE_SIZE, TILE_KEYS, TILE_VALUE)
         result = tl.dot(weights.to(contents.dtype), contents, result * fading[:, None], input_precision="ieee")
         total, highest = total * fading + tl.sum(weights, 1), higher
 
@@ -136,6 +142,27 @@ def attend(  # type: ignore[no-untyped-def]
     is_result = is_query[:, None] & (along_value < VALUE_SIZE)
     tl.store(parts + places[:, None] * VALUE_SIZE + along_value, result / total[:, None], is_result)
     tl.store(log_sums + places, highest + tl.log(total), is_query)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _entries(  # type: ignore[no-untyped-def]
+    pages, offsets, is_key, DTYPE: tl.constexpr, SIZE: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr
+):
+    """A tile of keys or values. From an 8-bit cache, they have the very numbers that `dequantize` gives."""
+    along = tl.arange(0, TILE_SIZE)[None, :]
+    is_value = is_key[:, None] & (along < SIZE)
+    if pages.dtype.element_ty == DTYPE:
+        tile = tl.load(pages + offsets[:, None] + along, is_value, 0)
+    else:
+        WORD: tl.constexpr = DTYPE.primitive_bitwidth // 8
+        TOGETHER: tl.constexpr = min(_SCALED_TOGETHER, TILE_SIZE)
+        groups = tl.arange(0, TILE_SIZE // TOGETHER)[None, :]
+        codes = tl.load(pages.to(tl.pointer_type(tl.int8)) + offsets[:, None] * WORD + along, is_value, 0)
+        is_scale = is_key[:, None] & (groups * TOGETHER < SIZE)
+        scales = tl.load(pages + offsets[:, None] + SIZE // WORD + groups, is_scale, 0).to(DTYPE, bitcast=True)
+        grouped = codes.to(tl.float32).reshape(TILE_KEYS, TILE_SIZE // TOGETHER, TOGETHER)
+        tile = (grouped * scales.to(tl.float32)[:, :, None]).reshape(TILE_KEYS, TILE_SIZE).to(DTYPE)
+    return tile
 
 
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["sinks"])  # type: ignore[untyped-decorator]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from spanwise.hardware.transfers import move
+from spanwise.kernels.attention_parts import AttentionSize, attend_by_parts
 from spanwise.kernels.paged.entries import KNOWN_TENSORS, DeferredMask, PagedEntries
 from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.runtime.hooks import MethodHook
@@ -160,6 +161,7 @@ class CausalMask(DeferredMask, Reversible):
 
     window: int  # or 0
     is_additive: bool
+    is_sdpa: bool
     may_be_left_out: bool  # the attention function is causal by itself
 
     @classmethod
@@ -170,7 +172,8 @@ class CausalMask(DeferredMask, Reversible):
         window = 0 if mask_function is causal_mask_function else _window_of(mask_function)
         if window is None or implementation.startswith(("flash", "flex")):
             raise Unbatchable("its attention mask is neither causal nor a sliding window")
-        return cls(window, implementation == "eager", implementation == "sdpa" and given["allow_is_causal_skip"])
+        is_sdpa = implementation == "sdpa"
+        return cls(window, implementation == "eager", is_sdpa, is_sdpa and given["allow_is_causal_skip"])
 
     def __getitem__(self, index: tuple[slice, ...]) -> "CausalMask":
         if any(part not in (slice(None), slice(0, None)) for part in index):
@@ -206,19 +209,25 @@ class CausalMask(DeferredMask, Reversible):
         options: Any,
     ) -> tuple[Tensor, Any]:
         def with_mask(*_: Any, **__: Any) -> tuple[Tensor, Any]:
-            return own(layer, query, key, value, self._made(access, query, key.shape[2]), **options)
+            width = key.shape[2]
+            is_plain = access.count in (1, width) and not access.metadata.is_padded and width <= (self.window or width)
+            needs_mask = not (is_plain and self.may_be_left_out)
+            size = AttentionSize.of(query, key, value, self.is_sdpa, needs_mask, access.kv_cache.is_8bit)
+
+            def mask(tokens: slice | None = None) -> Tensor | None:
+                if tokens:
+                    return access.part_of_mask(self.window, width, query, self.is_additive, tokens)
+                return access.causal_mask(self.window, width, query, self.is_additive) if needs_mask else None
+
+            if size.fits:
+                return own(layer, query, key, value, mask(), **options)
+            return attend_by_parts(own, size, layer, query, key, value, mask, options), None
 
         if query.shape[2] != access.count:
             raise Unbatchable("some of its layers leave tokens out")
         if isinstance(key, PagedEntries):
             return key.attend(with_mask, layer, query, key, value, None, **options | {"sliding_window": self.window})
         return with_mask()
-
-    def _made(self, access: CacheAccess, query: Tensor, width: int) -> Tensor | None:
-        is_plain = access.count in (1, width) and not access.metadata.is_padded and width <= (self.window or width)
-        if is_plain and self.may_be_left_out:
-            return None
-        return access.causal_mask(self.window, width, query, self.is_additive)
 
 
 def _window_of(mask_function: Any) -> int | None:

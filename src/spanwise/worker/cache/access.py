@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheLocation, Window, pages_for
+from spanwise.kernels import attention_parts
+from spanwise.kernels.kv_quantization import can_quantize, dequantize, keep_close, quantize
 from spanwise.kernels.paged.entries import PagedEntries
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
@@ -28,6 +30,10 @@ class AttentionMetadata:
     verifies: bool = False  # the tokens after each row's first are drafts
     is_captured: bool = False  # its shape is that of a graph, which each stage of a pipeline may replay
     scores: bool = False  # prompt logprobs are wanted
+    is_plain: bool = False  # attention does without the paged kernel
+    # A step that is repeated, to compare its logits, keeps the 8-bit entries that are within this tolerance of its own.
+    # Otherwise rounding would flip a few codes, and the two would differ by as much as quantization changes them.
+    repeats_within: float = 0.0
 
     @property
     def keeps_all_logits(self) -> bool:
@@ -83,38 +89,55 @@ class CacheAccess:
         """The first column of the padded rows that a new token attends to."""
         return max(self.past - window + 1, 0) if window else 0
 
-    def write(self, name: Name, window: Window, new: Tensor, group: int = 1) -> None:
-        """Store the step's new entries: one for each token, or for each `group` of tokens."""
+    def write(self, name: Name, window: Window, new: Tensor, group: int = 1, is_exact: bool = False) -> Tensor:
+        """Store the step's new entries: one for each token, or for each `group` of tokens. Returns them as stored.
+
+        With `is_exact`, an 8-bit cache too keeps them as they are.
+        """
         entries = -(-self.count // group)
         if new.shape[:2] != (self._rows, entries) or PAGE_SIZE % group:
             raise Unbatchable("its cache doesn't keep an entry for each token")
+        if self.kv_cache.is_8bit and not is_exact and can_quantize(new.shape[-1], new.dtype):
+            self.kv_cache.quantized[name], new = new.dtype, quantize(new)
         if name not in self.kv_cache.pages:
             self.kv_cache.windows[name] = window
             pages = self.kv_cache.size.pages[window]
             self.kv_cache.pages[name] = new.new_empty(pages, PAGE_SIZE // group, *new.shape[2:])
-        # The start of a long head is outside the window already, and has no pages.
+        # The start of a long atomic span is outside the window already, and has no pages.
         skipped = 0 if self.past else self.metadata.rows[0].tables[window].count(NO_PAGE) * PAGE_SIZE
         slots = self._slots("new", name, range(skipped, entries), lambda starts, offsets: starts // group + offsets)
+        if (tolerance := self.metadata.repeats_within) and (dtype := self.kv_cache.quantized.get(name)):
+            new = keep_close(self._entries(name).index_select(0, slots).view(new.shape), new, dtype, tolerance)
         self._entries(name).index_copy_(0, slots, (new[:, skipped:] if skipped else new).flatten(0, 1))
+        return new
 
-    def read(self, name: Name, with_new: bool = True) -> Tensor:
+    def values_of(self, name: Name, stored: Tensor) -> Tensor:
+        dtype = self.kv_cache.quantized.get(name)
+        return dequantize(stored, dtype) if dtype else stored
+
+    def read(self, name: Name, with_new: bool = True, heads: slice | None = None) -> Tensor:
         """The entries that the new tokens attend to, padded on the left."""
         columns = range(self.first_visible(self.kv_cache.windows[name]) - self.past, self.count * with_new)
         slots = self._slots(columns, name, columns, lambda starts, offsets: (starts + offsets).clamp(min=0))
-        return self._gather(name, slots)
+        return self._gather(name, slots, heads)
 
     def read_for_attention(self, name: Name) -> Tensor:
-        """Keys or values as (rows, heads, tokens, size). For paged attention, they stay in their pages."""
+        """Keys or values as (rows, heads, tokens, size). They stay in their pages if attention can use that."""
         pages, window, attention = self.kv_cache.pages[name], self.kv_cache.windows[name], self.kv_cache.paged_attention
-        if attention is None or pages.device not in attention.devices or pages.dim() != 4:
-            return self.read(name).transpose(1, 2)
-        attend = partial(
-            attention.attend,
-            (self._rows, self.count),
-            lambda: (self._tables(window, pages), self._column(_START, pages)),
-        )
         width = self.past + self.count - self.first_visible(window)
-        return PagedEntries.of(pages, self._rows, width, lambda: self.read(name).transpose(1, 2), attend)
+
+        def gather(heads: slice | None = None) -> Tensor:
+            return self.read(name, heads=heads).transpose(1, 2)
+
+        def index() -> tuple[Tensor, Tensor]:
+            return self._tables(window, pages), self._column(_START, pages)
+
+        attend: Callable[..., Any] = _attend_plainly
+        if attention and pages.device in attention.devices and pages.dim() == 4 and not self.metadata.is_plain:
+            attend = partial(attention.attend, (self._rows, self.count), index)
+        elif not (self.kv_cache.is_ragged and attention_parts.is_long(self._rows * width * pages.stride(1))):
+            return gather()
+        return PagedEntries.of(pages, self.kv_cache.quantized.get(name), self._rows, width, gather, attend)
 
     def read_groups(self, name: Name, group: int, length: int) -> Tensor:
         """The first `length` entries of each row, padded on the right."""
@@ -126,16 +149,16 @@ class CacheAccess:
 
     def causal_mask(self, window: int, width: int, query: Tensor, is_additive: bool) -> Tensor:
         """(rows, 1, new tokens, width), for the last `width` entries of each padded row. A `window` of 0 is none."""
-
-        def make() -> Tensor:
-            columns = torch.arange(self.count - width, self.count, device=query.device)  # 0 is the first new token
-            own = columns[width - self.count :, None]
-            earliest = -self._column(_START, query)[:, None, None, None]
-            seen = (columns <= own) & (columns >= (earliest.maximum(own - (window - 1)) if window else earliest))
-            lowest = torch.finfo(query.dtype).min
-            return query.new_full(seen.shape, lowest).masked_fill_(seen, 0) if is_additive else seen
-
+        make = partial(self.part_of_mask, window, width, query, is_additive, slice(None))
         return self._index(("mask", window, width, is_additive and query.dtype), query, make)
+
+    def part_of_mask(self, window: int, width: int, query: Tensor, is_additive: bool, tokens: slice) -> Tensor:
+        """`causal_mask` for some of the new tokens. It isn't kept for other layers."""
+        columns = torch.arange(self.count - width, self.count, device=query.device)  # 0 is the first new token
+        own = columns[width - self.count :, None][tokens]
+        earliest = -self._column(_START, query)[:, None, None, None]
+        seen = (columns <= own) & (columns >= (earliest.maximum(own - (window - 1)) if window else earliest))
+        return query.new_full(seen.shape, torch.finfo(query.dtype).min).masked_fill_(seen, 0) if is_additive else seen
 
     def check_counts(self, name: Name, counts: Tensor) -> None:
         """In its first padded step, refuse an indexer that counts the padding among a row's tokens.
@@ -161,9 +184,10 @@ class CacheAccess:
         self.kv_cache.states[name].index_copy_(0, self._column(_STATE_TO, state), state)
         self._touched.add(name)
 
-    def _gather(self, name: Name, slots: Tensor) -> Tensor:
-        self.kv_cache.has_gathered = True
-        return self._entries(name).index_select(0, slots).unflatten(0, (self._rows, -1))
+    def _gather(self, name: Name, slots: Tensor, heads: slice | None = None) -> Tensor:
+        self.kv_cache.has_gathered, entries = True, self._entries(name)
+        stored = entries[slots, heads] if heads else entries.index_select(0, slots)
+        return self.values_of(name, stored).unflatten(0, (self._rows, -1))
 
     def _entries(self, name: Name) -> Tensor:
         """A tensor's entries in one line, after each row has been given its own copy of a page that it shared."""
@@ -210,6 +234,10 @@ class CacheAccess:
         if key not in self._indices:
             self._indices[key] = make()
         return self._indices[key]
+
+
+def _attend_plainly(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return own(*args, **kwargs)
 
 
 def _upload(tensor: Tensor, beside: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache
 
@@ -117,9 +118,13 @@ class KVCache:
 
     spec: CacheSpec
     size: CacheSize
+    is_8bit: bool = False  # keys and values are quantized as they are written
+    is_ragged: bool = False  # the ragged backend calls the attention, and can gather long rows a part at a time
     pages: dict[Name, Tensor] = field(default_factory=dict)  # (pages, entries in a page, ...)
     windows: dict[Name, Window] = field(default_factory=dict)  # of each of those
+    quantized: dict[Name, torch.dtype] = field(default_factory=dict)  # those that are, with their values' dtype
     states: dict[Name, Tensor] = field(default_factory=dict)  # (slots, ...)
+    host: dict[Any, list[Tensor]] = field(default_factory=dict)  # the host cache: evicted pages and snapshots
     checked: set[Name] = field(default_factory=set)  # by `CacheAccess.check_counts`
     paged_attention: PagedAttention | None = None
     has_gathered: bool = False  # the last forward pass copied keys or values out of their pages

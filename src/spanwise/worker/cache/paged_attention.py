@@ -63,8 +63,8 @@ class PagedAttention:
 
     def _has_proved(self, call: PagedCall) -> bool:
         device, optional = call.query.device, (getattr(each, "dtype", None) for each in (call.mask, call.sinks))
-        shapes = call.query.shape[2], call.keys.shape[1:], call.values.shape[3], call.tile_queries
-        variant = device, call.query.dtype, *shapes, *optional, bool(call.softcap)
+        shapes = call.query.shape[2], call.keys.shape[1:], call.value_size, call.tile_queries
+        variant = device, call.query.dtype, call.keys.dtype, *shapes, *optional, bool(call.softcap)
         if variant not in self._proved:
             with unrecorded():
                 if self.verifier.passes(NAME, device, partial(_check, call, self._longest)):
@@ -88,7 +88,8 @@ def _as_paged(
     if further or unknown or not isinstance(value, PagedEntries) or query.dim() != 4 or query.device != key.device:
         return None
     mask, query, sinks = attention_mask, query.transpose(1, 2), options.get("s_aux")
-    if not isinstance(mask, Tensor | None) or not op.suits(query, key.pages, value.pages):
+    is_alike = query.dtype == key.dtype == value.dtype
+    if not (isinstance(mask, Tensor | None) and is_alike and op.suits(query, key.pages, value.pages)):
         return None
     if mask is not None and mask.dim() != 2 and mask.shape[2:] != (query.shape[1], key.shape[2]):
         return None

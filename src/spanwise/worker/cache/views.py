@@ -21,7 +21,14 @@ from spanwise.runtime.hooks import MethodHook
 from spanwise.utils.nested import map_leaves
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
-from spanwise.worker.cache.kv_cache import DynamicCacheSpec, KVCache, TupleCacheSpec, Unbatchable, is_key_value_pair
+from spanwise.worker.cache.kv_cache import (
+    DynamicCacheSpec,
+    KVCache,
+    Name,
+    TupleCacheSpec,
+    Unbatchable,
+    is_key_value_pair,
+)
 
 _STATES = ("conv_states", "recurrent_states", "compression_tails")  # the attributes in which layers keep them
 
@@ -86,11 +93,15 @@ class DynamicCacheView(DynamicCache, Reversible):
             raise Unbatchable("it writes to a layer's cache twice in a step")
         self._updated.add(layer)
         access, names = self.access, ((layer, "keys"), (layer, "values"))
-        for name, new in zip(names, (keys, values), strict=True):
-            access.write(name, self._window(layer), new.transpose(1, 2))
-        if not access.past:
-            return lambda: keys, lambda: values
-        return tuple(partial(access.read_for_attention, name) for name in names)
+
+        def write(name: Name, new: Tensor) -> Callable[[], Tensor]:
+            stored = access.write(name, self._window(layer), new.transpose(1, 2))
+            if access.past:
+                return partial(access.read_for_attention, name)
+            # A first chunk too sees its entries as they are stored, so it doesn't matter where a prompt is cut.
+            return lambda: access.values_of(name, stored).transpose(1, 2)
+
+        return tuple(map(write, names, (keys, values)))
 
     def update_compressed_states(
         self,
@@ -108,7 +119,7 @@ class DynamicCacheView(DynamicCache, Reversible):
         if tail is not None:
             layer: Any = self.layers[layer_idx]
             layer.compression_tails[name] = tail
-        self.access.write((layer_idx, name), None, states, group_size)
+        self.access.write((layer_idx, name), None, states, group_size, is_exact=True)  # noise would change its picks
         length = -(-(self.access.past + query_length) // group_size)
         return self.access.read_groups((layer_idx, name), group_size, length)
 
