@@ -19,6 +19,7 @@ from spanwise.frontend.generation import Generation, Stops
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.output_processor import OutputProcessor
 from spanwise.frontend.prompt import Prompt
+from spanwise.llm_engine import plan_engine
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
@@ -53,10 +54,15 @@ class TinyEngine:
 
     @classmethod
     def load(cls, folder, contexts=4, **options):
-        loader = Loader.prepare(folder, LoadOptions.of(**{"gpus": "all", "context": context_for(folder)} | options))
+        loader = plan_engine(folder, LoadOptions.of(**{"gpus": "all", "context": context_for(folder)} | options))
         loader.check()
         speculation = Speculation(loader.for_draft()) if "speculate" in options else None
-        return cls(loader.load(), RankGroup(loader.plan), contexts=contexts, speculation=speculation)
+        return cls(
+            loader.load(),
+            RankGroup(loader.plan, None, loader.whole_prompts),
+            contexts=contexts,
+            speculation=speculation,
+        )
 
     @classmethod
     def of(cls, model, context=128, contexts=4, speculation=None):

@@ -14,6 +14,7 @@ from spanwise.hardware.gpus import Gpu
 from spanwise.planning.pipeline import CPU, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
 from spanwise.worker.speculator import Speculation
+from spanwise.worker.step_tracer import StepTracer
 from support.engines import CONTEXT, TinyEngine
 
 
@@ -23,7 +24,7 @@ class InStages(TinyEngine):
     def __init__(self, folder, stages=3, gpus=None, example=None, **options):
         gpus_by_rank = [[gpu] for gpu in gpus or [Gpu(CPU, "CPU", (8, 0), 2**33, 2**33)] * stages]
         options, machine = LoadOptions.of(**{"gpus": "all", "context": CONTEXT} | options), merge_ranks(gpus_by_rank)
-        whole = Loader.for_gpus(Loader.read(folder, options), machine)
+        whole = Loader.for_gpus(Loader.read(folder, options), machine, engine=StepTracer)
         whole.check()
         self.plan = whole.plan
         first, *parts = (plan_for_rank(whole.plan, gpus_by_rank, rank) for rank in range(len(gpus_by_rank)))
@@ -33,6 +34,7 @@ class InStages(TinyEngine):
         self.ranks = PipelineGroup(
             first, len(gpus_by_rank), lambda microbatch: thread.submit(self._run_followers, microbatch)
         )
+        self.ranks.whole_prompts = whole.whole_prompts
         self.ranks.attach(model, whole.needs.stack_names)
         check_cache_across_stages(model, example or {}, whole.checkpoint.name, first.context)
         super().__init__(model, self.ranks, example, speculation=Speculation() if options.speculate else None)

@@ -8,6 +8,7 @@ A model that writes text has a `Frontend` and a `Worker` at the two ends. One th
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from spanwise.checkpoint.fingerprint import digests, stamps
 from spanwise.checkpoint.tasks import require_generation, with_task
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.compat.own_generate import fit_generate
+from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Event, Fingerprint, ModelInfo, Progress
@@ -26,6 +28,8 @@ from spanwise.findings import Finding, raise_errors, refusal
 from spanwise.frontend.frontend import Frontend
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.pooling import PoolingFrontend, PoolingInputs
+from spanwise.hardware.gpus import Gpu, describe_gpus
+from spanwise.planning.pipeline import divide_gpus, merge_ranks, plan_for_machine
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
 from spanwise.runtime.loader import Loader
@@ -34,7 +38,26 @@ from spanwise.worker.pooler import Pooler, load_head
 from spanwise.worker.processors import drop_invalid
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.speculator import Speculation
+from spanwise.worker.step_tracer import StepTracer
 from spanwise.worker.worker import Worker
+
+
+def plan_engine(
+    model: str, options: LoadOptions, stages: int = 1, gpus: list[Gpu] | None = None, with_remedies: bool = True
+) -> Loader:
+    """Plan a model for the engine, on these GPUs or else on this machine's.
+
+    With several `stages` the plan is the one that a pipeline's ranks will arrive at. It is for showing, not loading.
+    """
+    machine = describe_gpus() if gpus is None else gpus
+    gpus_by_rank = divide_gpus(machine, options, stages) if stages > 1 and options.device_map is None else []
+    if not gpus_by_rank:
+        return Loader.prepare(model, options, None, machine, with_remedies, StepTracer)
+    options = replace(options, gpus="all", max_memory=None)
+    whole = Loader.prepare(model, options, None, merge_ranks(gpus_by_rank), with_remedies, StepTracer)
+    shares = (f"GPU {', '.join(str(gpu.index) for gpu in own)}" for own in gpus_by_rank)
+    plan = replace(whole.plan, reasons=whole.plan.reasons | {"stages": f"{stages}, as asked: {'; '.join(shares)}"})
+    return replace(whole, plan=plan_for_machine(plan, gpus_by_rank))
 
 
 class LLMEngine:
@@ -83,9 +106,9 @@ class LLMEngine:
         self._notify(Progress("planning"))
         model, options = self._config.model, self._config.options
         if self._config.is_serving and (settled := with_task(model, options)).pools:  # only a server has a use for it
-            return Loader.prepare(model, settled)
+            return plan_engine(model, settled)
         require_generation(model, options)
-        return Loader.prepare(model, options)
+        return plan_engine(model, options)
 
     def _start_generation(self, loader: Loader) -> ModelInfo:
         config, checkpoint, plan = self._config, loader.checkpoint, loader.plan
@@ -109,7 +132,10 @@ class LLMEngine:
         contexts, ranks = config.kv_cache_contexts, self._start_ranks(loader, model)
         notify = self._notify if contexts > 1 else partial(_unless_about_batching, self._notify)
         speculation = Speculation(draft) if config.options.speculate else None
-        self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, config.debug, speculation)
+        further = config.debug, speculation, config.options.host_cache, inputs.trial_prompt
+        self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, *further)
+        if worker.batching and worker.batching.pictures:
+            inputs.placeholder = worker.batching.pictures.placeholder
         if not (worker.batching and worker.batching.trial.is_causal):
             check_behaviour(model, checkpoint, inputs.example)
         self.frontend = Frontend(inputs, worker, self._start_core(worker), config)

@@ -18,8 +18,11 @@ ServingFlags = Annotated[LoadOptions, Flags(load_flags(images=BATCHING_IMAGES))]
 def batching_config(
     model: str, options: LoadOptions, template: Template | None, hang_timeout: float, stages: int | None, debug: bool
 ) -> EngineConfig:
-    stages = 1 if stages is None else stages
-    for option, value in ((_HANG_TIMEOUT, hang_timeout), (_STAGES, stages)):
-        replace(option, name=option.flag).check(value)
+    replace(_HANG_TIMEOUT, name=_HANG_TIMEOUT.flag).check(hang_timeout)
     config = EngineConfig.for_batching(model, options, template)
-    return replace(config, hang_timeout=hang_timeout, stages=stages, debug=debug)
+    return replace(config, hang_timeout=hang_timeout, stages=checked_stages(stages), debug=debug)
+
+
+def checked_stages(stages: int | None) -> int:
+    replace(_STAGES, name=_STAGES.flag).check(stages := 1 if stages is None else stages)
+    return stages

@@ -7,18 +7,28 @@ from dataclasses import replace
 from rich.console import Console
 
 from spanwise.cli.command import Debug, Json, finish
+from spanwise.cli.engine_flags import Stages, checked_stages
 from spanwise.cli.flags import Model, Simulation
 from spanwise.cli.option_flags import LoadFlags
+from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding, SpanwiseError, by_severity
 from spanwise.patches import quiet_libraries
 from spanwise.utils.terminal import tell
 
 
-def plan(*, model: Model, options: LoadFlags, simulation: Simulation, json: Json = False, debug: Debug = False) -> None:
+def plan(
+    *,
+    model: Model,
+    options: LoadFlags,
+    stages: Stages = None,
+    simulation: Simulation,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
     """Say whether a model fits and is sound, without loading it. --simulate plans for other GPUs."""
-    from spanwise.checkpoint.tasks import with_task
+    from spanwise.checkpoint.tasks import require_generation, with_task
     from spanwise.cli.plan_table import plan_table
-    from spanwise.runtime.loader import Loader
+    from spanwise.llm_engine import plan_engine
     from spanwise.simulator.builds import with_suitable_build
     from spanwise.simulator.session import describing
 
@@ -33,8 +43,12 @@ def plan(*, model: Model, options: LoadFlags, simulation: Simulation, json: Json
             if simulation:
                 stack.enter_context(describing(stack.enter_context(simulation.exported())))
                 notes = stack.enter_context(with_suitable_build())
-            made = Loader.prepare(model, with_task(model, options)).plan
-            made = replace(made, findings=by_severity([*made.findings, *notes]))
+            if (count := EngineConfig(model, options, stages=checked_stages(stages)).stages) > 1:
+                require_generation(model, options, why="runs without --stages")
+            loader = plan_engine(model, with_task(model, options), count)
+            if loader.whole_prompts and loader.plan.fits and count == 1:
+                notes = [*notes, *filter(None, [loader.whole_prompts.note_on_load()])]
+            made = replace(loader.plan, findings=by_severity([*loader.plan.findings, *notes]))
     except SpanwiseError as error:
         if not json:
             raise

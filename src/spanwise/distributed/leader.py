@@ -3,6 +3,7 @@
 import queue
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from spanwise.distributed.cache_check import check_cache_across_stages
@@ -17,6 +18,7 @@ from spanwise.findings import Finding, findings_of
 from spanwise.llm_engine import LLMEngine
 from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
+from spanwise.worker.step_tracer import StepTracer
 
 _REFUSAL_GRACE = 1.0  # seconds for a refusal to reach the other ranks before this process ends
 
@@ -39,7 +41,7 @@ class Leader(LLMEngine):
         gpus_by_rank = [info.gpus for info in self._ranks]
         machine = merge_ranks(gpus_by_rank)
         try:
-            whole = Loader.for_gpus(self._checkpoint, machine)
+            whole = Loader.for_gpus(self._checkpoint, machine, engine=StepTracer)
             lines = [f"the model runs in {len(gpus_by_rank)} stages.", *describe(whole.plan, gpus_by_rank)]
             self._notify(Finding("stages", "\n".join(lines), severity="note"))
             whole.check()
@@ -50,12 +52,13 @@ class Leader(LLMEngine):
             raise
         for number in self._followers:
             self._transport.send(number, Assignment(plan_for_rank(whole.plan, gpus_by_rank, number), machine))
-        return Loader(self._checkpoint, plan_for_rank(whole.plan, gpus_by_rank, 0), whole.needs)
+        return replace(whole, plan=plan_for_rank(whole.plan, gpus_by_rank, 0))
 
     def _start_ranks(self, loader: Loader, model: Any) -> PipelineGroup:
         self._group = PipelineGroup(
             loader.plan, len(self._ranks), lambda microbatch: self._transport.send(1, microbatch)
         )
+        self._group.whole_prompts = loader.whole_prompts
         self._group.attach(model, loader.needs.stack_names)
         for _ in self._followers:
             self._loaded.get()

@@ -11,7 +11,7 @@ from spanwise.checkpoint.weights import WeightMatch, check_weights
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.planning.blocks import blocks_by_name
 from spanwise.planning.host import check_host
-from spanwise.planning.layout import Layout, PlacementProblem
+from spanwise.planning.layout import Layout, PlacementProblem, planned_context
 from spanwise.planning.precision import overflows_float16
 from spanwise.quantization.checks import check_bitsandbytes, check_recipe, check_settings_of
 from spanwise.quantization.library import LIBRARY_NAMES, LibraryQuantization
@@ -36,8 +36,7 @@ def check_checkpoint(
     except SpanwiseError as error:
         yield from error.findings
     else:
-        if options.max_tiles and not checkpoint.max_tiles:
-            yield Finding("image", "--max-tiles is ignored: this model has no such setting.", severity="warning")
+        yield from checkpoint.picture_findings
     if quantization and options.quantize:
         message = f"--quantize {options.quantize} is ignored: the model is in {quantization.title} already."
         yield Finding("quantization", message, severity="warning")
@@ -75,6 +74,17 @@ def check_layout(checkpoint: Checkpoint, problem: PlacementProblem, layout: Layo
         if problem.gpus and layout.cpu_weights and not problem.needs.can_offload:
             message = f"blocks that are stored in {quantization.title} can't be offloaded to the CPU."
             yield Finding("quantization", message, "use more GPUs, or the original weights")
+    if problem.options.kv_cache and (why := _without_kv_cache(problem, planned_context(checkpoint, problem.options))):
+        yield Finding("usage", f"--kv-cache needs the engine's KV cache, and {why}.", "leave it out")
     for caveat in layout.caveats:
         yield Finding("estimate", f"memory beyond the weights is an estimate: {caveat}.", severity="note")
-    yield from check_host(layout.cpu_weights, problem.options, bool(problem.gpus))
+    yield from check_host(layout.cpu_weights, problem.options, bool(problem.gpus), layout.host_embedding)
+
+
+def _without_kv_cache(problem: PlacementProblem, context: int) -> str | None:
+    if problem.options.pools:
+        return f"the task {problem.options.task} has none"
+    if not problem.needs.for_engine:
+        return "this plan is for load"
+    whole = problem.needs.not_chunked(context, problem.gpus[0].capability) if problem.gpus else None
+    return f"generate() answers for this model, because {whole.reason}" if whole and whole.uses_generate else None

@@ -20,10 +20,13 @@ def host_room(options: LoadOptions) -> int:
     return room if options.host_limit is None else min(room, options.host_limit)
 
 
-def check_host(cpu_weights: int, options: LoadOptions, has_gpus: bool) -> Iterator[Finding]:
+def check_host(cpu_weights: int, options: LoadOptions, has_gpus: bool, embedding: int = 0) -> Iterator[Finding]:
+    """`embedding` has the bytes of one that stays in host memory, which slows nothing down."""
     size, room = format_size(cpu_weights), host_room(options)
-    if cpu_weights > room:
-        message = f"the weights on the CPU take {size} of host memory, and {format_size(room)} is available."
+    if (total := cpu_weights + embedding) > room:
+        message = (
+            f"the weights on the CPU take {format_size(total)} of host memory, and {format_size(room)} is available."
+        )
         fix = "free some, or use more GPUs" if has_gpus else "use GPUs; to plan for some, add --simulate 2xRTX4090"
         yield Finding("out-of-memory", message, fix)
     elif cpu_weights and has_gpus:

@@ -1,21 +1,27 @@
 """Lays a model's blocks out over given GPUs, at a given context."""
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
-from spanwise.config import LoadOptions
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.config import DEFAULT_CONTEXT, LoadOptions
+from spanwise.hardware.attention import Capability
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.blocks import complete_map, place_of
 from spanwise.planning.gpu_selection import available, reserve
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.partitioner import Partitioner
 from spanwise.planning.plan import DeviceMap, GpuAllocation, Place
-from spanwise.planning.tracing.footprint import GpuUsage
+from spanwise.planning.tracing.footprint import Footprint, GpuUsage
 
 _CONTEXT_STEP = 64
 _MAX_TRIES = 6
+
+
+def planned_context(checkpoint: Checkpoint, options: LoadOptions) -> int:
+    return options.requested_context or min(DEFAULT_CONTEXT, checkpoint.context_limit or DEFAULT_CONTEXT)
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,7 @@ class Layout:
     allocations: tuple[GpuAllocation, ...]
     cpu_weights: int = 0
     caveats: tuple[str, ...] = ()
+    host_embedding: int = 0  # the bytes of an embedding in host memory. Nothing computes there, so they are apart
 
     @property
     def fullness(self) -> float:
@@ -48,29 +55,40 @@ class PlacementProblem:
     gpus: Sequence[Gpu]
     options: LoadOptions
     draft: int = 0  # the bytes of a draft model, which is on the main device
+    by_speed: bool = False  # the blocks are split for speed, where otherwise the GPUs are filled evenly
 
-    def lay_out(self, context: int, offload: bool = False) -> Layout:
-        """The best layout. With `offload`, as little as it takes goes to the CPU: from the last block on, experts.
+    def lay_out(self, context: int, offload: bool = False, host_embedding: bool | None = None) -> Layout:
+        """The best layout. Unless `host_embedding` says, the embedding stays in host memory only if it must.
 
-        A token reads only a few of those. Whole blocks follow once all the experts are there.
+        With `offload`, as little more as it takes goes to the CPU: from the last block on, experts, since a token
+        reads only a few of those. Whole blocks follow once all the experts are there.
         """
         count = len(self.needs.blocks)
-        layout = self._split(context, count)
+        layout = self._split(context, count, (), bool(host_embedding))
+        if host_embedding is None and not layout.fits and self._may_leave_embedding:
+            layout = self._split(context, count, (), host_embedding := True)
         if layout.fits or not offload:
             return layout
         with_experts = [index for index in reversed(range(count)) if self.needs.experts[index]]
 
         @cache
         def after(steps: int) -> Layout:
-            return self._split(context, min(count + len(with_experts) - steps, count), with_experts[:steps])
+            on_gpus = min(count + len(with_experts) - steps, count)
+            return self._split(context, on_gpus, with_experts[:steps], bool(host_embedding))
 
         most = len(with_experts) + count
         if not after(most).fits:
             return after(most)
         return after(bisect_left(range(most), True, lo=1, key=lambda steps: after(steps).fits))
 
-    def measure(self, device_map: Mapping[str, Place], context: int) -> Layout:
-        """The layout of a given device map, which must cover the whole model."""
+    def measure(
+        self,
+        device_map: Mapping[str, Place],
+        context: int,
+        footprint_on: Callable[[Capability], Footprint] | None = None,
+    ) -> Layout:
+        """The layout of a device map that covers the whole model. `footprint_on` replaces the planned workload's."""
+        footprint_on = footprint_on or partial(self.needs.profiler.footprint, context)
         needs, allocations = self.needs, []
         caveats: set[str] = set()
         places = [place_of(block.name, device_map) for block in needs.blocks]
@@ -81,7 +99,7 @@ class PlacementProblem:
         outside_blocks = {place_of(name, device_map) for name in needs.weights.non_block_names}
         on_cpu = sum(size for name, size in needs.host_weights.by_name.items() if place_of(name, device_map) == "cpu")
         for gpu in self.gpus:
-            footprint = needs.profiler.footprint(context, gpu.capability)
+            footprint = footprint_on(gpu.capability)
             caveats.update(footprint.caveats)
             own = [index for index, place in enumerate(places) if place == gpu.index]
             own_weights = weights.get(gpu.index, 0)
@@ -92,7 +110,9 @@ class PlacementProblem:
             draft = self.draft if gpu is self.gpus[0] else 0
             sizes, graphs = (own_weights, usage.cache, needs.peak(usage, context)), needs.graphs(usage, context)
             allocations.append(GpuAllocation(gpu.index, gpu.name, *sizes, *capacity, names, None, graphs, draft))
-        return Layout(dict(device_map), tuple(allocations), on_cpu, tuple(sorted(caveats)))
+        name = needs.host_embedding or ""
+        embedding = needs.host_weights.by_name[name] if name and device_map.get(name) == "cpu" else 0
+        return Layout(dict(device_map), tuple(allocations), on_cpu - embedding, tuple(sorted(caveats)), embedding)
 
     def without_full_gpus(self, layout: Layout) -> tuple["PlacementProblem", Layout]:
         """Leave out the GPUs that have got nothing, and have no room for a block."""
@@ -110,10 +130,15 @@ class PlacementProblem:
         return replace(layout, allocations=tuple(replace(own, longest_activations=at.activations) for own, at in pairs))
 
     def longest_context(self, fitting: int, limit: int, device_map: DeviceMap | None = None) -> int:
-        """Search for the longest context up to `limit` that fits, starting from `fitting`, which does."""
+        """Search for the longest context up to `limit` that fits, starting from `fitting`, which does.
+
+        The embedding stays where it is for `fitting`: no host memory is taken for a context that nobody asked for.
+        """
+        on_host = not device_map and bool(self.lay_out(fitting).host_embedding)
 
         def fullness(context: int) -> float:
-            return (self.measure(device_map, context) if device_map else self.lay_out(context)).fullness
+            layout = self.measure(device_map, context) if device_map else self.lay_out(context, host_embedding=on_host)
+            return layout.fullness
 
         tried = [(fitting, fullness(fitting))]
         failing, guess = limit + 1, min(2 * max(fitting, 1024), limit)
@@ -130,19 +155,27 @@ class PlacementProblem:
                 guess = (fitting + failing) // 2 // _CONTEXT_STEP * _CONTEXT_STEP
         return fitting
 
-    def _split(self, context: int, count: int, without_experts: Sequence[int] = ()) -> Layout:
+    @property
+    def _may_leave_embedding(self) -> bool:
+        """With unified memory, it would take from the GPU's all the same."""
+        return bool(self.needs.host_embedding) and not self.gpus[0].unified and self.gpus[0].index >= 0
+
+    def _split(self, context: int, count: int, without_experts: Sequence[int], host_embedding: bool) -> Layout:
         """The layout with the first `count` blocks on the GPUs. The others are on the CPU, with some experts."""
         needs, capacity = self.needs, [available(gpu, self.options) for gpu in self.gpus]
-        capacity[0] = max(capacity[0] - self.draft, 0)
-        weights, experts = list(needs.weights.blocks[:count]), DeviceMap()
+        weights, on_cpu = list(needs.weights.blocks[:count]), DeviceMap()
         for block in (block for block in without_experts if block < count):
             weights[block] -= sum(needs.experts[block].values())
-            experts |= dict.fromkeys(needs.experts[block], "cpu")
-        blocks_by_gpu = Partitioner(needs, self.gpus, capacity, context, weights).blocks_by_gpu()
+            on_cpu |= dict.fromkeys(needs.experts[block], "cpu")
+        if host_embedding and needs.host_embedding:
+            capacity[0] += needs.weights.by_name[needs.host_embedding]
+            on_cpu[needs.host_embedding] = "cpu"
+        capacity[0] = max(capacity[0] - self.draft, 0)
+        blocks_by_gpu = Partitioner(needs, self.gpus, capacity, context, weights).blocks_by_gpu(self.by_speed)
         places: DeviceMap = {block.name: "cpu" for block in needs.blocks}
         places |= {
             needs.blocks[block].name: gpu.index
             for gpu, own in zip(self.gpus, blocks_by_gpu, strict=True)
             for block in own
         }
-        return self.measure(complete_map(needs.model, places, self.gpus[0].index, experts), context)
+        return self.measure(complete_map(needs.model, places, self.gpus[0].index, on_cpu), context)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +11,17 @@ import torch
 from torch import nn
 
 from spanwise.checkpoint.adapters import adapter_sizes
+from spanwise.checkpoint.host_embedding import movable_embedding
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.checkpoint.weights import WeightMatch
 from spanwise.config import DEFAULT_CONTEXT
+from spanwise.hardware.attention import Capability
 from spanwise.planning.blocks import blocks_by_name, find_blocks, place_of
 from spanwise.planning.experts import largest_merged_weight, routed_experts
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
-from spanwise.planning.tracing.footprint import GpuUsage
+from spanwise.planning.tracing.engine_profiler import EngineProfiler, NotChunked
+from spanwise.planning.tracing.footprint import BlockCache, GpuUsage
 from spanwise.planning.tracing.profiler import MemoryProfiler
 from spanwise.planning.tracing.split_points import SplitPoints
 from spanwise.planning.weight_sizes import WeightSizes, table_sizes, tensor_sizes
@@ -30,6 +34,7 @@ from spanwise.quantization.scheme import Quantization
 from spanwise.utils.torch_internals import allocation_size
 
 _GRAPH_TOKENS = 2
+_STATE_COPIES = 6  # of a layer's recurrent state, while a token updates it
 _LOGIT_BYTES = 16  # in float32, before and after the guards' check, and with room for a pool's fragments
 
 
@@ -50,7 +55,7 @@ class MemoryNeeds:
         self.library_tensors: Sequence[WeightMatch] = ()  # of a checkpoint that a library keeps quantized
         self.library_layers: dict[str, nn.Module] = {}
         self.can_offload = True
-        self._options, self._vocabulary = checkpoint.options, embedding_rows(model) or 0
+        self.options, self._vocabulary = checkpoint.options, embedding_rows(model) or 0
         self._has_images = checkpoint.takes_images and checkpoint.options.images != 0
 
         sizes, itemsize = tensor_sizes(model), model.dtype.itemsize
@@ -68,7 +73,47 @@ class MemoryNeeds:
             scratch[layer] = per_row + 3 * itemsize * widths(layer)[1], per_call
         self.weights = WeightSizes.of(sizes | in_adapter, self.blocks)
         self.split_points: SplitPoints | None = None  # for a pipeline
-        self.profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
+        self.whole_profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
+        self.profiler: MemoryProfiler | EngineProfiler = self.whole_profiler
+        self.host_embedding: str | None = None  # the name of a weight that may stay in host memory
+        self._whole: MemoryNeeds | None = None
+
+    def in_engine(self, checkpoint: Checkpoint, profiler: EngineProfiler) -> "MemoryNeeds":
+        """The needs of the same weights in the engine. These are those of `generate()`."""
+        needs = copy(self)
+        needs.profiler, needs.options, needs._whole = profiler, checkpoint.options, self
+        needs.host_embedding = movable_embedding(checkpoint, self.model) if self.can_offload else None
+        return needs
+
+    @property
+    def for_engine(self) -> bool:
+        return self._whole is not None
+
+    @property
+    def whole(self) -> "MemoryNeeds":
+        """The needs of reading a prompt in one piece, as `generate()` does."""
+        return self._whole or self
+
+    @property
+    def least_weights(self) -> int:
+        """The bytes that must be on GPUs, unless some are offloaded."""
+        return self.weights.total - self.weights.by_name.get(self.host_embedding or "", 0)
+
+    def not_chunked(self, context: int, capability: Capability) -> NotChunked | None:
+        """Why prompts are read in one piece, or None if they are chunked."""
+        if isinstance(self.profiler, EngineProfiler):
+            return self.profiler.not_chunked(context, capability)
+        return NotChunked("no engine runs it", uses_generate=True)
+
+    def block_caches(self, context: int, capability: Capability) -> list[BlockCache | None]:
+        """None for a block that text doesn't run through, which is one of a stack that keeps nothing."""
+        uses, batch = self.profiler.footprint(context, capability).blocks, self.options.batch
+        stacks = [block.name.rpartition(".")[0] for block in self.blocks]
+        keeping = {stack for stack, use in zip(stacks, uses, strict=True) if use and use.cache} or set(stacks)
+        return [
+            BlockCache(use.per_token, use.window, use.state // batch) if use and stack in keeping else None
+            for stack, use in zip(stacks, uses, strict=True)
+        ]
 
     def _in_library(
         self, library: LibraryQuantization, matches: Sequence[WeightMatch], sizes: dict[str, int]
@@ -92,11 +137,12 @@ class MemoryNeeds:
     def peak(self, usage: GpuUsage, context: int) -> int:
         """The most that a GPU needs at any moment beside its weights and its KV cache, loading included.
 
-        The engine reads at most half a prompt of text at once, so its graphs mostly fit in what that saves.
+        A plan for whole prompts holds an engine too: its chunks of at most half a prompt leave room for graphs.
         """
         if usage.is_empty:
             return 0
-        in_engine = (usage.activations if self._has_images else usage.activations // 2) + self.graphs(usage, context)
+        step = usage.activations if usage.chunk or self._has_images else usage.activations // 2
+        in_engine = step + self.graphs(usage, context)
         return max(usage.activations, in_engine, self.while_loading - usage.cache)
 
     def graphs(self, usage: GpuUsage, context: int) -> int:
@@ -104,10 +150,15 @@ class MemoryNeeds:
 
         Graphs for more answers take memory that is left over.
         """
-        if self._options.enforce_eager or self._options.pools:
+        if self.options.enforce_eager or self.options.pools:
             return 0
-        keys = usage.largest_cache * min(context, DEFAULT_CONTEXT) // context // self._options.batch
-        return _GRAPH_TOKENS * usage.activations // context + keys + usage.is_main * _LOGIT_BYTES * self._vocabulary
+        length, batch = min(context, DEFAULT_CONTEXT), self.options.batch
+        if usage.chunk:
+            keys = max(usage.largest_per_token * length, _STATE_COPIES * usage.largest_state // batch)
+        else:
+            keys = usage.largest_cache * length // context // batch
+        tokens = _GRAPH_TOKENS * usage.activations // (usage.chunk or context)
+        return tokens + keys + usage.is_main * _LOGIT_BYTES * self._vocabulary
 
     @cached_property
     def experts(self) -> list[dict[str, int]]:

@@ -42,6 +42,15 @@ class Remedy:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """In tokens a second."""
+
+    prefill: float
+    decode: float
+    estimated: bool = True
+
+
+@dataclass(frozen=True)
 class Plan:
     model: str
     fits: bool
@@ -60,6 +69,12 @@ class Plan:
     experts_kernel: str | None = None  # None where there is none to choose
     remedies: tuple[Remedy, ...] = ()  # if it doesn't fit, the cheapest first
     max_tiles: int | None = None  # None for a model that has no such setting
+    max_pixels: int | None = None
+    kv_cache: str | None = None  # its quantization
+    prefill_chunk: int | None = None  # the tokens of a step that there is room for. None if whole prompts are budgeted
+    picture_tokens: int | None = None  # likewise of one picture, beside chunks
+    host_embedding: int = 0  # the bytes of an embedding that stays in host memory. They aren't in `cpu_weights`
+    speed: Speed | None = None
 
     @property
     def max_context(self) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from spanwise.checkpoint.draft import read_draft, require_same_tokens
 from spanwise.checkpoint.model import Checkpoint
@@ -15,23 +16,26 @@ from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.plan import Plan, Remedy
 from spanwise.planning.precision import choose_attention
+from spanwise.planning.prefill import with_prefill
 from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import RemedySearch
 from spanwise.planning.shortfall import listed, too_large
 from spanwise.planning.sizing import Placement, Sizer
+from spanwise.planning.tracing.engine_profiler import Engine
 from spanwise.planning.user_map import parse_map, repair_map
 
 _MAX_SEARCHED_CONTEXT = 131_072  # as far as the search goes for a model that states no limit
 
 
 class Planner:
-    def __init__(self, checkpoint: Checkpoint, machine: Sequence[Gpu]) -> None:
+    def __init__(self, checkpoint: Checkpoint, machine: Sequence[Gpu], engine: Engine | None = None) -> None:
+        """With an `engine` the plan is for that, and otherwise for the model's own `generate()`."""
         self._checkpoint, self._machine, self._options = checkpoint, machine, checkpoint.options
-        self._sizer = Sizer(checkpoint, _draft_size)
+        self._sizer = Sizer(checkpoint, partial(_draft_size, engine), engine)
         self._planned_context = self._sizer.context(self._options)
         self._findings = list(self._sizer.findings)
 
-    def plan(self, with_remedies: bool = True) -> tuple[Plan, MemoryNeeds]:
+    def plan(self, with_remedies: bool = True) -> tuple[Plan, PlacementProblem]:
         """The search for remedies takes most of the time, for a model that doesn't fit."""
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
         longest = self._longest_context(problem, layout)
@@ -71,8 +75,13 @@ class Planner:
             findings=by_severity(self._findings),
             experts_kernel=experts_kernel,
             remedies=remedies,
+            max_pixels=self._options.max_pixels,
+            kv_cache=self._options.kv_cache if problem.needs.for_engine else None,
+            host_embedding=layout.host_embedding,
         )
-        return plan, problem.needs
+        plan = with_prefill(plan, problem)
+        self._sizer.forget_pictures()
+        return plan, problem
 
     def needs(self) -> MemoryNeeds:
         """The model's needs on all the GPUs, for a pipeline's rank that has been given its plan."""
@@ -132,11 +141,11 @@ class Planner:
         return self._options.device_map is not None or problem.needs.split_points is not None
 
 
-def _draft_size(checkpoint: Checkpoint, context: int, gpus: Sequence[Gpu]) -> int:
+def _draft_size(engine: Engine | None, checkpoint: Checkpoint, context: int, gpus: Sequence[Gpu]) -> int:
     """All that the draft model needs on a GPU. On the CPU, its weights."""
     draft = read_draft(checkpoint, context)
     if checkpoint.headers.files:
         require_same_tokens(checkpoint, draft)
-    plan, _ = Planner(draft, gpus).plan()
+    plan, _ = Planner(draft, gpus, engine).plan()
     raise_errors(plan.findings)
     return plan.gpus[0].needed if plan.gpus else plan.cpu_weights

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from spanwise.checkpoint.adapters import resize_embeddings
@@ -10,7 +11,7 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
 from spanwise.compat.dtypes import main_dtype
 from spanwise.compat.own_code import is_own_code
-from spanwise.config import DEFAULT_CONTEXT, LoadOptions
+from spanwise.config import LoadOptions
 from spanwise.findings import raise_errors
 from spanwise.hardware.attention import requested_attention
 from spanwise.hardware.gpus import Gpu
@@ -18,11 +19,12 @@ from spanwise.kernels.sinks import attend_in_parts
 from spanwise.planning.blocks import blocks_by_name
 from spanwise.planning.checks import check_checkpoint
 from spanwise.planning.gpu_selection import available, candidates, orders
-from spanwise.planning.layout import Layout, PlacementProblem
+from spanwise.planning.layout import Layout, PlacementProblem, planned_context
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import split_points_for
 from spanwise.planning.precision import Decision, as_built, choose_dtype
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
+from spanwise.planning.tracing.engine_profiler import Engine, EngineProfiler
 from spanwise.quantization.loading import pack_skeleton
 from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.recipe import Recipe
@@ -34,8 +36,10 @@ DraftSize = Callable[[Checkpoint, int, Sequence[Gpu]], int]  # of a checkpoint's
 
 
 class Sizer:
-    def __init__(self, checkpoint: Checkpoint, draft_size: DraftSize) -> None:
+    def __init__(self, checkpoint: Checkpoint, draft_size: DraftSize, engine: Engine | None = None) -> None:
+        """Without an `engine`, the needs are those of `generate()`. A pooling model's are the same either way."""
         self.checkpoint, self._draft_size, options = checkpoint, draft_size, checkpoint.options
+        self._engine = None if options.pools else engine
         self._known: dict[tuple[Any, ...], Any] = {}
         dtype = self.dtype(options, ()).value
         self.model = self._skeleton(options, dtype)
@@ -56,10 +60,16 @@ class Sizer:
     @property
     def traces(self) -> int:
         """How many have been made. They take most of the time."""
-        return sum(each.profiler.traces for each in self._known.values() if isinstance(each, MemoryNeeds))
+        whole = sum(each.whole_profiler.traces for (kind, *_), each in self._known.items() if kind == "needs")
+        return whole + sum(each.traces for (kind, *_), each in self._known.items() if kind == "chunks")
+
+    def forget_pictures(self) -> None:
+        """Free the pixels of the pictures that were traced, since a plan's needs outlive the planning."""
+        for inputs in (each for each in self._known.values() if isinstance(each, DummyInputs)):
+            inputs.forget_pictures()
 
     def context(self, options: LoadOptions) -> int:
-        return options.requested_context or min(DEFAULT_CONTEXT, self.checkpoint.context_limit or DEFAULT_CONTEXT)
+        return planned_context(self.checkpoint, options)
 
     def images(self, options: LoadOptions) -> int:
         return (1 if options.images is None else options.images) if self.checkpoint.takes_images else 0
@@ -73,7 +83,7 @@ class Sizer:
         choices = list(candidates(machine, options))
         for gpus in choices:
             offload = options.offload and gpus is choices[-1]
-            if offload or sum(available(gpu, options) for gpu in gpus) >= self.needs(options, gpus).weights.total:
+            if offload or sum(available(gpu, options) for gpu in gpus) >= self.needs(options, gpus).least_weights:
                 problem, layout = self.place(options, gpus, offload)
                 if layout.fits:
                     return problem, layout
@@ -98,7 +108,8 @@ class Sizer:
         needs, stages, context = self.needs(options, gpus), gpus[-1].stage + 1 if gpus else 1, self.context(options)
         if stages > 1 and needs.split_points is None:
             raise_errors(self.findings)  # damaged files would be taken for a model that can't be traced
-            needs.split_points = split_points_for(self.checkpoint, needs, stages, context)
+            find = partial(split_points_for, self.checkpoint, needs, stages, context)
+            needs.split_points = self._once(("split points", stages), find)
         if not options.draft_model:
             return PlacementProblem(needs, gpus, options)
         checkpoint, roomy = self._checkpoint(options), [replace(g, free=sys.maxsize, unified=False) for g in gpus[:1]]
@@ -108,11 +119,31 @@ class Sizer:
         )
 
     def needs(self, options: LoadOptions, gpus: Sequence[Gpu]) -> MemoryNeeds:
+        whole = self._whole_needs(options, gpus)
+        if (engine := self._engine) is None:
+            return whole
+        checkpoint, stages, profiler = (
+            self._checkpoint(options),
+            gpus[-1].stage + 1 if gpus else 1,
+            whole.whole_profiler,
+        )
+
+        def find() -> MemoryNeeds:
+            key = "chunks", id(whole.model), bool(whole.library_layers), options.kv_cache
+            chunks = self._once(key, lambda: engine(checkpoint, whole.model, profiler.tracer, profiler.text_example()))
+            has_pictures = self.images(options) and not checkpoint.has_damaged_processor
+            picture = self._whole_needs(replace(options, batch=1, images=1), gpus) if has_pictures else None
+            in_engine = EngineProfiler(checkpoint, chunks, profiler, picture and picture.whole_profiler, stages)
+            return whole.in_engine(checkpoint, in_engine)
+
+        return self._once(("engine", id(whole), options.kv_cache, stages), find)
+
+    def _whole_needs(self, options: LoadOptions, gpus: Sequence[Gpu]) -> MemoryNeeds:
         dtype, quantize = self.dtype(options, gpus).value, None if self.is_quantized_already else options.quantize
         checkpoint = self._checkpoint(options)
         # A guess at the pictures' memory, for want of a processor that loads, would give a false verdict.
         images = 0 if checkpoint.has_damaged_processor else self.images(options)
-        workload = options.batch, images, options.max_tiles
+        workload = options.batch, images, options.picture_limits
 
         def find() -> MemoryNeeds:
             quantization, recipe = self._stored, self._recipe
@@ -127,8 +158,8 @@ class Sizer:
         return self._once(("needs", dtype, quantize, *self._attention(options), *workload), find)
 
     def _checkpoint(self, options: LoadOptions) -> Checkpoint:
-        tiled = self._once(("tiles", options.max_tiles), lambda: self.checkpoint.with_tiles(options.max_tiles))
-        return tiled.with_options(options)
+        limited = self._once(("pictures", options.picture_limits), lambda: self.checkpoint.with_picture_limits(options))
+        return limited.with_options(options)
 
     def _skeleton(self, options: LoadOptions, dtype: str, recipe: Recipe | None = None) -> Any:
         is_eager, has_plain_branch = self._attention(options)

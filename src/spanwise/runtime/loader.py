@@ -51,6 +51,8 @@ from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
+from spanwise.planning.tracing.engine_profiler import Engine
+from spanwise.planning.whole_prompts import WholePrompts
 from spanwise.quantization.formats.base import Tensors
 from spanwise.quantization.layers.experts import is_experts, is_packed
 from spanwise.quantization.layers.fast_paths import enable_fast_paths
@@ -85,6 +87,8 @@ class Loader:
     checkpoint: Checkpoint
     plan: Plan
     needs: MemoryNeeds
+    engine: Engine | None = None  # that the plan is for
+    whole_prompts: WholePrompts | None = None  # where the plan is for chunks
 
     @classmethod
     def prepare(
@@ -94,11 +98,15 @@ class Loader:
         model_class: Any = None,
         gpus: Sequence[Gpu] | None = None,
         with_remedies: bool = True,
+        engine: Engine | None = None,
     ) -> "Loader":
-        """Read a checkpoint's config and headers, and plan it for these GPUs, or else for this machine's."""
+        """Read a checkpoint's config and headers, and plan it for these GPUs, or else for this machine's.
+
+        Without an `engine`, the plan is for the model's own `generate()`.
+        """
         with _advising_built_in(name_or_path, options), _inspecting(options, model_class):
             checkpoint = read_checkpoint(name_or_path, options, model_class)
-            return cls.for_gpus(checkpoint, describe_gpus() if gpus is None else gpus, with_remedies)
+            return cls.for_gpus(checkpoint, describe_gpus() if gpus is None else gpus, with_remedies, engine)
 
     @staticmethod
     def read(name_or_path: str, options: LoadOptions) -> Checkpoint:
@@ -107,9 +115,13 @@ class Loader:
             return read_checkpoint(name_or_path, options)
 
     @classmethod
-    def for_gpus(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], with_remedies: bool = True) -> "Loader":
+    def for_gpus(
+        cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], with_remedies: bool = True, engine: Engine | None = None
+    ) -> "Loader":
         with _inspecting(checkpoint.options):
-            return cls(checkpoint, *Planner(checkpoint, gpus).plan(with_remedies))
+            plan, problem = Planner(checkpoint, gpus, engine).plan(with_remedies)
+        whole = WholePrompts(replace(problem, needs=problem.needs.whole), plan, partial(_tracing, checkpoint.options))
+        return cls(checkpoint, plan, problem.needs, engine, whole if plan.prefill_chunk else None)
 
     @classmethod
     def for_plan(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], plan: Plan) -> "Loader":
@@ -126,7 +138,7 @@ class Loader:
         main = next((gpu for gpu in self.plan.gpus[:1] if gpu.index >= 0), None)
         machine = [replace(gpu, free=sys.maxsize) for gpu in describe_gpus() if main and gpu.index == main.index]
         limited = replace(draft.options, max_memory=main.draft if main else None)
-        return self.for_gpus(replace(draft, options=limited), machine)
+        return self.for_gpus(replace(draft, options=limited), machine, engine=self.engine)
 
     def check(self) -> None:
         """Raise `SpanwiseError` if anything stands in the way of loading."""
@@ -295,6 +307,13 @@ def _inspecting(options: LoadOptions, model_class: Any = None) -> Iterator[None]
         _building_with(options.attention.replace("flash", "auto"), options),
         blaming_own_code(),
     ):
+        yield
+
+
+@contextmanager
+def _tracing(options: LoadOptions) -> Iterator[None]:
+    """For a trace after the planning, which may be within a step of the engine."""
+    with _inspecting(options), torch.inference_mode(False):
         yield
 
 

@@ -12,12 +12,11 @@ from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding, SpanwiseError, by_severity, findings_of
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.hardware.gpus import Gpu, describe_gpus
+from spanwise.llm_engine import plan_engine
 from spanwise.patches import quiet_libraries
 from spanwise.planning.gpu_selection import reserve
 from spanwise.planning.host import assumed_host_room
-from spanwise.planning.pipeline import divide_gpus, merge_ranks, plan_for_machine
 from spanwise.planning.plan import Place
-from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import remembering
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.subprocesses import Channel
@@ -42,12 +41,9 @@ def _gpus() -> list[dict[str, Any]]:
 def _plan(config: EngineConfig, room: Mapping[Place, int], with_remedies: bool) -> dict[str, Any]:
     """A plan as JSON, in which whatever would stop a launch is an error, such as missing weights or tokenizer."""
     machine, options = _within(room, with_task(config.model, config.options))
-    is_pipeline = config.stages > 1 and options.device_map is None
-    if gpus_by_rank := divide_gpus(machine, options, config.stages) if is_pipeline else []:
-        machine, options = merge_ranks(gpus_by_rank), replace(options, gpus="all", max_memory=None)
     with scoped_value(assumed_host_room, room["cpu"]):
-        loader = Loader.prepare(config.model, options, gpus=machine, with_remedies=with_remedies)
-    plan = plan_for_machine(loader.plan, gpus_by_rank) if gpus_by_rank else loader.plan
+        loader = plan_engine(config.model, options, config.stages, machine, with_remedies)
+    plan = loader.plan
     found: list[Finding] = []
     try:
         loader.check()

@@ -1,8 +1,8 @@
 """Measures what forward passes take, and divides the plan's spare memory between those, the KV cache and the graphs."""
 
 from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import psutil
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from spanwise.config import SamplingParams
-from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, CacheLocation, CacheSize, StepLimits, pages_for
+from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, CacheLocation, CacheSize, StepLimits, Window, pages_for
 from spanwise.engine.block_manager import window_pages
 from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK
+from spanwise.findings import Finding, refusal
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.planning.tracing.footprint import SPARE_STATES
 from spanwise.runtime.recording import ORDINARY_TOKEN
@@ -21,14 +22,18 @@ from spanwise.utils.units import MiB
 from spanwise.worker.backends.padded import PassLimits
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import CacheCost, KVCache
+from spanwise.worker.long_context import length_limit
 from spanwise.worker.model_runner import ModelRunner
-from spanwise.worker.rank_group import rpc
+from spanwise.worker.rank_group import RankGroup, rpc
 from spanwise.worker.sampler import SamplingState, sample
 from spanwise.worker.step_graphs import MASKED_KEYS
 
 Bytes = np.ndarray  # for each GPU of each rank, in their order
 _GROWTH = 8
 _SHORT_ROW = 8  # tokens
+_LEAST_CHUNK = 32  # tokens, with which a context is still worth serving
+_SHORT_CONTEXT = 256
+_UNDER_THE_LINE = 0.95  # of the step towards a size that was found to be too large
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,23 @@ class StepProfiler:
     room: Bytes  # no step is tried that might take more
     plenty: Bytes  # nor one that is sure to take less than this: half of what the largest KV cache leaves
     memo: Memo
+    _measured: dict[tuple[object, ...], Bytes] = field(default_factory=dict)
+
+    def longest_context(self, most: int, spare_at: Callable[[int], Bytes]) -> int:
+        """Up to `most`, the longest at whose end a short chunk takes no more than the KV cache leaves. 0 for none."""
+
+        def measure(length: int) -> Bytes:
+            return self._peak(1, min(_LEAST_CHUNK, length // 2), length, sampled=False)
+
+        sizes = range(min(_SHORT_CONTEXT, most), most + 1)
+        return self._within(measure, sizes, spare_at)[0] if (measure(sizes[0]) <= spare_at(sizes[0])).all() else 0
 
     def limits_within(
-        self, spare: Bytes, tokens: int, most: PassLimits, chunks: bool, width: int
+        self, spare: Bytes, planned: Bytes, tokens: int, most: PassLimits, chunks: bool, width: int
     ) -> tuple[int, PassLimits, Bytes]:
         """Prefill tokens and limits up to the given ones, whose passes take about half of `spare`, and what they take.
 
+        A chunk may always take two thirds of what is `planned` for steps.
         A prefill takes no more than one long chunk and several short rows together. `width` is that of a decode.
         """
         context = most.prefill_keys
@@ -52,7 +68,7 @@ class StepProfiler:
         if chunks:
             sizes = range(2, min(tokens, context // 2) + 1)
             tokens, long_chunk = self._largest(
-                lambda size: self._peak(1, size, context, sampled=False), sizes, spare, 1 / 3
+                lambda size: self._peak(1, size, context, sampled=False), sizes, spare, 1 / 3, 2 * planned / 3
             )
         sizes = range(1, most.decode_rows + 1)
         prefill_rows, short_rows = self._largest(
@@ -65,35 +81,46 @@ class StepProfiler:
         mixes = self.runner.is_ragged and bool((together <= affordable).all())
         return tokens, PassLimits(prefill_rows, context, rows, rows * width, mixes), together if mixes else apart
 
-    def _largest(self, measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float) -> tuple[int, Bytes]:
+    def _largest(
+        self, measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float, granted: Bytes | int = 0
+    ) -> tuple[int, Bytes]:
         """The largest of `sizes` that adds at most `share` of what the smallest leaves of `spare`, and its bytes."""
+        least = measure(sizes[0])
+        budget = np.maximum(least + share * np.maximum(spare - least, 0), granted)
+        return self._within(measure, sizes, lambda size: budget)
+
+    def _within(
+        self, measure: Callable[[int], Bytes], sizes: range, budget_at: Callable[[int], Bytes]
+    ) -> tuple[int, Bytes]:
+        """About the largest of `sizes` that keeps within its budget, as the smallest does, and its bytes."""
         size, peak, target = sizes[0], measure(sizes[0]), sizes[-1]
-        budget = peak + share * np.maximum(spare - peak, 0)
         while size < target:
-            if (peak * target / size <= self.plenty).all():
+            if (peak * target / size <= np.minimum(self.plenty, budget_at(target))).all():
                 return target, peak * target / size
             larger = min(int(size * min(_GROWTH, *self.room / np.maximum(peak, 1))), target)
             if larger <= size:
                 break
             more = measure(larger)
-            if (over := more > budget).any():  # a peak is convex in the size, so it is below the line between two
-                part = min((budget - peak)[over] / (more - peak)[over])
-                return size + int(part * (larger - size)), peak + part * np.maximum(more - peak, 0)
-            size, peak = larger, more
+            left, excess = budget_at(size) - peak, more - budget_at(larger)
+            if (over := excess > 0).any():
+                target = size + int(_UNDER_THE_LINE * min(left[over] / (left + excess)[over]) * (larger - size))
+            else:
+                size, peak = larger, more
         return size, peak
 
     def _peak(self, rows: int, count: int, length: int, sampled: bool = True) -> Bytes:
         """What a step that is padded to `length` takes beside the weights and the cache."""
 
-        def entry() -> Memo:
+        def key() -> tuple[object, ...]:
             attention = self.runner.kv_cache.paged_attention
-            return self.memo.under("peak", rows, count, length, sampled, attention and sorted(attention.in_use))
+            return "peak", rows, count, length, sampled, attention and tuple(sorted(attention.in_use))
 
-        if known := entry().recall():
-            return np.array(known)
-        peak = self._measure(rows, count, length, sampled)
-        entry().keep(peak.tolist())  # for the kernels that are in use now, since one may just have failed its proof
-        return peak
+        if key() not in self._measured:
+            if (peak := self.memo.under(*key()).recall()) is None:
+                peak = self._measure(rows, count, length, sampled).tolist()
+                self.memo.under(*key()).keep(peak)  # for the kernels in use now: one may just have failed its proof
+            self._measured[key()] = np.array(peak)
+        return self._measured[key()]
 
     def _measure(self, rows: int, count: int, length: int, sampled: bool) -> Bytes:
         """The step uses only one page."""
@@ -131,6 +158,67 @@ _TYPICAL_LENGTH = 2048  # spare memory is spent as if on further sequences of th
 _FEWEST_SCORED = 8  # tokens in a step
 _USABLE = 0.95  # of that memory, since the allocator's blocks fragment
 _MOST_FOR_GRAPHS = 512 * MiB  # beyond the plan's, on each GPU
+_LARGEST_PICTURE = 4  # times the planned one, if memory is spare
+_TOKENS_FOR_A_STATE = 256
+
+
+def largest_chunk(context: int, stages: int) -> int:
+    """The most tokens of prefill in a step."""
+    return max(min(IDLE_PREFILL_CHUNK, context // 2 // stages), 2)
+
+
+def spare_states(context: int) -> int:
+    """The state slots that a hybrid's plan has beyond its batch. A short context gets fewer."""
+    return min(max(context // _TOKENS_FOR_A_STATE, 2), SPARE_STATES)
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    """The pages and state slots that a workload takes. A plan is made for those that the worker then allocates."""
+
+    windows: frozenset[Window]
+    has_states: bool
+    batch: int  # sequences of the full context
+    in_flight: int  # the most tokens of one of those that are being read at once
+    contexts: int = 1  # the pages of more full contexts are of no use
+    most_sequences: int = SPARE_STATES  # nor the states and windows of more further sequences
+
+    @classmethod
+    def of(cls, costs: Iterable[CacheCost], batch: int, in_flight: int) -> "CacheSizes":
+        costs = list(costs)
+        windows = frozenset(window for cost in costs for window in cost.page)
+        return cls(windows, any(cost.state for cost in costs), batch, in_flight)
+
+    def size(self, context: int, further: int) -> CacheSize:
+        """For the batch's sequences of `context` tokens, and `further` typical ones.
+
+        Short sequences can share the batch's pages but each needs a state, so a hybrid's first few get only that.
+        """
+        batch, typical = self.batch, pages_for(min(context, _TYPICAL_LENGTH))
+        states = batch + min(further, self.most_sequences) if self.has_states else 0
+        further = max(further - SPARE_STATES * self.has_states, 0)
+        full = min(batch * pages_for(context) + further * typical, max(self.contexts, batch) * pages_for(context))
+
+        def windowed(window: int) -> int:
+            others = min(further, self.most_sequences) * min(window_pages(window, 0), typical)
+            return min(batch * window_pages(window, self.in_flight) + others, full)
+
+        return CacheSize({window: windowed(window) if window else full for window in self.windows}, states)
+
+    def planned(self, context: int) -> CacheSize:
+        return self.size(context, spare_states(context) * self.has_states)
+
+
+def fit_whole_prompts(ranks: RankGroup, context: int, cause: str) -> tuple[int, Finding | None]:
+    """The served context of a model that turns out to read its prompts in one piece, with a warning if it is lower."""
+    longest = ranks.whole_prompts.longest_context(context, cause) if ranks.whole_prompts else context
+    return longest, _shortened(longest, context, cause)
+
+
+def _shortened(context: int, planned: int, cause: str) -> Finding | None:
+    message = f"the context is {context:,} tokens instead of {planned:,}: {cause}, which takes more than was planned."
+    fix = "more GPUs with --gpus, or --quantize 4bit, leave room for more"
+    return Finding("context-overflow", message, fix, "warning") if context < planned else None
 
 
 @dataclass(frozen=True)
@@ -146,6 +234,7 @@ class Budget:
     limits: StepLimits
     passes: PassLimits
     graph_room: dict[GpuAllocation, int]  # for the GPUs of all ranks
+    warning: Finding | None = None  # that the served context is shorter than the plan's
 
     @property
     def rows(self) -> int:
@@ -161,66 +250,93 @@ class Budgeter:
         self._gpus = [device for device in self._devices if device.gpu]
         self._allocations = [device.gpu for device in self._gpus if device.gpu]
         self._rows = MAX_SEQUENCES if contexts > 1 else 1
-        self._most_sequences = 2 * self._rows * runner.ranks.depth  # each that runs, and one in the prefix cache
-        self._has_states = any(device.cost.state for device in self._devices)
-        self._chunk = max(min(IDLE_PREFILL_CHUNK, self._plan.context // 2 // runner.ranks.depth), 2)
+        stages, plan = runner.ranks.depth, self._plan
+        self._chunk = largest_chunk(plan.context, stages)
+        in_flight = max(self._chunk * stages, plan.picture_tokens or 0)
+        sizes = CacheSizes.of((device.cost for device in self._devices), plan.batch, in_flight)
+        # Each sequence that runs, and one in the prefix cache.
+        self._sizes = replace(sizes, contexts=contexts, most_sequences=2 * self._rows * stages)
         self.served_context = self._host_context()
+        self._warning: Finding | None = None
 
-    def divide(self, context: int, chunks: bool, reads_heads: bool, gathers: bool, memo: Memo) -> Budget:
-        """`context` is the longest sequence in a batch. With `reads_heads`, some prompts are read in one step.
+    def fit_context(self, chunks: bool, gathers: bool, memo: Memo) -> None:
+        """Shorten the served context if the model runs in a way that takes more than its plan foresaw."""
+        runner, planned = self._runner, self.served_context
+        if not chunks:
+            cause = "this model reads a prompt in one piece"
+            self.served_context, self._warning = fit_whole_prompts(runner.ranks, planned, cause)
+        elif self._gpus and self._plan.prefill_chunk and (gathers or not runner.is_ragged):
+            most = min(planned, length_limit(runner.language_model.config) or planned)
+            profiler = self._profiler(most, memo)
+            longest = profiler.longest_context(most, lambda context: self._left_by(self._sizes.size(context, 0)))
+            cause = "attention runs without the paged kernel" if gathers else "this model makes its own attention masks"
+            if not longest:
+                raise refusal("out-of-memory", f"{cause}, and there is no room for that.", "allow it more memory")
+            if longest < most:
+                self.served_context, self._warning = longest, _shortened(longest, planned, cause)
+
+    def divide(self, context: int, chunks: bool, has_atomic_spans: bool, gathers: bool, memo: Memo) -> Budget:
+        """`context` is the longest sequence in a batch. With `has_atomic_spans`, some tokens must share a step.
 
         Unless attention `gathers` its keys, padding takes no more than a mask, and in the ragged backend nothing.
         """
-        rows, tokens, head_tokens = self._rows, self._chunk, context
+        rows, tokens, atomic_tokens = self._rows, self._chunk, context
         width = _TYPICAL_LENGTH if gathers else context if self._runner.is_ragged else MASKED_KEYS // MAX_SEQUENCES
         width = min(context, width)
         passes = PassLimits(rows, context, rows, max(rows * width, context))
-        most_further = SPARE_STATES + max(self._contexts * -(-context // _TYPICAL_LENGTH), self._most_sequences)
-        spare, for_steps = self._left_by(self._size(context, 0)), np.zeros(0)
+        planned = self._planned_activations()[1] * bool(self._plan.prefill_chunk and chunks)
+        spare, for_steps = self._left_by(self._sizes.size(context, self._granted_states(context, planned))), np.zeros(0)
         if self._gpus:
-            plenty = self._left_by(self._size(context, most_further)) / 2
-            profiler = StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty, memo)
-            tokens, passes, for_steps = profiler.limits_within(spare, tokens, passes, chunks, width)
-        if self._gpus and reads_heads:
-            for_heads, head_tokens = self._room_for_heads(spare)
-            for_steps = np.maximum(for_steps, for_heads)
-        limits = StepLimits(context, tokens, head_tokens, max(passes.decode_rows, _FEWEST_SCORED), chunks)
+            profiler, planned = self._profiler(context, memo), np.minimum(planned, spare)
+            tokens, passes, for_steps = profiler.limits_within(spare, planned, tokens, passes, chunks, width)
+        if self._gpus and has_atomic_spans:
+            for_spans, atomic_tokens = self._room_for_atomic_spans(spare, chunks)
+            for_steps = np.maximum(for_steps, for_spans)
+        limits = StepLimits(context, tokens, atomic_tokens, max(passes.decode_rows, _FEWEST_SCORED), chunks)
         for_graphs = np.clip(
             (spare - for_steps) / 4, 0, [bool(gpu.graphs) * _MOST_FOR_GRAPHS for gpu in self._allocations]
         )
         for_cache = _USABLE * np.maximum(spare - for_steps - for_graphs, 0)
 
         def fits(further: int) -> bool:
-            size = self._size(context, further)
+            size = self._sizes.size(context, further)
             return self._fits_hosts(size) and bool((spare - self._left_by(size) <= for_cache).all())
 
         graph_room = {gpu: gpu.graphs + int(more) for gpu, more in zip(self._allocations, for_graphs, strict=True)}
-        return Budget(self._size(context, _last_true(fits, most_further)), limits, passes, graph_room)
+        size = self._sizes.size(context, _last_true(fits, self._most_further(context)))
+        return Budget(size, limits, passes, graph_room, self._warning)
 
-    def _room_for_heads(self, spare: Bytes) -> tuple[Bytes, int]:
-        """The bytes and the tokens: those of the planned context, and as many more as half the spare memory gives."""
+    def _profiler(self, context: int, memo: Memo) -> StepProfiler:
+        plenty = self._left_by(self._sizes.size(context, self._most_further(context))) / 2
+        return StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty, memo)
+
+    def _most_further(self, context: int) -> int:
+        return SPARE_STATES + max(self._contexts * -(-context // _TYPICAL_LENGTH), self._sizes.most_sequences)
+
+    def _granted_states(self, context: int, for_steps: Bytes) -> int:
+        """The spare states that the plan has counted. They come before any larger step."""
+        most = spare_states(context) if self._plan.prefill_chunk and self._sizes.has_states else 0
+        return _last_true(
+            lambda count: bool((self._left_by(self._sizes.size(context, count)) >= for_steps).all()), most
+        )
+
+    def _planned_activations(self) -> Bytes:
+        """Without the graphs: a line for the planned context, and one for the longest."""
         sizes = [(gpu.activations, gpu.longest_activations or gpu.activations) for gpu in self._allocations]
-        planned, longest = np.transpose(sizes) - [gpu.graphs for gpu in self._allocations]
+        return np.reshape(sizes, (-1, 2)).T - [gpu.graphs for gpu in self._allocations]
+
+    def _room_for_atomic_spans(self, spare: Bytes, chunks: bool) -> tuple[Bytes, int]:
+        """The bytes and the tokens: those that were planned, and as many more as half the spare memory gives."""
+        least, most = min(self._plan.context, self.served_context), self.served_context
+        planned, longest = self._planned_activations()
+        if not chunks and (whole := self._runner.ranks.whole_prompts):
+            planned, longest = np.array([whole.activations(least), whole.activations(most)])
+        elif picture := self._plan.picture_tokens:
+            least, most = min(picture, most), min(_LARGEST_PICTURE * picture, most)
+            planned, longest = longest, longest * most / least
         growth = np.maximum(longest - planned, 0)
         part = max(min([1, *(spare / 2 - planned)[growth > 0] / growth[growth > 0]]), 0)
-        return planned + part * growth, self._plan.context + int(part * (self.served_context - self._plan.context))
-
-    def _size(self, context: int, further: int) -> CacheSize:
-        """For the plan's sequences of `context` tokens, and `further` typical ones.
-
-        Short sequences can share the planned pages but each needs a state, so a hybrid's first few get only that.
-        """
-        planned, in_flight = self._plan.batch, self._chunk * self._runner.ranks.depth
-        states = planned + min(further, self._most_sequences) if self._has_states else 0
-        further, typical = max(further - SPARE_STATES * self._has_states, 0), pages_for(min(context, _TYPICAL_LENGTH))
-        full = min(planned * pages_for(context) + further * typical, max(self._contexts, planned) * pages_for(context))
-
-        def windowed(window: int) -> int:
-            others = min(further, self._most_sequences) * min(window_pages(window, 0), typical)
-            return min(planned * window_pages(window, in_flight) + others, full)
-
-        windows = {window for device in self._devices for window in device.cost.page}
-        return CacheSize({window: windowed(window) if window else full for window in windows}, states)
+        return planned + part * growth, least + int(part * (most - least))
 
     def _left_by(self, size: CacheSize) -> Bytes:
         return np.array([gpu.room - gpu.cost.of(size) for gpu in self._gpus])
@@ -231,7 +347,7 @@ class Budgeter:
     def _host_context(self) -> int:
         """The plan's longest context, as far as the host's memory holds it."""
         longest = self._plan.max_context
-        pages = _last_true(lambda pages: self._fits_hosts(self._size(pages * PAGE_SIZE, 0)), pages_for(longest))
+        pages = _last_true(lambda pages: self._fits_hosts(self._sizes.size(pages * PAGE_SIZE, 0)), pages_for(longest))
         return max(min(pages * PAGE_SIZE, longest), self._plan.context)
 
 

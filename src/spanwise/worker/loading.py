@@ -22,7 +22,8 @@ from spanwise.verify import is_fatal
 
 
 def placement_of(plan: Plan, config: EngineConfig) -> str:
-    places, rank = ", ".join(map(str, dict.fromkeys(plan.device_map.values()))), config.rank
+    computing = (place for place in plan.device_map.values() if place != "cpu" or plan.cpu_weights or not plan.gpus)
+    places, rank = ", ".join(map(str, dict.fromkeys(computing))), config.rank
     where = f"in {rank.count} stages" if rank else "on the CPU" if places == "cpu" else f"on GPU {places}"
     return f"{plan.dtype} {where}"
 

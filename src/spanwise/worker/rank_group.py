@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from spanwise import verify
 from spanwise.checkpoint.memo import memo_of
 from spanwise.planning.plan import Plan
+from spanwise.planning.whole_prompts import WholePrompts
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.loader import Loader
 from spanwise.utils.memo import Memo
@@ -25,16 +26,17 @@ def rpc(function: Function) -> Function:
 class RankGroup:
     depth = 1  # how many steps may have been started and not finished
 
-    def __init__(self, plan: Plan, memo: Memo | None = None) -> None:
+    def __init__(self, plan: Plan, memo: Memo | None = None, whole_prompts: WholePrompts | None = None) -> None:
         self.plan = plan  # of this rank
         self.memo = memo or Memo()  # of what earlier processes have measured of the model, as it is placed
+        self.whole_prompts = whole_prompts  # on all the ranks' GPUs, where the plan is for chunks
 
     @classmethod
     def for_loaded(cls, loader: Loader, model: Any) -> "RankGroup":
         plan = loader.plan
         choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context
         kernels = sorted(kernels_in_use(model)), sorted(verify.supervisor.barred)
-        return cls(plan, memo_of(loader.checkpoint).under(choices, kernels))
+        return cls(plan, memo_of(loader.checkpoint).under(choices, kernels), loader.whole_prompts)
 
     def start(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Run `work`, and return the function that gives its result. A pipeline returns while it is under way."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from spanwise.utils.lazy_tensor import LazyTensor
 from spanwise.utils.torch_internals import allocation_size
 
 
@@ -43,7 +44,8 @@ class AllocationTrace:
 
     @staticmethod
     def allocation_of(tensor: torch.Tensor) -> Allocation | None:
-        return getattr(tensor.untyped_storage(), "allocation", None)
+        """None for keys that are still in their pages too: asking for their storage would gather them."""
+        return None if isinstance(tensor, LazyTensor) else getattr(tensor.untyped_storage(), "allocation", None)
 
     def _open(self, size: int) -> Allocation:
         self.allocations.append(Allocation(allocation_size(size), self.block, self.tick()))

@@ -50,6 +50,19 @@ class DummyInputs:
             inputs["decoder_input_ids"] = torch.full((self._batch, length), _FILLER)
         return inputs
 
+    def picture_length(self, context: int) -> int | None:
+        """The tokens of the prompt with pictures, before it is filled up. None if the processor makes none."""
+        prompt = self._with_images(context)
+        return _length(prompt) if prompt else None
+
+    def marks_pictures(self, context: int) -> bool:
+        """Whether a prompt has token types, by which a model lets a picture's tokens attend to each other."""
+        return "token_type_ids" in (self._with_images(context) or ())
+
+    def forget_pictures(self) -> None:
+        """Free their pixels. They are made again if they are needed."""
+        self._prompts.clear()
+
     def tiles(self, length: int, dtype: torch.dtype) -> torch.Tensor:
         """Pixels for the vision tower alone, where there is no processor to say how a picture is cut up."""
         config = self._checkpoint.config

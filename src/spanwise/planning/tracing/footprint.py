@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+from spanwise.utils.torch_internals import allocation_size
 
 SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
+_SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,16 @@ class MemoryUse:
     shared: int = 0  # the inputs that blocks share, of which each GPU gets a copy
     input_copy: int = 0  # the copy of a hidden state from the non-block code, which lasts as long as the original
     state: int = 0  # the part of the cache that is a recurrent state
+    per_token: int = 0  # the keys and values of one token
+    window: int = 0  # the most tokens that it attends to, if that is known and limited
+
+
+class BlockCache(NamedTuple):
+    """What a block keeps for one sequence. The sizes are in bytes, as they are stored."""
+
+    per_token: int
+    window: int  # 0 for all tokens
+    state: int
 
 
 @dataclass(frozen=True)
@@ -26,21 +39,39 @@ class Footprint:
     blocks: tuple[MemoryUse | None, ...]  # None for a block that didn't run
     in_order: bool = False  # the blocks ran in their order, so each ran before the later ones had any cache
     caveats: tuple[str, ...] = ()  # why it is only an estimate
+    chunk: int = 0  # the tokens of the engine's prefill chunk. 0 if the whole prompt is read in one piece
+    picture_tokens: int = 0  # of the one picture that the engine has room for beside its chunks
 
     @classmethod
-    def from_fields(cls, non_block: Any, blocks: Any, in_order: bool, caveats: Any) -> "Footprint":
+    def from_fields(cls, non_block: Any, blocks: Any, in_order: bool, caveats: Any, *counts: int) -> "Footprint":
         """The inverse of `astuple`."""
-        return cls(MemoryUse(*non_block), tuple(use and MemoryUse(*use) for use in blocks), in_order, tuple(caveats))
+        uses = tuple(use and MemoryUse(*use) for use in blocks)
+        return cls(MemoryUse(*non_block), uses, in_order, tuple(caveats), *counts)
 
     def combined(self, other: "Footprint", how: Callable[[int, int], int] = max) -> "Footprint":
         def both(first: MemoryUse | None, second: MemoryUse | None) -> MemoryUse | None:
             return MemoryUse(*map(how, astuple(first), astuple(second))) if first and second else first or second
 
-        in_order = self.in_order and other.in_order
-        blocks = tuple(map(both, self.blocks, other.blocks))
         return Footprint(
-            both(self.non_block, other.non_block) or MemoryUse(), blocks, in_order, (*self.caveats, *other.caveats)
+            both(self.non_block, other.non_block) or MemoryUse(),
+            tuple(map(both, self.blocks, other.blocks)),
+            self.in_order and other.in_order,
+            (*self.caveats, *other.caveats),
+            max(self.chunk, other.chunk),
+            max(self.picture_tokens, other.picture_tokens),
         )
+
+    def mapped(self, change: Callable[[MemoryUse], MemoryUse]) -> "Footprint":
+        return replace(self, non_block=change(self.non_block), blocks=tuple(use and change(use) for use in self.blocks))
+
+    def with_margins(self, sampling: int, held: int = 0) -> "Footprint":
+        """With what a trace doesn't show: the sampling, further `held` bytes, and the hooks' tiny tensors."""
+        own = self.non_block
+        blocks = tuple(
+            use and replace(use, held=use.held + allocation_size(4), shared=use.shared + _SLACK) for use in self.blocks
+        )
+        non_block = replace(own, working=own.working + sampling, held=own.held + held + _SLACK)
+        return replace(self, non_block=non_block, blocks=blocks)
 
     def as_the_engine_reads_pictures(self, batch: int) -> "Footprint":
         """The whole KV cache is there before, and a block copies its part into it.
@@ -62,11 +93,11 @@ class GpuUsage:
     """The KV cache and the peak activations of one GPU, as blocks are added to it in order."""
 
     def __init__(self, footprint: Footprint, is_main: bool, blocks: Sequence[int] = ()) -> None:
-        self._footprint, self.is_main = footprint, is_main
+        self._footprint, self.is_main, self.chunk = footprint, is_main, footprint.chunk
         non_block = footprint.non_block if is_main else MemoryUse()
         self.cache, self._held = non_block.cache, non_block.held
         self._last_working = non_block.working  # what may come when the cache is complete
-        self._peak = self.largest_cache = 0
+        self._peak = self.largest_cache = self.largest_per_token = self.largest_state = 0
         self.is_empty = not is_main
         for block in blocks:
             self.add(block)
@@ -75,6 +106,8 @@ class GpuUsage:
         self.is_empty = False
         if use := self._footprint.blocks[block]:
             self.cache, self.largest_cache = self.cache + use.cache, max(self.largest_cache, use.cache)
+            self.largest_per_token = max(self.largest_per_token, use.per_token)
+            self.largest_state = max(self.largest_state, use.state)
             self._held += use.held + (0 if self.is_main else use.input_copy)
             working = use.working + (use.on_main_gpu if self.is_main else use.shared)
             self._peak = max(self._peak, self.cache + self._held + working)

@@ -23,13 +23,12 @@ from spanwise.planning.tracing.split_points import SplitPoints, find_split_point
 from spanwise.planning.tracing.tracer import Scratch, Tracer
 from spanwise.utils.memo import Memo
 from spanwise.utils.nested import map_leaves
-from spanwise.utils.torch_internals import allocation_size
 
 _FEW = 8
 _SHORT = 128  # a model that loops over tokens is traced at this length and half of it
 _SCALED = f"the model's code loops over tokens, so a trace of {_SHORT} was scaled up"
-_SAMPLING_COPIES = 12  # of the last logits, in float32: top-p sorts them, with 64-bit indices
-_SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
+_SAMPLING_BYTES = 48  # for each logit: a dozen copies in float32, since top-p sorts them with 64-bit indices
+_UNKNOWN_PICTURE = 1024  # tokens, where no processor says
 
 
 class MemoryProfiler:
@@ -38,35 +37,56 @@ class MemoryProfiler:
     ) -> None:
         self._checkpoint, self._model, self._blocks, self._dummy_inputs = checkpoint, model, blocks, dummy_inputs
         self._dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
-        self._tracer = Tracer(blocks, scratch)
-        self._shortcut, self._pools = True, checkpoint.options.pools
+        self.tracer, self._pools = Tracer(blocks, scratch), checkpoint.options.pools
         if dummy_inputs.family:
             dummy_inputs.family.prepare(model)
         self._loops_from = float("inf")
         self._footprints: dict[tuple[int, bool], Footprint] = {}
+        self._pictures: dict[tuple[int, bool], Footprint] = {}
 
     @property
     def traces(self) -> int:
-        return len(self._footprints)
+        return len(self._footprints) + len(self._pictures)
 
     def footprint(self, context: int, capability: Capability) -> Footprint:
         key = context, capability >= AMPERE  # all that the choice of attention kernel depends on
         if key not in self._footprints:
             found = self._recall_or_measure(context, capability)
-            if self._dummy_inputs.images:
-                found = found.as_the_engine_reads_pictures(self._checkpoint.options.batch)
-            vocabulary = getattr(self._checkpoint.text_config, "vocab_size", None) or 0
             batch = self._checkpoint.options.batch
-            sampling = 0 if self._pools else batch * 4 * vocabulary * _SAMPLING_COPIES
-            token_types = batch * context * torch.long.itemsize if self._pools else 0
-            held = found.non_block.held + token_types + _SLACK
-            non_block = replace(found.non_block, working=found.non_block.working + sampling, held=held)
-            blocks = tuple(
-                use and replace(use, held=use.held + allocation_size(4), shared=use.shared + _SLACK)
-                for use in found.blocks
-            )
-            self._footprints[key] = replace(found, non_block=non_block, blocks=blocks)
+            tokens = batch * context
+            blocks = tuple(use and replace(use, per_token=(use.cache - use.state) // tokens) for use in found.blocks)
+            found = replace(found, blocks=blocks)
+            if self._dummy_inputs.images:
+                found = found.as_the_engine_reads_pictures(batch)
+            sampling, token_types = (0, tokens * torch.long.itemsize) if self._pools else (self.sampling(batch), 0)
+            self._footprints[key] = found.with_margins(sampling, token_types)
         return self._footprints[key]
+
+    def sampling(self, rows: int) -> int:
+        """The bytes that it takes to sample a token for each of these rows."""
+        return rows * (getattr(self._checkpoint.text_config, "vocab_size", None) or 0) * _SAMPLING_BYTES
+
+    def picture(self, context: int, capability: Capability) -> Footprint:
+        """Of a prompt that has next to nothing but its pictures."""
+        length = self._dummy_inputs.picture_length(context) or min(context, _UNKNOWN_PICTURE)
+        if (key := (length, capability >= AMPERE)) not in self._pictures:
+            self._pictures[key] = replace(self._measure(length, capability), picture_tokens=length)
+        return self._pictures[key]
+
+    def has_picture_mask(self, context: int) -> bool:
+        return self._dummy_inputs.marks_pictures(context)
+
+    def of_prompt(self, inputs: dict[str, Any], capability: Capability) -> Footprint:
+        """Of a request's own inputs. If they can't be traced, of a prompt that is as long."""
+        with quiet_libraries.held(), suppress(Exception):
+            found = self.tracer.measure_with_fallback(lambda: _generate_on_fakes(self._model, inputs), capability)
+            return found.with_margins(self.sampling(1))
+        return self.footprint(inputs["input_ids"].shape[1], capability)
+
+    def text_example(self) -> dict[str, Any]:
+        """The inputs of one short prompt."""
+        inputs = self._dummy_inputs.inputs(_FEW, self._dtype, with_images=False) or {}
+        return {name: value[:1] for name, value in inputs.items()}
 
     def split_points(self, context: int) -> SplitPoints:
         """Find the split points, with a picture if one can be traced, since pictures take code paths of their own."""
@@ -79,16 +99,17 @@ class MemoryProfiler:
         with quiet_libraries.held():
             if self._dummy_inputs.images:
                 with suppress(Exception):
-                    return find(context - 2, with_images=True)
+                    length = self._dummy_inputs.picture_length(context - 2) or 0
+                    return find(min(length + _FEW, context - 2), with_images=True)
             return find(_FEW, with_images=False)
 
     @cached_property
-    def _memo(self) -> Memo:
+    def memo(self) -> Memo:
         return memo_of(self._checkpoint).under("footprint", str(self._dtype), self._dummy_inputs.images)
 
     def _recall_or_measure(self, context: int, capability: Capability) -> Footprint:
         """The estimate that follows a failed trace isn't remembered, since the failure may not last."""
-        memo = self._memo.under(context, capability)
+        memo = self.memo.under(context, capability)
         if fields := memo.recall():
             return Footprint.from_fields(*fields)
         with quiet_libraries.held():
@@ -117,7 +138,7 @@ class MemoryProfiler:
             model = self._model if with_images else self._language_model()
             run = _forward_on_fakes if self._pools else _generate_on_fakes
             try:
-                return self._trace(lambda: run(model, inputs), capability)
+                return self.tracer.measure_with_fallback(lambda: run(model, inputs), capability)
             except TooManyOps:
                 if length <= _SHORT:
                     raise
@@ -126,25 +147,13 @@ class MemoryProfiler:
         scaled = half.combined(whole, lambda low, high: high + max(high - low, 0) * (2 * length // _SHORT - 1))
         return scaled.noting(_SCALED)
 
-    def _trace(self, run: Callable[[], Any], capability: Capability) -> Footprint:
-        if self._shortcut:
-            try:
-                return self._tracer.measure(run, capability)
-            except TooManyOps:
-                raise
-            except Exception:  # blocks that read what other blocks have left must all run
-                pass
-        found = self._tracer.measure(run, capability, shortcut=False)
-        self._shortcut = False
-        return found
-
     def _tower(self, text: Footprint, context: int, capability: Capability) -> Footprint:
         """The footprint of the vision tower alone, for a model whose processor is missing or couldn't be traced."""
         caveat = f"no prompt with a picture could be traced, so each is taken as up to {MAX_TILES} tiles"
         for method in ("get_image_features", "extract_feature"):
             with suppress(Exception):
                 pixels, encode = self._dummy_inputs.tiles(context, self._dtype), getattr(self._model, method)
-                return self._tracer.measure(partial(_encode, encode, pixels), capability).noting(caveat)
+                return self.tracer.measure(partial(_encode, encode, pixels), capability, True).noting(caveat)
         rest = {index for index, use in enumerate(text.blocks) if use is None}
         return self._rule_of_thumb(rest, self._dummy_inputs.images * MAX_TILES * 1024, cached=False).noting(caveat)
 

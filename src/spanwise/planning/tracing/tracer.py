@@ -15,7 +15,7 @@ from torch import nn
 from spanwise.hardware.attention import Capability
 from spanwise.planning.blocks import Block
 from spanwise.planning.tracing.allocations import Allocation, AllocationTrace, peak
-from spanwise.planning.tracing.fake_tensors import fake_tensor_mode
+from spanwise.planning.tracing.fake_tensors import TooManyOps, fake_tensor_mode
 from spanwise.planning.tracing.footprint import Footprint, MemoryUse
 from spanwise.utils.nested import leaves
 from spanwise.utils.override import Override
@@ -39,11 +39,27 @@ class _Call:
 
 class Tracer:
     def __init__(self, blocks: list[Block], scratch: Scratch) -> None:
-        self._blocks, self._scratch = blocks, scratch
+        self.blocks, self._scratch = blocks, scratch
         self._kinds = [_kind_of(block.module) for block in blocks]
+        self._shortcut = True
+        self.stand_ins: dict[int, int] = {}  # for each block of the last trace, the one of its kind that really ran
 
-    def measure(self, run: Callable[[], Any], capability: Capability, shortcut: bool = True) -> Footprint:
+    def measure_with_fallback(self, run: Callable[[], Any], capability: Capability) -> Footprint:
+        """If the model works only when every block runs, they all do from now on."""
+        if self._shortcut:
+            try:
+                return self.measure(run, capability)
+            except TooManyOps:
+                raise
+            except Exception:  # blocks that read what other blocks have left must all run
+                pass
+        found = self.measure(run, capability, shortcut=False)
+        self._shortcut = False
+        return found
+
+    def measure(self, run: Callable[[], Any], capability: Capability, shortcut: bool | None = None) -> Footprint:
         """`run` calls the model and returns its KV cache. Without `shortcut`, every block runs."""
+        shortcut = self._shortcut if shortcut is None else shortcut
         trace = AllocationTrace()
         calls: list[_Call] = []
         firsts: dict[Any, tuple[_Call, Any]] = {}
@@ -74,13 +90,14 @@ class Tracer:
             trace.scratch(per_row * (result.numel() // result.shape[-1]) + per_call)
 
         with ExitStack() as stack:
-            for index, block in enumerate(self._blocks):
+            for index, block in enumerate(self.blocks):
                 stack.enter_context(Override(block.module, "forward", partial(call_block, index, block.module.forward)))
             for module in self._scratch:
                 stack.callback(module.register_forward_hook(charge).remove)
             with fake_tensor_mode(trace, capability):
                 cache = run()
-        return _footprint(trace, calls, cache, len(self._blocks))
+        self.stand_ins = {call.block: (call.copy_of or call).block for call in calls}
+        return _footprint(trace, calls, cache, len(self.blocks))
 
 
 def _footprint(trace: AllocationTrace, calls: list[_Call], cache: Any, blocks: int) -> Footprint:
@@ -163,6 +180,8 @@ def _imitator(result: Any, args: Any, kwargs: dict[str, Any]) -> Callable[..., A
             return partial(_argument, key)
     if isinstance(result, torch.Tensor):
         shape, dtype = result.shape, result.dtype
+        if shape and not any(result.stride()):  # it only has a shape, as the pairs of the engine's tuple cache
+            return lambda args, kwargs: torch.empty((), dtype=dtype).expand(shape)
         return lambda args, kwargs: torch.empty(shape, dtype=dtype)
     if type(result) in (tuple, list):
         container, imitators = type(result), [_imitator(item, args, kwargs) for item in result]

@@ -54,8 +54,12 @@ def needs_of(plan: Json) -> dict[int, int]:
     return {gpu["index"]: sum(gpu[part] for part in parts) for gpu in plan["gpus"]}
 
 
+def host_need_of(plan: Json) -> int:
+    return plan["cpu_weights"] + plan.get("host_embedding", 0)
+
+
 def claim_of(plan: Json) -> Bytes:
     """On a GPU it includes the reserve, since each worker has its own CUDA context."""
     needs = needs_of(plan)
     claim: Bytes = {gpu["index"]: needs[gpu["index"]] + gpu["reserve"] for gpu in plan["gpus"]}
-    return claim | ({HOST: plan["cpu_weights"]} if plan["cpu_weights"] else {})
+    return claim | ({HOST: on_host} if (on_host := host_need_of(plan)) else {})

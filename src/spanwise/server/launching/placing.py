@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding, listing, refusal
-from spanwise.server.launching.budget import HOST, Bytes, Json, MemoryBudget, needs_of
+from spanwise.server.launching.budget import HOST, Bytes, Json, MemoryBudget, host_need_of, needs_of
 from spanwise.server.launching.state import Place
 from spanwise.server.planner_client import PlannerClient
 from spanwise.utils.units import format_size
@@ -28,7 +28,7 @@ class Placement:
 
     @property
     def needs(self) -> Bytes:
-        return dict([*needs_of(self.plan).items(), (HOST, self.plan["cpu_weights"])])
+        return dict([*needs_of(self.plan).items(), (HOST, host_need_of(self.plan))])
 
     @property
     def pinned(self) -> EngineConfig:

@@ -11,8 +11,10 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from spanwise.engine.batch import Output, Sample
+from spanwise.findings import refusal
 from spanwise.frontend.failures import failure_of
 from spanwise.frontend.prompt import Prompt
+from spanwise.planning.whole_prompts import WholePrompts
 from spanwise.runtime.generation_config import BEAM_SEARCH, has_beams, in_force, plain_decoding
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import forcing, language_model_of
@@ -29,15 +31,17 @@ Pause = Callable[[], None]
 class GenerateBackend:
     """`generate()` is paused after each token, so that to the engine it takes steps like any other backend."""
 
-    def __init__(self, model: Any, debug: bool) -> None:
-        self._model, self._debug = model, debug
+    def __init__(self, model: Any, debug: bool, whole_prompts: WholePrompts | None = None) -> None:
+        """With `whole_prompts`, the plan has no room for this, so each prompt is measured before it is read."""
+        self._model, self._debug, self._whole_prompts = model, debug, whole_prompts
         self._runs: dict[RequestState, Resumable] = {}
         weakref.finalize(self, _end_all, self._runs)
 
     def step(self, state: RequestState) -> list[Output]:
-        if state not in self._runs:
-            self._runs[state] = Resumable(partial(_generate, self._model, state))
         try:
+            if state not in self._runs:
+                self._require_room(state.prompt)
+                self._runs[state] = Resumable(partial(_generate, self._model, state))
             self._runs[state].resume()
         except Exception as error:
             if is_fatal(error):
@@ -54,6 +58,19 @@ class GenerateBackend:
             self._runs[state].close()
             del self._runs[state]
 
+    def _require_room(self, prompt: Prompt) -> None:
+        whole, has_pictures = self._whole_prompts, bool(prompt.image_digest)
+        if not whole or (prompt.length <= (whole.plan.prefill_chunk or 0) and not has_pictures):
+            return
+        if shortage := whole.shortage(model_inputs(self._model, prompt)):
+            why = "its pictures can't be read in the engine's steps" if has_pictures else "it can't run in a batch"
+            message = (
+                f"this request needs the model's own generate(), because {why}. That reads its "
+                f"{prompt.length:,} tokens in one piece, and would take {shortage}."
+            )
+            fix = "send a shorter prompt" + " or smaller pictures, or start it with --max-pixels" * has_pictures
+            raise refusal("context-overflow", message, fix)
+
 
 def _end_all(runs: dict[RequestState, Resumable]) -> None:
     for run in runs.values():
@@ -61,7 +78,10 @@ def _end_all(runs: dict[RequestState, Resumable]) -> None:
 
 
 def model_inputs(model: Any, prompt: Prompt) -> dict[str, Any]:
-    inputs = prompt.with_pictures()
+    return in_model_dtype(model, prompt.with_pictures())
+
+
+def in_model_dtype(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return map_leaves(inputs, lambda tensor: tensor.to(model.dtype) if tensor.is_floating_point() else tensor)
 
 

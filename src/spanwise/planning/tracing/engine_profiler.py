@@ -1,0 +1,105 @@
+"""Finds the footprint of the engine: its KV cache, and a prefill chunk at the end of the context or one picture."""
+
+from collections.abc import Callable
+from dataclasses import asdict, astuple, dataclass, replace
+from functools import partial
+from typing import Any, Protocol
+
+from spanwise.checkpoint.model import Checkpoint
+from spanwise.findings import summary
+from spanwise.hardware.attention import AMPERE, Capability
+from spanwise.patches import quiet_libraries
+from spanwise.planning.tracing.footprint import Footprint, MemoryUse
+from spanwise.planning.tracing.profiler import MemoryProfiler
+from spanwise.planning.tracing.tracer import Tracer
+
+_DECODE_ROWS = 16  # that a plan has room to sample for. A short context gets fewer
+_TOKENS_FOR_A_ROW = 256
+_MASK_BYTES = 5  # for a query and a key: the boolean mask, an additive one, and SDPA's aligned copy
+_PENALTY_BYTES = 32  # for each token of a sequence, whose ids the penalties take to the GPU
+
+
+@dataclass(frozen=True)
+class NotChunked:
+    """The engine may read this model's prompts in one piece, and so is budgeted as `generate()` is."""
+
+    reason: str
+    uses_generate: bool = False  # it is sure to answer every request with that
+
+
+class ChunkTracer(Protocol):
+    """Runs the engine's own steps on a skeleton. The worker has the one implementation, `StepTracer`."""
+
+    traces: int
+
+    def not_chunked(self, context: int, has_pictures: bool) -> NotChunked | None: ...
+
+    def footprint(self, context: int, capability: Capability, batch: int, stages: int, picture: int) -> Footprint:
+        """The KV cache for `batch` sequences, and the end of a prompt: a chunk, or a `picture` of that many tokens."""
+
+
+# Takes the checkpoint, its skeleton, the tracer of that, and the inputs of some text prompt.
+Engine = Callable[[Checkpoint, Any, Tracer, dict[str, Any]], ChunkTracer]
+
+
+class EngineProfiler:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        chunks: ChunkTracer,
+        whole: MemoryProfiler,
+        one_picture: MemoryProfiler | None,
+        stages: int,
+    ) -> None:
+        """`whole` has the footprint of a model that reads its prompts in one piece."""
+        self._checkpoint, self._chunks, self._whole, self._one_picture = checkpoint, chunks, whole, one_picture
+        self._stages = stages
+        self._found: dict[tuple[int, bool], Footprint | NotChunked] = {}
+
+    def footprint(self, context: int, capability: Capability) -> Footprint:
+        found = self._chunked(context, capability)
+        return self._whole.footprint(context, capability) if isinstance(found, NotChunked) else found
+
+    def not_chunked(self, context: int, capability: Capability) -> NotChunked | None:
+        found = self._chunked(context, capability)
+        return found if isinstance(found, NotChunked) else None
+
+    def _chunked(self, context: int, capability: Capability) -> Footprint | NotChunked:
+        key = context, capability >= AMPERE
+        if key not in self._found:
+            with quiet_libraries.held():
+                self._found[key] = self._recall_or_measure(context, capability)
+        return self._found[key]
+
+    def _recall_or_measure(self, context: int, capability: Capability) -> Footprint | NotChunked:
+        memo = self._whole.memo.under("engine", self._checkpoint.options.kv_cache, self._stages, context, capability)
+        if known := memo.recall():
+            return NotChunked(**known) if isinstance(known, dict) else Footprint.from_fields(*known)
+        try:
+            if verdict := self._chunks.not_chunked(context, bool(self._one_picture)):
+                memo.keep(asdict(verdict))
+                return verdict
+            found = self._measure(context, capability)
+        except Exception as error:  # a model's code can fail on a fake tensor in any way, which may not last
+            return NotChunked(f"a chunk of a prompt can't be traced ({summary(error)})")
+        if not found.caveats:
+            memo.keep(astuple(found))
+        return found
+
+    def _measure(self, context: int, capability: Capability) -> Footprint:
+        batch = self._checkpoint.options.batch
+        picture = self._one_picture and self._one_picture.picture(context, capability)
+        tokens = picture.picture_tokens if picture else 0
+        text = self._chunks.footprint(context, capability, batch, self._stages, tokens)
+        rows = max(batch, min(context // _TOKENS_FOR_A_ROW, _DECODE_ROWS))
+        sampling = self._whole.sampling(rows) + context * _PENALTY_BYTES
+        found = text.mapped(lambda use: replace(use, on_main_gpu=use.on_main_gpu + sampling))  # they share its step
+        if picture and self._one_picture:
+            mask = tokens * context * _MASK_BYTES * self._one_picture.has_picture_mask(context)
+            found = found.combined(picture.mapped(partial(_in_engine, mask)))
+        return replace(found, in_order=False).with_margins(sampling)
+
+
+def _in_engine(mask: int, use: MemoryUse) -> MemoryUse:
+    """What `generate()` keeps of a picture is copied into a KV cache that is already there. Any `mask` is longer."""
+    return replace(use, working=use.working + use.cache + mask, cache=0, state=0)
