@@ -1,9 +1,9 @@
 """Runs tiny models, which have no tokenizer or processor, through the engine, and makes the logits to compare with."""
 
-import hashlib
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 import transformers
@@ -18,18 +18,17 @@ from spanwise.findings import SpanwiseError
 from spanwise.frontend.generation import Generation, Stops
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.output_processor import OutputProcessor
-from spanwise.frontend.prompt import Prompt
+from spanwise.frontend.prompt import Picture, Prompt, locate_pictures
 from spanwise.llm_engine import plan_engine
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
-from spanwise.runtime.recording import is_per_token
-from spanwise.utils.nested import leaves, map_leaves
 from spanwise.utils.scoped import patched
 from spanwise.worker import sampler
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.speculator import Speculation
 from spanwise.worker.worker import Worker
+from support.pictures import digest_of, other_picture, trial_prompt
 from support.shrunken import GROUPS, build
 
 STEPS, CONTEXT = 6, 1024
@@ -45,15 +44,17 @@ class Answers:
 
 
 class TinyEngine:
-    def __init__(self, model, ranks, example=None, contexts=4, speculation=None):
+    def __init__(self, model, ranks, example=None, contexts=4, speculation=None, host_cache=None, picture=None):
+        """With `picture`, the inputs of a prompt that has one, the model may prefill its pictures one at a time."""
         self.model, self.notes, self._outputs = model, [], {}
-        self.worker = Worker(model, example or {}, contexts, ranks, self.notes.append, False, speculation)
+        further = False, speculation, host_cache, picture and partial(trial_prompt, picture)
+        self.worker = Worker(model, example or {}, contexts, ranks, self.notes.append, *further)
         self.worker.generation_config = None
         self.core = EngineCore(self.worker.new_scheduler(), self.worker)
         self.batching, self.scheduler = self.worker.batching, self.core.scheduler
 
     @classmethod
-    def load(cls, folder, contexts=4, **options):
+    def load(cls, folder, contexts=4, picture=None, **options):
         loader = plan_engine(folder, LoadOptions.of(**{"gpus": "all", "context": context_for(folder)} | options))
         loader.check()
         speculation = Speculation(loader.for_draft()) if "speculate" in options else None
@@ -62,23 +63,27 @@ class TinyEngine:
             RankGroup(loader.plan, None, loader.whole_prompts),
             contexts=contexts,
             speculation=speculation,
+            picture=picture,
         )
 
     @classmethod
-    def of(cls, model, context=128, contexts=4, speculation=None):
+    def of(cls, model, context=128, contexts=4, speculation=None, kv_cache=None, **further):
         """With no plan, which takes longer than the rest, and ample memory on each GPU."""
         model.generation_config.eos_token_id = None
         indices = range(torch.cuda.device_count())
         gpus = [GpuAllocation(index, "", 0, 0, 1, 2**34, 0, (), graphs=1) for index in indices]
         plan = Plan("", True, "float32", "auto", None, context, batch=1, images=1, device_map={}, gpus=tuple(gpus))
         placed = spanwise.place(model, "all" if gpus else None)
-        return cls(placed, RankGroup(plan), contexts=contexts, speculation=speculation)
+        return cls(placed, RankGroup(replace(plan, kv_cache=kv_cache)), None, contexts, speculation, **further)
 
     def add(self, inputs, steps=STEPS, emit=None, echo=False, grammar=None, **sampling):
         """Returns its sequence, which also gets `state` and `cached_tokens`. Without `emit`, a failure is raised."""
         prompt = inputs if isinstance(inputs, Prompt) else Prompt(inputs)
-        further = [value for name, value in prompt.inputs.items() if not is_per_token(name)]
-        prompt.image_digest = b"".join(hashlib.sha256(each.numpy().tobytes()).digest() for each in leaves(further))
+        prompt.image_digest = digest_of(prompt.inputs)
+        if prompt.image_digest and not prompt.pictures and (apart := self.batching and self.batching.pictures):
+            ids = prompt.inputs["input_ids"][0]
+            spans = locate_pictures(ids, apart.placeholder, [int((ids == apart.placeholder).sum())])
+            prompt.pictures = tuple(Picture(*span, prompt.image_digest) for span in spans)
         request, processor = (
             Request("", SamplingParams(steps, **sampling), echo=echo),
             InputProcessor("tiny", _NO_WORDS, None),
@@ -140,16 +145,11 @@ def text(*lengths):
     return [as_inputs(row[:length].tolist()) for row, length in zip(ids, lengths, strict=True)]
 
 
-def other_picture(inputs):
-    """The same tokens, with other pixels."""
-    return {name: map_leaves(value, torch.neg) if "pixel_values" in name else value for name, value in inputs.items()}
-
-
 @torch.no_grad()
 def reference(model, prompts, steps=STEPS):
     settings = plain_decoding(model) | {"eos_token_id": None, "max_new_tokens": steps}
     settings |= {"return_dict_in_generate": True, "output_scores": True}
-    outputs = [model.generate(**each, **settings) for each in prompts]
+    outputs = [model.generate(**getattr(each, "inputs", each), **settings) for each in prompts]
     return [torch.cat(output.scores).float().cpu() for output in outputs]
 
 

@@ -13,13 +13,14 @@ import torch
 
 import spanwise
 import tiny
-from spanwise.engine import scheduler
+from spanwise.engine import scheduler, snapshots
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.recording import is_per_token
 from spanwise.worker import budget, step_graphs
 from spanwise.worker.speculator import Payoff, Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, other_picture
+from support.pictures import illustrated
 from support.stages import InStages
 
 CONTEXT, WORDS, TOLERANCE = 96, range(4, 50), 1e-3
@@ -31,6 +32,7 @@ MODELS = {
     "hybrid": lambda: (tiny.tiny_model("lfm2", num_hidden_layers=4, layer_types=["conv", "full_attention"] * 2), None),
     "padded": lambda: (tiny.tiny_model("bloom", num_hidden_layers=2), None),
     "vision": lambda: shrunken.build("qwen3_vl"),
+    "vision, at once": lambda: shrunken.build("qwen3_vl"),
 }
 
 
@@ -41,6 +43,8 @@ def _crowded(monkeypatch):
     monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 13)
     monkeypatch.setattr(scheduler, "IDLE_PREFILL_CHUNK", 20)
     monkeypatch.setattr(scheduler, "DECODE_RESERVE", 1)
+    monkeypatch.setattr(snapshots, "LEAST_SAVING", 12)
+    monkeypatch.setattr(snapshots, "MARGINS", (4,))
     monkeypatch.setattr(Payoff, "best_length", lambda self, outlooks, lengths: min(lengths, default=0) * any(outlooks))
 
 
@@ -65,6 +69,7 @@ class Asked:
     length: int  # of the answer
     has_grammar: bool
     is_scored: bool
+    prompt: object = None  # if its pictures are told apart
     sequence: object = None
     is_cancelled: bool = False
     scores: list = field(default_factory=list)
@@ -78,14 +83,20 @@ def followed_by(inputs, tokens):
     return longer | as_inputs(ids)
 
 
-def random_request(chance, earlier, picture):
+def random_request(chance, earlier, picture, apart):
     """The first few fill the KV cache, and then outgrow it. The others go on from a recent one, or have a picture."""
     if len(earlier) < CROWD:
         return Asked(as_inputs(chance.choices(WORDS, k=chance.randint(26, 31))), 24, chance.random() < 0.4, False)
-    recent = chance.choice([each.sequence for each in earlier if not each.sequence.has_media][-3:])
+    recent = chance.choice(
+        [each.sequence for each in earlier if not each.sequence.has_media][-chance.choice([3, 99]) :]
+    )
     shared = min(chance.choice([0, 18, recent.turn_end, recent.turn_end, len(recent.tokens)]), 55)
     more = chance.choices(WORDS, k=chance.choice([1, 2, 9]))
-    if picture and chance.random() < 0.5:
+    if apart and chance.random() < 0.6:
+        last = chance.choice([picture, other_picture(picture)])
+        prompt = illustrated(apart.placeholder, earlier[1].sequence.tokens[:27], picture, [*WORDS[:15]], last, more)
+        return Asked(prompt.inputs, chance.choice([1, 5, 12]), chance.random() < 0.4, False, prompt)
+    if picture and not apart and chance.random() < 0.5:
         inputs = followed_by(chance.choice([picture, other_picture(picture)]), more[1:])
     else:
         inputs = as_inputs(recent.tokens[:shared] + more)
@@ -96,15 +107,24 @@ def random_request(chance, earlier, picture):
 def serve(engine, chance, picture):
     """The requests, and a count of what has happened to them."""
     asked, by_id, seen, alone = [], {}, Counter(), chance.randrange(CROWD + 4, REQUESTS - 2)
+    execute = engine.worker.execute
+
+    def counting(batch):
+        seen.update("swaps out" if swap.to_host else "swaps in" for swap in batch.swaps)
+        return execute(batch)
+
+    engine.worker.execute = counting
     for now in itertools.count():
         assert now < 1000
         if len(asked) == REQUESTS and not engine.core.busy:
             break
         if len(asked) < CROWD or (len(asked) < REQUESTS and len(engine.scheduler.waiting) < 3):
-            each = random_request(chance, asked, picture)
+            each = random_request(chance, asked, picture, engine.batching.pictures)
             grammar = Cycle(each.length) if each.has_grammar else None
             most = each.length + 5 * each.has_grammar
-            each.sequence = engine.add(each.inputs, most, echo=each.is_scored, grammar=grammar, logprobs=0)
+            each.sequence = engine.add(
+                each.prompt or each.inputs, most, echo=each.is_scored, grammar=grammar, logprobs=0
+            )
             each.sequence.turn_end = each.sequence.prompt_length - 1
             each.sequence.uses_generate |= len(asked) == alone
             asked.append(by_id.setdefault(each.sequence.id, each))
@@ -149,13 +169,20 @@ def compare(model, picture, drafts, served):
         for each in asked:
             check(model, each)
     seen = sum((seen for _, seen in served), Counter())
-    assert seen.keys() == {"preemptions", "shared prefixes", "cancellations", *["drafts"] * drafts}
+    assert seen.keys() == {
+        "preemptions",
+        "shared prefixes",
+        "cancellations",
+        "swaps out",
+        "swaps in",
+        *["drafts"] * drafts,
+    }
 
 
 @pytest.mark.parametrize(
     ("kind", "cards", "drafts"),
     [
-        *((kind, "2xA40", False) for kind in MODELS),
+        *((kind, "2xA40", False) for kind in MODELS if kind != "vision, at once"),
         *((kind, None, kind != "hybrid") for kind in MODELS),
         ("dense", "2xA40", True),
     ],
@@ -163,9 +190,10 @@ def compare(model, picture, drafts, served):
 def test_in_one_process(kind, cards, drafts):
     model, picture = MODELS[kind]()
     with spanwise.simulate(cards, ["peer-zeros"]) if cards else torch.no_grad():
-        engine = TinyEngine.of(deepcopy(model), CONTEXT, 2, Speculation() if drafts else None)
+        further = {"host_cache": "1MiB", "picture": picture if kind == "vision" else None}
+        engine = TinyEngine.of(deepcopy(model), CONTEXT, 2, Speculation() if drafts else None, **further)
         served = [serve(engine, random.Random(seed), picture) for seed in SEEDS]
-    assert engine.batching.runner.is_ragged == (kind != "padded")
+    assert (engine.batching.runner.is_ragged, bool(engine.batching.pictures)) == (kind != "padded", kind == "vision")
     assert (bool(engine.batching.runner.graphs), engine.worker.limits.runs_ahead) == (bool(cards), bool(cards) > drafts)
     compare(model, picture, drafts, served)
 
@@ -175,5 +203,7 @@ def test_in_a_pipeline(kind, drafts, tmp_path, monkeypatch):
     monkeypatch.setattr(TinyEngine, "__init__", partialmethod(TinyEngine.__init__, contexts=2))
     model, _ = MODELS[kind]()
     model.generation_config.eos_token_id = None
-    engine = InStages(tiny.save(tmp_path, model), 2, context=CONTEXT, speculate="ngram" if drafts else None)
+    engine = InStages(
+        tiny.save(tmp_path, model), 2, context=CONTEXT, host_cache="1MiB", speculate="ngram" if drafts else None
+    )
     compare(model, None, drafts, [serve(engine, random.Random(seed), None) for seed in SEEDS])

@@ -5,18 +5,20 @@ import random
 import subprocess
 import sys
 from collections import Counter, defaultdict
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import pytest
 
 from spanwise.engine import scheduler as scheduling
+from spanwise.engine import snapshots
 from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheSize, Output, Sample, StepLimits, pages_for
-from spanwise.engine.block_manager import BlockManager, window_pages
+from spanwise.engine.block_manager import BlockManager, HostCache, window_pages
 from spanwise.engine.core import EngineCore
 from spanwise.engine.events import Failed
 from spanwise.engine.scheduler import Scheduler
-from spanwise.engine.sequence import Sequence
+from spanwise.engine.sequence import Sequence, Span
 
 CONTEXT, WINDOW, CHUNK, SCORED = 112, 20, 24, 8
 LIMITS = StepLimits(CONTEXT, CHUNK, CONTEXT, SCORED)
@@ -51,28 +53,39 @@ class Request:
 
     def keys(self, row):
         """For each token up to the row's last, all that its keys and the state after it depend on."""
-        origin = hash((self.sequence.cache_key, *self.tokens[: self.sequence.head]))
         tokens = self.tokens[: row.location.start] + row.tokens
-        return list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=origin))[1:]
+        for span in (each for each in self.sequence.spans if each.start < len(tokens)):
+            tokens[span.start] = span.key, *self.tokens[span.start : span.stop]
+        return list(itertools.accumulate(tokens, lambda *pair: hash(pair), initial=hash(self.sequence.cache_key)))[1:]
 
 
 class Rig:
     """An executor that runs a step's rows one by one in any order, and checks everything that each reads."""
 
-    def __init__(self, size, limits=LIMITS, drafter=None, seed=0, failures=0):
+    def __init__(self, size, limits=LIMITS, drafter=None, seed=0, failures=0, host=None):
         self.size, self.limits, self.chance, self.failures = size, limits, random.Random(seed), failures
-        self.scheduler = Scheduler(size, limits, drafter)
+        self.scheduler = Scheduler(size, limits, drafter, host)
         self.core = EngineCore(self.scheduler, self)
         self.requests, self.ids, self.running = {}, itertools.count(), None
         self.pages, self.states = defaultdict(lambda: [None] * PAGE_SIZE), {}
+        self.host, self.host_size, self.swaps = {}, (host or HostCache()).size, Counter()
         self.steps, self.starts, self.cached, self.endings = [], Counter(), {}, {}
 
     @property
     def tokens_read(self):
         return sum(map(sum, self.steps))
 
-    def add(self, tokens, steps=3, head=0, picture=b"", salt=b"", ends_after=None, **fields):
-        sequence = Sequence(next(self.ids), list(tokens), steps, salt + picture, bool(picture), head, **fields)
+    @property
+    def longest_span(self):
+        """Of those after a sequence's start, as far as a window's pages hold it."""
+        pages = self.size.pages.get(WINDOW, CONTEXT)
+        return max(length for length in range(45) if window_pages(WINDOW, length) <= pages)
+
+    def add(self, tokens, steps=3, spans=(), salt=b"", ends_after=None, **fields):
+        """Pictures from the very start are taken for ones whose first step finds the positions after them."""
+        has_media = any(span.key for span in spans)
+        finds_shift = has_media and not spans[0].start and len(spans) == 1
+        sequence = Sequence(next(self.ids), list(tokens), steps, salt, has_media, spans, finds_shift, **fields)
         length = len(tokens) + min(ends_after or steps, steps)
         self.requests[sequence.id] = Request(sequence, list(tokens), length, sequence.next_to_score)
         sequence.on_start = partial(self._note_start, sequence)
@@ -96,6 +109,8 @@ class Rig:
             self.running()
         for number in batch.ended:
             self.requests.pop(number).is_done = True
+        for swap in batch.swaps:
+            self._swap(swap)
         rows = [(row, self.requests[row.id]) for row in batch.rows]
         if batch.uses_generate:
             assert not self.scheduler.running
@@ -113,17 +128,34 @@ class Rig:
         self.running = outputs if self.limits.runs_ahead else None
         return outputs
 
+    def _swap(self, swap):
+        is_state = swap.group == "states"
+        assert max(swap.host_pages) < (self.host_size.states if is_state else self.host_size.pages[swap.group])
+        assert swap.to_host or len(set(swap.pages)) == len(swap.pages)
+        self.swaps[swap.group, swap.to_host] += len(swap.pages)
+        for page, host_page in zip(swap.pages, swap.host_pages, strict=True):
+            device, key = (self.states, page) if is_state else (self.pages, (swap.group, page))
+            if swap.to_host:
+                self.host[swap.group, host_page] = copy(device[key])
+            else:
+                device[key] = copy(self.host[swap.group, host_page])
+
     def _note_start(self, sequence, cached_tokens):
         self.starts[sequence] += 1
         self.cached[sequence] = cached_tokens
 
     def _check_size(self, rows):
-        chunks = [row.count for row, _ in rows if row.count > 1 + row.drafts and not row.is_head]
+        chunks = [row.count for row, _ in rows if row.count > 1 + row.drafts and not row.is_atomic]
         assert sum(chunks) <= self.limits.prefill_tokens
         assert sum(row.count for row, request in rows if request.next_to_score) <= self.limits.scored_tokens
         for row, request in rows:
-            assert request.sequence.head <= row.stop < self.limits.context
-            assert row.is_head == bool(request.sequence.head and not row.location.start)
+            spans = [
+                span for span in request.sequence.spans if span.start < row.stop and row.location.start < span.stop
+            ]
+            assert row.stop < self.limits.context
+            assert [(span.start, span.stop <= row.stop) for span in spans] == [
+                (row.location.start, True)
+            ] * row.is_atomic
             assert self.limits.chunks or row.count == 1 or not row.location.start
 
     def _run(self, row, request):
@@ -147,12 +179,12 @@ class Rig:
         if self.size.states:
             assert is_garbled or not slots.start or self.states[slots.state_from] == keys[slots.start - 1]
             self.states[slots.state_to] = keys[-1]
-        if request.sequence.has_media and slots.start:
-            assert row.position_shift == (request.sequence.head,)
+        if request.sequence.finds_shift and slots.start:
+            assert row.position_shift == (request.sequence.spans[0].stop,)
         return fails
 
     def _finish(self, row, request, fails):
-        output = Output(row.id, position_shift=(request.sequence.head,) * row.is_head)
+        output = Output(row.id, position_shift=(request.sequence.spans[0].stop,) if row.is_atomic else ())
         if fails and row.is_isolated and self.chance.random() < 0.5:
             self._end(request, output, Failed(()))
         elif fails:
@@ -198,6 +230,7 @@ class Rig:
         for pool, pages in used.items():
             assert pool.users == [pages.count(page) for page in range(len(pool.users))]
             assert pool.free == pool.users.count(0)
+            assert pool.host.free == len(pool.host.users)
 
 
 def size_for(windows, states, further=0, stages=1):
@@ -218,27 +251,39 @@ def random_rig(chance):
     stages, chunks = chance.choice([1, 1, 2, 3]), chance.random() < 0.9
     drafter = partial(random_drafts, chance) if chunks and not states and chance.random() < 0.6 else None
     runs_ahead = stages == 1 and not drafter and chance.random() < 0.7
-    limits = replace(LIMITS, chunks=chunks, stages=stages, runs_ahead=runs_ahead)
-    size = size_for(windows, states, chance.choice([0, 3, 20]), stages)
-    return Rig(size, limits, drafter, chance.random(), failures=chance.choice([0, 0.03]))
+    limits = replace(LIMITS, chunks=chunks, stages=stages, runs_ahead=runs_ahead, snapshot_interval=32)
+    size, room = size_for(windows, states, chance.choice([0, 3, 20]), stages), chance.choice([0, 2, 9, 60, 60])
+    host = HostCache(CacheSize(dict.fromkeys(windows, room), room * bool(states)), lambda: chance.random() < 0.9)
+    return Rig(size, limits, drafter, chance.random(), chance.choice([0, 0.03]), host)
+
+
+def random_spans(chance, earlier, length, longest):
+    """Those of an earlier sequence, or pictures of one kind: up to the last at once, or each by itself."""
+    start = chance.randint(0, 50)
+    apart = Span(start, start + chance.choice([1, 7, longest]), b"c"), Span(start + longest, start + longest + 5, b"d")
+    spans = chance.choice([(), (), earlier.spans, earlier.spans, (Span(0, 50, b"a"),), (Span(0, 9, b"b"),), apart])
+    return tuple(span for span in spans if span.stop <= length)
 
 
 def add_random_request(rig, chance, sequences):
-    earlier = chance.choice(sequences) if sequences else Sequence(0, [1], 1)
+    earlier = chance.choice(sequences[-chance.choice([8, 99]) :]) if sequences else Sequence(0, [1], 1)
     tokens = earlier.tokens[: chance.choice([0, chance.randint(0, 60), 60, 85])]
     tokens += chance.choices([1, 2], k=chance.choice([not tokens, 1, 5, 20]))
-    head, picture = chance.choice([(0, b""), (0, b""), (earlier.head, earlier.cache_key), (50, b"a"), (9, b"b")])
-    head = min(head, len(tokens)) * bool(picture) if rig.limits.chunks else max(len(tokens) - 1, 1)
-    is_scored = not head and len(tokens) > 1 and chance.random() < 0.15
+    spans = random_spans(chance, earlier, len(tokens), rig.longest_span)
+    spans = spans if rig.limits.chunks else (Span(0, max(len(tokens) - 1, 1), chance.choice([b"", b"a"])),)
+    is_scored = not spans and len(tokens) > 1 and chance.random() < 0.15
     fields = {"turn_end": chance.randint(0, len(tokens)), "next_to_score": 1 if is_scored else None}
     fields |= {"uses_generate": chance.random() < 0.02, "ends_after": chance.choice([None, 2, 13])}
-    sequences.append(rig.add(tokens, chance.choice([0, 1, 4, 30, 30]), head, picture, **fields))
+    fields |= {"boundaries": [at for at in (21, 40, 77) if at < len(tokens)], "salt": chance.choice([b"", b"", b"x"])}
+    sequences.append(rig.add(tokens, chance.choice([0, 1, 4, 30, 30]), spans, **fields))
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_no_page_is_lost_or_shared_wrongly_and_no_request_starves(seed, monkeypatch):
     chance = random.Random(seed)
     monkeypatch.setattr(scheduling, "DECODE_RESERVE", chance.choice([1, 8]))  # so that answers run out of room
+    monkeypatch.setattr(snapshots, "LEAST_SAVING", 12)
+    monkeypatch.setattr(snapshots, "MARGINS", (4,))
     rig, sequences, stopped, progress, since = random_rig(chance), [], [], None, 0
     for now in range(300):  # more arrive than can be served, so a request that can be passed over will be
         if chance.random() < 0.4:
@@ -273,26 +318,26 @@ def test_the_step_imports_no_torch():
 
 
 @pytest.mark.parametrize(("windows", "states"), [([None], 0), ([None, WINDOW], 0), ([None], 20), ([], 20)])
-@pytest.mark.parametrize(("head", "picture"), [(0, b""), (40, b"a")])
+@pytest.mark.parametrize("spans", [(), (Span(0, 40, b"a"),), (Span(9, 40, b"a"),)])
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_sixteen_choices_read_their_prompt_once(windows, states, head, picture, runs_ahead):
+def test_sixteen_choices_read_their_prompt_once(windows, states, spans, runs_ahead):
     rig = Rig(size_for(windows, states, further=60), replace(LIMITS, runs_ahead=runs_ahead))
     for _ in range(16):
-        rig.add(range(70), 1, head, picture)
+        rig.add(range(70), 1, spans)
     rig.finish()
     assert rig.tokens_read == 70 + 15
 
 
 @pytest.mark.parametrize(("windows", "states"), [([None], 0), ([WINDOW], 0), ([None], 20), ([], 20)])
-@pytest.mark.parametrize(("head", "picture"), [(0, b""), (9, b"a")])
-def test_nothing_is_shared_across_salts(windows, states, head, picture):
+@pytest.mark.parametrize("spans", [(), (Span(0, 9, b"a"),), (Span(3, 9, b"a"),)])
+def test_nothing_is_shared_across_salts(windows, states, spans):
     rig = Rig(size_for(windows, states, further=60))
     for salt in (b"", b"x"):
-        rig.add(range(40), 1, head, picture, salt)
+        rig.add(range(40), 1, spans, salt)
     rig.finish()
-    rig.answer(range(40), 1, head, picture, b"y")
+    rig.answer(range(40), 1, spans, b"y")
     assert rig.tokens_read == 3 * 40
-    rig.answer([*range(40), 7], 1, head, picture, b"x")
+    rig.answer([*range(40), 7], 1, spans, b"x")
     assert rig.tokens_read == 3 * 40 + 1
 
 
@@ -375,7 +420,7 @@ def test_waiting_prompts_are_not_looked_up_in_every_step(pages, monkeypatch):
 def test_a_model_without_a_cache_reads_equal_inputs_together():
     rig = Rig(CacheSize(), StepLimits(CONTEXT, 8192, CONTEXT, chunks=False, sequences=256))
     for _ in range(300):
-        rig.add([1] * 10, steps=0, head=10)
+        rig.add([1] * 10, steps=0, spans=(Span(0, 10),))
     rig.finish()
     assert [*map(len, rig.steps)] == [256, 44]
 
@@ -405,3 +450,97 @@ def test_a_prefix_in_use_stays_cached_when_a_copy_of_it_is_evicted():
     blocks.release(computed([1] * 33))
     computed([2] * 33)
     assert blocks.longest_prefix(held.hashes) == 32
+
+
+def test_text_is_chunked_around_a_picture_and_reused_up_to_another():
+    rig = Rig(size_for([None], 0, further=20))
+    first, second = Span(30, 60, b"a"), Span(90, 95, b"b")
+    rig.answer(range(100), 1, (first, second))
+    assert rig.steps == [[24], [6], [30], [24], [6], [10]]
+    changed = [(first, replace(second, key=b"c")), (replace(first, key=b"c"), second), ()]
+    assert [rig.cached[rig.answer(range(100), 1, spans)] for spans in changed] == [90, 30, 30]
+
+
+# Layers that need snapshots, on a GPU that holds one context of 8,192 tokens and hardly any snapshot.
+TIGHT = {
+    "hybrid": CacheSize({None: 512}, states=3),
+    "window": CacheSize({None: 512, 128: window_pages(128, 1024)}),
+}
+
+
+def tight_rig(kind, host_pages=2048, snapshots=16):
+    size = TIGHT[kind]
+    pages = {window: snapshots * 9 if window else host_pages for window in size.pages}
+    limits = replace(LONG_LIMITS, context=8192, runs_ahead=True, snapshot_interval=512)
+    return Rig(size, limits, host=HostCache(CacheSize(pages, snapshots * bool(size.states))))
+
+
+def ask(rig, *messages, **fields):
+    """Each message is a list of tokens. Returns how many were reused."""
+    ends = list(itertools.accumulate(map(len, messages)))
+    return rig.cached[rig.answer([*itertools.chain(*messages), 0, 0], 1, turn_end=ends[-1], boundaries=ends, **fields)]
+
+
+@pytest.mark.parametrize("kind", TIGHT)
+@pytest.mark.parametrize(("document", "question"), [(900, 30), (3000, 300), (7000, 20), (3500, 3000)])
+def test_a_second_question_in_the_same_message_reuses_most_of_the_document(kind, document, question):
+    rig = tight_rig(kind)
+    ask(rig, [3] * 20, [4] * document + [5] * question)
+    assert ask(rig, [3] * 20, [4] * document + [6] * question) >= 0.8 * (20 + document)
+
+
+@pytest.mark.parametrize("kind", TIGHT)
+def test_a_system_prompt_is_reused_up_to_a_last_line_that_changes(kind):
+    rig = tight_rig(kind)
+    reused = [ask(rig, [3] * 1500 + [day] * 12, [4] * 4000) for day in (5, 6, 7)]
+    assert (reused[0], reused[1] >= 1512 - 128 - PAGE_SIZE, reused[2]) == (0, True, 1500)
+
+
+@pytest.mark.parametrize("kind", TIGHT)
+def test_an_agents_history_survives_side_requests_an_edit_and_a_compaction(kind):
+    rig, history = tight_rig(kind), [[3] * 1200]
+    for turn in range(12):
+        history.append([10 + turn] * 500)
+        assert ask(rig, *history) == (turn and 1200 + 500 * turn)
+        for title in range(3):
+            ask(rig, [100 + 3 * turn + title] * 300)
+    assert ask(rig, *history[:6], [4] * 500, *history[7:]) >= 0.8 * (1200 + 5 * 500)
+    assert ask(rig, history[0], [5] * 400) == 1200
+
+
+@pytest.mark.parametrize("kind", TIGHT)
+@pytest.mark.parametrize("host_pages", [0, 2048])
+@pytest.mark.parametrize("uses_generate", [False, True])
+def test_a_conversation_comes_back_from_the_host(kind, host_pages, uses_generate):
+    rig = tight_rig(kind, host_pages)
+    ask(rig, [3] * 3000)
+    ask(rig, [4] * 8180, uses_generate=uses_generate)
+    assert ask(rig, [3] * 3000, [5] * 9, salt=b"x") == 0
+    assert ask(rig, [3] * 3000, [5] * 9) == (host_pages and 3000)
+
+
+def test_without_a_host_cache_short_requests_evict_each_others_snapshots():
+    rig = Rig(CacheSize({None: 512}, states=5), LONG_LIMITS)
+    ask(rig, [3] * 4000)
+    for token in range(10, 30):
+        ask(rig, [token] * 40)
+    assert ask(rig, [3] * 4000, [4] * 9) == 4000
+
+
+def test_the_host_cache_takes_no_memory_that_others_need():
+    rig = Rig(size_for([None], 0), host=HostCache(CacheSize({None: 64}), may_grow=lambda: False))
+    for token in range(3, 6):
+        rig.answer([token] * 100)
+    assert rig.host == {}
+
+
+def test_decode_steps_that_evict_pages_copy_none():
+    rig = tight_rig("hybrid")
+    ask(rig, [3] * 8180)
+    sequence = rig.add([4] * 300, steps=600)
+    while len(sequence.tokens) == 300:
+        rig.core.step()
+    before = rig.swaps.copy()
+    rig.finish()
+    assert rig.swaps == before
+    assert ask(rig, [3] * 8180, [5]) == 8180

@@ -83,7 +83,7 @@ def test_a_picture_is_read_once_and_told_from_another(family, rig):
     engine, answers = checked_answers(model, [*text(9), inputs, other_picture(inputs), inputs])
     assert (engine.notes, len(answers.batched)) == ([], 4)
     *_, other, again = answers.sequences
-    assert other.cached_tokens == 0 < again.head <= again.cached_tokens
+    assert other.cached_tokens == 0 < again.spans[0].stop <= again.cached_tokens
 
 
 def test_pictures_that_cannot_be_batched_do_not_end_batching(rig):
@@ -219,7 +219,9 @@ def test_pixels_with_as_many_rows_as_the_prompt_has_tokens_are_not_cut(rig):
     rows = inputs["image_position_ids"].shape[1]
     longer = torch.arange(rows).clamp(max=inputs["input_ids"].shape[1] - 1)
     inputs = {name: value[:, longer] if is_per_token(name) else value for name, value in inputs.items()}
-    assert checked_answers(model, [inputs], steps=2)[1].sequences[0].head == rows == inputs["input_ids"].shape[1]
+    assert (
+        checked_answers(model, [inputs], steps=2)[1].sequences[0].spans[0].stop == rows == inputs["input_ids"].shape[1]
+    )
 
 
 def test_a_picture_prompt_at_the_limit_of_batching_is_answered(rig):

@@ -11,6 +11,7 @@ MAX_SEQUENCES = 64  # that run at once, for each stage of a pipeline
 
 # How many tokens a layer attends to, or None for all. Layers with one window form a group, and share block tables.
 Window = int | None
+Group = Window | Literal["states"]  # the layers that share a pool of pages, or of slots for recurrent states
 # What is added to a token's index to give its position: one number, or one for each axis of multimodal positions.
 Shift = tuple[int, ...]
 
@@ -31,12 +32,13 @@ class StepLimits:
 
     context: int = 0  # sequences in a batch are shorter. A longer one goes to `generate()`
     prefill_tokens: int = 0  # in one step
-    head_tokens: int = 0  # in a step that has a head
+    atomic_tokens: int = 0  # of one sequence, in the step that has one of its atomic spans
     scored_tokens: int = 0  # in one step, of prompts whose log probabilities are wanted, since each has logits
     chunks: bool = True  # prefill may be chunked. If not, a sequence gets one token a step after its first
     sequences: int = MAX_SEQUENCES  # that run at once, for each stage
     stages: int = 1
     runs_ahead: bool = False  # a step is scheduled while the one before it runs, before that one's tokens are known
+    snapshot_interval: int = 1024  # the fewest tokens between a long prompt's regular snapshots
 
     @property
     def depth(self) -> int:
@@ -64,7 +66,7 @@ class Row:
     tokens: list[int]  # empty when scheduled ahead: the worker fills in the token that it has just sampled
     drafts: int = 0  # how many draft tokens there are, at the end of `tokens`
     attempt: int = 0  # counts the sequence's preemptions
-    is_head: bool = False  # it has the sequence's head, and so its media
+    is_atomic: bool = False  # it begins with an atomic span, such as a picture, and has all of that
     is_isolated: bool = False  # it repeats a step that failed, in a forward pass of its own
     position_shift: Shift = ()  # after a picture that has fewer positions than tokens
 
@@ -79,10 +81,21 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Swap:
+    """Copies between pages of the KV cache and pages in host memory, pair by pair."""
+
+    group: Group
+    to_host: bool
+    pages: list[int] = field(default_factory=list)
+    host_pages: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Batch:
     rows: tuple[Row, ...] = ()
     uses_generate: bool = False  # its one row can't be batched: it has no pages, and gets all the memory
     ended: tuple[int, ...] = ()  # the sequences that the worker can forget
+    swaps: tuple[Swap, ...] = ()  # to make in this order, before any row runs
 
 
 @dataclass(frozen=True)
@@ -104,5 +117,5 @@ class Output:
     ending: FinishReason | Failed | None = None
     # The row is discarded, and must be run again: in a forward pass of its own, or by `generate()`.
     retry: Literal["isolated", "generate"] | None = None
-    position_shift: Shift = ()  # found by reading a head
+    position_shift: Shift = ()  # found by a prefill that went through `generate()`
     pooled: bytes = b""  # an embedding or a score: float32, little-endian

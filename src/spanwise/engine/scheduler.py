@@ -12,14 +12,15 @@ from collections.abc import Callable
 from operator import attrgetter
 
 from spanwise.engine.batch import PAGE_SIZE, Batch, CacheLocation, CacheSize, Output, Row, Shift, StepLimits
-from spanwise.engine.block_manager import Allocation, BlockManager
+from spanwise.engine.block_manager import Allocation, BlockManager, HostCache
 from spanwise.engine.events import Failed
 from spanwise.engine.sequence import Sequence
+from spanwise.engine.snapshots import Snapshots
 
 # Prefill tokens in one step: few while other sequences are decoding, more when none is.
 PREFILL_CHUNK, IDLE_PREFILL_CHUNK = 256, 1024
 DECODE_RESERVE = 128  # tokens of each answer that there must be room for before another sequence is admitted
-_REMEMBERED_HEADS = 4096
+_REMEMBERED_SHIFTS = 4096
 _ADMISSION_PAUSE = 32  # steps after a sequence has found no room, unless another one leaves sooner
 _by_arrival = attrgetter("arrival")
 
@@ -27,18 +28,21 @@ ProposeDrafts = Callable[[list[Sequence]], list[list[int]]]  # the draft tokens 
 
 
 class Scheduler:
-    def __init__(self, size: CacheSize, limits: StepLimits, drafter: ProposeDrafts | None = None) -> None:
-        self.limits, self._size, self._drafter = limits, size, drafter
+    def __init__(
+        self, size: CacheSize, limits: StepLimits, drafter: ProposeDrafts | None = None, host: HostCache | None = None
+    ) -> None:
+        self.limits, self._drafter = limits, drafter
+        self.blocks = BlockManager(size, limits.prefill_tokens * limits.stages, host)
+        self._snapshots = Snapshots(self.blocks, limits.snapshot_interval)
         self._has_cache = size != CacheSize()  # a model that only pools has none
         self._arrivals: deque[Sequence] = deque()  # other threads add to it
         self._sequences: dict[int, Sequence] = {}  # by id, until they have ended
         self._steps, self._arrival_order = itertools.count(1), itertools.count(1)
         self._next_admission = 0  # the number of a step
-        self._head_shifts: OrderedDict[bytes, Shift] = OrderedDict()  # by a head's hash
+        self._shifts: OrderedDict[bytes, Shift] = OrderedDict()  # that first steps have found, by their span's hash
         self._in_generate: Sequence | None = None  # it can't be batched, and has the model to itself
         self.waiting: list[Sequence] = []  # both are in the order of arrival
         self.running: list[Sequence] = []
-        self.empty_cache()
 
     @property
     def busy(self) -> bool:
@@ -49,22 +53,19 @@ class Scheduler:
         self._hashes(sequence)
         self._arrivals.append(sequence)
 
-    def empty_cache(self) -> None:
-        assert not self.running
-        self.blocks = BlockManager(self._size, self.limits.prefill_tokens * self.limits.stages)
-
     def schedule(self) -> Batch:
         """The next step. It has no rows if every sequence has to wait for one that is in flight."""
         ended, step = self._add_and_drop_sequences(), next(self._steps)
         self._admit(step)
         if self._in_generate:
             self._in_generate.rows_in_flight += 1
-            return Batch((Row(self._in_generate.id, CacheLocation(0, {}), []),), uses_generate=True, ended=ended)
+            row = Row(self._in_generate.id, CacheLocation(0, {}), [])
+            return Batch((row,), uses_generate=True, ended=ended, swaps=self.blocks.end_step())
         counts = self._token_counts()
         drafts = self._drafts(counts)
         rows = [self._row(each, counts[each], drafts.get(each, []), step) for each in sorted(counts, key=_by_arrival)]
-        self.blocks.end_step()
-        return Batch(tuple(filter(None, rows)), ended=ended)
+        swaps = self.blocks.end_step(prefills=any(count > 1 for count in counts.values()))
+        return Batch(tuple(filter(None, rows)), ended=ended, swaps=swaps)
 
     def update(self, batch: Batch, outputs: list[Output]) -> list[Output]:
         """Take a step's outputs, and pass them on. A row that the worker has found needless has none."""
@@ -88,18 +89,17 @@ class Scheduler:
         if (allocation := sequence.allocation) is None:  # it runs alone, or has been preempted meanwhile
             return
         if output.retry or isinstance(output.ending, Failed):
-            self._preempt(sequence)  # if it hasn't ended, it goes on from the prefix cache
+            self._preempt(sequence, is_sound=False)  # if it hasn't ended, it goes on from the prefix cache
             return
         hashes, stop = self._hashes(sequence), len(sequence.tokens) - 1 if row.drafts else row.stop
         self.blocks.commit(allocation, stop - allocation.computed)
         if row.drafts or output.ending:  # the keys of rejected drafts are written over, and a step ahead is dropped
             allocation.scheduled = stop
-        if stop in sequence.snapshots:
-            self.blocks.snapshot(allocation)
-        if row.is_head and self._has_cache:
-            sequence.position_shift = self._head_shifts[hashes[sequence.head - 1]] = output.position_shift
-            if len(self._head_shifts) > _REMEMBERED_HEADS:
-                self._head_shifts.popitem(last=False)
+        self._snapshots.take_due(sequence)
+        if row.is_atomic and sequence.finds_shift:
+            sequence.position_shift = self._shifts[hashes[0]] = output.position_shift
+            if len(self._shifts) > _REMEMBERED_SHIFTS:
+                self._shifts.popitem(last=False)
 
     def _token_counts(self) -> dict[Sequence, int]:
         """How many tokens each sequence gets in this step."""
@@ -119,13 +119,17 @@ class Scheduler:
 
     def _schedulable(self, sequence: Sequence) -> int:
         limits, length = self.limits, len(sequence.tokens)
-        if sequence.has_media and sequence.scheduled and not sequence.computed:
-            return 0  # its positions are known once its head has been read
+        if sequence.finds_shift and sequence.scheduled and not sequence.computed:
+            return 0  # its positions are known after its first step
         if limits.runs_ahead and sequence.scheduled == length < limits.context - 1 and sequence.tokens_to_come > 1:
             length += 1  # the token that is still being sampled
         in_flight = sequence.scheduled - sequence.computed
-        room = length if sequence.at_head else limits.prefill_tokens * limits.stages - in_flight  # for a window's pages
-        return max(min(sequence.schedulable(length), room), 0)
+        room = limits.prefill_tokens * limits.stages - in_flight  # for a window's pages
+        if (span := sequence.next_span) and not span.start:
+            room = length
+        elif span and span.length > room:
+            room = 0 if in_flight else span.length
+        return max(min(sequence.schedulable(length, bool(self.blocks.states)), room), 0)
 
     def _share_prefill(self, prefilling: dict[Sequence, int], budget: int) -> dict[Sequence, int]:
         """The prompts with the least left go first, but half of the budget is kept for the oldest."""
@@ -137,9 +141,9 @@ class Scheduler:
             count = min(prefilling[sequence], max(budget - kept, 1) if sequence is oldest else budget - kept)
             if count <= 0:
                 continue
-            if sequence.at_head:  # a chunk of the prompt may follow it in the same step
-                most = min(prefilling[sequence], sequence.prompt_length, self.limits.head_tokens)
-                count = max(sequence.head, min(sequence.head + count * self.limits.chunks, most))
+            if span := sequence.next_span:  # a chunk of the prompt may follow it in the same step
+                most = min(prefilling[sequence], sequence.prompt_length - span.start, self.limits.atomic_tokens)
+                count = max(span.length, min(span.length + count * self.limits.chunks, most))
             counts[sequence] = count
             budget = max(budget - count, kept)
         return counts
@@ -147,7 +151,7 @@ class Scheduler:
     def _drafts(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
         """For the sequences that decode, and only if that preempts none."""
         decoding = [each for each in counts if 0 < each.computed == len(each.tokens) - 1 and not each.is_isolated]
-        if not (self._drafter and decoding):
+        if not (self._drafter and (decoding := [each for each in decoding if not each.next_span])):
             return {}
         drafts = dict(zip(decoding, self._drafter(decoding), strict=True))
         lengths = {each: each.scheduled + count + len(drafts.get(each, ())) for each, count in counts.items()}
@@ -156,13 +160,14 @@ class Scheduler:
 
     def _row(self, sequence: Sequence, count: int, draft: list[int], step: int) -> Row | None:
         """Give a sequence its pages, preempting the newest until there are enough. None if it was preempted itself."""
-        is_head, is_isolated = sequence.at_head, sequence.is_isolated
+        span, is_isolated = sequence.next_span, sequence.is_isolated
+        atomic = span.length if span and not span.start else 0
         while allocation := sequence.allocation:
-            if location := self.blocks.extend(allocation, count + len(draft), sequence.head * is_head):
+            if location := self.blocks.extend(allocation, count + len(draft), atomic):
                 sequence.last_step = step
                 sequence.rows_in_flight += 1
                 tokens = sequence.tokens[location.start : location.start + count] + draft
-                flags = len(draft), sequence.attempt, is_head, is_isolated
+                flags = len(draft), sequence.attempt, span is not None, is_isolated
                 return Row(sequence.id, location, tokens, *flags, sequence.position_shift)
             assert self.running != [sequence], "the KV cache has no room for one sequence"
             self._preempt(self.running[-1])
@@ -176,7 +181,6 @@ class Scheduler:
             self.waiting.append(sequence)
         for sequence in [each for each in self.running if each.is_done or not self._is_batchable(each)]:
             if sequence.allocation and sequence.computed == sequence.scheduled:
-                self.blocks.snapshot(sequence.allocation)
                 self._preempt(sequence)
         ended = tuple(id for id, sequence in self._sequences.items() if sequence.is_done and not sequence.allocation)
         for id in ended:
@@ -190,9 +194,11 @@ class Scheduler:
     def _is_batchable(self, sequence: Sequence) -> bool:
         return not sequence.uses_generate and len(sequence.tokens) < self.limits.context
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, is_sound: bool = True) -> None:
         """Free its pages, and put it back in the queue. One that has ended is dropped from there."""
         assert sequence.allocation
+        if is_sound:  # a step that fails may have written anything to its state
+            self._snapshots.take_last(sequence)
         self.blocks.release(sequence.allocation)
         sequence.allocation, self._next_admission = None, 0
         sequence.attempt += 1
@@ -209,7 +215,7 @@ class Scheduler:
                 if not self.running:
                     self._in_generate = sequence
                     self._start(sequence, cached_tokens=0)
-                    self.empty_cache()
+                    self.blocks.evict_all()  # since it gets their memory
                 return
             if not self._has_cache:
                 self._run(sequence, self.blocks.share_prefix([], 0))
@@ -225,8 +231,11 @@ class Scheduler:
                 self.blocks.release(allocation)
                 self._next_admission = step + _ADMISSION_PAUSE
                 return
+            self.blocks.admit(allocation)
             self._run(sequence, allocation)
-            self._plan_reuse(sequence, known)
+            self._snapshots.plan(sequence, known)
+            if known and sequence.finds_shift:
+                sequence.position_shift = self._shifts[sequence.hashes()[0]]
 
     def _run(self, sequence: Sequence, allocation: Allocation) -> None:
         sequence.allocation = allocation
@@ -239,24 +248,14 @@ class Scheduler:
         if not sequence.attempt:
             sequence.on_start(cached_tokens)
 
-    def _plan_reuse(self, sequence: Sequence, known: int) -> None:
-        if known and sequence.head:
-            sequence.position_shift = self._head_shifts[sequence.hashes()[sequence.head - 1]]
-        self._plan_snapshot(sequence, sequence.turn_end)
-        if (branch := self.blocks.full_attention_hit(sequence.hashes())) >= known + PAGE_SIZE:
-            self._plan_snapshot(sequence, branch)  # where two prompts have parted, a third is likely to
-
-    def _plan_snapshot(self, sequence: Sequence, length: int) -> None:
-        if self.blocks.states and length > sequence.scheduled and length >= sequence.head:
-            sequence.snapshots.add(length)
-
     def _hashes(self, sequence: Sequence) -> list[bytes]:
         return sequence.hashes() if self._has_cache else []
 
     def _cached_length(self, sequence: Sequence) -> int:
-        hashes, head = sequence.hashes(), sequence.head
-        known = self.blocks.longest_prefix(hashes[: sequence.next_to_score])  # the cache has no logits
-        return 0 if head and (known < head or hashes[head - 1] not in self._head_shifts) else known
+        hashes = sequence.hashes()[: sequence.next_to_score]  # the cache has no logits
+        if sequence.finds_shift and hashes[0] not in self._shifts:
+            return 0
+        return self.blocks.longest_prefix(hashes, lambda length: sequence.before_span(length) == length)
 
     def _prefix_is_pending(self, sequence: Sequence) -> bool:
         """This looks nothing up, so a sequence that waits adds next to nothing to the cost of a step."""
@@ -265,14 +264,14 @@ class Scheduler:
 
     def _defer_for_shared_prefix(self, sequence: Sequence, known: int) -> bool:
         """Make the sequence wait, if a running one is about to compute enough of its prefix. Returns whether so."""
-        worthwhile = sequence.head if sequence.head and not known else known + PAGE_SIZE
+        worthwhile = next((span.stop for span in sequence.spans if span.start == known), known + PAGE_SIZE)
         worthwhile = sequence.awaits[1] if sequence.awaits else worthwhile
         for other in self.running:
             if other.computed < other.prompt_length:
-                shared = sequence.shared_length(other)
+                shared = sequence.before_span(sequence.shared_length(other))
                 if shared >= worthwhile and shared > other.computed:
                     sequence.awaits = other, shared
-                    self._plan_snapshot(other, shared)
+                    self._snapshots.add_branch(other, shared)
                     return True
         return False
 

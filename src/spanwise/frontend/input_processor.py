@@ -12,6 +12,7 @@ from functools import cache, cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import torch
+from PIL import Image as Images
 from PIL.Image import Image
 
 from spanwise.checkpoint.model import Checkpoint
@@ -25,13 +26,15 @@ from spanwise.frontend.chat_renderer import ChatRenderer, Rendered
 from spanwise.frontend.images import decode_image, padded
 from spanwise.frontend.literal_text import LiteralText, whole_characters
 from spanwise.frontend.output.formats import OutputFormat, ReasoningFormat
-from spanwise.frontend.prompt import Prompt, ReasoningState
+from spanwise.frontend.prompt import Picture, Prompt, ReasoningState, locate_pictures
 from spanwise.frontend.templates import BUILT_IN
 
 _ALWAYS_ALLOWED = ("tools", "thinking", "enable_thinking", "reasoning_effort")  # clients send these to every model
 _ENDINGS = {"open": {"add_generation_prompt": True}, "continue": {"continue_final_message": True}, "closed": {}}
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
 _QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
+_REMEMBERED_PICTURES = 1024
+_TRIAL_SIZES = (112, 84), (64, 96)  # of the pictures in the start-up trial
 
 Result = TypeVar("Result")
 
@@ -40,6 +43,8 @@ class InputProcessor:
     def __init__(self, name: str, processor: Any, template: Template | None, family: Family | None = None) -> None:
         self.name, self.processor, self.template, self.family = name, processor, template, family
         self.tokenizer = tokenizer_of(processor)
+        self.placeholder: int | None = None  # the token for a part of a picture, if pictures are prefilled apart
+        self._counts: dict[bytes, int] = {}  # of those, by a picture's digest
         self._one_at_a_time = threading.Lock()  # a tokenizer's settings change with each call
         if family and template:
             raise refusal("usage", f"{name} builds its prompts with its own code, so --chat-template can't be used.")
@@ -65,8 +70,23 @@ class InputProcessor:
         """One with a tokenizer of its own, which needn't wait for this one. Where none can be copied, this one."""
         if self.tokenizer.is_fast and not self.family:
             with suppress(Exception):  # a model's own processor may hold anything
-                return InputProcessor(self.name, copy.deepcopy(self.processor), self.template)
+                other = InputProcessor(self.name, copy.deepcopy(self.processor), self.template)
+                other.placeholder = self.placeholder
+                return other
         return self
+
+    def trial_prompt(self, placeholder: int, count: int) -> Prompt:
+        """A short prompt with up to `count` small pictures, and text before, between and after them."""
+        noise = torch.Generator().manual_seed(0)
+        pixels = (torch.randint(256, (*size, 3), generator=noise, dtype=torch.uint8) for size in _TRIAL_SIZES[:count])
+        images = [Images.fromarray(each.numpy()) for each in pixels]
+        splits = getattr(self.processor.image_processor, "do_image_splitting", False)  # it would enlarge them first
+        call = partial(self._call, **{"do_image_splitting": False} if splits else {})
+        text = self._call.sample_text(1)
+        inputs, alone = call(f"Look. {text}" * len(images), images), [call(text, [image]) for image in images]
+        counts = [int((each["input_ids"] == placeholder).sum()) for each in alone]
+        spans = locate_pictures(inputs["input_ids"][0], placeholder, counts)
+        return Prompt(inputs, pictures=tuple(Picture(*span, b"", each.copy) for span, each in zip(spans, alone)))  # noqa: B905
 
     def require_template(self) -> None:
         if not self.has_template:
@@ -89,6 +109,8 @@ class InputProcessor:
         with self._one_at_a_time:
             prompt = self._process(request, served_context)
         prompt.cache_salt = request.cache_salt
+        is_special = torch.isin(prompt.inputs["input_ids"][0], torch.tensor([*self.special_tokens], dtype=torch.long))
+        prompt.boundaries = ((is_special[1:] & ~is_special[:-1]).nonzero()[:, 0] + 1).tolist()
         if prompt.image_digest:
             prompt.reload = lambda: self.process(request, served_context).inputs
         return prompt
@@ -226,10 +248,39 @@ class InputProcessor:
             text, messages[-1].text if ending == "continue" else "", self.output_format.reasoning
         )
         prompt = Prompt(inputs, image_digest=_digest_of(rendered.messages), text=text, reasoning=reasoning)
+        prompt.pictures = self._pictures(inputs["input_ids"][0], rendered.messages)
         with suppress(SpanwiseError):
             opening = text.removeprefix(self._render(messages, arguments, "closed").text)
             prompt.turn_end = 0 if opening == text else prompt.length - len(self.tokenizer.tokenize(opening))
         return prompt
+
+    def _pictures(self, ids: torch.Tensor, messages: Sequence[Message]) -> tuple[Picture, ...]:
+        """A processor joins its pictures' inputs in ways of its own, so it is also given each one alone."""
+        files = [each.data for message in messages for each in message.media]
+        if self.placeholder is None or not files:
+            return ()
+        digests = [hashlib.sha256(file).digest() for file in files]
+        counts = [*map(self._count, files, digests)] if files[1:] else [int((ids == self.placeholder).sum())]
+
+        def process(file: bytes) -> dict[str, Any]:
+            with self._one_at_a_time:
+                return self._alone(file)
+
+        located = zip(locate_pictures(ids, self.placeholder, counts), digests, files, strict=False)
+        return tuple(
+            Picture(*at, digest, partial(process, file) if files[1:] else None) for at, digest, file in located
+        )
+
+    def _count(self, file: bytes, digest: bytes) -> int:
+        """A picture's placeholders. A conversation sends the same pictures at each turn, so they are remembered."""
+        if digest not in self._counts:
+            if len(self._counts) == _REMEMBERED_PICTURES:
+                self._counts.clear()
+            self._counts[digest] = int((self._alone(file)["input_ids"] == self.placeholder).sum())
+        return self._counts[digest]
+
+    def _alone(self, file: bytes) -> dict[str, Any]:
+        return _with_pictures(partial(self._call, self._call.sample_text(1)), [Message.of("user", "", [file])])
 
     def _escaped(self, messages: Sequence[Message]) -> list[Message]:
         escape = self._literal.escape

@@ -1,13 +1,27 @@
 """A request's inputs for the model."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from spanwise.runtime.recording import is_per_token
 from spanwise.utils.nested import leaves
 
 ReasoningState = Literal["possible", "open", "over"]
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One picture of a prompt, with its tokens from its first placeholder to its last."""
+
+    start: int
+    stop: int
+    digest: bytes
+    process: Callable[[], dict[str, Any]] | None = None  # makes its own inputs. An only picture has the prompt's
 
 
 @dataclass(eq=False)
@@ -18,8 +32,10 @@ class Prompt:
     dropped_turns: int = 0
     dropped_images: int = 0
     image_digest: bytes = b""  # of all its pictures, which their placeholder tokens don't tell apart
+    pictures: tuple[Picture, ...] = ()  # if each one's tokens and inputs can be told from the others'
     cache_salt: str = ""  # its request's
     turn_end: int = 0  # the tokens before the template opens the answer, with which a follow-up begins too
+    boundaries: list[int] = field(default_factory=list)  # where a special token follows text, as at a message's end
     text: str = ""  # as the chat template has rendered it
     reasoning: ReasoningState = "possible"  # of the answer, at the prompt's end
     reload: Callable[[], dict[str, Any]] | None = None  # makes `inputs` again from the pictures' files
@@ -47,7 +63,25 @@ class Prompt:
         """Free the pixels, which can take a thousand times as much as their files."""
         if self.reload:
             self._unloaded = True
-            self.inputs = {name: value for name, value in self.inputs.items() if is_per_token(name)}
+            self.inputs = {name: value for name, value in self.inputs.items() if is_per_token(name) or _is_table(value)}
 
     def with_pictures(self) -> dict[str, Any]:
         return self.reload() if self.reload and self._unloaded else self.inputs
+
+    def inputs_of(self, picture: Picture) -> dict[str, Any]:
+        """Its pixels, and whatever describes them."""
+        inputs = picture.process() if picture.process else self.with_pictures()
+        return {name: value for name, value in inputs.items() if not is_per_token(name)}
+
+
+def locate_pictures(ids: Tensor, placeholder: int, counts: Sequence[int]) -> list[tuple[int, int]]:
+    """The start and stop of each picture that has so many placeholders. None at all, unless those are the prompt's."""
+    places = (ids == placeholder).nonzero()[:, 0].tolist()
+    if len(places) != sum(counts) or not all(counts):
+        return []
+    return [(places[first], places[stop - 1] + 1) for first, stop in pairwise(accumulate(counts, initial=0))]
+
+
+def _is_table(value: Any) -> bool:
+    """Such as the pictures' sizes, from which some models compute the positions of the text."""
+    return isinstance(value, Tensor) and value.dim() <= 2 and value.dtype in (torch.int32, torch.int64)

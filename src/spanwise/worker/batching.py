@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from spanwise import verify
-from spanwise.engine.batch import CacheSize, Shift
+from spanwise.engine.batch import CacheSize, Shift, pages_for
+from spanwise.engine.block_manager import window_pages
+from spanwise.engine.sequence import Span
 from spanwise.findings import Finding, summary
 from spanwise.frontend.prompt import Prompt
 from spanwise.kernels.paged.op import runs_on
+from spanwise.planning.pictures import reads_pictures_apart
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.recording import language_model_of
 from spanwise.utils.units import counted
@@ -23,11 +26,12 @@ from spanwise.worker.budget import Budget, Budgeter
 from spanwise.worker.cache import paged_attention
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import KVCache, Unbatchable
-from spanwise.worker.encoder import Encoder
+from spanwise.worker.generate_prefill import GeneratePrefill
 from spanwise.worker.graphs import pool, sampling
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.sampling import SamplingGraphs
 from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.picture_prefill import TRIAL_ANSWER, PicturePrefill, TrialPrompt
 from spanwise.worker.rank_group import RankGroup, rpc
 from spanwise.worker.step_graphs import Shape, shapes_for
 from spanwise.worker.trial import TRIAL_LENGTH, Trial
@@ -195,7 +199,8 @@ class Batching:
     """The runner, the memory budget and the fast paths of a model that has passed the trial."""
 
     runner: ModelRunner
-    encoder: Encoder
+    pictures: PicturePrefill | None  # if it has passed its trial
+    generate_prefill: GeneratePrefill  # for the pictures that it can't take
     budget: Budget
     served_context: int
     context: int  # a sequence in a batch is shorter
@@ -216,14 +221,27 @@ class Batching:
     def verifies_drafts(self) -> bool:
         return self.trial.decodes_in(2, count=4)
 
-    def head_length(self, prompt: Prompt) -> int:
-        """How many of a prompt's first tokens must be prefilled in one step. Prompts that share them reuse it."""
-        pictures = self.encoder.head_length(prompt) if prompt.image_digest else 0
-        return pictures if self.budget.limits.chunks else max(pictures, prompt.length - self.trial.is_causal)
+    def takes_pictures_apart(self, prompt: Prompt) -> bool:
+        """Whether each of its pictures can have a step of its own. A window's pages must hold it beside the window."""
+        if not (self.pictures and prompt.pictures and prompt.pictures[-1].stop < prompt.length):
+            return False
+        largest, pools = max(picture.stop - picture.start for picture in prompt.pictures), self.budget.size.pages
+        most = pages_for(self.context)
+        return all(pages >= min(window_pages(window, largest), most) for window, pages in pools.items() if window)
+
+    def atomic_spans(self, prompt: Prompt) -> tuple[Span, ...]:
+        """The parts of a prompt that must each be prefilled in one step."""
+        if self.takes_pictures_apart(prompt):
+            return tuple(Span(picture.start, picture.stop, picture.digest) for picture in prompt.pictures)
+        stop = self.generate_prefill.span_length(prompt) if prompt.image_digest else 0
+        stop = stop if self.budget.limits.chunks else max(stop, prompt.length - self.trial.is_causal)
+        return (Span(0, stop, prompt.image_digest),) if stop else ()
 
 
 @torch.inference_mode()
-def start_batching(model: Any, example: dict[str, Any], contexts: int, ranks: RankGroup) -> Batching:
+def start_batching(
+    model: Any, example: dict[str, Any], contexts: int, ranks: RankGroup, trial_prompt: TrialPrompt | None = None
+) -> Batching:
     """`example` has the inputs of a text prompt. The cache holds `contexts` full ones at most. Raises `Unbatchable`."""
     if hasattr(model, "active_peft_config"):
         raise Unbatchable("its adapter works on each prompt as a whole")
@@ -234,19 +252,43 @@ def start_batching(model: Any, example: dict[str, Any], contexts: int, ranks: Ra
     _ask_for_dynamic_cache(model)
     try:
         trial = Trial(model, example, ranks)
-        chunks, budgeter = trial.takes_chunks(), Budgeter(trial.runner, contexts)
-        if chunks:
+        if chunks := trial.takes_chunks():
             trial.try_ragged()
-        longest = trial.longest_batched(budgeter.served_context)
+        pictures = _try_pictures(trial, trial_prompt) if chunks and trial_prompt else None
+        if ranks.plan.kv_cache:
+            trial.quantize_cache(chunks)
+        budgeter = Budgeter(trial.runner, contexts)
         fast = FastDecoding(trial, is_allowed=not model.forward.config.enforce_eager)
         memo = trial.memo.under(fast.gathers)
+        budgeter.fit_context(chunks, fast.gathers, memo)
+        longest = trial.longest_batched(budgeter.served_context)
         budget = budgeter.divide(longest, chunks, bool(ranks.plan.images) or not chunks, fast.gathers, memo)
     except Exception as error:  # a model that isn't an ordinary decoder fails in any way
         if isinstance(error, Unbatchable | torch.cuda.OutOfMemoryError) or is_fatal(error):
             raise
         raise Unbatchable(f"its code fails in a batch ({summary(error)})") from error
-    encoder = Encoder(trial.runner, trial.tolerance)
-    return Batching(trial.runner, encoder, budget, budgeter.served_context, longest, trial, fast)
+    by_generate = GeneratePrefill(trial.runner, trial.tolerance)
+    return Batching(trial.runner, pictures, by_generate, budget, budgeter.served_context, longest, trial, fast)
+
+
+def _try_pictures(trial: Trial, trial_prompt: TrialPrompt) -> PicturePrefill | None:
+    """The trial has two pictures, if the plan has room for them."""
+    runner, plan = trial.runner, trial.runner.ranks.plan
+    if not (plan.images and trial.is_causal and reads_pictures_apart(runner.model)):
+        return None
+    pictures = PicturePrefill(runner)
+
+    def passes() -> bool:
+        prompts = (trial_prompt(pictures.placeholder, count) for count in range(min(plan.images, 2), 0, -1))
+        prompt = next((each for each in prompts if each.length + len(TRIAL_ANSWER) < plan.context), None)
+        return prompt is not None and pictures.passes_trial(prompt, trial.tolerance)
+
+    try:
+        return pictures if trial.memo.under("pictures", min(plan.images, 2)).get(passes) else None
+    except Exception as error:  # code that expects its pictures in the first step fails in any way
+        if is_fatal(error):
+            raise
+        return None
 
 
 def _ask_for_dynamic_cache(model: Any) -> None:

@@ -15,7 +15,7 @@ from spanwise.checkpoint.pooling.head import Normalize, activation_named
 from spanwise.engine.batch import Batch, CacheSize, Output, StepLimits
 from spanwise.engine.events import Failed
 from spanwise.engine.scheduler import Scheduler
-from spanwise.engine.sequence import Sequence
+from spanwise.engine.sequence import Sequence, Span
 from spanwise.findings import Finding, summary
 from spanwise.frontend.failures import failure_of
 from spanwise.frontend.pooling import Input, PoolingInputs
@@ -59,7 +59,7 @@ class Pooler:
         self.limits = StepLimits(
             context=context + 1,
             prefill_tokens=plan.batch * plan.context,
-            head_tokens=context,
+            atomic_tokens=context,
             chunks=False,
             sequences=1 if reason else MAX_ROWS,
         )
@@ -70,7 +70,7 @@ class Pooler:
     def add(self, input: Input) -> Sequence:
         """Make the scheduler's record of an input. Other threads may do this while one runs steps."""
         self._inputs[number := next(self._ids)] = input
-        return Sequence(number, input.tokens, max_new_tokens=0, head=len(input.tokens))
+        return Sequence(number, input.tokens, max_new_tokens=0, spans=(Span(0, len(input.tokens)),))
 
     def passes(self, inputs: Iterable[Input]) -> list[list[Input]]:
         """Group inputs of similar length, longest first. With its padding, each group fits in the planned memory."""
@@ -89,7 +89,7 @@ class Pooler:
     def _bucket(self, input: Input) -> int:
         """Its length, rounded up to a power of two."""
         length = max(len(input.tokens), _SMALLEST_BUCKET)
-        return min(1 << (length - 1).bit_length(), self.limits.head_tokens)
+        return min(1 << (length - 1).bit_length(), self.limits.atomic_tokens)
 
     @torch.inference_mode()
     def _run(self, batch: Batch) -> list[Output]:

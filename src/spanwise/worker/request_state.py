@@ -1,7 +1,7 @@
 """The worker's record of one request: its inputs, its sampling, and when its tokens end it."""
 
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spanwise.engine.batch import Output, Row, Sample
 from spanwise.engine.events import Failed, FinishReason
@@ -10,6 +10,9 @@ from spanwise.frontend.generation import Generation
 from spanwise.runtime.generation_config import LATE_PROCESSED, PROCESSED, has_beams, in_force
 from spanwise.worker.processors import Processors
 from spanwise.worker.sampler import SamplingState
+
+if TYPE_CHECKING:
+    from spanwise.worker.picture_prefill import Positions
 
 
 class RequestState:
@@ -20,6 +23,8 @@ class RequestState:
         self.next_to_score = 1 if generation.scores_prompt else None
         self.is_done = False
         self.graph_gave_nan = False
+        self.has_pictures_apart = False  # each is prefilled in a step of its own
+        self.positions: Positions | None = None  # of such a prompt, from its first step on
         self.output = Output(id)  # since the last that was taken
         self._void_attempt: int | None = None
         self._deadline: float | None = None  # from the generation config's `max_time`

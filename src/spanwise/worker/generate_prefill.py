@@ -1,6 +1,7 @@
-"""Reads the head of a prompt, which has its pictures, by whatever road the model's own `generate()` takes.
+"""Prefills a prompt up to the end of its last picture at once, by whatever road the model's own `generate()` takes.
 
-Its first forward pass is given a view of the KV cache. From its second come the positions of the tokens to follow.
+That suits models whose pictures can't be prefilled one at a time. The first forward pass of `generate()` is given a
+view of the KV cache. From its second come the positions of the tokens to follow.
 """
 
 from contextlib import ExitStack, suppress
@@ -36,12 +37,12 @@ class _SeenEnough(Exception):
 @dataclass
 class _Seen:
     calls: int = 0
-    logits: Tensor | None = None  # of the head's last token
+    logits: Tensor | None = None  # of the span's last token
     shift: Shift = ()
     next_logits: Tensor | None = None
 
 
-class Encoder:
+class GeneratePrefill:
     def __init__(self, runner: ModelRunner, tolerance: float) -> None:
         self._runner, self._tolerance = runner, tolerance
         self._proven = False
@@ -50,7 +51,7 @@ class Encoder:
         )
         self._placeholders = torch.tensor([each for each in ids if isinstance(each, int)], dtype=torch.long)
 
-    def head_length(self, prompt: Prompt) -> int:
+    def span_length(self, prompt: Prompt) -> int:
         """Up to the end of the last picture. If that can't be told, or text may attend both ways, the whole prompt."""
         ids, types = prompt.inputs["input_ids"][0], prompt.inputs.get("token_type_ids")
         in_picture = torch.isin(ids, self._placeholders) if types is None else types[0]
@@ -58,29 +59,29 @@ class Encoder:
             return prompt.length
         return min(int(in_picture.nonzero().max()) + 1 + _AFTER_PICTURE, prompt.length)
 
-    def read_head(self, head: AttentionMetadata, state: RequestState, nans: NanReport) -> Tensor:
-        """The last logits. The first head also shows whether a step gives what `generate()` does after a picture."""
-        if _has_own_processors(self._runner.language_model):
+    def prefill(self, span: AttentionMetadata, state: RequestState, nans: NanReport) -> Tensor:
+        """The last logits. The first prompt also shows whether a step gives what `generate()` does after a picture."""
+        if has_own_processors(self._runner.language_model):
             raise Unbatchable("its generate() adds logits processors of its own")
-        [row], length = head.rows, head.count
+        [row], length = span.rows, span.count
         inputs = model_inputs(self._runner.model, state.prompt)
         inputs = {name: value[..., :length] if is_per_token(name) else value for name, value in inputs.items()}
         next_step = AttentionMetadata((replace(row, start=length, state_from=row.state_to or 0, state_to=None),), 1)
         with nans.in_place_of_errors():
-            seen = self._generate(inputs, head, next_step)
+            seen = self._generate(inputs, span, next_step)
         assert seen.logits is not None
         if seen.next_logits is not None and seen.next_logits.amax().isfinite():
-            ours = self._runner.forward([[ORDINARY_TOKEN]], next_step, [seen.shift])
+            repeated = replace(next_step, repeats_within=self._tolerance)
+            ours = self._runner.forward([[ORDINARY_TOKEN]], repeated, [seen.shift])
             if not logits_error(ours, seen.next_logits) <= self._tolerance:
                 raise Unbatchable("its pictures act on later tokens by other ways than its cache")
             self._proven = True
         state.output.position_shift = seen.shift
-        state.prompt.unload_pictures()
         return seen.logits
 
-    def _generate(self, inputs: dict[str, Any], head: AttentionMetadata, next_step: AttentionMetadata) -> _Seen:
+    def _generate(self, inputs: dict[str, Any], span: AttentionMetadata, next_step: AttentionMetadata) -> _Seen:
         runner, seen = self._runner, _Seen()
-        views = [view_of(runner.kv_cache, metadata) for metadata in (head, next_step)]
+        views = [view_of(runner.kv_cache, metadata) for metadata in (span, next_step)]
 
         def before(module: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             view = views[seen.calls]
@@ -92,7 +93,7 @@ class Encoder:
 
         def note_positions(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
             if seen.calls == 2 and not seen.shift and kwargs.get("position_ids") is not None:
-                seen.shift = shift_of(kwargs["position_ids"], head.count)
+                seen.shift = shift_of(kwargs["position_ids"], span.count)
                 if self._proven:
                     raise _SeenEnough
 
@@ -118,7 +119,7 @@ class Encoder:
         return seen
 
 
-def _has_own_processors(model: Any) -> bool:
+def has_own_processors(model: Any) -> bool:
     """They may depend on the pictures, as those do that keep a model's pointing valid."""
     usual = GenerationMixin._get_logits_processor
     return getattr(type(model), "_get_logits_processor", usual) is not usual
