@@ -86,7 +86,7 @@ def test_other_kinds_of_layer(family):
     ("cards", "faults", "paths"),
     [
         ("2xA40", [], {GRAPHS, SAMPLING, PAGED}),
-        ("P40", [], {GRAPHS, SAMPLING}),
+        ("T4", [], {GRAPHS, SAMPLING}),
         ("A40", ["graph-wrong"], {PAGED}),
     ],
 )

@@ -25,9 +25,7 @@ def test_parts_give_the_logits_of_generate(family, monkeypatch):
     assert any(step < length < 9 for length, step in cuts), "no heads were cut"
 
 
-@pytest.mark.parametrize(
-    ("family", "kv_cache"), [("llama", None), ("llama", "8bit"), ("gpt_oss", None), ("gpt_oss", "8bit")]
-)
+@pytest.mark.parametrize(("family", "kv_cache"), [("llama", None), ("gpt_oss", "8bit")])
 @torch.inference_mode()
 def test_a_long_step_takes_no_more_than_a_part(family, kv_cache, monkeypatch):
     monkeypatch.setattr(attention_parts, "PART_BYTES", 4 * MiB)

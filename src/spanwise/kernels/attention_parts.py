@@ -96,7 +96,8 @@ def attend_by_parts(
 ) -> Tensor:
     """What `own` would give for the whole call. `mask` makes the mask of some queries, or with None of all."""
     # Taken and given back, so that a long step's peak, traced or measured, is no less than that of an uncut one.
-    query.new_empty(PART_BYTES, dtype=torch.uint8)
+    gathered = sum(each.nbytes for each in (key, value) if not isinstance(each, PagedEntries))
+    query.new_empty(max(PART_BYTES - gathered, 0), dtype=torch.uint8)
     (head_step, query_step), group = size.part, size.heads // size.key_heads
     output = query.new_empty(size.rows, size.queries, size.heads, value.shape[3])
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheLocation, Window, pages_for
-from spanwise.kernels import attention_parts
-from spanwise.kernels.kv_quantization import can_quantize, dequantize, keep_close, quantize
+from spanwise.kernels.attention_parts import is_long
+from spanwise.kernels.kv_quantization import can_quantize, dequantize, entry_size, keep_close, quantize
 from spanwise.kernels.paged.entries import PagedEntries
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
@@ -132,10 +132,12 @@ class CacheAccess:
         def index() -> tuple[Tensor, Tensor]:
             return self._tables(window, pages), self._column(_START, pages)
 
-        attend: Callable[..., Any] = _attend_plainly
+        attend: Callable[..., Any]
         if attention and pages.device in attention.devices and pages.dim() == 4 and not self.metadata.is_plain:
             attend = partial(attention.attend, (self._rows, self.count), index)
-        elif not (self.kv_cache.is_ragged and attention_parts.is_long(self._rows * width * pages.stride(1))):
+        elif self.kv_cache.is_ragged and is_long(self._rows * width * pages.shape[2] * entry_size(pages)):
+            attend = _attend_plainly
+        else:
             return gather()
         return PagedEntries.of(pages, self.kv_cache.quantized.get(name), self._rows, width, gather, attend)
 
