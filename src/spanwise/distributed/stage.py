@@ -77,7 +77,7 @@ class Stage:
         if (pool := view.access.kv_cache.graphs) is None:
             return None
         given = leaves([(call.args, call.kwargs) for call in calls], within=(tuple, list, dict))
-        inputs = [view.access.places, *(values[number] for number in sorted(values)), *dict.fromkeys(given)]
+        inputs = [view.access.locations, *(values[number] for number in sorted(values)), *dict.fromkeys(given)]
         if (shape := (len(metadata.rows), metadata.count, metadata.past)) not in pool.steps:
             pool.steps[shape] = None
             pool.attempt(NAME, len(metadata.rows), partial(self._record, pool, shape, view, calls, values, inputs))
