@@ -54,7 +54,7 @@ def llava_next():
 
 
 def llava():
-    return hf.LlavaProcessor(hf.CLIPImageProcessor(), tokenizer(), patch_size=14)
+    return hf.LlavaProcessor(hf.SiglipImageProcessor(), tokenizer(), patch_size=14)
 
 
 def pixtral():
@@ -102,8 +102,10 @@ def test_max_tiles(build, tiles, pixels):
     assert given(processor, (900, 900))[0] == pixels
 
 
-def test_max_tiles_points_to_max_pixels_where_there_are_no_tiles():
-    [finding] = limit_pictures(qwen(), LoadOptions(max_tiles=2))
+@pytest.mark.parametrize("patches", ["Qwen2VLImageProcessor", "PaddleOCRVLImageProcessor"], ids=["flat", "square"])
+def test_max_tiles_points_to_max_pixels_where_there_are_no_tiles(patches):
+    (processor := qwen()).image_processor = getattr(hf, patches)(max_pixels=2**18)
+    [finding] = limit_pictures(processor, LoadOptions(max_tiles=2))
     assert "--max-pixels" in finding.fix
 
 

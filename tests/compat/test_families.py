@@ -5,9 +5,11 @@ import pytest
 from PIL import Image
 
 import tiny
+from spanwise.checkpoint.pictures import limit_pictures
 from spanwise.compat.families import family_of
 from spanwise.compat.families.family import Turn
 from spanwise.compat.families.internvl import tile_grid
+from spanwise.config import LoadOptions
 
 
 @pytest.mark.parametrize(
@@ -61,3 +63,13 @@ def test_each_tile_has_its_run_of_placeholders():
         == f"Default.|U:Hi|A:Hello|U:<img>{'<IMG_CONTEXT>' * 12}</img>\nThis?|A:"
     )
     assert family.stop == ("<|im_end|>",)
+
+
+def test_max_pixels_lowers_the_number_of_tiles():
+    tokenizer = tiny.byte_tokenizer(additional_special_tokens=["<img>", "</img>", "<IMG_CONTEXT>"])
+    vision = SimpleNamespace(patch_size=14)
+    config = SimpleNamespace(template="any", force_image_size=112, downsample_ratio=0.5, vision_config=vision)
+    family = family_of(TilingModel, config, tokenizer, max_tiles=None)
+    assert limit_pictures(family, LoadOptions(max_pixels=5 * 112**2)) == []
+    inputs = family.encode(None, [Turn((Image.new("RGB", (900, 900)), "This?"))])
+    assert (family.max_tiles, inputs["pixel_values"].shape) == (4, (5, 3, 112, 112))

@@ -1,6 +1,7 @@
 """An embedding in host memory changes no answer, and costs a decode step no wait."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,9 +11,12 @@ import tiny
 from spanwise.checkpoint.host_embedding import movable_embedding
 from spanwise.config import LoadOptions
 from spanwise.findings import SpanwiseError
+from spanwise.hardware.gpus import describe_gpus
+from spanwise.planning.pipeline import plan_for_rank
 from spanwise.runtime.loader import Loader
 from spanwise.worker import step_graphs
-from support.engines import TinyEngine, as_inputs, text
+from support import stages
+from support.engines import TinyEngine, as_inputs, reference, saved, text
 
 TABLE = "model.embed_tokens.weight"
 ON_HOST = {"": 0, TABLE: "cpu"}
@@ -55,7 +59,7 @@ def test_a_loaded_model_is_on_its_gpu_and_gives_the_same_bits(folder):
         ids = tiny.prompt_ids().to(model.device)
         assert torch.equal(copy.deepcopy(model)(ids).logits, whole(ids).logits)
         assert torch.equal(model.get_input_embeddings()(ids), whole.get_input_embeddings()(ids))
-        with pytest.raises(SpanwiseError, match="id 260, but model.embed_tokens has 260 rows"):
+        with pytest.raises(SpanwiseError, match=r"id 260, but model\.embed_tokens has 260 rows"):
             model(ids.clamp(min=260))
 
 
@@ -73,6 +77,28 @@ def test_the_engine_keeps_its_graphs_and_waits_no_more(folder, options):
         prompts = [*text(5, 40), as_inputs([5, 6, 7] * 4)]
         for own, usual in zip(engine.answer(prompts).logits, whole.answer(prompts).logits, strict=True):
             assert torch.equal(own.argmax(-1), usual.argmax(-1)) if options else torch.equal(own, usual)
+
+
+def test_a_hybrid_with_pictures(tmp_path):
+    prompts, expected = saved("qwen3_5", tmp_path, "vision", tie_word_embeddings=False)
+    with spanwise.simulate("A40"):
+        engine = TinyEngine.load(tmp_path, device_map={"": 0, "model.language_model.embed_tokens.weight": "cpu"})
+        assert (engine.notes, bool(engine.batching.runner.graphs)) == ([], True)
+        torch.testing.assert_close(engine.answer(prompts[-3:-1]).logits, expected[-3:-1], rtol=1e-3, atol=1e-3)
+
+
+def test_the_first_stage_of_a_pipeline_has_it(folder, monkeypatch):
+    def with_host_embedding(plan, *rest):
+        return plan_for_rank(replace(plan, device_map=plan.device_map | {TABLE: "cpu"}), *rest)
+
+    prompts = text(5, 40)
+    expected = reference(spanwise.load(folder, device_map="cpu")[0], prompts)
+    monkeypatch.setattr(stages, "plan_for_rank", with_host_embedding)
+    with spanwise.simulate("2xA40", ["peer-zeros"]):
+        engine = stages.InStages(folder, gpus=describe_gpus(), context=128)
+        assert [model.get_parameter(TABLE).device.type for model in (engine.model, *engine.others)] == ["cpu", "meta"]
+        torch.testing.assert_close(engine.answer(prompts).logits, expected, rtol=1e-3, atol=1e-3)
+        assert (engine.notes, bool(engine.batching.runner.graphs)) == ([], True)
 
 
 def test_a_graph_gives_no_answer_from_rows_that_the_model_did_not_ask_for(folder, monkeypatch):

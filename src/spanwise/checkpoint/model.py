@@ -96,9 +96,6 @@ class Checkpoint:
         vars(changed := copy(self))["options"] = options
         return changed
 
-    def with_tiles(self, max_tiles: int | None) -> "Checkpoint":
-        return self.with_picture_limits(replace(self.options, max_tiles=max_tiles))
-
     def with_picture_limits(self, options: LoadOptions) -> "Checkpoint":
         """The checkpoint with a processor that is set up for these options' pictures."""
         limited = replace(self.options, max_tiles=options.max_tiles, max_pixels=options.max_pixels)

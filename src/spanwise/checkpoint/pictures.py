@@ -29,6 +29,7 @@ Picture = Image.Image | np.ndarray | torch.Tensor
 _LEAST_SIDE = 32  # some processors refuse less
 _SPECKS = ((_LEAST_SIDE, _LEAST_SIDE), (48 * _LEAST_SIDE, _LEAST_SIDE))  # the second fills any row of tiles
 _PHOTOS = ((2048, 2048), (2048, 1536))
+_LEAST_TILE = 128 * 128  # pixels
 _OVERSAMPLING = 4  # a processor that scales a picture down by itself gets this many times the pixels that it keeps
 _STEPS = 16  # in which a large setting is lowered
 _PROPORTION = 1.4  # how far the tokens for a pixel may change with a setting, since padding may get none
@@ -43,15 +44,19 @@ class _Cost(NamedTuple):
 
     @property
     def tiles(self) -> int:
-        """With the thumbnail. A tile is (channels, height, width), or (patches, values)."""
-        return math.prod(self.shape[:-3] if len(self.shape) > 3 else self.shape[:-2])
+        """With the thumbnail. A tile is (channels, height, width), or (patches, values). A patch alone isn't one."""
+        count = math.prod(self.shape[:-3] if len(self.shape) > 3 or self.shape[0] == 3 else self.shape[:-2])
+        return count if self.pixels >= count * _LEAST_TILE else 1
 
     def is_less_of(self, other: "_Cost") -> bool:
-        """Whether it has fewer of the same tiles or patches, and fewer tokens to match. Any model can take that."""
-        changed = [axis for axis, size in enumerate(self.shape) if other.shape[axis : axis + 1] != (size,)]
-        if len(changed) != 1 or changed[0] == len(self.shape) - 1 or self.tokens >= other.tokens:
-            return False
-        return self.pixels < other.pixels and self.tokens * other.pixels <= _PROPORTION * self.pixels * other.tokens
+        """Whether it has fewer of the same tiles or patches, and fewer tokens to match.
+
+        Any model can take that. Another size of tile or patch would have to agree with its weights.
+        """
+        counted = next(axis for axis, size in enumerate(other.shape) if size > 1)
+        has_same_parts = self.shape[counted + 1 :] == other.shape[counted + 1 :] != ()
+        is_less = self.pixels < other.pixels and self.tokens < other.tokens
+        return has_same_parts and is_less and self.tokens * other.pixels <= _PROPORTION * self.pixels * other.tokens
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ class Pictures:
 
         original = _get(holder, name)
         best, least = original, before
-        if cost_at(original // 2):
+        if cost_at(original // 2) or cost_at(max(original // 8, 1)):
             steps = range(1, original) if original <= 4 * _STEPS else (original * n // _STEPS for n in range(1, _STEPS))
             for value in steps:  # upwards, since the small ones are quick to try
                 if cost := cost_at(value):
@@ -151,7 +156,7 @@ def _pixel_tensors(inputs: Mapping[str, Any]) -> list[torch.Tensor]:
 
 
 def _pixels(owner: Any, inputs: Mapping[str, Any]) -> int:
-    """Padding counts, since the vision tower computes it. The copies that make a picture into a video's frames don't."""
+    """Padding counts, since the vision tower computes it. Copies that stand for a video's frames don't."""
     return sum(map(torch.numel, _pixel_tensors(inputs))) // (3 * (getattr(owner, "temporal_patch_size", None) or 1))
 
 

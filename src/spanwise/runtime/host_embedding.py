@@ -1,4 +1,4 @@
-"""An embedding table in host memory, for a model on GPUs. Its rows are gathered on the host, and only they are uploaded.
+"""An embedding table in host memory, for a model on GPUs. Rows are gathered there, and only they are uploaded.
 
 Gathering rounds nothing, so the model gets the very numbers that a table on the GPU would give.
 """

@@ -113,7 +113,7 @@ class ModelRunner:
         self._lanes = itertools.cycle(range(ranks.depth))
         self.cpu_products = prepare_blocks(model, ranks.memo)
         if (head := self.language_model.get_output_embeddings()) is not None:
-            head.register_forward_pre_hook(_only_wanted_tokens)
+            head.register_forward_pre_hook(trim_logits)
 
     def start(
         self, rectangles: Sequence[Rectangle], nans: NanReport, shape: Shape | None
@@ -214,7 +214,7 @@ def prepare_blocks(model: Any, memo: Memo) -> CpuProducts:
     return CpuProducts(() if model.forward.config.enforce_eager else model.modules(), memo)
 
 
-def _only_wanted_tokens(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+def trim_logits(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """In a step, the logits of the other tokens would only take memory."""
     if (view := current_view.get()) is None or args[0].dim() != 3:
         return args
