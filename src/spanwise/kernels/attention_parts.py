@@ -49,7 +49,7 @@ class AttentionSize:
     ) -> "AttentionSize":
         (rows, heads, queries, size), (_, key_heads, keys, value_size) = query.shape, value.shape
         is_fused = size == value_size or query.is_meta
-        if query.is_cuda:
+        if query.is_cuda and not query.is_meta:
             capability, is_grouped = torch.cuda.get_device_capability(query.device), heads > key_heads and not has_mask
             is_fused = sdpa_is_fused(capability, query.dtype, size, has_mask, is_grouped)
         kernel: Kernel = ("fused" if is_fused else "math") if is_sdpa else "eager"
