@@ -46,6 +46,8 @@ def _sections(report: Report) -> Iterator[Rows | str]:
     yield _introduction(report)
     yield [["Software", "Version"], *map(list, report.software.items())]
     yield _figures(report)
+    if report.estimates:
+        yield _estimates(report)
     yield _devices(report)
     if report.logits:
         yield [["Logits beside", "Result", "Error", "Tolerance"], *map(_comparison, report.logits)]
@@ -58,7 +60,7 @@ def _introduction(report: Report) -> str:
     weights = ", with random weights, the same for both sides" * report.random_weights
     sizes = f"Each request has {workload.prompt_tokens:,} tokens of prompt and {workload.new_tokens:,} of answer"
     sizes += ", or at most that many where lengths are mixed."
-    simulated = " The GPUs are simulated, so these are counts for one decode step, and there are no speeds."
+    simulated = " The GPUs are simulated, so these are counts for one decode step, and no speed is measured."
     return f"{report.model}{weights}. {sizes}{simulated * report.simulated}"
 
 
@@ -78,6 +80,17 @@ def _figures(report: Report) -> Rows:
         rows.append([f"{title}: tokens a second", *cells, _ratio(report.mixed_ratio)])
     share = _cell(ours, ours.mixed.share_in_step if ours.mixed else None, 100)
     return [*rows, [f"{title}: % of running in a step", share, "-", "-"]]
+
+
+def _estimates(report: Report) -> Rows:
+    rows = [["Spanwise beside its roofline", "Measured", "Estimated", "Ratio"]]
+    for estimate in report.estimates:
+        for name, (label, scale) in _SPEEDS.items():
+            measured, estimated = report.spanwise.figure(estimate.requests, name), getattr(estimate, name)
+            cells = (_cell(report.spanwise, value, scale) for value in (measured, estimated))
+            title = f"{counted(estimate.requests, 'request')}: {label}"
+            rows.append([title, *cells, _ratio(measured and measured / estimated)])
+    return rows
 
 
 def _ratio(ratio: float | None) -> str:

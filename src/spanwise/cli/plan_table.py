@@ -38,7 +38,16 @@ def plan_table(plan: Plan) -> Group:
     reasons = Table.grid("", "", "", padding=(0, 2))
     for topic, reason in plan.reasons.items():
         reasons.add_row(Text(topic, style="bold"), Text(chosen.get(topic) or ""), Text(reason, style="dim"))
+    if speed := plan.speed:
+        rates = f"prefill {_rough(speed.prefill)}, decode {_rough(speed.decode)} tokens/s"
+        how = f"estimated from the cards' peaks, for one request of {counted(plan.context, 'token')}; expect less"
+        reasons.add_row(Text("speed", style="bold"), Text(rates), Text(how, style="dim"))
     return Group(*lines, reasons)
+
+
+def _rough(rate: float) -> str:
+    """With two significant digits."""
+    return f"~{float(f'{rate:.2g}'):,.10g}"
 
 
 def _allocation(allocation: GpuAllocation) -> list[Text]:

@@ -33,6 +33,11 @@ class Gpu:
     stage: int = 0  # in a pipeline's plan, the rank that owns it
     peaks: Peaks = CPU_PEAKS
 
+    @property
+    def is_cpu(self) -> bool:
+        """In a pipeline's plan, a rank with no GPU has its CPU in the place of one."""
+        return self.peaks == CPU_PEAKS
+
 
 def describe_gpus() -> tuple[Gpu, ...]:
     """The GPUs that PyTorch can see, in its order."""

@@ -6,6 +6,7 @@ import torch
 
 from spanwise.config import LoadOptions
 from spanwise.findings import Finding, refusal
+from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.builds import build_for
 from spanwise.hardware.gpus import Gpu
 from spanwise.utils.units import GiB, counted
@@ -39,8 +40,8 @@ def check_kernels(machine: Sequence[Gpu], chosen: Sequence[Gpu], options: LoadOp
 
 def roomiest_first(gpus: Sequence[Gpu], options: LoadOptions) -> list[Gpu]:
     """The others keep their order. So do all of a pipeline's."""
-    roomiest = gpus[0] if gpus[-1].stage else max(gpus, key=lambda gpu: available(gpu, options))
-    return [roomiest, *(gpu for gpu in gpus if gpu is not roomiest)]
+    main = gpus[0] if gpus[-1].stage else roomiest(gpus, options)[0]
+    return [main, *(gpu for gpu in gpus if gpu is not main)]
 
 
 def orders(gpus: Sequence[Gpu], options: LoadOptions) -> list[Sequence[Gpu]]:
@@ -51,15 +52,37 @@ def orders(gpus: Sequence[Gpu], options: LoadOptions) -> list[Sequence[Gpu]]:
     return [gpus, by_room] if 2 * available(gpus[0], options) >= available(by_room[0], options) else [by_room, gpus]
 
 
-def candidates(machine: Sequence[Gpu], options: LoadOptions) -> Iterator[list[Gpu]]:
-    """The sets of GPUs to try, in order: the one that was asked for, or the roomiest one, two, three..."""
+def roomiest(gpus: Sequence[Gpu], options: LoadOptions) -> list[Gpu]:
+    return sorted(gpus, key=lambda gpu: -available(gpu, options))
+
+
+def prefixes(ranked: Sequence[Gpu]) -> list[list[Gpu]]:
+    """The first one, two, three..., each in the order of their indices."""
+    return [sorted(ranked[: count + 1], key=lambda gpu: gpu.index) for count in range(len(ranked))]
+
+
+def are_alike(gpus: Sequence[Gpu]) -> bool:
+    """Whether they are equally fast."""
+    return len({(gpu.peaks, gpu.capability) for gpu in gpus}) <= 1
+
+
+def pools(machine: Sequence[Gpu], options: LoadOptions) -> list[list[Gpu]]:
+    """The sets of GPUs to choose from. A card before Ampere may cost all their dtype, so the first set has none."""
+    gpus = allowed(machine, options)
+    modern = [gpu for gpu in gpus if gpu.capability >= AMPERE]
+    return [modern, gpus] if options.gpus is None and 0 < len(modern) < len(gpus) else [gpus] * bool(gpus)
+
+
+def candidates(machine: Sequence[Gpu], options: LoadOptions) -> list[list[Gpu]]:
+    """The sets of GPUs to try by memory alone: the one that was asked for, or the roomiest one, two, three..."""
+    gpus = allowed(machine, options)
+    return prefixes(roomiest(gpus, options)) if options.gpus is None else [gpus] * bool(gpus)
+
+
+def allowed(machine: Sequence[Gpu], options: LoadOptions) -> list[Gpu]:
+    """The GPUs that were asked for, or else all that can be used."""
     if options.gpus is None or options.gpus == "all":
-        usable = [gpu for gpu in machine if gpu.has_kernels and options.memory_limit(gpu.index) != 0]
-        roomiest = sorted(usable, key=lambda gpu: -available(gpu, options))
-        for count in range(1, len(usable) + 1):
-            if options.gpus is None or count == len(usable):
-                yield sorted(roomiest[:count], key=lambda gpu: gpu.index)
-        return
+        return [gpu for gpu in machine if gpu.has_kernels and options.memory_limit(gpu.index) != 0]
     by_index = {gpu.index: gpu for gpu in machine}
     for index in options.gpus:
         if index not in by_index:
@@ -67,4 +90,4 @@ def candidates(machine: Sequence[Gpu], options: LoadOptions) -> Iterator[list[Gp
             message = f"there is no GPU {index}: PyTorch sees {counted(len(machine), 'GPU')}"
             fix = f"choose from {present}" if machine else "leave out --gpus to run on the CPU"
             raise refusal("gpu-missing", f"{message}.", fix)
-    yield [by_index[index] for index in options.gpus]
+    return [by_index[index] for index in options.gpus]

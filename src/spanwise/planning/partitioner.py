@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.memory_needs import MemoryNeeds
-from spanwise.planning.partition import partition
+from spanwise.planning.partition import Cost, fastest_partition, partition
+from spanwise.planning.speed import SpeedModel
 from spanwise.planning.tracing.footprint import GpuUsage
 
-_SPARE_CONTEXTS = 8  # a pipeline balances work only if every stage then has room for this many full contexts
+FULLEST = 0.9  # of a fast GPU, where others have room. The rest is for more graphs, larger steps and more sequences
 
 
 class Partitioner:
@@ -24,38 +26,50 @@ class Partitioner:
         self._order = [*(block for block in range(count) if block not in stack), *stack]
         self._stack_start = count - len(stack)
         self._cuts = {self._stack_start + cut for cut in needs.split_points.cuts} if needs.split_points else set()
+        kinds = [(index == 0, gpu.capability) for index, gpu in enumerate(gpus)]
+        self._alike = [kinds.index(kind) for kind in kinds]  # the first GPU on which blocks take the same memory
         self._usage = cache(self._usage_from)
 
-    def blocks_by_gpu(self) -> list[list[int]]:
-        """Balance memory. A pipeline with memory to spare balances work, since its slowest stage sets its pace."""
+    def blocks_by_gpu(self, by_speed: bool = False) -> list[list[int]]:
+        """Balance memory. Or fill the fast GPUs first, as far as leaves them room, or as the balanced split does."""
         count = len(self._order)
-        runs = partition(count, self._capacity, self._work) if self._needs.split_points else []
-        if not runs or math.inf in (self._work(gpu, run.start, run.stop) for gpu, run in enumerate(runs)):
-            runs = partition(count, self._capacity, self._memory)
+        runs = partition(count, self._capacity, self._memory)
+        if by_speed:
+            even = max(
+                self._memory(gpu, run.start, run.stop) / max(self._capacity[gpu], 1) for gpu, run in enumerate(runs)
+            )
+            fullest, is_pipeline = max(FULLEST, even), self._needs.split_points is not None
+            if fullest <= 1:
+                runs = (
+                    fastest_partition(count, self._capacity, self._memory, self._time(), fullest, is_pipeline) or runs
+                )
         return [self._order[run.start : run.stop] for run in runs]
 
-    def _memory(self, gpu: int, start: int, stop: int, contexts: int = 1) -> float:
+    def _memory(self, gpu: int, start: int, stop: int) -> float:
         """The bytes that a GPU needs for a range of blocks. Infinite if a pipeline can't be cut before it."""
         if gpu and self._gpus[gpu].stage != self._gpus[gpu - 1].stage and start not in self._cuts:
             return math.inf
-        rest, one_cache = self._usage(gpu, start)[stop - start]
-        return rest + contexts * one_cache
+        return self._usage(self._alike[gpu], start)[stop - start]
 
-    def _work(self, gpu: int, start: int, stop: int) -> float:
-        """The bytes of weights that each token reads. A GPU's speed isn't known, so its memory stands for that."""
-        if self._memory(gpu, start, stop, _SPARE_CONTEXTS) > self._capacity[gpu]:
-            return math.inf
-        own = sum(self._weights[block] for block in self._order[max(start, self._stack_start) : stop])
-        return own + (self._needs.head_size if gpu == 0 else 0)
+    def _time(self) -> Cost:
+        """In whole picoseconds, so that equally fast GPUs tie. Those of one stage take turns, so each gets less."""
+        model, stages = SpeedModel(self._needs, self._gpus, self._context), [gpu.stage for gpu in self._gpus]
+        heads, before = [], []
+        for gpu in self._gpus:
+            scale = 1e12 * (stages.count(gpu.stage) if self._needs.split_points else 1)
+            head, blocks = model.costs_on(gpu)
+            heads.append(round(scale * head))
+            before.append([0, *accumulate(round(scale * blocks[block]) for block in self._order)])
+        return lambda gpu, start, stop: before[gpu][stop] - before[gpu][start] + (heads[0] if gpu == 0 else 0)
 
-    def _usage_from(self, gpu: int, start: int) -> list[tuple[int, int]]:
-        """For each number of blocks from `start`, the bytes of everything but the KV cache, and of the KV cache."""
+    def _usage_from(self, gpu: int, start: int) -> list[int]:
+        """For each number of blocks from `start`, the bytes that the GPU needs."""
         needs = self._needs
         usage = GpuUsage(needs.profiler.footprint(self._context, self._gpus[gpu].capability), is_main=gpu == 0)
         held = needs.weights.non_block if gpu == 0 else 0
-        sizes = [(held + needs.peak(usage, self._context), usage.cache)]
+        sizes = [held + usage.cache + needs.peak(usage, self._context)]
         for block in self._order[start:]:
             held += self._weights[block]
             usage.add(block)
-            sizes.append((held + needs.peak(usage, self._context), usage.cache))
+            sizes.append(held + usage.cache + needs.peak(usage, self._context))
         return sizes

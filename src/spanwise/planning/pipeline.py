@@ -9,9 +9,9 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.config import LoadOptions
 from spanwise.findings import SpanwiseError, listing, raise_errors, refusal, summary
 from spanwise.hardware.gpus import Gpu
-from spanwise.planning.gpu_selection import available, candidates, check_kernels, reserve
+from spanwise.planning.gpu_selection import allowed, available, check_kernels, reserve
 from spanwise.planning.memory_needs import MemoryNeeds
-from spanwise.planning.plan import DeviceMap, Plan
+from spanwise.planning.plan import Place, Plan
 from spanwise.planning.tracing.split_points import SplitPoints
 from spanwise.utils.units import counted, format_size
 
@@ -23,7 +23,7 @@ GpusByRank = Sequence[Sequence[Gpu]]  # each rank's GPUs, by its own indices
 def divide_gpus(machine: Sequence[Gpu], options: LoadOptions, ranks: int) -> list[list[Gpu]]:
     """A machine's GPUs among its ranks, in order. Empty if it has none to use."""
     everything = replace(options, gpus=options.gpus or "all")
-    gpus = next(candidates(machine, everything), [])
+    gpus = allowed(machine, everything)
     raise_errors(check_kernels(machine, gpus, everything))
     if 0 < len(gpus) < ranks:
         message = f"each stage needs a GPU, and {counted(ranks, 'stage')} have {counted(len(gpus), 'GPU')}."
@@ -49,7 +49,7 @@ def split_points_for(checkpoint: Checkpoint, needs: MemoryNeeds, stages: int, pl
     if checkpoint.adapter and needs_wrapper(read_adapter_config(checkpoint.adapter)):
         raise uncuttable(checkpoint.name, "its adapter works on each prompt as a whole")
     try:
-        split_points = needs.profiler.split_points(planned_context)
+        split_points = needs.whole_profiler.split_points(planned_context)
     except Exception as error:  # a model's code can fail on a fake tensor in any way
         raise uncuttable(checkpoint.name, f"what its blocks share can't be traced ({summary(error)})") from error
     if len(split_points.cuts) < stages - 1:
@@ -71,8 +71,10 @@ def uncuttable(name: str, why: str) -> SpanwiseError:
 def plan_for_rank(plan: Plan, gpus_by_rank: GpusByRank, rank: int) -> Plan:
     """The part of a plan that one rank loads, with its own GPU indices. Its first GPU is its main device."""
     own = {index: gpu.index for index, (holder, gpu) in enumerate(_in_order(gpus_by_rank)) if holder == rank}
-    places: DeviceMap = {name: own.get(int(place), OTHER_RANK) for name, place in plan.device_map.items()}
-    places = {name: "cpu" if place == CPU else place for name, place in places.items()}
+    here: dict[Place, Place] = {index: "cpu" if local == CPU else local for index, local in own.items()}
+    if rank == 0:  # which has the embedding, if that stays in host memory
+        here["cpu"] = "cpu"
+    places = {name: here.get(place, OTHER_RANK) for name, place in plan.device_map.items()}
     allocations = tuple(
         replace(allocation, index=own[allocation.index]) for allocation in plan.gpus if allocation.index in own
     )

@@ -11,7 +11,7 @@ from spanwise.hardware.gpus import Gpu
 from spanwise.planning.blocks import find_blocks
 from spanwise.planning.checks import check_layout
 from spanwise.planning.experts import choose_experts_kernel
-from spanwise.planning.gpu_selection import candidates, check_kernels
+from spanwise.planning.gpu_selection import allowed, check_kernels
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.plan import Plan, Remedy
@@ -19,8 +19,10 @@ from spanwise.planning.precision import choose_attention
 from spanwise.planning.prefill import with_prefill
 from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import RemedySearch
+from spanwise.planning.selection import fastest, with_longest_context
 from spanwise.planning.shortfall import listed, too_large
 from spanwise.planning.sizing import Placement, Sizer
+from spanwise.planning.speed import estimate
 from spanwise.planning.tracing.engine_profiler import Engine
 from spanwise.planning.user_map import parse_map, repair_map
 
@@ -38,10 +40,7 @@ class Planner:
     def plan(self, with_remedies: bool = True) -> tuple[Plan, PlacementProblem]:
         """The search for remedies takes most of the time, for a model that doesn't fit."""
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
-        longest = self._longest_context(problem, layout)
-        if longest and longest > self._planned_context and not self._keeps_split(problem) and problem.gpus:
-            # Take the split that also holds the longest context.
-            layout = problem.measure(problem.lay_out(longest).device_map, self._planned_context)
+        layout, longest = self._with_longest_context(problem, layout)
         if longest and problem.gpus:
             layout = problem.with_longest_activations(layout, longest)
         if problem.gpus or self._options.device_map is None:
@@ -51,12 +50,12 @@ class Planner:
         dtype = self._sizer.dtype(self._options, problem.gpus)
         attention = choose_attention(self._options.attention, dtype.value, problem.gpus, self._sizer.model)
         self._findings += (*dtype.findings, *attention.findings)
-        reasons = dict(
-            placement_reasons(problem, layout, self._planned_context), dtype=dtype.reason, attention=attention.reason
-        )
+        reasons = dict(placement_reasons(problem, layout, self._planned_context, self._machine))
+        reasons.update(dtype=dtype.reason, attention=attention.reason)
         experts_kernel = choose_experts_kernel(problem.needs.model, self._options)
         reasons.update(size_reasons(problem, self._planned_context, longest, experts_kernel))
         quantization = problem.needs.quantization
+        speed = estimate(problem.needs, problem.gpus, layout.device_map, self._planned_context) if layout.fits else None
         plan = Plan(
             model=self._checkpoint.name,
             fits=not any(f.cause == "out-of-memory" and f.severity == "error" for f in self._findings),
@@ -78,6 +77,7 @@ class Planner:
             max_pixels=self._options.max_pixels,
             kv_cache=self._options.kv_cache if problem.needs.for_engine else None,
             host_embedding=layout.host_embedding,
+            speed=speed,
         )
         plan = with_prefill(plan, problem)
         self._sizer.forget_pictures()
@@ -89,8 +89,8 @@ class Planner:
 
     def _choose(self) -> Placement:
         options, sizer = self._options, self._sizer
-        if choices := list(candidates(self._machine, options)):
-            return sizer.fitting(options, self._machine) or sizer.place(options, choices[-1], options.offload)
+        if allowed(self._machine, options):
+            return fastest(sizer, options, self._machine)
         why = "no GPU can be used" if self._machine else "no GPU found"
         faster = "on most CPUs --dtype float32 is faster" if sizer.dtype(options, ()).value != "float32" else ""
         self._findings.append(Finding("gpu-missing", f"{why}: running on the CPU.", faster, "note"))
@@ -105,7 +105,7 @@ class Planner:
         if not indices:
             return self._sizer.on_cpu(self._options)
         self._options = replace(self._options, gpus=indices)
-        problem = self._sizer.problem(self._options, next(candidates(self._machine, self._options)))
+        problem = self._sizer.problem(self._options, allowed(self._machine, self._options))
         return problem, problem.measure(device_map, self._planned_context)
 
     def _report_shortfall(self, problem: PlacementProblem, layout: Layout, with_remedies: bool) -> tuple[Remedy, ...]:
@@ -123,22 +123,18 @@ class Planner:
             self._findings[self._findings.index(of_host[0])] = replace(of_host[0], fix=listed(remedies))
         return remedies
 
-    def _longest_context(self, problem: PlacementProblem, layout: Layout) -> int | None:
-        """If no context was requested, the longest that the chosen GPUs hold."""
+    def _with_longest_context(self, problem: PlacementProblem, layout: Layout) -> tuple[Layout, int | None]:
+        """If no context was requested, the longest that the chosen GPUs hold, and a split that holds it."""
+        context, limit = self._planned_context, self._checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
         if self._options.requested_context or not layout.fits:
-            return None
-        limit = self._checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
+            return layout, None
         if not problem.gpus:
-            return limit
-        if layout.cpu_weights or limit <= self._planned_context:
-            return self._planned_context
-        return problem.longest_context(
-            self._planned_context, limit, layout.device_map if self._keeps_split(problem) else None
-        )
-
-    def _keeps_split(self, problem: PlacementProblem) -> bool:
-        """Whether the split must stay as it is for a longer context: a user's device map, or a pipeline's."""
-        return self._options.device_map is not None or problem.needs.split_points is not None
+            return layout, limit
+        if layout.cpu_weights or limit <= context:
+            return layout, context
+        if self._options.device_map is not None:
+            return layout, problem.longest_context(context, limit, layout.device_map)
+        return with_longest_context(problem, layout, context, limit)
 
 
 def _draft_size(engine: Engine | None, checkpoint: Checkpoint, context: int, gpus: Sequence[Gpu]) -> int:

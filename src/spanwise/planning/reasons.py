@@ -1,23 +1,27 @@
 """Words the reasons for a plan's choices, by topic."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from spanwise.config import DEFAULT_CONTEXT
+from spanwise.findings import listing
+from spanwise.hardware.attention import AMPERE
+from spanwise.hardware.gpus import Gpu
 from spanwise.planning.blocks import place_of
+from spanwise.planning.gpu_selection import allowed, are_alike
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.utils.units import counted, format_size
 
 
-def placement_reasons(problem: PlacementProblem, layout: Layout, planned_context: int) -> Iterator[tuple[str, str]]:
+def placement_reasons(
+    problem: PlacementProblem, layout: Layout, planned_context: int, machine: Sequence[Gpu]
+) -> Iterator[tuple[str, str]]:
     options = problem.options
     if options.device_map is not None:
         yield "gpus", "as the device map has them"
     elif problem.gpus:
-        enough = layout.fits and not layout.cpu_weights
-        chosen = f"the fewest that hold {counted(planned_context, 'token')}" if enough else "all there are"
-        yield "gpus", chosen if options.gpus is None else "as asked"
-        yield "split", "whole blocks in order, with the fullest GPU as empty as it can be"
+        yield "gpus", _why_these(problem, layout, planned_context, machine) if options.gpus is None else "as asked"
+        yield "split", f"whole blocks in order, {_how_split(problem)}"
     if problem.gpus and layout.cpu_weights and options.device_map is None:
         blocks = sum(layout.device_map.get(block.name) == "cpu" for block in problem.needs.blocks)
         experts = sum(any(name in layout.device_map for name in own) for own in problem.needs.experts)
@@ -28,6 +32,29 @@ def placement_reasons(problem: PlacementProblem, layout: Layout, planned_context
     if len(problem.gpus) > 1:
         direct = "each is tested at loading, and used if it passes"
         yield "links", direct if options.links == "direct" else "through the host, which no bad link can affect"
+
+
+def _why_these(problem: PlacementProblem, layout: Layout, planned_context: int, machine: Sequence[Gpu]) -> str:
+    usable = allowed(machine, problem.options)
+    old = [gpu for gpu in usable if gpu.capability < AMPERE]
+    without_old = old and not any(gpu in old for gpu in problem.gpus)
+    left_out = listing((f"GPU {gpu.index} ({gpu.name})" for gpu in old), 3)
+    left_out = f"; not {left_out}, which would lack bfloat16 and the fast kernels" if without_old else ""
+    if not layout.fits or layout.cpu_weights:
+        return f"all the newer ones{left_out}" if without_old else "all there are"
+    tokens = counted(planned_context, "token")
+    if are_alike(usable):
+        return f"the fewest that hold {tokens}"
+    longer = "" if problem.options.requested_context else ", unless others hold much more"
+    return f"the fastest that hold {tokens}{longer}{left_out}"
+
+
+def _how_split(problem: PlacementProblem) -> str:
+    if not problem.by_speed:
+        return "with the fullest GPU as empty as it can be"
+    if problem.needs.split_points:
+        return "with the stages as equal in time as their memory allows"
+    return "with the fastest GPUs filled first, and a tenth of each left free where there is room"
 
 
 def size_reasons(

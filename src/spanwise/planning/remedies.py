@@ -3,7 +3,7 @@
 import itertools
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from spanwise.config import LoadOptions
@@ -13,6 +13,7 @@ from spanwise.planning.checks import check_layout
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.levers import ALL_ON_CPU, FREE, Lever, Step, levers
 from spanwise.planning.plan import Remedy
+from spanwise.planning.selection import fitting
 from spanwise.planning.shortfall import remedy_text
 from spanwise.planning.sizing import Sizer
 
@@ -33,7 +34,10 @@ class _Found:
         return tuple(gpu for step in self.setting.values() for gpu in step.new_gpus)
 
     def beats(self, pulled: Sequence[Lever], cost: float) -> bool:
-        return self.setting.keys() <= set(pulled) and self.cost <= cost
+        """A shorter context doesn't beat the longer one that an 8-bit cache allows."""
+        own, theirs = ({lever.option for lever in each} for each in (self.setting, pulled))
+        is_shorter = "context" in own and "kv_cache" in theirs - own
+        return self.setting.keys() <= set(pulled) and self.cost <= cost and not is_shorter
 
 
 class RemedySearch:
@@ -41,6 +45,7 @@ class RemedySearch:
         """`problem` is the one that doesn't fit, with the options as the user gave them."""
         self._sizer, self._options, self._machine = sizer, problem.options, machine
         self._weights, self._is_on_cpu = problem.needs.host_weights.total, not problem.gpus
+        self._reads_whole_prompts = not problem.needs.for_engine
         self._always: dict[str, Any] = {} if problem.options.device_map is None else {"device_map": None}
         if (limit := sizer.checkpoint.context_limit) and sizer.context(problem.options) > limit:
             self._always["context"] = limit
@@ -58,7 +63,10 @@ class RemedySearch:
         return tuple(map(self._remedy, _worth_offering(found)))
 
     def _by_cost(self) -> list[_Found]:
-        """Try the combinations from the cheapest on, with at most two changes to the workload."""
+        """Try the combinations from the cheapest on, with at most two changes to the workload.
+
+        Each of those may take traces. So three changes or more include one only until something fits this machine.
+        """
         found: list[_Found] = []
         smaller = [each for each in _combinations(self._workload) if len(each) <= 2]
         for pulled in sorted((base + each for base in self._bases for each in smaller), key=_least_cost):
@@ -68,7 +76,8 @@ class RemedySearch:
             if any(each.beats(pulled, least) for each in found):
                 continue
             if len(base) < len(pulled):
-                is_spent = self._sizer.traces > _TRACES
+                is_needless = len(pulled) > 2 and any(not each.new_gpus for each in found)
+                is_spent = is_needless or self._sizer.traces > _TRACES
                 if is_spent or _buys(base) or not self._layout(_utmost([*base, *self._least_work])):
                     continue
             found += self._mildest(pulled)
@@ -100,8 +109,9 @@ class RemedySearch:
         """With pictures, a shorter context may take more memory, as the tower's share is then a guess."""
         utmost = _utmost(pulled)
         context = next((lever for lever in pulled if lever.option == "context"), None)
-        if context and self._sizer.images(self._applied(utmost)):
-            yield from (utmost | {context: step} for step in context.steps)
+        if context and self._reads_whole_prompts and self._sizer.images(self._applied(utmost)):
+            powers = (step for step in context.steps if step.options["context"].bit_count() == 1)
+            yield from (utmost | {context: step} for step in powers)
         yield utmost
 
     def _changes(self, setting: Setting) -> dict[str, Any]:
@@ -114,13 +124,11 @@ class RemedySearch:
         """None if the model doesn't fit, or the setting brings another error."""
         if (key := frozenset(setting.values())) not in self._tried:
             options, new = self._applied(setting), [gpu for step in key for gpu in step.new_gpus]
-            if new and options.gpus is None:  # if all of them do, so do the fewest that are enough
-                options = replace(options, gpus="all")
             try:
                 placed = (
                     self._sizer.on_cpu(options)
                     if self._is_on_cpu
-                    else self._sizer.fitting(options, [*self._machine, *new])
+                    else fitting(self._sizer, options, [*self._machine, *new])
                 )
                 findings = list(check_layout(self._sizer.checkpoint, *placed)) if placed else []
             except SpanwiseError:

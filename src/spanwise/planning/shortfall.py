@@ -7,7 +7,7 @@ from typing import Any
 from spanwise.findings import Finding
 from spanwise.planning.gpu_selection import available
 from spanwise.planning.layout import Layout, PlacementProblem
-from spanwise.planning.levers import SHORTEST_CONTEXT
+from spanwise.planning.levers import LONG_CONTEXT, SHORTEST_CONTEXT
 from spanwise.planning.plan import Remedy
 from spanwise.utils.units import counted, format_size
 
@@ -55,7 +55,7 @@ def remedy_text(changes: dict[str, Any], cards: Sequence[str], images: int, offl
     parts += filter(None, [" ".join(_flag(name, value) for name, value in changes.items() if value is not None)])
     parts += [f"{counted(len(cards), 'more GPU')} like the {cards[0]}"] if cards else []
     text = " and ".join(parts) + ", for text alone" * (changes.get("images") == 0)
-    if "context" in changes and images:
+    if changes.get("context", LONG_CONTEXT) < LONG_CONTEXT and images:
         text += ", with room for fewer or smaller pictures"
     if offloaded:
         text += f", which runs {format_size(offloaded)} of the weights on the CPU, much more slowly"

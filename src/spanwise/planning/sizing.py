@@ -18,7 +18,6 @@ from spanwise.hardware.gpus import Gpu
 from spanwise.kernels.sinks import attend_in_parts
 from spanwise.planning.blocks import blocks_by_name
 from spanwise.planning.checks import check_checkpoint
-from spanwise.planning.gpu_selection import available, candidates, orders
 from spanwise.planning.layout import Layout, PlacementProblem, planned_context
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import split_points_for
@@ -77,28 +76,6 @@ class Sizer:
     def dtype(self, options: LoadOptions, gpus: Sequence[Gpu]) -> Decision:
         wanted = choose_dtype(self._checkpoint(options), gpus)
         return as_built(wanted, main_dtype(self._skeleton(options, wanted.value)), options.dtype)
-
-    def fitting(self, options: LoadOptions, machine: Sequence[Gpu]) -> Placement | None:
-        """Try ever larger sets of GPUs, and take the first that the model fits on."""
-        choices = list(candidates(machine, options))
-        for gpus in choices:
-            offload = options.offload and gpus is choices[-1]
-            if offload or sum(available(gpu, options) for gpu in gpus) >= self.needs(options, gpus).least_weights:
-                problem, layout = self.place(options, gpus, offload)
-                if layout.fits:
-                    return problem, layout
-        return None
-
-    def place(self, options: LoadOptions, gpus: Sequence[Gpu], offload: bool) -> Placement:
-        """The best layout on these GPUs, whether it fits or not. One that has no room for anything is left out."""
-        tried = []
-        for order in orders(gpus, options):
-            problem = self.problem(options, order)
-            tried.append((problem, layout := problem.lay_out(self.context(options), offload)))
-            if layout.fits and not layout.cpu_weights:
-                break
-        problem, layout = min(tried, key=lambda each: (each[1].shortfall, each[1].cpu_weights))
-        return problem.without_full_gpus(layout) if options.chooses_gpus else (problem, layout)
 
     def on_cpu(self, options: LoadOptions) -> Placement:
         problem = self.problem(options, ())

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise.kernels.kv_quantization import entry_size
 from spanwise.simulator import memory
 from spanwise.simulator.costs import NO_KERNEL
 from spanwise.simulator.rig import Rig
@@ -101,7 +102,7 @@ def _paged_attention(given: Operands) -> tuple[int, int]:
     pairs = sum(_causal_pairs(start, count, reach) for start in starts)
     read = tokens * (keys.nbytes + values.nbytes) // keys.shape[:2].numel()
     mask = 0 if given["mask"] is None else given["mask"].nbytes
-    return query.nbytes + read + mask, 2 * heads * pairs * (size + size * values.shape[3] // keys.shape[3])
+    return query.nbytes + read + mask, 2 * heads * pairs * (size + entry_size(values))
 
 
 # The bytes read and the FLOPs, for ops whose cost may depend on their operands' values.

@@ -8,7 +8,16 @@ from pathlib import Path
 
 from spanwise.diagnostics.bench.isolation import Isolation, Outcome
 from spanwise.diagnostics.bench.job import Answer, Job, StockArguments, Workload
-from spanwise.diagnostics.bench.report import Comparison, FastPath, Figures, MixedFigures, Placement, Report, Side
+from spanwise.diagnostics.bench.report import (
+    Comparison,
+    Estimate,
+    FastPath,
+    Figures,
+    MixedFigures,
+    Placement,
+    Report,
+    Side,
+)
 from spanwise.diagnostics.bench.verdicts import failure_finding, logits_findings
 from spanwise.diagnostics.doctor.report import Report as Machine
 from spanwise.engine.events import ModelInfo
@@ -67,6 +76,7 @@ def benchmark(job: Job, isolation: Isolation, with_stock: bool, before_links: Ca
         fast_paths=tuple(FastPath(name, device, cards.get(device, "CPU")) for name, device in sorted(info.fast_paths)),
         logits=logits,
         findings=by_severity(map(reworded, [*logits_findings(logits, stock), *_findings(outcomes)])),
+        estimates=tuple(engine.every(Estimate)),
     )
 
 

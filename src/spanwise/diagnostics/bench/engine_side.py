@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -14,11 +14,21 @@ import torch
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.config import SamplingParams
-from spanwise.diagnostics.bench.job import CONCURRENCIES, Answer, Job, Meter, Send, Size, Stage, StockArguments
+from spanwise.diagnostics.bench.job import (
+    CONCURRENCIES,
+    Answer,
+    Job,
+    Meter,
+    Send,
+    Size,
+    Stage,
+    StockArguments,
+    Workload,
+)
 from spanwise.diagnostics.bench.measure import measure
 from spanwise.diagnostics.bench.occupancy import Occupancy
 from spanwise.diagnostics.bench.prompts import prompt_maker
-from spanwise.diagnostics.bench.report import Placement
+from spanwise.diagnostics.bench.report import Estimate, Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
 from spanwise.engine.config import EngineConfig
@@ -27,8 +37,11 @@ from spanwise.engine.request import Request
 from spanwise.findings import SpanwiseError
 from spanwise.frontend.detokenizer import spelling_of
 from spanwise.frontend.failures import failure_of
+from spanwise.hardware.gpus import describe_gpus
 from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
+from spanwise.planning.speed import SpeedModel
+from spanwise.planning.work import Step
 from spanwise.quantization.selection import quantization_of
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
@@ -90,6 +103,8 @@ def _load_and_measure(job: Job, meter: Meter | None, send: Send) -> None:
     send(Placement(plan.dtype, plan.quantization, tuple(sorted(set(devices)))))
     send(_stock_arguments(engine.loader.checkpoint))
     send(workload := job.workload.within(info.served_context))
+    for estimate in _estimates(engine.loader, workload) if plan.speed else ():
+        send(estimate)
     prompt_of = prompt_maker(engine.tokenizer)
 
     def prepare(sizes: Sequence[Size], logprobs: int | None = None) -> Callable[[], Any]:
@@ -104,6 +119,15 @@ def _load_and_measure(job: Job, meter: Meter | None, send: Send) -> None:
         sizes = workload.uniform(requests, min(workload.new_tokens, _COMPARED_TOKENS))
         for sequence, events in prepare(sizes, _ALTERNATIVES)():
             send(_answer(sequence, events, ids))
+
+
+def _estimates(loader: Loader, workload: Workload) -> Iterator[Estimate]:
+    plan, machine, prompt, new = loader.plan, describe_gpus(), workload.prompt_tokens, workload.new_tokens
+    model = SpeedModel(loader.needs, [machine[gpu.index] for gpu in plan.gpus], plan.context)
+    for requests in CONCURRENCIES:
+        first = model.prefill_seconds(plan.device_map, prompt, requests)
+        step = model.seconds(plan.device_map, Step(requests, 1, prompt + new // 2))
+        yield Estimate(requests, requests * new / (first + (new - 1) * step), first)
 
 
 def _stock_arguments(checkpoint: Checkpoint) -> StockArguments:

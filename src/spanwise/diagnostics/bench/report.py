@@ -21,6 +21,15 @@ class Figures:
 
 
 @dataclass(frozen=True)
+class Estimate:
+    """The two speeds of the engine's `Figures`, by the roofline of its GPUs."""
+
+    requests: int
+    tokens_per_second: float
+    first_token_seconds: float
+
+
+@dataclass(frozen=True)
 class MixedFigures:
     """One side's figures for requests of mixed lengths. Only an engine that batches has a share."""
 
@@ -82,6 +91,7 @@ class Report:
     logits: tuple[Comparison, ...]
     findings: tuple[Finding, ...]
     simulated: bool = False
+    estimates: tuple[Estimate, ...] = ()  # none on the CPU
 
     def ratio(self, requests: int, name: str) -> float | None:
         """The engine's figure, divided by stock's."""

@@ -13,6 +13,7 @@ from spanwise.checkpoint.tasks import require_generation
 from spanwise.diagnostics.bench.job import Job, Send, Stage
 from spanwise.diagnostics.bench.random_weights import write_random_weights
 from spanwise.findings import Finding, raise_errors
+from spanwise.llm_engine import plan_engine
 from spanwise.runtime.loader import Loader
 
 _COPIED = (".json", ".py", ".jinja", ".model", ".tiktoken", ".txt")  # configs, own code and tokenizers
@@ -29,7 +30,7 @@ def completed(job: Job, scratch: Path, send: Send) -> Job:
     if checkpoint.headers.files or not checkpoint.source.folder:
         return job
     _copy_unquantized(checkpoint.source, folder := scratch / "model", send)
-    loader = Loader.prepare(folder, job.options)
+    loader = plan_engine(str(folder), job.options)
     raise_errors(loader.plan.findings)  # before gigabytes are written for a model that doesn't fit
     send(Stage("writing random weights", loads=True))
     write_random_weights(loader.checkpoint, loader.plan.dtype, folder)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise.kernels.packed.fast import FastKernel
-from spanwise.kernels.packed.layout import UINT4_ZERO, Packed
+from spanwise.kernels.packed.layout import UINT4_ZERO, Packed, Packing
 from spanwise.utils.versions import at_least
 
 _GROUPS = (32, 64, 128, 256)
@@ -17,11 +17,14 @@ class BitsAndBytesGemv(FastKernel):
     name = "bitsandbytes' kernel"
     most_rows = 4  # each reads the whole matrix
 
+    @staticmethod
+    def takes(packing: Packing, rows: int, columns: int) -> bool:
+        in_groups = packing.group in _GROUPS and packing.block_rows == 1 and not columns % packing.group
+        return packing.code == "uint4" and rows * columns > _SMALL and in_groups and at_least("bitsandbytes", "0.50")
+
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
-        packing, is_large = matrix.packing, matrix.codes.dim() == 2 and matrix.rows * matrix.columns > _SMALL
-        in_groups = packing.group in _GROUPS and packing.block_rows == 1 and not matrix.columns % packing.group
-        suits = matrix.codes.is_cuda and packing.code == "uint4" and is_large and in_groups
-        return suits and at_least("bitsandbytes", "0.50")
+        is_one_on_gpu = matrix.codes.is_cuda and matrix.codes.dim() == 2
+        return is_one_on_gpu and self.takes(matrix.packing, matrix.rows, matrix.columns)
 
     def prepare(self, matrix: Packed) -> Packed:
         import_module("bitsandbytes")  # which defines its ops

@@ -1,0 +1,154 @@
+"""Estimates speeds: the roofline of each part's work on the device that has it. Real runs are slower."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from spanwise.hardware.attention import AMPERE
+from spanwise.hardware.gpus import Gpu
+from spanwise.hardware.roofline import CPU_PEAKS, Peaks
+from spanwise.planning.blocks import place_of
+from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.plan import Place, Speed
+from spanwise.planning.work import Kernels, Matrix, Mixer, Step, Work, experts_share, matrices_of, queries_per_key
+
+_PROMPT_TO_ANSWER = 8  # in tokens, of the request by which layouts are compared
+
+
+@dataclass(frozen=True)
+class Part:
+    """Something that is on one device: a block, a block's routed experts, or the head."""
+
+    matrices: tuple[Matrix, ...]
+    mixer: Mixer | None = None
+    is_head: bool = False  # it takes only each sequence's last token
+
+    def work(self, step: Step, kernels: Kernels) -> Iterator[Work]:
+        tokens = step.sequences * (1 if self.is_head else step.tokens)
+        for matrix, count in Counter(self.matrices).items():
+            yield from [*matrix.work(tokens, kernels)] * count
+        yield from self.mixer.work(step, kernels) if self.mixer else ()
+
+
+class _Weights(NamedTuple):
+    head_name: str
+    head: Part
+    blocks: list[dict[str, Part]]  # for each, by name: the block without its routed experts, and then those
+
+
+_known: WeakKeyDictionary[MemoryNeeds, _Weights] = WeakKeyDictionary()
+
+
+class SpeedModel:
+    """A model's work on the given GPUs, for text of up to `context` tokens. A block that text doesn't run has none."""
+
+    def __init__(self, needs: MemoryNeeds, gpus: Sequence[Gpu], context: int) -> None:
+        if needs not in _known:
+            _known[needs] = _weights_of(needs)
+        self._head_name, self._head, weights = _known[needs]
+        self._gpus: dict[Place, Gpu] = {gpu.index: gpu for gpu in gpus}
+        self._context = context
+        capability = max((gpu.capability for gpu in gpus), default=AMPERE)
+        chunk = needs.profiler.footprint(context, capability).chunk
+        self._chunk = chunk or context * needs.options.batch
+        options, dtype = needs.options, str(needs.model.dtype).removeprefix("torch.")
+        self._kernels = Kernels(None, dtype, not options.enforce_eager, paged=bool(chunk))
+        caches = needs.block_caches(context, capability)
+        itemsize, config = 1 if options.kv_cache else self._kernels.itemsize, needs.model.config.get_text_config()
+        self._blocks: list[dict[str, Part]] = []
+        for block, parts, cache in zip(needs.blocks, weights, caches, strict=True):
+            if cache is None:
+                self._blocks.append({})
+                continue
+            flops = 2 * queries_per_key(block.module, config) * cache.per_token // itemsize
+            mixer = Mixer(cache.per_token, flops, cache.window, cache.state)
+            self._blocks.append(parts | {block.name: replace(parts[block.name], mixer=mixer)})
+
+    def speed(self, device_map: Mapping[str, Place]) -> Speed:
+        """For one request: the prefill of the whole context, and decoding at its end."""
+        decode = self.seconds(device_map, Step(1, 1, self._context - 1))
+        return Speed(round(self._context / self.prefill_seconds(device_map, self._context), 1), round(1 / decode, 2))
+
+    def prefill_seconds(self, device_map: Mapping[str, Place], length: int, sequences: int = 1) -> float:
+        """A pipeline's stages work on consecutive chunks at once, so the slowest sets the pace."""
+        step = self._middle_chunk(length, sequences)
+        steps = sequences * length / (step.sequences * step.tokens)
+        stages = self._by_stage(device_map, partial(self._seconds, step))
+        return sum(stages) + (steps - 1) * max(stages)
+
+    def seconds(self, device_map: Mapping[str, Place], step: Step) -> float:
+        return sum(self._by_stage(device_map, partial(self._seconds, step)))
+
+    def work(self, device_map: Mapping[str, Place], step: Step) -> Iterator[tuple[Place, Work]]:
+        for place, part in self._placed(device_map):
+            yield from ((place, each) for each in part.work(step, self._device(self._gpus.get(place))[0]))
+
+    def cost(self, device_map: Mapping[str, Place]) -> float:
+        """Seconds for a token of a typical answer with its share of the prompt. In a pipeline, the slowest stage's."""
+        return max(self._by_stage(device_map, self._cost_of))
+
+    def costs_on(self, gpu: Gpu) -> tuple[float, list[float]]:
+        """What the head, and each block, would add to `cost` on this GPU."""
+        blocks = [sum(self._cost_of(part, gpu) for part in parts.values()) for parts in self._blocks]
+        return self._cost_of(self._head, gpu), blocks
+
+    def _cost_of(self, part: Part, gpu: Gpu | None) -> float:
+        token, chunk = Step(1, 1, self._context // 2), self._middle_chunk(self._context)
+        return self._seconds(token, part, gpu) + self._seconds(chunk, part, gpu) * _PROMPT_TO_ANSWER / chunk.tokens
+
+    def _middle_chunk(self, length: int, sequences: int = 1) -> Step:
+        tokens = min(self._chunk, length)
+        return Step(min(sequences, self._chunk // tokens), tokens, (length - tokens) // 2)
+
+    def _seconds(self, step: Step, part: Part, gpu: Gpu | None) -> float:
+        return _roofline(part, step, *self._device(gpu))
+
+    def _by_stage(self, device_map: Mapping[str, Place], time: Callable[[Part, Gpu | None], float]) -> list[float]:
+        stages: dict[int, float] = defaultdict(float)
+        for place, part in self._placed(device_map):
+            gpu = self._gpus.get(place)
+            stages[gpu.stage if gpu else 0] += time(part, gpu)
+        return list(stages.values())
+
+    def _placed(self, device_map: Mapping[str, Place]) -> Iterator[tuple[Place, Part]]:
+        for parts in ({self._head_name: self._head}, *self._blocks):
+            for name, part in parts.items():
+                place = place_of(name, device_map)
+                yield next(iter(self._gpus), "cpu") if place is None else place, part
+
+    def _device(self, gpu: Gpu | None) -> tuple[Kernels, Peaks]:
+        if gpu is None or gpu.is_cpu:
+            return self._kernels, CPU_PEAKS
+        return self._kernels._replace(capability=gpu.capability), gpu.peaks
+
+
+def estimate(needs: MemoryNeeds, gpus: Sequence[Gpu], device_map: Mapping[str, Place], context: int) -> Speed | None:
+    """None for a model that isn't a decoder, and on CPUs, whose speed isn't known."""
+    if all(gpu.is_cpu for gpu in gpus) or needs.options.pools or needs.model.config.is_encoder_decoder:
+        return None
+    return SpeedModel(needs, gpus, context).speed(device_map)
+
+
+@lru_cache(1024)  # most blocks are alike
+def _roofline(part: Part, step: Step, kernels: Kernels, peaks: Peaks) -> float:
+    return sum(peaks.seconds(*work, kernels.capability or AMPERE) for work in part.work(step, kernels))
+
+
+def _weights_of(needs: MemoryNeeds) -> _Weights:
+    model, sizes, blocks = needs.model, needs.weights.by_name, []
+    for block, experts in zip(needs.blocks, needs.experts, strict=True):
+        own, parts = matrices_of(block.module, block.name, sizes), {}
+        for name in experts:
+            module = model.get_submodule(name)
+            routed = matrices_of(
+                module, name, sizes, experts_share(block.module, module, model.config.get_text_config())
+            )
+            own = {key: matrix for key, matrix in own.items() if key not in routed}
+            parts[name] = Part(tuple(routed.values()))
+        blocks.append({block.name: Part(tuple(own.values())), **parts})
+    heads = [module.get_output_embeddings() for module in model.modules() if hasattr(module, "generate")]
+    name, head = next(((name, module) for name, module in model.named_modules() if module in heads), ("", None))
+    return _Weights(name, Part(tuple(matrices_of(head, name, sizes).values()) if head else (), is_head=True), blocks)
