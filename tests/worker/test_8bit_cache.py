@@ -11,6 +11,7 @@ from spanwise.findings import SpanwiseError
 from spanwise.kernels.kv_quantization import dequantize, quantize
 from spanwise.kernels.paged.call import PagedCall
 from spanwise.utils.scoped import patched
+from spanwise.verify import logits_error
 from spanwise.worker import step_graphs
 from spanwise.worker.cache.access import CacheAccess
 from spanwise.worker.speculator import Payoff, Speculation
@@ -65,6 +66,15 @@ def test_on_the_cpu_a_page_takes_9_bytes_for_32():
     engine = check_answers(model, lambda: TinyEngine.of(model, kv_cache="8bit"))
     assert engine.notes == []
     assert engine.batching.runner.kv_cache.costs()[-1].page[None] == 2 * 2 * 16 * 2 * (32 + 4)
+
+
+@pytest.mark.transformers4
+def test_a_cache_of_tuples():
+    """GPT-2 has one in transformers 4. Such code sees a step's own keys before they are quantized."""
+    model, prompts = tiny.tiny_model("gpt2", num_hidden_layers=2, initializer_range=0.1), mixed_prompts()
+    expected, engine = torch.cat(reference(model, prompts, 3)), TinyEngine.of(model, kv_cache="8bit")
+    assert 1e-4 < logits_error(torch.cat(engine.answer(prompts, 3).logits), expected) < 0.02
+    assert (engine.notes, engine.batching.verifies_drafts()) == ([], True)
 
 
 @pytest.mark.parametrize(

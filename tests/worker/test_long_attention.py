@@ -9,8 +9,16 @@ from spanwise.engine.batch import CacheLocation
 from spanwise.kernels import attention_parts
 from spanwise.utils.units import MiB
 from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.views import view_of
 from support import shrunken
 from support.engines import TinyEngine, reference, text
+
+
+def note_cuts(monkeypatch):
+    """Each is a number of key heads or of queries, and how many of those a part has."""
+    slices, cuts = attention_parts._slices, set()
+    monkeypatch.setattr(attention_parts, "_slices", lambda *args: cuts.add(args[:2]) or slices(*args))
+    return cuts
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss", "gemma4_text"])
@@ -18,11 +26,29 @@ def test_parts_give_the_logits_of_generate(family, monkeypatch):
     model, prompts = shrunken.build(family, "text")[0], text(3, 90, 9)
     expected, engine = reference(model, prompts, 3), TinyEngine.of(model)
     monkeypatch.setattr(attention_parts, "PART_BYTES", 10_000)
-    slices, cuts = attention_parts._slices, set()
-    monkeypatch.setattr(attention_parts, "_slices", lambda *args: cuts.add(args[:2]) or slices(*args))
+    cuts = note_cuts(monkeypatch)
     torch.testing.assert_close(engine.answer(prompts, 3).logits, expected, rtol=1e-3, atol=1e-3)
     assert any(step < length > 9 for length, step in cuts), "no queries were cut"
     assert any(step < length < 9 for length, step in cuts), "no heads were cut"
+
+
+@torch.inference_mode()
+def test_a_mask_of_the_models_own_is_cut_with_its_queries(monkeypatch):
+    model = tiny.tiny_model(num_hidden_layers=2)
+    runner, ids = TinyEngine.of(model).batching.runner, text(40)[0]["input_ids"]
+    first, second = (AttentionMetadata((CacheLocation(start, {None: [0, 1, 2]}),), 20) for start in (0, 20))
+    runner.forward(ids[:, :20].tolist(), first)
+    mask = torch.rand(1, 1, 20, 40, generator=torch.Generator().manual_seed(0)) < 0.7
+
+    def logits():
+        view = view_of(runner.kv_cache, second)
+        return model(ids[:, 20:], mask, **{runner.convention.cache_name: view}).logits
+
+    whole = logits()
+    monkeypatch.setattr(attention_parts, "PART_BYTES", 5000)
+    cuts = note_cuts(monkeypatch)
+    torch.testing.assert_close(logits(), whole, rtol=1e-4, atol=1e-4)
+    assert {length for length, step in cuts if step < length} == {2, 20}
 
 
 @pytest.mark.parametrize(("family", "kv_cache"), [("llama", None), ("gpt_oss", "8bit")])

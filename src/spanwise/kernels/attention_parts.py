@@ -115,6 +115,21 @@ def attend_by_parts(
     return output
 
 
+def attend_under_mask(is_quantized: bool, own: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    """A call of `own` with a mask that the model has made, as for a picture. It is cut in parts if it is long."""
+    if len(args) != 5 or not isinstance(args[4], Tensor) or args[4].shape[1:3] != (1, args[1].shape[2]):
+        return own(*args, **options)
+    layer, query, key, value, whole = args
+    size = AttentionSize.of(query, key, value, layer.config._attn_implementation == "sdpa", True, is_quantized)
+    if size.fits:
+        return own(*args, **options)
+
+    def mask(tokens: slice | None) -> Tensor:
+        return whole[:, :, tokens or slice(None)]
+
+    return attend_by_parts(own, size, layer, query, key, value, mask, options), None
+
+
 def _slices(length: int, step: int, like: Tensor) -> list[slice]:
     """For a plan, one part is like another."""
     return [slice(start, start + step) for start in range(0, 1 if like.is_meta else length, step)]

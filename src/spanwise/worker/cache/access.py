@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheLocation, Window, pages_for
-from spanwise.kernels.attention_parts import is_long
+from spanwise.kernels.attention_parts import attend_under_mask, is_long
 from spanwise.kernels.kv_quantization import can_quantize, dequantize, entry_size, keep_close, quantize
 from spanwise.kernels.paged.entries import PagedEntries
 from spanwise.utils.scoped import patched
@@ -136,7 +136,7 @@ class CacheAccess:
         if attention and pages.device in attention.devices and pages.dim() == 4 and not self.metadata.is_plain:
             attend = partial(attention.attend, (self._rows, self.count), index)
         elif self.kv_cache.is_ragged and is_long(self._rows * width * pages.shape[2] * entry_size(pages)):
-            attend = _attend_plainly
+            attend = partial(attend_under_mask, self.kv_cache.is_8bit)
         else:
             return gather()
         return PagedEntries.of(pages, self.kv_cache.quantized.get(name), self._rows, width, gather, attend)
@@ -236,10 +236,6 @@ class CacheAccess:
         if key not in self._indices:
             self._indices[key] = make()
         return self._indices[key]
-
-
-def _attend_plainly(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return own(*args, **kwargs)
 
 
 def _upload(tensor: Tensor, beside: Tensor) -> Tensor:

@@ -124,7 +124,7 @@ class KVCache:
     windows: dict[Name, Window] = field(default_factory=dict)  # of each of those
     quantized: dict[Name, torch.dtype] = field(default_factory=dict)  # those that are, with their values' dtype
     states: dict[Name, Tensor] = field(default_factory=dict)  # (slots, ...)
-    host: dict[Any, list[Tensor]] = field(default_factory=dict)  # the host cache: evicted pages and snapshots
+    host: dict[Any, Tensor] = field(default_factory=dict)  # the host cache: evicted pages and snapshots
     checked: set[Name] = field(default_factory=set)  # by `CacheAccess.check_counts`
     paged_attention: PagedAttention | None = None
     has_gathered: bool = False  # the last forward pass copied keys or values out of their pages
