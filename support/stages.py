@@ -21,7 +21,7 @@ from support.engines import CONTEXT, TinyEngine
 class InStages(TinyEngine):
     """A checkpoint in stages, each of which has one of `gpus`, or by default the CPU."""
 
-    def __init__(self, folder, stages=3, gpus=None, example=None, **options):
+    def __init__(self, folder, stages=3, gpus=None, example=None, picture=None, **options):
         gpus_by_rank = [[gpu] for gpu in gpus or [Gpu(CPU, "CPU", (8, 0), 2**33, 2**33)] * stages]
         options, machine = LoadOptions.of(**{"gpus": "all", "context": CONTEXT} | options), merge_ranks(gpus_by_rank)
         whole = Loader.for_gpus(Loader.read(folder, options), machine, engine=StepTracer)
@@ -37,7 +37,10 @@ class InStages(TinyEngine):
         self.ranks.whole_prompts = whole.whole_prompts
         self.ranks.attach(model, whole.needs.stack_names)
         check_cache_across_stages(model, example or {}, whole.checkpoint.name, first.context)
-        super().__init__(model, self.ranks, example, speculation=Speculation() if options.speculate else None)
+        speculation = Speculation() if options.speculate else None
+        super().__init__(
+            model, self.ranks, example, speculation=speculation, host_cache=options.host_cache, picture=picture
+        )
 
     @torch.inference_mode()
     def _run_followers(self, microbatch):

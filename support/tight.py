@@ -1,12 +1,26 @@
-"""Runs mixed requests through `spanwise.Engine` on simulated cards that are only just large enough for the plan."""
+"""Runs the engine on simulated cards that are only just large enough for its plan."""
 
 import random
+from contextlib import contextmanager
 
+import transformers
 from PIL import Image
 
 import spanwise
+from spanwise.config import LoadOptions
+from spanwise.llm_engine import plan_engine
+from support.engines import TinyEngine, text
+from support.shrunken import build
 
+# Windows and sinks with experts; two hybrids, one with experts; windows beside larger heads.
+FAMILIES = {
+    "gpt_oss": {"num_hidden_layers": 4, "sliding_window": 128},
+    "qwen3_5_text": {"num_hidden_layers": 4},
+    "qwen3_5_moe_text": {"num_hidden_layers": 4},
+    "gemma4_text": {"sliding_window": 1024, "num_kv_shared_layers": 0, "enable_moe_block": False},
+}
 _ROUNDING = 2**10
+_ANSWER = 3  # tokens
 
 
 def mixed_rows(count, context, pictures):
@@ -22,17 +36,46 @@ def mixed_rows(count, context, pictures):
     return rows
 
 
+def engine_plan(folder, stages=1, **options):
+    """What `spanwise plan` prints."""
+    return plan_engine(folder, LoadOptions.of(**options), stages).plan
+
+
+@contextmanager
+def tight_cards(folder, gpus=1, card="A40", **options):
+    """Simulates cards that are only just large enough. Yields the rig, and the plan for them."""
+    with spanwise.simulate(f"{gpus}x{card}"):
+        needed = [gpu.needed for gpu in engine_plan(folder, gpus="all", **options).gpus]
+    # A card of less than a few GiB keeps an eighth in reserve.
+    cards = ",".join(f"{card}:{size * 8 // 7 // _ROUNDING + 2}KiB" for size in needed)
+    with spanwise.simulate(cards, ["peer-stale"]) as rig:
+        plan = engine_plan(folder, gpus="all", **options)
+        assert all(0 <= gpu.available - gpu.needed < 2 * _ROUNDING for gpu in plan.gpus), plan.gpus
+        yield rig, plan
+
+
 def run_on_tight_cards(folder, rows, gpus=2, **options):
     """The results, and for each GPU the plan's bytes and the simulator's peak."""
-    options |= {"gpus": "all"}
-    with spanwise.simulate(f"{gpus}xA40"):
-        needed = [gpu.needed for gpu in spanwise.plan(folder, **options).gpus]
-    # A card of less than a few GiB keeps an eighth in reserve.
-    with spanwise.simulate(
-        ",".join(f"A40:{size * 8 // 7 // _ROUNDING + 2}KiB" for size in needed), ["peer-stale"]
-    ) as rig:
-        plan = spanwise.plan(folder, **options)
-        assert all(0 <= gpu.available - gpu.needed < 2 * _ROUNDING for gpu in plan.gpus), plan.gpus
-        with spanwise.Engine(folder, **options) as engine:
+    with tight_cards(folder, gpus, **options) as (rig, plan):
+        with spanwise.Engine(folder, gpus="all", **options) as engine:
             results = engine.generate(rows)
         return results, [(gpu.available, rig.peak_memory[gpu.index]) for gpu in plan.gpus]
+
+
+def save_family(folder, model_type, **changes):
+    """A tiny text model of one of `FAMILIES`, with no tokenizer."""
+    model, _ = build(model_type, "text", max_position_embeddings=2**17, **FAMILIES[model_type] | changes)
+    model.generation_config = transformers.GenerationConfig()
+    model.save_pretrained(folder)
+    return folder
+
+
+def read_whole_context(folder, context, gpus=1, card="A40", **options):
+    """Answer a prompt that fills the context, on tight cards. Returns the engine, and each GPU's plan and peak."""
+    with tight_cards(folder, gpus, card, context=context, **options) as (rig, plan):
+        engine = TinyEngine.load(folder, context=context, **options)
+        [prompt] = text(context - _ANSWER)
+        sequence = engine.add(prompt, _ANSWER, top_p=0.9, repetition_penalty=1.1)
+        engine.finish()
+        assert (len(sequence.tokens), sequence.attempt > 1, sequence.uses_generate) == (context, False, False)
+        return engine, [(gpu.needed, rig.peak_memory[gpu.index]) for gpu in plan.gpus]

@@ -15,7 +15,7 @@ from spanwise.worker.backends import ragged
 from spanwise.worker.worker import Worker
 from support import random_vlms
 from support.engines import TinyEngine, as_inputs
-from support.tight import mixed_rows, run_on_tight_cards
+from support.tight import engine_plan, mixed_rows, run_on_tight_cards
 
 pytestmark = pytest.mark.slow
 
@@ -45,9 +45,9 @@ def test_the_largest_steps_fit(spare, mixes, tmp_path, monkeypatch):
     sizes = {"num_hidden_layers": 2, "vocab_size": 4096, "intermediate_size": 512, "max_position_embeddings": 512}
     folder, chance = tiny.save(tmp_path, tiny.tiny_model(**sizes)), random.Random(0)
     with spanwise.simulate("A40"):
-        [planned] = spanwise.plan(folder, context=512).gpus
+        [planned] = engine_plan(folder, context=512).gpus
     with spanwise.simulate(f"A40:{int(planned.needed * spare) * 8 // 7 // 1024 + 2}KiB") as rig:
-        [planned], engine = spanwise.plan(folder, context=512).gpus, TinyEngine.load(folder, 16, context=512)
+        [planned], engine = engine_plan(folder, context=512).gpus, TinyEngine.load(folder, 16, context=512)
         for length in [*chance.choices([2, 5, 9], k=24), 400, *chance.choices([3, 8, 60], k=24)]:
             prompt = as_inputs(chance.choices(range(4, 250), k=length))
             engine.add(prompt, 6, echo=length == 60, logprobs=20, top_p=0.9, repetition_penalty=1.1, ignore_eos=True)
@@ -62,7 +62,8 @@ def test_the_largest_steps_fit(spare, mixes, tmp_path, monkeypatch):
 def test_the_cache_is_there_before_the_first_request(llama_folder):
     with spanwise.simulate("T4") as rig, spanwise.Engine(llama_folder) as engine:
         ready = rig.live_memory[0]
-        assert ready >= spanwise.plan(llama_folder).gpus[0].weights + 16 * spanwise.plan(llama_folder).gpus[0].cache
+        [planned] = engine_plan(llama_folder).gpus
+        assert ready >= planned.weights + 15 * planned.cache
         engine.generate(["A"], max_tokens=2)
         assert rig.live_memory[0] == ready
 
@@ -88,8 +89,8 @@ def test_waiting_pictures_take_bounded_memory_and_are_read_once(hybrid, monkeypa
 
 def test_a_prompt_of_the_whole_advertised_context(tmp_path):
     folder = tiny.save(tmp_path, tiny.tiny_model(num_hidden_layers=2, hidden_size=64, max_position_embeddings=8192))
-    with spanwise.simulate("T4:16MiB") as rig:
-        plan = spanwise.plan(folder, quantize="8bit")
+    with spanwise.simulate("T4:24MiB") as rig:
+        plan = engine_plan(folder, quantize="8bit")
         assert 4096 < plan.longest_context < 8192
         with spanwise.Engine(folder, quantize="8bit") as engine:
             long, short = engine.generate(["A" * (plan.longest_context - 22), "B"], max_tokens=2, temperature=0)

@@ -110,8 +110,8 @@ class PlacementProblem:
             draft = self.draft if gpu is self.gpus[0] else 0
             sizes, graphs = (own_weights, usage.cache, needs.peak(usage, context)), needs.graphs(usage, context)
             allocations.append(GpuAllocation(gpu.index, gpu.name, *sizes, *capacity, names, None, graphs, draft))
-        name = needs.host_embedding or ""
-        embedding = needs.host_weights.by_name[name] if name and device_map.get(name) == "cpu" else 0
+        name = needs.embedding if needs.can_offload else None
+        embedding = needs.host_weights.by_name[name] if name and place_of(name, device_map) == "cpu" else 0
         return Layout(dict(device_map), tuple(allocations), on_cpu - embedding, tuple(sorted(caveats)), embedding)
 
     def without_full_gpus(self, layout: Layout) -> tuple["PlacementProblem", Layout]:

@@ -56,7 +56,6 @@ class MemoryNeeds:
         self.library_layers: dict[str, nn.Module] = {}
         self.can_offload = True
         self.options, self._vocabulary = checkpoint.options, embedding_rows(model) or 0
-        self._has_images = checkpoint.takes_images and checkpoint.options.images != 0
 
         sizes, itemsize = tensor_sizes(model), model.dtype.itemsize
         adapted = adapter_sizes(checkpoint, model)  # counted in float32, which PEFT may keep an adapter in
@@ -75,24 +74,35 @@ class MemoryNeeds:
         self.split_points: SplitPoints | None = None  # for a pipeline
         self.whole_profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
         self.profiler: MemoryProfiler | EngineProfiler = self.whole_profiler
-        self.host_embedding: str | None = None  # the name of a weight that may stay in host memory
-        self._whole: MemoryNeeds | None = None
+        self.embedding = movable_embedding(checkpoint, model)  # the name of a weight that can be in host memory
+        self._of_load: MemoryNeeds | None = None
 
-    def in_engine(self, checkpoint: Checkpoint, profiler: EngineProfiler) -> "MemoryNeeds":
-        """The needs of the same weights in the engine. These are those of `generate()`."""
+    def in_engine(self, checkpoint: Checkpoint, profiler: EngineProfiler, of_load: "MemoryNeeds") -> "MemoryNeeds":
+        """The needs of the same weights in the engine."""
         needs = copy(self)
-        needs.profiler, needs.options, needs._whole = profiler, checkpoint.options, self
-        needs.host_embedding = movable_embedding(checkpoint, self.model) if self.can_offload else None
+        needs.profiler, needs.options, needs._of_load = profiler, checkpoint.options, of_load
+        return needs
+
+    def without_chunks(self) -> "MemoryNeeds":
+        """The engine's needs if it reads each prompt in one step."""
+        needs = copy(self)
+        if isinstance(self.profiler, EngineProfiler):
+            needs.profiler = self.profiler.without_chunks()
         return needs
 
     @property
     def for_engine(self) -> bool:
-        return self._whole is not None
+        return self._of_load is not None
 
     @property
-    def whole(self) -> "MemoryNeeds":
-        """The needs of reading a prompt in one piece, as `generate()` does."""
-        return self._whole or self
+    def of_load(self) -> "MemoryNeeds":
+        """The needs of `generate()`. Beside the engine's they are for one picture at most, which is quick to trace."""
+        return self._of_load or self
+
+    @property
+    def host_embedding(self) -> str | None:
+        """The embedding, if a plan may choose to leave it there. `load` puts nothing on the CPU unasked."""
+        return self.embedding if self.for_engine and self.can_offload else None
 
     @property
     def least_weights(self) -> int:
@@ -137,11 +147,11 @@ class MemoryNeeds:
     def peak(self, usage: GpuUsage, context: int) -> int:
         """The most that a GPU needs at any moment beside its weights and its KV cache, loading included.
 
-        A plan for whole prompts holds an engine too: its chunks of at most half a prompt leave room for graphs.
+        A plan for `generate()` holds an engine too: its chunks of at most half a prompt leave room for graphs.
         """
         if usage.is_empty:
             return 0
-        step = usage.activations if usage.chunk or self._has_images else usage.activations // 2
+        step = usage.activations if usage.footprint.is_step else usage.activations // 2
         in_engine = step + self.graphs(usage, context)
         return max(usage.activations, in_engine, self.while_loading - usage.cache)
 
@@ -152,12 +162,12 @@ class MemoryNeeds:
         """
         if self.options.enforce_eager or self.options.pools:
             return 0
-        length, batch = min(context, DEFAULT_CONTEXT), self.options.batch
-        if usage.chunk:
-            keys = max(usage.largest_per_token * length, _STATE_COPIES * usage.largest_state // batch)
+        batch, chunk = self.options.batch, usage.footprint.chunk
+        if chunk:
+            keys = max(2 * usage.largest_read, _STATE_COPIES * usage.largest_state // batch)
         else:
-            keys = usage.largest_cache * length // context // batch
-        tokens = _GRAPH_TOKENS * usage.activations // (usage.chunk or context)
+            keys = usage.largest_cache * min(context, DEFAULT_CONTEXT) // context // batch
+        tokens = _GRAPH_TOKENS * usage.activations // (chunk or context)
         return tokens + keys + usage.is_main * _LOGIT_BYTES * self._vocabulary
 
     @cached_property

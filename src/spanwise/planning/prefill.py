@@ -11,13 +11,14 @@ def with_prefill(plan: Plan, problem: PlacementProblem) -> Plan:
     needs, reasons = problem.needs, dict(plan.reasons)
     if not (needs.for_engine and problem.gpus):
         return plan
-    if plan.host_embedding:
+    if plan.host_embedding and plan.fits and problem.options.device_map is None:
         reasons["embedding"] = f"its {format_size(plan.host_embedding)} stay in host memory, so that the rest fits"
     if whole := next(filter(None, (needs.not_chunked(plan.context, gpu.capability) for gpu in problem.gpus)), None):
         how = "by generate(), one request at a time" if whole.uses_generate else "budgeted in one piece"
         return replace(plan, reasons=reasons | {"prefill": f"{how}, because {whole.reason}"})
     footprint = needs.profiler.footprint(plan.context, problem.gpus[0].capability)
-    picture = f", and one picture of {footprint.picture_tokens:,} at a time" * bool(footprint.picture_tokens)
+    longest = needs.profiler.footprint(plan.max_context, problem.gpus[0].capability)
+    picture_tokens = max(footprint.picture_tokens, longest.picture_tokens) or None
+    picture = f", and one picture of {picture_tokens:,} at a time" if picture_tokens else ""
     reasons["prefill"] = f"in chunks of up to {counted(footprint.chunk, 'token')}{picture}"
-    picture_tokens = footprint.picture_tokens or None
     return replace(plan, reasons=reasons, prefill_chunk=footprint.chunk, picture_tokens=picture_tokens)

@@ -85,7 +85,7 @@ class Sizer:
         needs, stages, context = self.needs(options, gpus), gpus[-1].stage + 1 if gpus else 1, self.context(options)
         if stages > 1 and needs.split_points is None:
             raise_errors(self.findings)  # damaged files would be taken for a model that can't be traced
-            find = partial(split_points_for, self.checkpoint, needs, stages, context)
+            find = partial(split_points_for, self.checkpoint, needs.of_load, stages, context)
             needs.split_points = self._once(("split points", stages), find)
         if not options.draft_model:
             return PlacementProblem(needs, gpus, options)
@@ -111,7 +111,8 @@ class Sizer:
             has_pictures = self.images(options) and not checkpoint.has_damaged_processor
             picture = self._whole_needs(replace(options, batch=1, images=1), gpus) if has_pictures else None
             in_engine = EngineProfiler(checkpoint, chunks, profiler, picture and picture.whole_profiler, stages)
-            return whole.in_engine(checkpoint, in_engine)
+            of_load = self._whole_needs(replace(options, images=min(self.images(options), 1)), gpus)
+            return whole.in_engine(checkpoint, in_engine, of_load)
 
         return self._once(("engine", id(whole), options.kv_cache, stages), find)
 

@@ -19,7 +19,7 @@ _SHORTEST = 64  # tokens. No shorter context is worth serving
 class WholePrompts:
     """For `spanwise.load`, and for a model or a request that the engine can't chunk after all."""
 
-    problem: PlacementProblem  # with the needs of `generate()`
+    problem: PlacementProblem  # with the needs of an engine that reads each prompt in one step
     plan: Plan
     tracing: Callable[[], AbstractContextManager[None]]  # what must be in force while the model's code is traced
 
@@ -48,18 +48,18 @@ class WholePrompts:
 
     def note_on_load(self) -> Finding | None:
         """A note, if `spanwise.load` wouldn't fit these GPUs."""
-        problem, options = replace(self.problem, draft=0, by_speed=False), self.problem.options
+        problem, context = replace(self.problem, needs=self.problem.needs.of_load, draft=0), self.plan.context
         with self.tracing():
-            is_free = options.device_map is None
-            layout = (
-                problem.lay_out(self.plan.context, options.offload) if is_free else self._measure(self.plan.context)
-            )
+            if problem.options.device_map is None:
+                layout = replace(problem, by_speed=False).lay_out(context, problem.options.offload)
+            else:
+                layout = problem.measure(self.plan.device_map, context)
         if layout.fits:
             return None
         needed, available = (sum(getattr(gpu, part) for gpu in layout.allocations) for part in ("needed", "available"))
         message = (
-            f"spanwise.load would need {format_size(needed)} where these GPUs have {format_size(available)}, "
-            f"because generate() reads {counted(self.plan.context, 'token')} in one piece."
+            f"spanwise.load would need at least {format_size(needed)} where these GPUs have {format_size(available)}, "
+            f"because generate() reads {counted(context, 'token')} in one piece."
         )
         return Finding("out-of-memory", message, "use spanwise.Engine; spanwise.plan() plans for load", "note")
 

@@ -120,7 +120,9 @@ class Loader:
     ) -> "Loader":
         with _inspecting(checkpoint.options):
             plan, problem = Planner(checkpoint, gpus, engine).plan(with_remedies)
-        whole = WholePrompts(replace(problem, needs=problem.needs.whole), plan, partial(_tracing, checkpoint.options))
+        whole = WholePrompts(
+            replace(problem, needs=problem.needs.without_chunks()), plan, partial(_tracing, checkpoint.options)
+        )
         return cls(checkpoint, plan, problem.needs, engine, whole if plan.prefill_chunk else None)
 
     @classmethod

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import psutil
@@ -31,6 +32,7 @@ from spanwise.worker.step_graphs import MASKED_KEYS
 Bytes = np.ndarray  # for each GPU of each rank, in their order
 _GROWTH = 8
 _SHORT_ROW = 8  # tokens
+_ROWS_BESIDE_A_CHUNK = 16
 _LEAST_CHUNK = 32  # tokens, with which a context is still worth serving
 _SHORT_CONTEXT = 256
 _UNDER_THE_LINE = 0.95  # of the step towards a size that was found to be too large
@@ -60,16 +62,15 @@ class StepProfiler:
     ) -> tuple[int, PassLimits, Bytes]:
         """Prefill tokens and limits up to the given ones, whose passes take about half of `spare`, and what they take.
 
-        A chunk may always take two thirds of what is `planned` for steps.
+        A chunk may always take what is `planned` for steps, less the room for a few short rows.
         A prefill takes no more than one long chunk and several short rows together. `width` is that of a decode.
         """
         context = most.prefill_keys
         long_row = long_chunk = self._peak(1, 1, context)
         if chunks:
             sizes = range(2, min(tokens, context // 2) + 1)
-            tokens, long_chunk = self._largest(
-                lambda size: self._peak(1, size, context, sampled=False), sizes, spare, 1 / 3, 2 * planned / 3
-            )
+            granted = np.maximum(planned - _ROWS_BESIDE_A_CHUNK * self._peak(1, 2, _SHORT_ROW), 3 * planned / 4)
+            tokens, long_chunk = self._largest(partial(self._chunk_peak, context), sizes, spare, 1 / 3, granted)
         sizes = range(1, most.decode_rows + 1)
         prefill_rows, short_rows = self._largest(
             lambda size: self._peak(size, 1 + chunks, _SHORT_ROW), sizes, spare - long_chunk, 1 / 4
@@ -108,6 +109,11 @@ class StepProfiler:
                 size, peak = larger, more
         return size, peak
 
+    def _chunk_peak(self, context: int, tokens: int) -> Bytes:
+        """Of a prompt's last chunk, or of its first, whose keys don't come from pages and so miss the paged kernel."""
+        lengths = (context, tokens) if self.runner.kv_cache.paged_attention else (context,)
+        return np.max([self._peak(1, tokens, length, sampled=False) for length in lengths], axis=0)
+
     def _peak(self, rows: int, count: int, length: int, sampled: bool = True) -> Bytes:
         """What a step that is padded to `length` takes beside the weights and the cache."""
 
@@ -124,10 +130,11 @@ class StepProfiler:
 
     def _measure(self, rows: int, count: int, length: int, sampled: bool) -> Bytes:
         """The step uses only one page."""
-        runner, length = self.runner, length - 1 + length % 2  # SDPA copies a mask whose rows aren't aligned
-        row = CacheLocation(1, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
+        runner, start = self.runner, int(length > count)
+        length -= start * (1 - length % 2)  # SDPA copies a mask whose rows aren't aligned
+        row = CacheLocation(start, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
         before = runner.ranks.collective_rpc(_restart_peaks)
-        metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - 1)
+        metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - start)
         logits = runner.forward([[ORDINARY_TOKEN] * count] * rows, metadata)
         if sampled:
             _sample_at_most_cost(logits, length)

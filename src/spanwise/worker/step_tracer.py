@@ -16,7 +16,7 @@ from torch import Tensor
 from spanwise.checkpoint.adapters import needs_wrapper, read_adapter_config
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.engine.batch import PAGE_SIZE, CacheLocation, CacheSize, pages_for
-from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK
+from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK, PREFILL_CHUNK
 from spanwise.hardware.attention import AMPERE, Capability
 from spanwise.kernels.paged.call import PagedCall
 from spanwise.kernels.paged.entries import mask_maker
@@ -29,21 +29,23 @@ from spanwise.planning.tracing.footprint import Footprint, MemoryUse
 from spanwise.planning.tracing.tracer import Tracer
 from spanwise.runtime.generation_config import has_beams, stored_config
 from spanwise.runtime.recording import ORDINARY_TOKEN, Recording, language_model_of, record, trial_tokens
+from spanwise.utils.lazy_tensor import LazyTensor
 from spanwise.utils.override import Override
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.versions import TRANSFORMERS_5
 from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE, CausalMask
 from spanwise.worker.budget import CacheSizes, largest_chunk
-from spanwise.worker.cache.access import AttentionMetadata
-from spanwise.worker.cache.kv_cache import CacheCost, KVCache, Unbatchable, spec_of
+from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
+from spanwise.worker.cache.kv_cache import CacheCost, KVCache, Name, Unbatchable, spec_of
 from spanwise.worker.cache.paged_attention import PagedAttention
 from spanwise.worker.cache.views import current_view, view_of
 from spanwise.worker.long_context import length_limit
-from spanwise.worker.model_runner import CallConvention, _only_wanted_tokens
+from spanwise.worker.model_runner import CallConvention, trim_logits
 from spanwise.worker.trial import TRIAL_LENGTH
 
 _SMALLEST_CHUNK = 64
-_MASK_ENTRIES = 2**24  # of a chunk in the padded backend, whose masks and scores grow with the context
+_EXACT_CONTEXT = 8192
+_MASK_ENTRIES = 2**24  # of a chunk in the padded backend: its tokens times the context
 _TABLE_BYTES = 2  # for each token of the context: the block tables, as they are uploaded and as indices
 
 
@@ -85,7 +87,8 @@ class StepTracer:
                 return NotChunked("a prompt is read in one step up to its last picture")
             if (limit := length_limit(config)) and context > limit:
                 return NotChunked(f"beyond {limit:,} tokens its positions depend on the length of the prompt")
-            _ = self._started
+            if self._drops_state:
+                return NotChunked("its code starts its recurrent state afresh when it is given several tokens")
         except Unbatchable as reason:
             return NotChunked(str(reason), uses_generate=True)
         return None
@@ -144,6 +147,20 @@ class StepTracer:
         self._step(convention, kv_cache, TRIAL_LENGTH - 1, 0, AMPERE)  # a layer's tensors are made when it first writes
         return _Started(convention, kv_cache, self._costs_by_block(kv_cache))
 
+    @cached_property
+    def _drops_state(self) -> bool:
+        """Whether a chunk ignores the state that the tokens before it have left, as Mamba's scan does."""
+        started, states = self._started, list[_WatchedState]()
+
+        def read_state(access: CacheAccess, name: Name) -> Tensor | None:
+            if (state := CacheAccess.read_state(access, name)) is not None and name[1].startswith("recurrent_states"):
+                states.append(state := _WatchedState.of(state))
+            return state
+
+        if any(kind.startswith("recurrent_states") for _, kind in started.kv_cache.states):
+            self._step(started.convention, started.kv_cache, 2, 1, AMPERE, read_state)
+        return not all(state.was_read for state in states)
+
     def _costs_by_block(self, kv_cache: KVCache) -> dict[int, CacheCost]:
         """A block that the last trace has skipped keeps as much as the one of its kind that ran."""
 
@@ -162,8 +179,13 @@ class StepTracer:
 
     def _chunk(self, context: int, capability: Capability) -> _Chunk:
         """In the ragged backend if the model's code allows that, and with fewer tokens if it loops over them."""
-        most = self._longest_chunk if self._is_ragged else max(_MASK_ENTRIES // context, _SMALLEST_CHUNK)
-        tokens = min(context - 1, most, self._longest_chunk)
+        tokens, wanted = min(context - 1, self._longest_chunk), context
+        if not (self._is_ragged and self._has_kernel(capability)):  # masks grow with the chunk times the context
+            tokens = min(tokens, PREFILL_CHUNK)
+        if not self._is_ragged:  # and nothing bounds them
+            tokens = min(tokens, max(_MASK_ENTRIES // context, _SMALLEST_CHUNK))
+        elif context > _EXACT_CONTEXT:  # attention is cut into parts there, so a trace of a longer one adds little
+            context = 1 << (context - 1).bit_length()
         known = self._chunks[tokens, capability >= AMPERE]
         if found := known.get(context) or next((each for each in known.values() if not each.gathers), None):
             return found
@@ -177,19 +199,31 @@ class StepTracer:
             if not self._is_ragged:
                 raise
             self._is_ragged = False
-        return self._chunk(context, capability)
+        return self._chunk(wanted, capability)
+
+    def _has_kernel(self, capability: Capability) -> bool:
+        can_run = HAS_ATTENTION_INTERFACE and capability >= AMPERE and bool(find_spec("triton"))
+        return can_run and not self._checkpoint.options.enforce_eager
 
     def _trace_chunk(self, tokens: int, context: int, capability: Capability) -> _Chunk:
-        has_kernel = HAS_ATTENTION_INTERFACE and capability >= AMPERE and find_spec("triton")
-        is_paged, kv_cache = has_kernel and not self._checkpoint.options.enforce_eager, self._started.kv_cache
+        is_paged, kv_cache = self._has_kernel(capability), self._started.kv_cache
         kv_cache.paged_attention = _AssumedProved({CPU}, context) if is_paged else None
         kv_cache.is_ragged, kv_cache.has_gathered = self._is_ragged, False
         self.traces += 1
         footprint = self._step(self._started.convention, kv_cache, tokens, context - tokens, capability)
-        return _Chunk(replace(footprint, chunk=tokens), kv_cache.has_gathered or not self._is_ragged)
+        gathers = kv_cache.has_gathered or not self._is_ragged
+        if is_paged:  # a prompt's first chunk has nothing in pages, so the model's own attention runs
+            footprint = footprint.combined(self._step(self._started.convention, kv_cache, tokens, 0, capability))
+        return _Chunk(replace(footprint, chunk=tokens), gathers)
 
     def _step(
-        self, convention: CallConvention, kv_cache: KVCache, tokens: int, past: int, capability: Capability
+        self,
+        convention: CallConvention,
+        kv_cache: KVCache,
+        tokens: int,
+        past: int,
+        capability: Capability,
+        read_state: Callable[[CacheAccess, Name], Tensor | None] = CacheAccess.read_state,
     ) -> Footprint:
         """One row, whose every page is the first."""
         tables = dict.fromkeys(kv_cache.size.pages, [0] * pages_for(1 + tokens))
@@ -197,6 +231,8 @@ class StepTracer:
         metadata = AttentionMetadata((location,), tokens, extra_padding=max(past - 1, 0))
         inputs = convention.inputs([[ORDINARY_TOKEN] * tokens], [()], metadata)
         view, is_ragged = view_of(kv_cache, metadata), kv_cache.is_ragged
+
+        Override(view.access, "read_state", partial(read_state, view.access))
 
         def run() -> None:
             self._language_model(**convention.arguments(inputs.clone(), metadata, view.as_argument(), is_ragged))
@@ -218,10 +254,31 @@ class StepTracer:
                 stack.enter_context(Override(block.module, "forward", partial(call, layer, block.module.forward)))
                 layer = 0 if block.ends_stack else layer + 1
             if (head := self._language_model.get_output_embeddings()) is not None:
-                stack.enter_context(head.register_forward_pre_hook(_only_wanted_tokens))
+                stack.enter_context(head.register_forward_pre_hook(trim_logits))
             if HAS_ATTENTION_INTERFACE:
                 stack.enter_context(attention_on_pages.held())
             yield
+
+
+class _WatchedState(LazyTensor):
+    """Notes whether its values are used before they are written over."""
+
+    state: Tensor
+    was_read = was_written = False
+
+    @classmethod
+    def of(cls, state: Tensor) -> "_WatchedState":
+        watched = state.as_subclass(cls)
+        watched.state = state
+        return watched
+
+    def resolved(self) -> Tensor:
+        self.was_read |= not self.was_written
+        return self.state
+
+    def copy_(self, *args: Any, **kwargs: Any) -> Tensor:
+        self.was_written = True
+        return self.state.copy_(*args, **kwargs)
 
 
 class _AssumedProved(PagedAttention):

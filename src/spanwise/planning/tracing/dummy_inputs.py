@@ -11,6 +11,7 @@ from PIL import Image
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.families.family import Turn
 from spanwise.compat.processor_call import ProcessorCall
+from spanwise.planning.tracing.fake_tensors import LARGEST_VALUE
 from spanwise.utils.nested import map_leaves
 
 # A photo, scaled down until its tokens fit the context. Squares and oblongs are cut into different numbers of tiles.
@@ -90,7 +91,10 @@ class DummyInputs:
                 else:
                     one = self._call(self._call.sample_text(count), pictures)
                 if "input_ids" in one and (family or hasattr(self._call.processor, "image_processor")):
-                    self._prompts[size, count] = {name: _repeated(value, self._batch) for name, value in one.items()}
+                    self._prompts[size, count] = {
+                        name: map_leaves(_repeated(value, self._batch), _without_many_values)
+                        for name, value in one.items()
+                    }
         return self._prompts[size, count]
 
     @cached_property
@@ -100,6 +104,11 @@ class DummyInputs:
 
 def _repeated(value: Any, times: int) -> Any:
     return torch.cat([value] * times) if isinstance(value, torch.Tensor) else value * times
+
+
+def _without_many_values(tensor: torch.Tensor) -> torch.Tensor:
+    """A trace forgets the values of a tensor this large at once, even in 16 bits."""
+    return tensor.to("meta") if tensor.is_floating_point() and 2 * tensor.numel() > LARGEST_VALUE else tensor
 
 
 def _length(prompt: dict[str, Any]) -> int:

@@ -21,7 +21,7 @@ _PENALTY_BYTES = 32  # for each token of a sequence, whose ids the penalties tak
 
 @dataclass(frozen=True)
 class NotChunked:
-    """The engine may read this model's prompts in one piece, and so is budgeted as `generate()` is."""
+    """The engine may read this model's prompts in one piece, and is budgeted for that."""
 
     reason: str
     uses_generate: bool = False  # it is sure to answer every request with that
@@ -46,7 +46,7 @@ class EngineProfiler:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        chunks: ChunkTracer,
+        chunks: ChunkTracer | None,
         whole: MemoryProfiler,
         one_picture: MemoryProfiler | None,
         stages: int,
@@ -58,46 +58,55 @@ class EngineProfiler:
 
     def footprint(self, context: int, capability: Capability) -> Footprint:
         found = self._chunked(context, capability)
-        return self._whole.footprint(context, capability) if isinstance(found, NotChunked) else found
+        if isinstance(found, Footprint):
+            return found
+        whole = self._whole.footprint(context, capability)
+        return whole if found.uses_generate else whole.in_one_step(self._checkpoint.options.batch)
+
+    def without_chunks(self) -> "EngineProfiler":
+        """For a model that has failed that part of the start-up trial."""
+        return EngineProfiler(self._checkpoint, None, self._whole, None, self._stages)
 
     def not_chunked(self, context: int, capability: Capability) -> NotChunked | None:
         found = self._chunked(context, capability)
         return found if isinstance(found, NotChunked) else None
 
     def _chunked(self, context: int, capability: Capability) -> Footprint | NotChunked:
+        if self._chunks is None:
+            return NotChunked("its chunks don't give the logits of generate()")
         key = context, capability >= AMPERE
         if key not in self._found:
             with quiet_libraries.held():
-                self._found[key] = self._recall_or_measure(context, capability)
+                self._found[key] = self._recall_or_measure(self._chunks, context, capability)
         return self._found[key]
 
-    def _recall_or_measure(self, context: int, capability: Capability) -> Footprint | NotChunked:
+    def _recall_or_measure(self, chunks: ChunkTracer, context: int, capability: Capability) -> Footprint | NotChunked:
         memo = self._whole.memo.under("engine", self._checkpoint.options.kv_cache, self._stages, context, capability)
         if known := memo.recall():
             return NotChunked(**known) if isinstance(known, dict) else Footprint.from_fields(*known)
         try:
-            if verdict := self._chunks.not_chunked(context, bool(self._one_picture)):
+            if verdict := chunks.not_chunked(context, bool(self._one_picture)):
                 memo.keep(asdict(verdict))
                 return verdict
-            found = self._measure(context, capability)
+            found = self._measure(chunks, context, capability)
         except Exception as error:  # a model's code can fail on a fake tensor in any way, which may not last
             return NotChunked(f"a chunk of a prompt can't be traced ({summary(error)})")
         if not found.caveats:
             memo.keep(astuple(found))
         return found
 
-    def _measure(self, context: int, capability: Capability) -> Footprint:
+    def _measure(self, chunks: ChunkTracer, context: int, capability: Capability) -> Footprint:
         batch = self._checkpoint.options.batch
         picture = self._one_picture and self._one_picture.picture(context, capability)
         tokens = picture.picture_tokens if picture else 0
-        text = self._chunks.footprint(context, capability, batch, self._stages, tokens)
+        text = chunks.footprint(context, capability, batch, self._stages, tokens)
         rows = max(batch, min(context // _TOKENS_FOR_A_ROW, _DECODE_ROWS))
         sampling = self._whole.sampling(rows) + context * _PENALTY_BYTES
         found = text.mapped(lambda use: replace(use, on_main_gpu=use.on_main_gpu + sampling))  # they share its step
         if picture and self._one_picture:
             mask = tokens * context * _MASK_BYTES * self._one_picture.has_picture_mask(context)
             found = found.combined(picture.mapped(partial(_in_engine, mask)))
-        return replace(found, in_order=False).with_margins(sampling)
+        return replace(found, in_order=False, is_step=True).with_margins(sampling)
 
 
 def _in_engine(mask: int, use: MemoryUse) -> MemoryUse:

@@ -104,6 +104,7 @@ class _ShapeMode(TorchDispatchMode):
             all(hasattr(tensor.untyped_storage(), "known") for tensor in inputs)
             and all(tensor.nbytes <= LARGEST_VALUE for tensor in outputs)
             and torch.Tag.nondeterministic_seeded not in op.tags  # the user's random state is not ours to use
+            and not (op is aten.empty.memory_format and result.is_floating_point() and result.nbytes > MiB)  # garbage
         )
         if knowable:
             with suppress(RuntimeError, IndexError):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple
 
+from spanwise.config import DEFAULT_CONTEXT
 from spanwise.utils.torch_internals import allocation_size
 
 SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
@@ -41,12 +42,13 @@ class Footprint:
     caveats: tuple[str, ...] = ()  # why it is only an estimate
     chunk: int = 0  # the tokens of the engine's prefill chunk. 0 if the whole prompt is read in one piece
     picture_tokens: int = 0  # of the one picture that the engine has room for beside its chunks
+    is_step: bool = False  # of the engine, whose graphs keep their memory meanwhile
 
     @classmethod
-    def from_fields(cls, non_block: Any, blocks: Any, in_order: bool, caveats: Any, *counts: int) -> "Footprint":
+    def from_fields(cls, non_block: Any, blocks: Any, in_order: bool, caveats: Any, *rest: Any) -> "Footprint":
         """The inverse of `astuple`."""
         uses = tuple(use and MemoryUse(*use) for use in blocks)
-        return cls(MemoryUse(*non_block), uses, in_order, tuple(caveats), *counts)
+        return cls(MemoryUse(*non_block), uses, in_order, tuple(caveats), *rest)
 
     def combined(self, other: "Footprint", how: Callable[[int, int], int] = max) -> "Footprint":
         def both(first: MemoryUse | None, second: MemoryUse | None) -> MemoryUse | None:
@@ -59,6 +61,7 @@ class Footprint:
             (*self.caveats, *other.caveats),
             max(self.chunk, other.chunk),
             max(self.picture_tokens, other.picture_tokens),
+            self.is_step or other.is_step,
         )
 
     def mapped(self, change: Callable[[MemoryUse], MemoryUse]) -> "Footprint":
@@ -73,17 +76,15 @@ class Footprint:
         non_block = replace(own, working=own.working + sampling, held=own.held + held + _SLACK)
         return replace(self, non_block=non_block, blocks=blocks)
 
-    def as_the_engine_reads_pictures(self, batch: int) -> "Footprint":
-        """The whole KV cache is there before, and a block copies its part into it.
-
-        The engine reads text in chunks, and has further sequences' states in the memory that this saves. A prompt with
-        pictures may need all its activations, so here those states are counted.
-        """
+    def in_one_step(self, batch: int) -> "Footprint":
+        """As the engine reads a whole prompt: the KV cache is there before, and a block copies its part into it."""
+        if self.is_step:
+            return self
         blocks = tuple(
             use and replace(use, working=use.working + use.cache, cache=use.cache + use.state // batch * SPARE_STATES)
             for use in self.blocks
         )
-        return replace(self, blocks=blocks, in_order=False)
+        return replace(self, blocks=blocks, in_order=False, is_step=True)
 
     def noting(self, caveat: str) -> "Footprint":
         return replace(self, caveats=(*self.caveats, caveat))
@@ -93,25 +94,27 @@ class GpuUsage:
     """The KV cache and the peak activations of one GPU, as blocks are added to it in order."""
 
     def __init__(self, footprint: Footprint, is_main: bool, blocks: Sequence[int] = ()) -> None:
-        self._footprint, self.is_main, self.chunk = footprint, is_main, footprint.chunk
+        self.footprint, self.is_main = footprint, is_main
         non_block = footprint.non_block if is_main else MemoryUse()
         self.cache, self._held = non_block.cache, non_block.held
         self._last_working = non_block.working  # what may come when the cache is complete
-        self._peak = self.largest_cache = self.largest_per_token = self.largest_state = 0
+        self._peak = self.largest_cache = self.largest_state = 0
+        self.largest_read = 0  # the keys and values that a block attends to, in a context of the default length
         self.is_empty = not is_main
         for block in blocks:
             self.add(block)
 
     def add(self, block: int) -> None:
         self.is_empty = False
-        if use := self._footprint.blocks[block]:
+        if use := self.footprint.blocks[block]:
             self.cache, self.largest_cache = self.cache + use.cache, max(self.largest_cache, use.cache)
-            self.largest_per_token = max(self.largest_per_token, use.per_token)
+            read = use.per_token * min(use.window or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+            self.largest_read = max(self.largest_read, min(read, use.cache))
             self.largest_state = max(self.largest_state, use.state)
             self._held += use.held + (0 if self.is_main else use.input_copy)
             working = use.working + (use.on_main_gpu if self.is_main else use.shared)
             self._peak = max(self._peak, self.cache + self._held + working)
-            if not self._footprint.in_order:
+            if not self.footprint.in_order:
                 self._last_working = max(self._last_working, working)
 
     @property

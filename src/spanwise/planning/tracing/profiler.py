@@ -57,7 +57,7 @@ class MemoryProfiler:
             blocks = tuple(use and replace(use, per_token=(use.cache - use.state) // tokens) for use in found.blocks)
             found = replace(found, blocks=blocks)
             if self._dummy_inputs.images:
-                found = found.as_the_engine_reads_pictures(batch)
+                found = found.in_one_step(batch)
             sampling, token_types = (0, tokens * torch.long.itemsize) if self._pools else (self.sampling(batch), 0)
             self._footprints[key] = found.with_margins(sampling, token_types)
         return self._footprints[key]
