@@ -25,11 +25,11 @@ from support.shrunken import GROUPS, reason
 from support.stages import InStages
 
 
-def in_stages(folder):
+def in_stages(folder, picture):
     try:
-        return InStages(folder, 3, context=context_for(folder))
+        return InStages(folder, 3, picture=picture, context=context_for(folder))
     except spanwise.SpanwiseError:
-        return InStages(folder, 2, context=context_for(folder))
+        return InStages(folder, 2, picture=picture, context=context_for(folder))
 
 
 def outcome(name, group, folder, start):
@@ -39,7 +39,7 @@ def outcome(name, group, folder, start):
         return "not built", reason(error)
     with spanwise.simulate("3xA40", ["peer-stale"]) as rig:
         try:
-            engine = start(folder)
+            engine = start(folder, picture=prompts[-1] if group == "vision" else None)
         except spanwise.SpanwiseError as error:
             return "refused", error.findings[0].message.replace(folder, name)
         copies = engine.worker.limits.stages  # each stage takes a share of the requests
@@ -50,7 +50,7 @@ def outcome(name, group, folder, start):
     notes = " ".join(note.message for note in engine.notes)
     if answers.alone or not answers.batched:
         return "one at a time", notes
-    runner = engine.batching.runner
+    runner, notes = engine.batching.runner, "pictures one at a time. " * bool(engine.batching.pictures) + notes
     programs = [lanes[0].program for lanes in runner.graphs.values()]
     graphs = "" if not programs else ", partly in graphs" if programs[0].eager else ", in graphs"
     return ("ragged" if runner.is_ragged else "padded") + graphs, notes

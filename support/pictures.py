@@ -38,6 +38,8 @@ def illustrated(placeholder, *parts):
         values = [each[name] for each in pictures]
         if isinstance(value, list):
             inputs[name] = [item for each in values for item in each]
+        elif value.dim() == 2 and "image_position_ids" in pictures[0]:  # a row of patches for each picture
+            inputs[name] = torch.stack(values)
         else:  # without their sizes, the tiles of all of a prompt's pictures are in one row
             inputs[name] = torch.cat(values, dim=int(value.dim() == 5 and "image_sizes" not in pictures[0]))
     located = zip(locate_pictures(ids[0], placeholder, counts), pictures, strict=True)

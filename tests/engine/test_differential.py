@@ -16,7 +16,7 @@ import tiny
 from spanwise.engine import scheduler, snapshots
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.recording import is_per_token
-from spanwise.worker import budget, step_graphs
+from spanwise.worker import budget, host_cache, step_graphs
 from spanwise.worker.speculator import Payoff, Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, other_picture
@@ -45,6 +45,7 @@ def _crowded(monkeypatch):
     monkeypatch.setattr(scheduler, "DECODE_RESERVE", 1)
     monkeypatch.setattr(snapshots, "LEAST_SAVING", 12)
     monkeypatch.setattr(snapshots, "MARGINS", (4,))
+    monkeypatch.setattr(host_cache, "_INTERVALS", (16, 16))
     monkeypatch.setattr(Payoff, "best_length", lambda self, outlooks, lengths: min(lengths, default=0) * any(outlooks))
 
 

@@ -476,7 +476,7 @@ def tight_rig(kind, host_pages=2048, snapshots=16):
 
 
 def ask(rig, *messages, **fields):
-    """Each message is a list of tokens. Returns how many were reused."""
+    """Each message is a list of tokens. Returns how many were reused. No later prompt has the answer."""
     ends = list(itertools.accumulate(map(len, messages)))
     return rig.cached[rig.answer([*itertools.chain(*messages), 0, 0], 1, turn_end=ends[-1], boundaries=ends, **fields)]
 

@@ -31,9 +31,7 @@ class Scheduler:
     def __init__(
         self, size: CacheSize, limits: StepLimits, drafter: ProposeDrafts | None = None, host: HostCache | None = None
     ) -> None:
-        self.limits, self._drafter = limits, drafter
-        self.blocks = BlockManager(size, limits.prefill_tokens * limits.stages, host)
-        self._snapshots = Snapshots(self.blocks, limits.snapshot_interval)
+        self.limits, self._size, self._drafter, self._host = limits, size, drafter, host
         self._has_cache = size != CacheSize()  # a model that only pools has none
         self._arrivals: deque[Sequence] = deque()  # other threads add to it
         self._sequences: dict[int, Sequence] = {}  # by id, until they have ended
@@ -43,6 +41,7 @@ class Scheduler:
         self._in_generate: Sequence | None = None  # it can't be batched, and has the model to itself
         self.waiting: list[Sequence] = []  # both are in the order of arrival
         self.running: list[Sequence] = []
+        self.empty_cache()
 
     @property
     def busy(self) -> bool:
@@ -52,6 +51,12 @@ class Scheduler:
         """Any thread may call this."""
         self._hashes(sequence)
         self._arrivals.append(sequence)
+
+    def empty_cache(self) -> None:
+        """Forget every cached prefix, on the host too."""
+        assert not self.running
+        self.blocks = BlockManager(self._size, self.limits.prefill_tokens * self.limits.stages, self._host)
+        self._snapshots = Snapshots(self.blocks, self.limits.snapshot_interval)
 
     def schedule(self) -> Batch:
         """The next step. It has no rows if every sequence has to wait for one that is in flight."""

@@ -18,7 +18,7 @@ from spanwise.engine.block_manager import BlockManager
 from spanwise.engine.page_pool import LOWEST, Priority
 from spanwise.engine.sequence import Sequence
 
-LEAST_SAVING = 256  # tokens. A snapshot that would save fewer isn't worth a step of its own, or a copy to the host
+LEAST_SAVING = 256  # tokens. A snapshot that would save fewer isn't worth a step of its own
 MARGINS = 128, 512  # tokens before the end of a long message, which may be a question, or a line that changes
 _LIKELY = 4  # the factor on the worth of one that is likely to be used
 _REMEMBERED = 1024
@@ -43,9 +43,9 @@ class Snapshots:
             blocks.keep_snapshot(hashes, length, LOWEST)
         for length, worth in worths.items():
             if length > known:
-                sequence.snapshots[length] = self._priority(length, worth)
+                sequence.snapshots[length] = self._priority(worth)
             else:
-                blocks.keep_snapshot(hashes, length, self._priority(length, worth))
+                blocks.keep_snapshot(hashes, length, self._priority(worth))
         if (branch := blocks.full_attention_hit(hashes)) >= known + PAGE_SIZE:
             self.add_branch(sequence, branch)  # where two prompts have parted, a third is likely to
 
@@ -54,7 +54,7 @@ class Snapshots:
         length = sequence.before_span(length)
         is_ahead = length > sequence.computed and (length >= sequence.scheduled or not self._blocks.states)
         if self._blocks.needs_snapshots and is_ahead:
-            sequence.snapshots[length] = self._priority(length, _LIKELY * length)
+            sequence.snapshots[length] = self._priority(_LIKELY * length)
             sequence.branches.add(length)
 
     def take_due(self, sequence: Sequence) -> None:
@@ -63,9 +63,13 @@ class Snapshots:
             self._take(sequence, length, sequence.snapshots.pop(length))
 
     def take_last(self, sequence: Sequence) -> None:
-        """For a sequence that has ended or is preempted."""
+        """For a sequence that has ended or is preempted.
+
+        One after an answer saves only the answer, and nothing if the next prompt leaves its reasoning out.
+        """
         if self._blocks.needs_snapshots and (length := sequence.computed):
-            self._take(sequence, length, self._priority(length, _LIKELY * length))
+            saving = length - sequence.turn_end if sequence.is_done and length > sequence.turn_end else length
+            self._take(sequence, length, self._priority(_LIKELY * saving))
 
     def _take(self, sequence: Sequence, length: int, priority: Priority) -> None:
         assert sequence.allocation
@@ -78,8 +82,8 @@ class Snapshots:
         if len(self._taken) > _REMEMBERED:
             self._taken.popitem(last=False)
 
-    def _priority(self, length: int, worth: int) -> Priority:
-        return Priority(self._blocks.prefilled + worth, swaps_out=length >= LEAST_SAVING)
+    def _priority(self, worth: int) -> Priority:
+        return Priority(self._blocks.prefilled + worth, swaps_out=2 * worth >= self._interval)
 
     def _worths(self, sequence: Sequence, known: int, earlier: set[int]) -> dict[int, int]:
         """By length, for the snapshots to have. `earlier` are those that were taken, of which some may be left out."""

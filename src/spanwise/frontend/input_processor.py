@@ -34,7 +34,7 @@ _ENDINGS = {"open": {"add_generation_prompt": True}, "continue": {"continue_fina
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has
 _QUICK_CHARACTERS = 2**16  # few enough to tokenize whole
 _REMEMBERED_PICTURES = 1024
-_TRIAL_SIZES = (112, 84), (64, 96)  # of the pictures in the start-up trial
+_TRIAL_SIDES = 112, 64  # of the pictures in the start-up trial. They are square, which takes the fewest tiles
 
 Result = TypeVar("Result")
 
@@ -78,15 +78,15 @@ class InputProcessor:
     def trial_prompt(self, placeholder: int, count: int) -> Prompt:
         """A short prompt with up to `count` small pictures, and text before, between and after them."""
         noise = torch.Generator().manual_seed(0)
-        pixels = (torch.randint(256, (*size, 3), generator=noise, dtype=torch.uint8) for size in _TRIAL_SIZES[:count])
+        pixels = (torch.randint(256, (side, side, 3), generator=noise).byte() for side in _TRIAL_SIDES[:count])
         images = [Images.fromarray(each.numpy()) for each in pixels]
         splits = getattr(self.processor.image_processor, "do_image_splitting", False)  # it would enlarge them first
-        call = partial(self._call, **{"do_image_splitting": False} if splits else {})
+        call = partial(self._call, do_image_splitting=False) if splits else partial(self._call)
         text = self._call.sample_text(1)
         inputs, alone = call(f"Look. {text}" * len(images), images), [call(text, [image]) for image in images]
         counts = [int((each["input_ids"] == placeholder).sum()) for each in alone]
-        spans = locate_pictures(inputs["input_ids"][0], placeholder, counts)
-        return Prompt(inputs, pictures=tuple(Picture(*span, b"", each.copy) for span, each in zip(spans, alone)))  # noqa: B905
+        located = zip(locate_pictures(inputs["input_ids"][0], placeholder, counts), alone, strict=False)
+        return Prompt(inputs, pictures=tuple(Picture(*span, b"", each.copy) for span, each in located))
 
     def require_template(self) -> None:
         if not self.has_template:

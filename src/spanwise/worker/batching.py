@@ -1,6 +1,7 @@
 """Sets batching up for a loaded model: the trial, the fast paths, the memory budget, and the KV cache."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import astuple, dataclass
 from functools import partial
 from typing import Any
@@ -272,16 +273,19 @@ def start_batching(
 
 
 def _try_pictures(trial: Trial, trial_prompt: TrialPrompt) -> PicturePrefill | None:
-    """The trial has two pictures, if the plan has room for them."""
+    """The trial has two pictures, if there is room for `generate()` to take them at once."""
     runner, plan = trial.runner, trial.runner.ranks.plan
     if not (plan.images and trial.is_causal and reads_pictures_apart(runner.model)):
         return None
     pictures = PicturePrefill(runner)
 
     def passes() -> bool:
-        prompts = (trial_prompt(pictures.placeholder, count) for count in range(min(plan.images, 2), 0, -1))
-        prompt = next((each for each in prompts if each.length + len(TRIAL_ANSWER) < plan.context), None)
-        return prompt is not None and pictures.passes_trial(prompt, trial.tolerance)
+        for count in range(min(plan.images, 2), 0, -1):
+            prompt = trial_prompt(pictures.placeholder, count)
+            if prompt.length + len(TRIAL_ANSWER) < plan.context:
+                with suppress(torch.cuda.OutOfMemoryError) if count > 1 else nullcontext():
+                    return pictures.passes_trial(prompt, trial.tolerance)
+        return False
 
     try:
         return pictures if trial.memo.under("pictures", min(plan.images, 2)).get(passes) else None

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -99,7 +100,7 @@ def swap(plan: Plan, kv_cache: KVCache, swaps: Sequence[Swap]) -> None:
                 pages = torch.tensor(each.pages[first : first + at_once], device=bundle[0].device)
                 keys = [(each.group, number, page) for page in each.host_pages[first : first + at_once]]
                 if each.to_host:
-                    kv_cache.host.update(zip(keys, _download(bundle, pages), strict=True))
+                    _download(bundle, pages, kv_cache.host, keys)
                 else:
                     _upload([kv_cache.host[key] for key in keys], bundle, pages)
 
@@ -121,10 +122,13 @@ def _page_bytes(bundle: list[Tensor]) -> int:
     return sum(tensor.nbytes for tensor in bundle) // len(bundle[0])
 
 
-def _download(bundle: list[Tensor], pages: Tensor) -> Iterator[Tensor]:
-    """A tensor for each page, so that each one's memory can be freed by itself."""
+def _download(bundle: list[Tensor], pages: Tensor, host: dict[Any, Tensor], keys: Sequence[object]) -> None:
+    """A page on the host gets its memory when it is first used, and keeps it."""
     joined = torch.cat([tensor.index_select(0, pages).view(len(pages), -1) for tensor in bundle], dim=1)
-    return (row.to("cpu", copy=True) for row in joined)
+    for key, row in zip(keys, joined, strict=True):
+        if key not in host:
+            host[key] = torch.empty_like(row, device="cpu")
+        host[key].copy_(row)
 
 
 def _upload(rows: list[Tensor], bundle: list[Tensor], pages: Tensor) -> None:

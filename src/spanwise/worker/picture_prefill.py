@@ -6,15 +6,13 @@ The model's own `forward` gets the picture's pixels, and its tokens with their p
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from statistics import median
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from spanwise.engine.batch import CacheLocation, CacheSize, Shift, Window, pages_for
+from spanwise.engine.batch import CacheLocation, CacheSize, Window, pages_for
 from spanwise.frontend.prompt import Prompt
 from spanwise.kernels.paged.entries import mask_maker
 from spanwise.runtime.generation_config import plain_decoding
@@ -29,45 +27,20 @@ from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.cache.views import current_view, view_of
 from spanwise.worker.generate_prefill import has_own_processors
 from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.positions import Positions
 
 # From the placeholder token and a number of pictures, a short prompt that has them.
 TrialPrompt = Callable[[int, int], Prompt]
 TRIAL_ANSWER = trial_tokens(4)
 
 
-@dataclass(frozen=True)
-class Positions:
-    """A prompt's, which with multimodal RoPE aren't its tokens' indices."""
-
-    shifts: Tensor  # (axes, tokens)
-
-    @classmethod
-    def of(cls, runner: ModelRunner, prompt: Prompt) -> "Positions":
-        """As `generate()` computes them. Raises `Unbatchable` unless each text between pictures has a single shift."""
-        inputs = dict(prompt.inputs)
-        if (positions := inputs.get("position_ids")) is None:
-            positions = runner.language_model._prepare_position_ids_for_generation(inputs["input_ids"], inputs)
-        shifts = positions.cpu().reshape(-1, prompt.length) - torch.arange(prompt.length)
-        edges = [edge for picture in prompt.pictures for edge in (picture.start, picture.stop)]
-        first, *others = shifts.tensor_split(edges, dim=1)[::2]
-        is_as_text = (torch.tensor(runner.convention.text_shift) == first.T).all()
-        if not (is_as_text and all((text == text[:, :1]).all() for text in others)):
-            raise Unbatchable("the positions of its text don't follow each other")
-        return cls(shifts)
-
-    def shift_at(self, index: int) -> Shift:
-        """For the text that begins there, which may be beyond the prompt."""
-        return tuple(self.shifts[:, min(index, self.shifts.shape[1] - 1)].tolist())
-
-    def ids(self, start: int, stop: int) -> Tensor:
-        ids = self.shifts[:, start:stop] + torch.arange(start, stop)
-        return ids if len(ids) == 1 else ids[:, None]
-
-
 class PicturePrefill:
     def __init__(self, runner: ModelRunner) -> None:
         self._runner = runner
         self.placeholder: int = runner.model.config.image_token_id
+
+    def positions(self, prompt: Prompt) -> Positions:
+        return Positions.of(self._runner.model, self._runner.convention.text_shift, prompt)
 
     def prefill(self, prompt: Prompt, positions: Positions, metadata: AttentionMetadata, nans: NanReport) -> Tensor:
         """The last logits of a row that begins with one of the prompt's pictures. Text may follow that."""
@@ -82,7 +55,7 @@ class PicturePrefill:
         arguments |= {name: value[:, :stop] for name, value in prompt.inputs.items() if name.endswith("token_type_ids")}
         maker = partial(_mask_after, start) if runner.is_ragged and start else None
         with nans.in_place_of_errors(), scoped_value(current_view, view), scoped_value(mask_maker, maker):
-            logits = runner.language_model(**arguments).logits
+            logits = runner.model(**arguments).logits
         view.end_step()
         return logits[:, -1]
 
@@ -115,7 +88,7 @@ class PicturePrefill:
         return logits
 
     def _stepped(self, prompt: Prompt, tables: dict[Window, list[int]]) -> Iterator[Tensor]:
-        tokens, positions = prompt.tokens + TRIAL_ANSWER, Positions.of(self._runner, prompt)
+        tokens, positions = prompt.tokens + TRIAL_ANSWER, self.positions(prompt)
         starts = {picture.start for picture in prompt.pictures}
         cuts = {0, *starts, *(picture.stop for picture in prompt.pictures), *range(prompt.length, len(tokens) + 1)}
         for start, stop in itertools.pairwise(sorted(cuts)):

@@ -1,18 +1,16 @@
 """The worker's record of one request: its inputs, its sampling, and when its tokens end it."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from spanwise.engine.batch import Output, Row, Sample
 from spanwise.engine.events import Failed, FinishReason
 from spanwise.findings import refusal
 from spanwise.frontend.generation import Generation
 from spanwise.runtime.generation_config import LATE_PROCESSED, PROCESSED, has_beams, in_force
+from spanwise.worker.positions import Positions
 from spanwise.worker.processors import Processors
 from spanwise.worker.sampler import SamplingState
-
-if TYPE_CHECKING:
-    from spanwise.worker.picture_prefill import Positions
 
 
 class RequestState:

@@ -28,7 +28,8 @@ from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.drafters import DRAFT_LENGTHS
 from spanwise.worker.forward_pass import ForwardPass
 from spanwise.worker.host_cache import CacheBytes, swap
-from spanwise.worker.picture_prefill import Positions, TrialPrompt
+from spanwise.worker.picture_prefill import TrialPrompt
+from spanwise.worker.positions import Positions
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.request_state import RequestState
 from spanwise.worker.sampler import draw
@@ -285,5 +286,6 @@ class Worker:
 
 def _positions(batching: Batching, state: RequestState) -> Positions:
     """They are computed in the thread that runs the model, since its code may keep something of them."""
-    state.positions = state.positions or Positions.of(batching.runner, state.prompt)
+    assert batching.pictures
+    state.positions = state.positions or batching.pictures.positions(state.prompt)
     return state.positions
