@@ -45,7 +45,7 @@ class LoadOptions:
     """How to place and load a model."""
 
     gpus: Annotated[
-        GpuChoice, Option("0,1 or all.", PLACEMENT, "LIST", when_unset="the fewest that are enough", label="GPUs")
+        GpuChoice, Option("0,1 or all.", PLACEMENT, "LIST", when_unset="the fastest that are enough", label="GPUs")
     ] = None
     max_memory: Annotated[MemoryLimits, Option("20GiB on each GPU, or 0=20GiB,1=8GiB.", PLACEMENT, "SIZE")] = None
     # What the user asked for. `Plan.context` is the planned one, and `ModelInfo.served_context` the served one.

@@ -56,6 +56,7 @@ def test_a_loaded_model_is_on_its_gpu_and_gives_the_same_bits(folder):
             whole.dtype,
             whole.num_parameters(),
         )
+        assert spanwise.plan(folder, device_map=ON_HOST).findings == ()
         ids = tiny.prompt_ids().to(model.device)
         assert torch.equal(copy.deepcopy(model)(ids).logits, whole(ids).logits)
         assert torch.equal(model.get_input_embeddings()(ids), whole.get_input_embeddings()(ids))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -24,7 +24,8 @@ from spanwise.utils.nested import leaves, map_leaves
 from spanwise.utils.override import Override
 
 Size = tuple[int, int]
-Picture = Image.Image | np.ndarray | torch.Tensor
+Array = np.ndarray | torch.Tensor
+Picture = Image.Image | Array
 
 _LEAST_SIDE = 32  # some processors refuse less
 _SPECKS = ((_LEAST_SIDE, _LEAST_SIDE), (48 * _LEAST_SIDE, _LEAST_SIDE))  # the second fills any row of tiles
@@ -151,7 +152,7 @@ def limit_pictures(builder: Any, options: LoadOptions) -> list[Finding]:
 
 
 def _pixel_tensors(inputs: Mapping[str, Any]) -> list[torch.Tensor]:
-    arrays = leaves([value for name, value in inputs.items() if "mask" not in name], torch.Tensor | np.ndarray)
+    arrays = leaves([value for name, value in inputs.items() if "mask" not in name], cast(type, Array))
     return [tensor for tensor in map(torch.as_tensor, arrays) if tensor.is_floating_point()]
 
 
@@ -191,7 +192,7 @@ class _ScalingDown(Override):
         def pixels_of(picture: Picture) -> int:
             return _pixels(self.module, self.__wrapped__([picture], *args, **kwargs))
 
-        fitted = map_leaves(images, partial(_fitted, most=self.most, pixels_of=pixels_of), Picture)
+        fitted = map_leaves(images, partial(_fitted, most=self.most, pixels_of=pixels_of), cast(type, Picture))
         return self.__wrapped__(fitted, *args, **kwargs)
 
 
@@ -222,7 +223,7 @@ def _size_of(picture: Picture) -> Size:
     return width, height
 
 
-def _has_channels_last(picture: np.ndarray | torch.Tensor) -> bool:
+def _has_channels_last(picture: Array) -> bool:
     return picture.ndim > 2 and picture.shape[-3] not in (1, 3)
 
 
