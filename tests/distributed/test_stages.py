@@ -105,7 +105,7 @@ def test_unequal_gpus_with_broken_links(tmp_path, option):
     lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
     get_peft_model(tiny.tiny_model(num_hidden_layers=12, hidden_size=64), lora).save_pretrained(tmp_path / "lora")
     prompts = text(9)
-    with spanwise.simulate("T4:16MiB,T4:48MiB", ["peer-zeros"]) as rig:
+    with spanwise.simulate("T4:16MiB,A100:48MiB", ["peer-zeros"]) as rig:
         staged = InStages(folder, gpus=describe_gpus(), **options)
         first, second = (len(share.blocks) for share in staged.plan.gpus)
         assert second > 2 * first

@@ -69,7 +69,7 @@ def test_each_remedy_fits_and_none_is_missed(small, seed):
 def test_changes_are_combined_and_ranked(small):
     made = check_remedies(small, ["RTX3090:42MiB"], {})
     assert made.remedies[0].options.keys() == {"dtype", "context"}
-    assert made.remedies[-1].new_gpus == ("NVIDIA GeForce RTX 3090",) * len(made.remedies[-1].new_gpus) != ()
+    assert {name for remedy in made.remedies[3:] for name in remedy.new_gpus} == {"NVIDIA GeForce RTX 3090"}
     assert "What takes the memory: weights" in made.findings[0].message
 
 

@@ -3,7 +3,9 @@
 import json
 
 import pytest
+from rich.console import Console
 
+from spanwise.cli.plan_table import plan_table
 from spanwise.config import LoadOptions
 from spanwise.hardware.cards import parse_cards
 from spanwise.hardware.gpus import Gpu
@@ -39,6 +41,10 @@ def test_the_fastest_card_is_chosen_and_not_the_roomiest(plan):
     assert "the fastest" in made.reasons["gpus"]
     weights = made.gpus[0].weights - 32000 * 4096 * 2
     assert made.speed.decode == pytest.approx(717e9 / (weights + 2048 * 2**17), rel=0.01)
+    assert made.as_dict()["speed"]["estimated"] is True
+    with (console := Console(width=200)).capture() as printed:
+        console.print(plan_table(made))
+    assert f"decode ~{made.speed.decode:.0f} tokens/s  estimated" in printed.get()
 
 
 def test_a_fast_card_is_filled_first_but_keeps_room(plan):
@@ -76,12 +82,20 @@ def test_a_host_embedding_saves_a_slower_card_only_with_room_to_spare(plan):
     roomy, cramped = (plan(f"RTX3090:{size}GiB,RTX3060", wide) for size in (19.5, 18))
     assert (list(blocks(roomy)), roomy.host_embedding > 0) == ([0], True)
     assert (len(cramped.gpus), cramped.host_embedding) == (2, 0)
+    assert "room to spare" in cramped.reasons["gpus"]
     assert plan("RTX3090:18GiB", wide).host_embedding
 
 
 def test_a_pipeline_shares_blocks_by_speed(plan):
     fast, slow = blocks(plan("RTX3090,RTX3060:24GiB", stages=2)).values()
     assert fast / slow == pytest.approx(936 / 360, rel=0.2)
+
+
+def test_a_server_arrives_at_the_same_split_within_the_plans_own_memory(plan):
+    made = plan("RTX3060,RTX3090:12GiB")
+    needed = {gpu.index: gpu.needed for gpu in made.gpus}
+    again = plan("RTX3060,RTX3090:12GiB", gpus=list(needed), max_memory=needed)
+    assert (again.fits, again.device_map) == (True, made.device_map)
 
 
 def test_leaving_an_old_card_out_is_a_remedy(plan):

@@ -45,7 +45,7 @@ def test_estimates_follow_the_simulators_counts(tmp_path, family, changes, cards
         model = SpeedModel(loader.needs, describe_gpus(), 256)
 
         def counted(tokens):
-            rig.reset_work()
+            rig.start_roofline()
             engine.add(as_inputs(list(range(4 + tokens, 4 + tokens + PROMPT))), tokens, temperature=0)
             engine.finish()
             return torch.tensor([[each.total() for each in counts] for counts in (rig.bytes_moved, rig.flops)])
@@ -74,7 +74,7 @@ def test_a_packed_product_on_an_old_card(code):
         [matrix] = matrices_of(layer, "", {}).values()
         for rows in (1, 8):
             inputs = torch.ones(rows, 1024, device="cuda")
-            rig.reset_work()
+            rig.start_roofline()
             layer.product(inputs)
             work = list(matrix.work(rows, Kernels((6, 1), "float32", fast=True, paged=True)))
             assert sum(each.bytes_moved for each in work) == pytest.approx(rig.bytes_moved[0].total(), rel=0.1)

@@ -19,7 +19,7 @@ def rig():
 
 
 def counted(rig, run, gpu=0):
-    rig.reset_work()
+    rig.start_roofline()
     run()
     torch.cuda.synchronize(gpu)
     return rig.bytes_moved[gpu].total(), rig.flops[gpu].total()
@@ -62,6 +62,8 @@ def test_a_triton_kernel_counts_in_a_replay_and_not_in_a_capture(rig):
             run()
 
     assert counted(rig, capture) == (0, 0)
+    graph, rig.counts_work = torch.cuda.CUDAGraph(), False  # as when an engine starts
+    capture()
     four_of_eight = 4 * 32 * (16 + 2) + rows.nbytes + 4 * 32 * 4
     assert counted(rig, graph.replay) == counted(rig, run) == (four_of_eight, 2 * 4 * 32 * 16)
 

@@ -52,12 +52,14 @@ def _best(
     @cache
     def best(gpu: int, start: int) -> tuple[float, float, tuple[int, ...]]:
         """For blocks[start:] on this GPU and the later ones: the cost, a tie-break, and the stops."""
-        choices = []
+        found = math.inf, math.inf, (blocks,) * (gpus - gpu)
         for stop in [blocks] if gpu == last else range(start + least * (gpu > 0), blocks - least * (last - gpu) + 1):
+            if (own := cost(gpu, start, stop)) > found[0] or own == math.inf:
+                break  # more blocks cost no less
             later, spread, stops = (0, 0, ()) if gpu == last else best(gpu + 1, stop)
             spread += to_even_out(gpu, start, stop) ** 2
-            choices.append((combine(cost(gpu, start, stop), later), spread, (stop, *stops)))
-        return min(choices)
+            found = min(found, (combine(own, later), spread, (stop, *stops)))
+        return found
 
     total, _, stops = best(0, 0)
     return total, [range(start, stop) for start, stop in zip([0, *stops], stops, strict=False)]

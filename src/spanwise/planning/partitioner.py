@@ -32,17 +32,12 @@ class Partitioner:
 
     def blocks_by_gpu(self, by_speed: bool = False) -> list[list[int]]:
         """Balance memory. Or fill the fast GPUs first, as far as leaves them room, or as the balanced split does."""
-        count = len(self._order)
-        runs = partition(count, self._capacity, self._memory)
-        if by_speed:
-            even = max(
-                self._memory(gpu, run.start, run.stop) / max(self._capacity[gpu], 1) for gpu, run in enumerate(runs)
-            )
-            fullest, is_pipeline = max(FULLEST, even), self._needs.split_points is not None
-            if fullest <= 1:
-                runs = (
-                    fastest_partition(count, self._capacity, self._memory, self._time(), fullest, is_pipeline) or runs
-                )
+        count, capacity = len(self._order), self._capacity
+        runs = partition(count, capacity, self._memory)
+        even = max(self._memory(gpu, run.start, run.stop) / max(capacity[gpu], 1) for gpu, run in enumerate(runs))
+        if by_speed and even <= 1:
+            overlap = self._needs.split_points is not None
+            runs = fastest_partition(count, capacity, self._memory, self._time(), max(FULLEST, even), overlap) or runs
         return [self._order[run.start : run.stop] for run in runs]
 
     def _memory(self, gpu: int, start: int, stop: int) -> float:

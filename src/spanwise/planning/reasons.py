@@ -1,6 +1,7 @@
 """Words the reasons for a plan's choices, by topic."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from spanwise.config import DEFAULT_CONTEXT
 from spanwise.findings import listing
@@ -10,6 +11,7 @@ from spanwise.planning.blocks import place_of
 from spanwise.planning.gpu_selection import allowed, are_alike
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.partitioner import FULLEST
 from spanwise.utils.units import counted, format_size
 
 
@@ -42,11 +44,21 @@ def _why_these(problem: PlacementProblem, layout: Layout, planned_context: int, 
     left_out = f"; not {left_out}, which would lack bfloat16 and the fast kernels" if without_old else ""
     if not layout.fits or layout.cpu_weights:
         return f"all the newer ones{left_out}" if without_old else "all there are"
-    tokens = counted(planned_context, "token")
+    tokens = counted(planned_context, "token") + _for_room(problem, layout, planned_context)
     if are_alike(usable):
         return f"the fewest that hold {tokens}"
     longer = "" if problem.options.requested_context else ", unless others hold much more"
     return f"the fastest that hold {tokens}{longer}{left_out}"
+
+
+def _for_room(problem: PlacementProblem, layout: Layout, planned_context: int) -> str:
+    """Whether the GPU that holds least is there only so that the others aren't full."""
+    if len(problem.gpus) < 2 or not problem.needs.host_embedding:
+        return ""
+    least = min(layout.allocations, key=lambda allocation: allocation.needed).index
+    others = replace(problem, gpus=[gpu for gpu in problem.gpus if gpu.index != least], by_speed=False)
+    is_cramped = FULLEST < others.lay_out(planned_context, host_embedding=True).fullness <= 1
+    return f" with room to spare, which there wouldn't be without GPU {least}" * is_cramped
 
 
 def _how_split(problem: PlacementProblem) -> str:
@@ -54,7 +66,10 @@ def _how_split(problem: PlacementProblem) -> str:
         return "with the fullest GPU as empty as it can be"
     if problem.needs.split_points:
         return "with the stages as equal in time as their memory allows"
-    return "with the fastest GPUs filled first, and a tenth of each left free where there is room"
+    how, main = "with the fastest GPUs filled first, and a tenth of each left free where there is room", problem.gpus[0]
+    if problem.options.chooses_gpus and main.peaks < max(gpu.peaks for gpu in problem.gpus):
+        how += f"; the slower GPU {main.index} comes first, since that leaves the others more room for blocks"
+    return how
 
 
 def size_reasons(

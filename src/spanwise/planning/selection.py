@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from spanwise.config import LoadOptions
 from spanwise.hardware.gpus import Gpu
@@ -23,7 +23,8 @@ def fitting(sizer: Sizer, options: LoadOptions, machine: Sequence[Gpu]) -> Place
     on_host = host_room(options) if options.offload else 0
     hopeful = (pool for pool in pools(machine, options) if _may_hold(sizer, options, pool, on_host))
     placements = (_place(sizer, options, pool, options.offload) for pool in hopeful)
-    return next((placement for placement in placements if placement[1].fits), None)
+    fit = (placement for placement in placements if placement[1].fits)
+    return min(fit, key=partial(_badness, sizer.context(options)), default=None) if on_host else next(fit, None)
 
 
 def fastest(sizer: Sizer, options: LoadOptions, machine: Sequence[Gpu]) -> Placement:
@@ -70,7 +71,7 @@ class _Selection:
         if best:
             return best
         tried = [_place(sizer, options, pool, options.offload) for pool in choices]
-        return min(tried, key=lambda each: (each[1].shortfall, each[1].fits and self._cost(each)))
+        return min(tried, key=partial(_badness, self._context))
 
     def _fewest_from(self, pool: Sequence[Gpu]) -> Iterator[Placement]:
         """As few of the roomiest GPUs as hold the model, and as few of the fastest."""
@@ -133,6 +134,15 @@ class _Selection:
 def _cost(placement: Placement, context: int) -> float:
     problem, layout = placement
     return SpeedModel(problem.needs, problem.gpus, context).cost(layout.device_map)
+
+
+def _badness(context: int, placement: Placement) -> tuple[float, ...]:
+    """For placements that may not fit, or that may run in part on the CPU."""
+    problem, layout = placement
+    if not (layout.fits and layout.cpu_weights):
+        return (layout.shortfall,)
+    beyond_host = max(layout.cpu_weights + layout.host_embedding - host_room(problem.options), 0)
+    return 0, beyond_host, _cost(placement, context)
 
 
 def _may_hold(sizer: Sizer, options: LoadOptions, gpus: Sequence[Gpu], on_host: int = 0) -> bool:

@@ -48,7 +48,7 @@ class Rig:
     `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
     `launches` counts the kernels and copies that the host has started, and `syncs` its waits for a GPU.
     `interpreted` counts the real kernels that have run, by op, and `interpreted_in_replays` those that graphs ran.
-    `bytes_moved`, `flops` and `seconds` have a counter by op for each GPU. The last is the roofline of the first two.
+    After `start_roofline`, `bytes_moved`, `flops` and `seconds` have a counter by op for each GPU.
     """
 
     def __init__(self, config: SimulatorConfig) -> None:
@@ -59,6 +59,7 @@ class Rig:
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)
         self.launches = self.syncs = 0
+        self.counts_work = False  # it would make a small op a third slower
         self.bytes_moved: list[Counter[str]] = [Counter() for _ in self.cards]
         self.flops: list[Counter[str]] = [Counter() for _ in self.cards]
         self.seconds: list[Counter[str]] = [Counter() for _ in self.cards]
@@ -111,9 +112,10 @@ class Rig:
             self.flops[index][op] += flops
             self.seconds[index][op] += seconds
 
-    def reset_work(self) -> None:
-        """Count bytes, FLOPs and seconds from zero. Work is counted when a GPU does it, so synchronize first."""
+    def start_roofline(self) -> None:
+        """Count bytes, FLOPs and seconds from now on, and from zero. Work is counted when a GPU does it."""
         with self._lock:
+            self.counts_work = True
             for counter in (*self.bytes_moved, *self.flops, *self.seconds):
                 counter.clear()
 

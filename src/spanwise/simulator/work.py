@@ -25,33 +25,37 @@ _WITH_TORCHS_FORMULA = {"mm", "addmm", "bmm", "baddbmm", "convolution"}
 
 def count(rig: Rig, name: str, op: Any, args: tuple[Any, ...], kwargs: Operands, result: Any) -> None:
     """The count takes its turn after the op. So a graph repeats it, with the values of each replay."""
-    if name in NO_KERNEL:
+    if name in NO_KERNEL or not (rig.counts_work or rig.thread.capture):
         return
+
+    def submit(on: Tensor, moved: int, flops: int = 0, operands: Operands | None = None) -> None:
+        index = on.get_device()
+        rig.submit(index, partial(_record, rig, index, name, on.dtype, moved, flops, operands))
+
+    inputs, outputs = _on_gpus((*args, *kwargs.values())), _on_gpus((result,))
     if name in ("copy_", "_to_copy"):  # its two ends may be on different devices
         for end in _on_gpus((args[name == "copy_"], result)):
-            rig.submit(end.get_device(), partial(rig.count_work, end.get_device(), name, "", _size([end]), 0))
-        return
-    inputs, outputs = _on_gpus((*args, *kwargs.values())), _on_gpus((result,))
-    if not (tensors := inputs or outputs):
-        return
-    index, written = tensors[0].get_device(), _size(outputs)
-    record = partial(rig.count_work, index, name, _name_of(tensors[0].dtype))
-    if formula := _BY_VALUES.get(name):
-        operands = _on_host(op, args, kwargs)
+            submit(end, _size([end]))
+    elif name in _BY_VALUES:
+        submit(inputs[0], _size(outputs), operands=_on_host(op, args, kwargs))
+    elif tensors := inputs or outputs:
+        submit(tensors[0], _bytes_moved(name, inputs, outputs), _flops(name, args, kwargs, result))
 
-        def count_by_values() -> None:
-            read, flops = formula(operands)
-            record(read + written, flops)
 
-        rig.submit(index, count_by_values)
-        return
+def _record(
+    rig: Rig, index: int, name: str, dtype: torch.dtype, moved: int, flops: int, operands: Operands | None
+) -> None:
+    if rig.counts_work:
+        read, more = _BY_VALUES[name](operands) if operands else (0, 0)
+        rig.count_work(index, name, str(dtype).removeprefix("torch."), moved + read, flops + more)
+
+
+def _bytes_moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     if name in _GATHERING:
-        moved = _size(inputs[1:]) + 2 * written
-    elif name in _SCATTERING:
-        moved = _size(inputs[1:]) + _size(inputs[-1:])
-    else:
-        moved = written + (0 if name in _OVERWRITING else _size(inputs))
-    rig.submit(index, partial(record, moved, _flops(name, args, kwargs, result)))
+        return _size(inputs[1:]) + 2 * _size(outputs)
+    if name in _SCATTERING:
+        return _size(inputs[1:]) + _size(inputs[-1:])
+    return _size(outputs) + (0 if name in _OVERWRITING else _size(inputs))
 
 
 def _flops(name: str, args: tuple[Any, ...], kwargs: Operands, result: Any) -> int:
@@ -142,8 +146,3 @@ def _size(tensors: Iterable[Tensor]) -> int:
             sizes = (size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
             total += math.prod(sizes) * tensor.element_size()
     return total
-
-
-@cache
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

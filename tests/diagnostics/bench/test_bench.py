@@ -85,6 +85,7 @@ def test_both_sides_give_whole_answers_though_every_token_ends_one(tmp_path, mon
     report = bench(tiny.save(tmp_path / "private" / "chatty", model))
     assert set(lengths) == {6 + 1, 6 + 4}
     assert (report.spanwise.failure, report.random_weights) == (None, False)
+    assert not report.estimates  # for a CPU
     assert [(each.reference, each.agree) for each in report.logits] == [("stock", True)]
     ours, theirs = report.spanwise.figures[0].tokens_per_second, report.stock.figures[0].tokens_per_second
     assert report.as_dict()["ratios"][0]["tokens_per_second"] == ours / theirs
@@ -136,6 +137,9 @@ def test_fast_paths_are_listed_with_their_cards_and_stock_s_failure_is_a_result(
     text = as_markdown(report)
     assert f"| cuda:0 | {report.cards['cuda:0']} | a kernel |" in text
     assert "on cuda:1 (Tesla T4), a kernel" in text
+    one, two = report.as_dict()["estimates"]
+    assert one["tokens_per_second"] < two["tokens_per_second"] < 2 * one["tokens_per_second"]
+    assert f"| 1 request: tokens a second | - | {one['tokens_per_second']:,.0f}"[:-1] in text
     assert "warning[out-of-memory]: stock transformers failed while loading: it is full." in text
     assert [(each.reference, each.agree) for each in report.logits] == [("plain", True)]
 
@@ -228,7 +232,7 @@ def test_mixed_lengths_are_log_normal_up_to_the_workload_s_own():
 
 
 def test_a_step_of_several_passes_lowers_the_share(config_alone, monkeypatch):
-    def cut(self, batching, rows, cut=Worker._cut):
+    def cut(self, batching, rows, cut=Worker._split_into_passes):
         return [each for row in rows for each in cut(self, batching, [row])]
 
     def share():
@@ -237,7 +241,7 @@ def test_a_step_of_several_passes_lowers_the_share(config_alone, monkeypatch):
         return Outcome(sent).last(MixedFigures)
 
     assert share() == MixedFigures(64, None, 1)
-    monkeypatch.setattr(Worker, "_cut", cut)
+    monkeypatch.setattr(Worker, "_split_into_passes", cut)
     assert share().share_in_step < 0.05
 
 
