@@ -72,7 +72,8 @@ def test_internvl_78b_fits_on_four_a40s(plan):
 
 
 def test_a_vision_tower_is_not_quantized(plan):
-    language, rest = 70.2e9 / GiB, 146.0 - 2 * 70.2e9 / GiB
+    packed = 70.2e9 + 151674 * 8192  # the blocks and the head
+    language, rest = packed / GiB, 146.0 - 2 * packed / GiB
     assert total(plan(INTERNVL_78B, "4xA40", context=64, quantize="8bit"), "weights") == pytest.approx(
         language + rest, abs=0.2
     )
@@ -88,7 +89,7 @@ def test_the_fewest_gpus_are_chosen(plan, hardware, options, used):
 
 
 def test_unequal_cards_end_up_equally_full(plan):
-    small, large = (gpu.needed / gpu.available for gpu in plan(LLAMA_13B, "RTX3060,RTX4090").gpus)
+    small, large = (gpu.needed / gpu.available for gpu in plan(LLAMA_13B, "RTX3060,RTX4090", gpus="all").gpus)
     assert small == pytest.approx(large, abs=0.05)
 
 
@@ -167,10 +168,10 @@ GPT_OSS_20B = {
 @pytest.mark.parametrize(
     ("config", "hardware", "options", "weights", "on_cpu"),
     [
-        (QWEN3_30B, "RTX3090", {"quantize": "4bit"}, 17.2, 0),
+        (QWEN3_30B, "RTX3090", {"quantize": "4bit"}, 16.9, 0),
         (QWEN3_30B | {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "2xT4", {}, 15.8, 0),
         (QWEN3_30B | {"quantization_config": {"quant_method": "fp8"}}, "2xRTX3090", {}, 29.0, 0),
-        (QWEN3_NEXT_80B, "RTX3090", {"quantize": "4bit", "offload": True}, 21.4, 27),
+        (QWEN3_NEXT_80B, "RTX3090", {"quantize": "4bit", "offload": True}, 21.1, 27),
         (GPT_OSS_20B, "RTX3090", {"context": 32768}, 12.8, 0),
     ],
 )

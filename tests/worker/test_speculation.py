@@ -13,6 +13,7 @@ from spanwise.worker.speculator import Payoff
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, text
 from support.stages import InStages
+from support.tight import engine_plan
 
 STEPS = 40
 
@@ -145,11 +146,11 @@ def test_a_draft_model_is_planned_with_the_rest(llama_folder, tmp_path):
     draft, _ = saved(tmp_path)
     with spanwise.simulate("A40"):
         [alone], [own], [both] = (
-            spanwise.plan(folder, context=256, **options).gpus
+            engine_plan(folder, context=256, **options).gpus
             for folder, options in ((llama_folder, {}), (draft, {}), (llama_folder, {"speculate": draft}))
         )
         assert both.needed == alone.needed + own.needed
-        assert not spanwise.plan(llama_folder, context=256, max_memory=both.needed - 1, speculate=draft).fits
+        assert engine_plan(llama_folder, context=256, max_memory=both.needed - 1, speculate=draft).host_embedding
         with spanwise.Engine(llama_folder, context=256, max_memory=both.needed, speculate=draft) as engine:
             assert "error" not in engine.generate(["Hello"], max_tokens=50, temperature=0)[0]
 

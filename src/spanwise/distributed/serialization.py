@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from spanwise.findings import refusal
+from spanwise.hardware.roofline import Peaks
 from spanwise.worker.backends.ragged import RaggedView
 from spanwise.worker.cache.access import CacheAccess
 from spanwise.worker.cache.views import DynamicCacheView
@@ -78,6 +79,8 @@ def _taken_apart(item: Any) -> tuple[Any, ...]:
         return kind.__name__, *item.__reduce__()[1]
     if kind in (torch.dtype, torch.device):
         return kind.__name__, str(item)
+    if kind is Peaks:
+        return "peaks", *item
     if kind is slice:
         return "slice", item.start, item.stop, item.step
     if isinstance(item, np.generic):
@@ -107,6 +110,8 @@ def _put_together(kind: str, parts: list[Any]) -> Any:
             return _DTYPES[name]
         case "device", name:
             return torch.device(name)
+        case "peaks", *rates:
+            return Peaks(*rates)
         case "slice", *bounds:
             return slice(*bounds)
         case "number", number:

@@ -66,7 +66,8 @@ class PlacementProblem:
         count = len(self.needs.blocks)
         layout = self._split(context, count, (), bool(host_embedding))
         if host_embedding is None and not layout.fits and self._may_leave_embedding:
-            layout = self._split(context, count, (), host_embedding := True)
+            lighter = self._split(context, count, (), host_embedding := True)
+            layout = lighter if lighter.fits else layout
         if layout.fits or not offload:
             return layout
         with_experts = [index for index in reversed(range(count)) if self.needs.experts[index]]
@@ -110,8 +111,8 @@ class PlacementProblem:
             draft = self.draft if gpu is self.gpus[0] else 0
             sizes, graphs = (own_weights, usage.cache, needs.peak(usage, context)), needs.graphs(usage, context)
             allocations.append(GpuAllocation(gpu.index, gpu.name, *sizes, *capacity, names, None, graphs, draft))
-        name = needs.embedding if needs.can_offload else None
-        embedding = needs.host_weights.by_name[name] if name and place_of(name, device_map) == "cpu" else 0
+        table = needs.embedding if needs.can_offload else None
+        embedding = needs.host_weights.by_name[table] if table and place_of(table, device_map) == "cpu" else 0
         return Layout(dict(device_map), tuple(allocations), on_cpu - embedding, tuple(sorted(caveats)), embedding)
 
     def without_full_gpus(self, layout: Layout) -> tuple["PlacementProblem", Layout]:
@@ -157,8 +158,8 @@ class PlacementProblem:
 
     @property
     def _may_leave_embedding(self) -> bool:
-        """With unified memory, it would take from the GPU's all the same."""
-        return bool(self.needs.host_embedding) and not self.gpus[0].unified and self.gpus[0].index >= 0
+        """Not where the main device's memory is the host's: unified memory, or a pipeline's rank on the CPU."""
+        return bool(self.needs.host_embedding) and not (self.gpus[0].unified or self.gpus[0].is_cpu)
 
     def _split(self, context: int, count: int, without_experts: Sequence[int], host_embedding: bool) -> Layout:
         """The layout with the first `count` blocks on the GPUs. The others are on the CPU, with some experts."""

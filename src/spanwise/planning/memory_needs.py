@@ -180,11 +180,6 @@ class MemoryNeeds:
             sizes[place_of(name, places)] += size
         return [{name: sizes[name] for name in own} for own in names]
 
-    @cached_property
-    def head_size(self) -> int:
-        heads = (module.get_output_embeddings() for module in self.model.modules() if hasattr(module, "generate"))
-        return next((sum(weight.nbytes for weight in head.parameters()) for head in heads if head is not None), 0)
-
     @property
     def stack_names(self) -> list[str]:
         """The names of the blocks among which a pipeline may be cut."""

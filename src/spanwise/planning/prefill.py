@@ -11,7 +11,7 @@ def with_prefill(plan: Plan, problem: PlacementProblem) -> Plan:
     needs, reasons = problem.needs, dict(plan.reasons)
     if not (needs.for_engine and problem.gpus):
         return plan
-    if plan.host_embedding and plan.fits and problem.options.device_map is None:
+    if plan.host_embedding and problem.options.device_map is None:
         reasons["embedding"] = f"its {format_size(plan.host_embedding)} stay in host memory, so that the rest fits"
     if whole := next(filter(None, (needs.not_chunked(plan.context, gpu.capability) for gpu in problem.gpus)), None):
         how = "by generate(), one request at a time" if whole.uses_generate else "budgeted in one piece"

@@ -109,8 +109,9 @@ class Sizer:
             key = "chunks", id(whole.model), bool(whole.library_layers), options.kv_cache
             chunks = self._once(key, lambda: engine(checkpoint, whole.model, profiler.tracer, profiler.text_example()))
             has_pictures = self.images(options) and not checkpoint.has_damaged_processor
-            picture = self._whole_needs(replace(options, batch=1, images=1), gpus) if has_pictures else None
-            in_engine = EngineProfiler(checkpoint, chunks, profiler, picture and picture.whole_profiler, stages)
+            one = replace(options, batch=1, images=1)
+            picture = self._whole_needs(one, gpus).whole_profiler if has_pictures else None
+            in_engine = EngineProfiler(checkpoint, chunks, profiler, picture, stages)
             of_load = self._whole_needs(replace(options, images=min(self.images(options), 1)), gpus)
             return whole.in_engine(checkpoint, in_engine, of_load)
 

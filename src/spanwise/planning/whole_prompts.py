@@ -27,11 +27,11 @@ class WholePrompts:
         """The longest up to `limit` that fits with the blocks where they are. If none does, it refuses with `cause`."""
         if self._measure(limit).fits:
             return limit
-        for start in (min(self.plan.prefill_chunk or 0, limit), _SHORTEST):
+        for start in (min(max(self.plan.prefill_chunk or 0, _SHORTEST), limit), min(_SHORTEST, limit)):
             if (layout := self._measure(start)).fits:
                 with self.tracing():
                     return self.problem.longest_context(start, limit - 1, self.plan.device_map)
-        message = f"{cause}, which the plan didn't foresee. Even {_SHORTEST} tokens take {_shortage(layout)}."
+        message = f"{cause}, which the plan didn't foresee. Even {start} tokens take {_shortage(layout)}."
         raise refusal("out-of-memory", message, "allow it more memory or more GPUs, or use --quantize 4bit")
 
     def activations(self, context: int) -> list[int]:

@@ -133,7 +133,7 @@ class StepTracer:
     def _start(self) -> _Started:
         """As in the trial. Raises `Unbatchable`."""
         tokens, seen = trial_tokens(TRIAL_LENGTH), list[Recording]()
-        settings = {"use_cache": True} | ({"cache_implementation": None} if TRANSFORMERS_5 else {})
+        settings: dict[str, Any] = {"use_cache": True} | ({"cache_implementation": None} if TRANSFORMERS_5 else {})
         self._tracer.measure_with_fallback(
             lambda: seen.append(record(self._model, self._example, tokens, 2, **settings)), AMPERE
         )
@@ -179,9 +179,9 @@ class StepTracer:
 
     def _chunk(self, context: int, capability: Capability) -> _Chunk:
         """In the ragged backend if the model's code allows that, and with fewer tokens if it loops over them."""
-        tokens, wanted = min(context - 1, self._longest_chunk), context
+        tokens, wanted = min(largest_chunk(context, 1), self._longest_chunk), context
         if not (self._is_ragged and self._has_kernel(capability)):  # masks grow with the chunk times the context
-            tokens = min(tokens, PREFILL_CHUNK)
+            tokens = min(tokens, PREFILL_CHUNK, context // 4)
         if not self._is_ragged:  # and nothing bounds them
             tokens = min(tokens, max(_MASK_ENTRIES // context, _SMALLEST_CHUNK))
         elif context > _EXACT_CONTEXT:  # attention is cut into parts there, so a trace of a longer one adds little

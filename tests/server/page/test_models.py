@@ -45,7 +45,7 @@ def finding(cause, message, fix="", severity="warning"):
 
 def test_a_refused_launch_has_remedies_that_make_it_fit(page, offline_server, add_model):
     add_model("long", max_position_embeddings=2**20)
-    too_much = {"gpus": [2], "context": 1200, "batch": 64}
+    too_much = {"gpus": [2], "context": 14_000, "batch": 64}
     assert offline_server.call("/api/models/long/launch", too_much).status_code == 422
     expect(listed(page, "long")).to_contain_text("failed")
     choose(page, "long")
