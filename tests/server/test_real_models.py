@@ -56,4 +56,4 @@ def test_smolvlm(smolvlm_with_one_tile, red_circle):
         assert other_apis_about(server, red_circle.read_bytes()) == [answer.strip()] * 2
         with pytest.raises(openai.BadRequestError, match="not a picture"):
             ask(server, about(b"words"))
-        assert "one request at a time" not in server.log.read_text()
+        assert "at a time" not in server.log.read_text()
