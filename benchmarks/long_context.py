@@ -1,7 +1,7 @@
 """Tiny copies of four families read a prompt of their whole context, on simulated cards only just large enough.
 
 python -m benchmarks.long_context                          # 16,384 tokens, with the paged kernel
-python -m benchmarks.long_context gpt_oss --card P40       # the plain path; see also --gpus and --kv-cache
+python -m benchmarks.long_context gpt_oss --card T4        # the plain path; see also --gpus and --kv-cache
 
 Exits 1 if a prompt isn't read in chunks, or a GPU's peak is beyond the plan.
 """

@@ -85,7 +85,8 @@ def test_one_trace_finds_the_longest_context_and_8_bits_nearly_double_it(gpt_oss
 @pytest.mark.parametrize(
     ("name", "prefill"),
     [
-        ("mamba2", "in chunks"),
+        ("mamba2", "in chunks of up to 32"),
+        ("deepseek_v3", "in chunks of up to 16"),  # its code expands the cached latents, so it is padded
         ("mamba", "budgeted in one piece, because its code starts its recurrent state afresh"),
         ("minimax", "by generate(), one request at a time, because it has a cache of its own kind"),
     ],
@@ -95,7 +96,7 @@ def test_the_plan_foresees_the_trial(name, prefill, tmp_path):
     with spanwise.simulate("A40"):
         plan, of_load = engine_plan(tmp_path, context=64, kv_cache="8bit"), spanwise.plan(tmp_path, context=64)
     assert plan.reasons["prefill"].startswith(prefill)
-    assert (plan.prefill_chunk is None) == (name != "mamba2")
+    assert (plan.prefill_chunk is None) == ("chunks" not in prefill)
     assert (plan.gpus == of_load.gpus) == any(each.cause == "usage" for each in plan.findings) == (name == "minimax")
 
 

@@ -19,7 +19,7 @@ from spanwise.engine.batch import PAGE_SIZE, CacheLocation, CacheSize, pages_for
 from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK, PREFILL_CHUNK
 from spanwise.hardware.attention import AMPERE, Capability
 from spanwise.kernels.paged.call import PagedCall
-from spanwise.kernels.paged.entries import mask_maker
+from spanwise.kernels.paged.entries import PagedEntries, mask_maker
 from spanwise.patches import attention_on_pages
 from spanwise.planning.pictures import reads_pictures_apart
 from spanwise.planning.tracing.allocations import AllocationTrace
@@ -237,7 +237,7 @@ class StepTracer:
         def run() -> None:
             self._language_model(**convention.arguments(inputs.clone(), metadata, view.as_argument(), is_ragged))
 
-        maker = CausalMask.in_place_of if is_ragged else None
+        maker = (_MaskOverPages if past else CausalMask).in_place_of if is_ragged else None
         with self._hooked(view.run_block), scoped_value(current_view, view), scoped_value(mask_maker, maker):
             return self._tracer.measure(run, capability)
 
@@ -279,6 +279,15 @@ class _WatchedState(LazyTensor):
     def copy_(self, *args: Any, **kwargs: Any) -> Tensor:
         self.was_written = True
         return self.state.copy_(*args, **kwargs)
+
+
+class _MaskOverPages(CausalMask):
+    """A ragged pass has no one tensor of cached keys, so they must reach the attention function untouched."""
+
+    def attend(self, own: Any, layer: Any, query: Tensor, key: Any, value: Any, **options: Any) -> Any:
+        if not isinstance(key, PagedEntries):
+            raise Unbatchable("its own code reads the cached keys")
+        return super().attend(own, layer, query, key, value, **options)
 
 
 class _AssumedProved(PagedAttention):
