@@ -100,7 +100,9 @@ def test_the_plan_foresees_the_trial(name, prefill, tmp_path):
     assert (plan.gpus == of_load.gpus) == any(each.cause == "usage" for each in plan.findings) == (name == "minimax")
 
 
-@pytest.mark.parametrize(("family", "card", "least"), [("gpt_oss", "RTX3090", 0.75), ("qwen3_5_text", "T4", 0.5)])
+@pytest.mark.parametrize(
+    ("family", "card", "least"), [("gpt_oss", "RTX3090", 0.75), ("gpt_oss", "T4", 0.75), ("qwen3_5_text", "T4", 0.4)]
+)
 def test_a_whole_context_is_read_within_the_plan_and_uses_much_of_it(family, card, least, tmp_path):
     engine, [(plan, peak)] = read_whole_context(save_family(tmp_path, family), 2048, card=card)
     assert engine.worker.served_context == 2048

@@ -40,11 +40,12 @@ _UNDER_THE_LINE = 0.95  # of the step towards a size that was found to be too la
 
 @dataclass(frozen=True)
 class StepProfiler:
-    """Measures steps' peak memory. That grows at most linearly, so only steps that are sure to fit are run."""
+    """Measures steps' peak memory. It grows about linearly, so only steps that should fit are run."""
 
     runner: ModelRunner
     room: Bytes  # no step is tried that might take more
     plenty: Bytes  # nor one that is sure to take less than this: half of what the largest KV cache leaves
+    gathers: bool  # attention copies keys out of their pages
     memo: Memo
     _measured: dict[tuple[object, ...], Bytes] = field(default_factory=dict)
 
@@ -70,7 +71,9 @@ class StepProfiler:
         if chunks:
             sizes = range(2, min(tokens, context // 2) + 1)
             granted = np.maximum(planned - _ROWS_BESIDE_A_CHUNK * self._peak(1, 2, _SHORT_ROW), 3 * planned / 4)
-            tokens, long_chunk = self._largest(partial(self._chunk_peak, context), sizes, spare, 1 / 3, granted)
+            measure = partial(self._chunk_peak, context)
+            budget = np.maximum(_share_of(spare, 1 / 3, measure(sizes[0])), granted)
+            tokens, long_chunk = self._within(measure, sizes, lambda size: budget, power=2)  # a first chunk's scores
         sizes = range(1, most.decode_rows + 1)
         prefill_rows, short_rows = self._largest(
             lambda size: self._peak(size, 1 + chunks, _SHORT_ROW), sizes, spare - long_chunk, 1 / 4
@@ -82,26 +85,30 @@ class StepProfiler:
         mixes = self.runner.is_ragged and bool((together <= affordable).all())
         return tokens, PassLimits(prefill_rows, context, rows, rows * width, mixes), together if mixes else apart
 
-    def _largest(
-        self, measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float, granted: Bytes | int = 0
-    ) -> tuple[int, Bytes]:
+    def _largest(self, measure: Callable[[int], Bytes], sizes: range, spare: Bytes, share: float) -> tuple[int, Bytes]:
         """The largest of `sizes` that adds at most `share` of what the smallest leaves of `spare`, and its bytes."""
-        least = measure(sizes[0])
-        budget = np.maximum(least + share * np.maximum(spare - least, 0), granted)
+        budget = _share_of(spare, share, measure(sizes[0]))
         return self._within(measure, sizes, lambda size: budget)
 
     def _within(
-        self, measure: Callable[[int], Bytes], sizes: range, budget_at: Callable[[int], Bytes]
+        self, measure: Callable[[int], Bytes], sizes: range, budget_at: Callable[[int], Bytes], power: int = 1
     ) -> tuple[int, Bytes]:
-        """About the largest of `sizes` that keeps within its budget, as the smallest does, and its bytes."""
+        """About the largest of `sizes` that keeps within its budget, as the smallest does, and its bytes.
+
+        Those grow at most with this `power` of the size.
+        """
         size, peak, target = sizes[0], measure(sizes[0]), sizes[-1]
         while size < target:
-            if (peak * target / size <= np.minimum(self.plenty, budget_at(target))).all():
-                return target, peak * target / size
+            if ((bound := peak * (target / size) ** power) <= np.minimum(self.plenty, budget_at(target))).all():
+                return target, bound
             larger = min(int(size * min(_GROWTH, *self.room / np.maximum(peak, 1))), target)
             if larger <= size:
                 break
-            more = measure(larger)
+            try:
+                more = measure(larger)
+            except torch.cuda.OutOfMemoryError:  # the peak jumps where attention begins to be cut into parts
+                target = (size + larger) // 2
+                continue
             left, excess = budget_at(size) - peak, more - budget_at(larger)
             if (over := excess > 0).any():
                 target = size + int(_UNDER_THE_LINE * min(left[over] / (left + excess)[over]) * (larger - size))
@@ -129,16 +136,22 @@ class StepProfiler:
         return self._measured[key()]
 
     def _measure(self, rows: int, count: int, length: int, sampled: bool) -> Bytes:
-        """The step uses only one page."""
-        runner, start = self.runner, int(length > count)
-        length -= start * (1 - length % 2)  # SDPA copies a mask whose rows aren't aligned
-        row = CacheLocation(start, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(1 + count)))
+        """The step uses only one page. Its earlier tokens are padding, except where attention might skip that."""
+        runner, has_past = self.runner, length > count
+        length -= has_past * (1 - length % 2)  # SDPA copies a mask whose rows aren't aligned
+        start = has_past * (max(length - count - 1, 1) if self.gathers and runner.is_ragged and count > 1 else 1)
+        row = CacheLocation(start, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(start + count)))
         before = runner.ranks.collective_rpc(_restart_peaks)
         metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - start)
-        logits = runner.forward([[ORDINARY_TOKEN] * count] * rows, metadata)
+        shift = tuple(each - start + has_past for each in runner.convention.text_shift)  # to the first positions
+        logits = runner.forward([[ORDINARY_TOKEN] * count] * rows, metadata, [shift] * rows)
         if sampled:
             _sample_at_most_cost(logits, length)
         return np.concatenate(runner.ranks.collective_rpc(_peaks)) - np.concatenate(before)
+
+
+def _share_of(spare: Bytes, share: float, least: Bytes) -> Bytes:
+    return least + share * np.maximum(spare - least, 0)
 
 
 def _sample_at_most_cost(logits: Tensor, length: int) -> None:
@@ -274,7 +287,7 @@ class Budgeter:
             self.served_context, self._warning = fit_whole_prompts(runner.ranks, planned, cause)
         elif self._gpus and self._plan.prefill_chunk and (gathers or not runner.is_ragged):
             most = min(planned, length_limit(runner.language_model.config) or planned)
-            profiler = self._profiler(most, memo)
+            profiler = self._profiler(most, gathers, memo)
             longest = profiler.longest_context(most, lambda context: self._left_by(self._sizes.size(context, 0)))
             cause = "attention runs without the paged kernel" if gathers else "this model makes its own attention masks"
             if not longest:
@@ -294,7 +307,7 @@ class Budgeter:
         planned = self._planned_activations()[1] * bool(self._plan.prefill_chunk and chunks)
         spare, for_steps = self._left_by(self._sizes.size(context, self._granted_states(context, planned))), np.zeros(0)
         if self._gpus:
-            profiler, planned = self._profiler(context, memo), np.minimum(planned, spare)
+            profiler, planned = self._profiler(context, gathers, memo), np.minimum(planned, spare)
             tokens, passes, for_steps = profiler.limits_within(spare, planned, tokens, passes, chunks, width)
         if self._gpus and has_atomic_spans:
             for_spans, atomic_tokens = self._room_for_atomic_spans(spare, chunks)
@@ -313,9 +326,9 @@ class Budgeter:
         size = self._sizes.size(context, _last_true(fits, self._most_further(context)))
         return Budget(size, limits, passes, graph_room, self._warning)
 
-    def _profiler(self, context: int, memo: Memo) -> StepProfiler:
+    def _profiler(self, context: int, gathers: bool, memo: Memo) -> StepProfiler:
         plenty = self._left_by(self._sizes.size(context, self._most_further(context))) / 2
-        return StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty, memo)
+        return StepProfiler(self._runner, self._left_by(self._runner.kv_cache.size), plenty, gathers, memo)
 
     def _most_further(self, context: int) -> int:
         return SPARE_STATES + max(self._contexts * -(-context // _TYPICAL_LENGTH), self._sizes.most_sequences)
