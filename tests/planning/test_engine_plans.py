@@ -65,6 +65,12 @@ def test_a_long_context_fits_the_engine_and_the_command_says_that_load_needs_mor
     assert gpu["activations"] < GiB / 2
 
 
+def test_the_plain_path_is_budgeted_in_parts(gpt_oss):
+    with spanwise.simulate("RTX3090"):
+        plan = engine_plan(gpt_oss, context=100_000, enforce_eager=True)
+    assert (plan.prefill_chunk, GiB / 4 < plan.gpus[0].activations < GiB) == (256, True)
+
+
 def test_the_command_plans_a_pipeline(gpt_oss):
     plan = planned(gpt_oss, "--simulate", "2xRTX3090", "--stages", 2)
     assert [bool(gpu["blocks"]) for gpu in plan["gpus"]] == [True, True]

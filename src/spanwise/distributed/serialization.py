@@ -111,7 +111,7 @@ def _put_together(kind: str, parts: list[Any]) -> Any:
         case "device", name:
             return torch.device(name)
         case "peaks", *rates:
-            return Peaks(*rates)
+            return Peaks(*map(float, rates))
         case "slice", *bounds:
             return slice(*bounds)
         case "number", number:

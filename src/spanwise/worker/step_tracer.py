@@ -19,7 +19,7 @@ from spanwise.engine.batch import PAGE_SIZE, CacheLocation, CacheSize, pages_for
 from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK, PREFILL_CHUNK
 from spanwise.hardware.attention import AMPERE, Capability
 from spanwise.kernels.paged.call import PagedCall
-from spanwise.kernels.paged.entries import PagedEntries, mask_maker
+from spanwise.kernels.paged.entries import mask_maker
 from spanwise.patches import attention_on_pages
 from spanwise.planning.pictures import reads_pictures_apart
 from spanwise.planning.tracing.allocations import AllocationTrace
@@ -233,6 +233,7 @@ class StepTracer:
         view, is_ragged = view_of(kv_cache, metadata), kv_cache.is_ragged
 
         Override(view.access, "read_state", partial(read_state, view.access))
+        Override(view.access, "read_for_attention", partial(_marked_as_cached, view.access))
 
         def run() -> None:
             self._language_model(**convention.arguments(inputs.clone(), metadata, view.as_argument(), is_ragged))
@@ -281,11 +282,18 @@ class _WatchedState(LazyTensor):
         return self.state.copy_(*args, **kwargs)
 
 
+def _marked_as_cached(access: CacheAccess, name: Name) -> Tensor:
+    """Whatever a model's code makes of these keys or values is another object, without the mark."""
+    entries = CacheAccess.read_for_attention(access, name)
+    vars(entries)["is_as_cached"] = True
+    return entries
+
+
 class _MaskOverPages(CausalMask):
     """A ragged pass has no one tensor of cached keys, so they must reach the attention function untouched."""
 
     def attend(self, own: Any, layer: Any, query: Tensor, key: Any, value: Any, **options: Any) -> Any:
-        if not isinstance(key, PagedEntries):
+        if not getattr(key, "is_as_cached", False):
             raise Unbatchable("its own code reads the cached keys")
         return super().attend(own, layer, query, key, value, **options)
 
