@@ -50,7 +50,7 @@ def outcome(name, group, folder, start):
     notes = " ".join(note.message for note in engine.notes)
     if answers.alone or not answers.batched:
         return "one at a time", notes
-    runner, notes = engine.batching.runner, "pictures one at a time. " * bool(engine.batching.pictures) + notes
+    runner, notes = engine.batching.runner, "pictures apart. " * bool(engine.batching.pictures) + notes
     programs = [lanes[0].program for lanes in runner.graphs.values()]
     graphs = "" if not programs else ", partly in graphs" if programs[0].eager else ", in graphs"
     return ("ragged" if runner.is_ragged else "padded") + graphs, notes

@@ -245,3 +245,9 @@ def test_a_wrapper_that_attends_both_ways(rig):
         text_config=gemma, vision_config=siglip, image_token_index=98, projection_dim=32, hidden_size=32
     )
     checked_answers(PaliGemmaForConditionalGeneration(config).eval(), text(40, 9), steps=2)
+
+
+@pytest.mark.parametrize(("family", "takes_chunks"), [("zamba", False), ("mamba2", True)])
+def test_a_scan_that_starts_afresh_gets_no_chunks(family, takes_chunks, monkeypatch):
+    monkeypatch.setattr(trial.Trial, "_agree", lambda *_: True)  # as if rounding hid the error
+    assert TinyEngine.of(shrunken.build(family)[0]).batching.budget.limits.chunks == takes_chunks

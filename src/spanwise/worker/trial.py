@@ -85,7 +85,7 @@ class Trial:
             return self._agree(logits, reference.logits[:, 0]) and self._decodes(reference)
 
         try:
-            return self.memo.under("chunks").get(lambda: self._passes(check))
+            return self.memo.under("chunks").get(lambda: self._passes(check) and self._chunk_reads_state())
         except (RuntimeError, ValueError, AssertionError, Unbatchable):  # code that expects one token after a prompt
             return False
 
@@ -233,6 +233,19 @@ class Trial:
 
         logits = [step(*piece) for piece in itertools.pairwise([0, *starts, len(tokens)])]
         return torch.cat(logits[1:])
+
+    def _chunk_reads_state(self) -> bool:
+        """Some scans start afresh for several tokens. In a short trial, the error may be within the tolerance."""
+        reference, stored = self._reference(0), self.runner.kv_cache.states
+        states = [each[0] for (_, kind), each in stored.items() if "recurrent" in kind and each.is_floating_point()]
+
+        def logits_after_adding(offset: int) -> Tensor:
+            self._step(reference, {0: 0}, _EARLY)
+            for state in states:
+                state.add_(offset)
+            return self._step(reference, {0: _EARLY}, 2)
+
+        return not states or not torch.equal(logits_after_adding(0), logits_after_adding(100))
 
     def _shape_cache(self) -> None:
         """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
