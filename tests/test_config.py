@@ -53,6 +53,12 @@ def test_one_declaration_reaches_every_front(tmp_path):
     assert [(field["label"], field["input"]["max"]) for field in seen["form"]] == [("Spare blocks", 9)]
 
 
+def test_a_host_cache_without_its_unit_is_refused():
+    assert [LoadOptions.of(host_cache=size).host_cache for size in (0, "24GiB")] == [0, "24GiB"]
+    with pytest.raises(spanwise.SpanwiseError, match="24 B would hold nothing"):
+        LoadOptions.of(host_cache="24")
+
+
 def test_the_spellings_of_transformers_become_spanwise_s():
     given = {"torch_dtype": torch.half, "device_map": "auto", "load_in_4bit": True, "context": 9, "revision": "v2"}
     nf4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}

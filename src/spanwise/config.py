@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from spanwise.findings import Finding, refusal
 from spanwise.utils.options import Option, check_options, options_of
-from spanwise.utils.units import parse_size
+from spanwise.utils.units import MiB, format_size, parse_size
 
 GpuChoice = Sequence[int] | Literal["all"] | None
 MemoryLimits = Mapping[int | str, int | str] | int | str | None
@@ -202,8 +202,9 @@ class LoadOptions:
         _check_gpus(self.gpus)
         check_options(self, LOAD_OPTIONS)
         self.memory_limit(0)  # parses every size
-        if self.host_cache is not None:
-            parse_size(self.host_cache)
+        if self.host_cache is not None and 0 < (size := parse_size(self.host_cache)) < MiB:
+            message = f"a host cache of {format_size(size)} would hold nothing."
+            raise refusal("usage", message, "write a number and a unit, such as 24GiB, or 0 to turn it off")
         if not isinstance(self.speculate, str | PathLike | None) or self.speculate == "":
             raise refusal("usage", f'speculate must be "{NGRAM}" or a draft model, not {self.speculate!r}.')
 

@@ -29,7 +29,9 @@ from spanwise.frontend.frontend import Frontend
 from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.pooling import PoolingFrontend, PoolingInputs
 from spanwise.hardware.gpus import Gpu, describe_gpus
-from spanwise.planning.pipeline import divide_gpus, merge_ranks, plan_for_machine
+from spanwise.planning.pipeline import GpusByRank, divide_gpus, on_one_machine, without_old_cards
+from spanwise.planning.reasons import left_out
+from spanwise.planning.selection import USEFUL_CONTEXTS
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
 from spanwise.runtime.loader import Loader
@@ -50,14 +52,35 @@ def plan_engine(
     With several `stages` the plan is the one that a pipeline's ranks will arrive at. It is for showing, not loading.
     """
     machine = describe_gpus() if gpus is None else gpus
-    gpus_by_rank = divide_gpus(machine, options, stages) if stages > 1 and options.device_map is None else []
-    if not gpus_by_rank:
+    dealt = divide_gpus(machine, options, stages) if stages > 1 and options.device_map is None else []
+    if not dealt:
         return Loader.prepare(model, options, None, machine, with_remedies, StepTracer)
-    options = replace(options, gpus="all", max_memory=None)
-    whole = Loader.prepare(model, options, None, merge_ranks(gpus_by_rank), with_remedies, StepTracer)
-    shares = (f"GPU {', '.join(str(gpu.index) for gpu in own)}" for own in gpus_by_rank)
-    plan = replace(whole.plan, reasons=whole.plan.reasons | {"stages": f"{stages}, as asked: {'; '.join(shares)}"})
-    return replace(whole, plan=plan_for_machine(plan, gpus_by_rank))
+    merged = replace(options, gpus="all", max_memory=None)
+
+    def plan(gpus_by_rank: GpusByRank, is_last: bool) -> Loader:
+        return Loader.prepare(model, merged, None, on_one_machine(gpus_by_rank), with_remedies and is_last, StepTracer)
+
+    whole, used = plan_stages(dealt, plan, may_choose=options.gpus is None)
+    shares = (f"GPU {', '.join(str(gpu.index) for gpu in own)}" for own in used)
+    reasons = whole.plan.reasons | {"stages": f"{stages}, as asked: {'; '.join(shares)}"}
+    if options.gpus is None:
+        reasons["gpus"] = "all there are" if used is dealt else f"all the newer ones{left_out(on_one_machine(dealt))}"
+    return replace(whole, plan=replace(whole.plan, reasons=reasons))
+
+
+def plan_stages(
+    gpus_by_rank: GpusByRank, plan: Callable[[GpusByRank, bool], Loader], may_choose: bool
+) -> tuple[Loader, GpusByRank]:
+    """Plan a pipeline, without the cards before Ampere if it `may_choose` and the others hold a useful context.
+
+    `plan` gets the GPUs to try, and whether they are the last choice. Returns its result, and those GPUs.
+    """
+    if may_choose and (newer := without_old_cards(gpus_by_rank)):
+        loader = plan(newer, False)
+        useful = min(USEFUL_CONTEXTS[0], loader.checkpoint.context_limit or USEFUL_CONTEXTS[0])
+        if loader.plan.fits and (loader.plan.longest_context or useful) >= useful:
+            return loader, newer
+    return plan(gpus_by_rank, True), gpus_by_rank
 
 
 class LLMEngine:

@@ -192,7 +192,12 @@ def test_the_command_plans_on_any_build_of_pytorch(tmp_path, monkeypatch):
         assert words in " ".join(table.stdout.split())
     refused = run("--simulate", "RTX4090", "--json")
     report = json.loads(refused.stdout)
-    assert (refused.exit_code, report["fits"], report["dtype"], report["device_map"]) == (1, False, "float16", {"": 0})
+    assert (refused.exit_code, report["fits"], report["dtype"], report["device_map"]["lm_head"]) == (
+        1,
+        False,
+        "float16",
+        0,
+    )
     assert [finding["cause"] for finding in report["findings"]] == ["out-of-memory", "weights-missing"]
     assert report["gpus"][0].keys() >= {"index", "name", "weights", "cache", "activations", "available"}
     with pytest.raises(spanwise.SpanwiseError, match="has no weights"), monkeypatch.context():

@@ -91,6 +91,24 @@ def test_a_pipeline_shares_blocks_by_speed(plan):
     assert fast / slow == pytest.approx(936 / 360, rel=0.2)
 
 
+def test_a_pipeline_takes_an_old_card_only_if_it_is_needed_or_named(plan):
+    made = plan("P40,RTX3090,RTX3060", stages=2)
+    assert (made.dtype, made.reasons["stages"]) == ("bfloat16", "2, as asked: GPU 1; GPU 2")
+    assert "not GPU 0 (Tesla P40)" in made.reasons["gpus"]
+    needed = plan("2xRTX3060:6GiB,P40", stages=2)
+    assert (needed.fits, list(blocks(needed)), needed.reasons["gpus"]) == (True, [0, 1, 2], "all there are")
+    named = plan("2xRTX3060,P40", stages=2, gpus=[2, 1, 0])
+    assert (list(blocks(named)), "GPU 2 (Tesla P40)" in named.reasons["dtype"]) == ([2, 1, 0], True)
+
+
+def test_a_shortfall_and_the_longest_context_allow_for_a_host_embedding(plan):
+    wide = {"vocab_size": 400_000}
+    [gpu] = plan("RTX3090:15GiB", wide).gpus
+    assert plan(f"RTX3090:{15 * 1024 + int(1.1 * (gpu.needed - gpu.available)) // 2**20}MiB", wide).host_embedding
+    assert plan("RTX3090", wide, context=None).reasons["context"].endswith("more if --context asks for it")
+    assert plan("RTX3090", {"tie_word_embeddings": True}, context=None).reasons["context"].endswith("these GPUs")
+
+
 def test_a_server_arrives_at_the_same_split_within_the_plans_own_memory(plan):
     made = plan("RTX3060,RTX3090:12GiB")
     needed = {gpu.index: gpu.needed for gpu in made.gpus}
@@ -102,6 +120,10 @@ def test_leaving_an_old_card_out_is_a_remedy(plan):
     gemma = {"model_type": "gemma2", "head_dim": 128, "hidden_size": 4096}
     refused = plan("RTX3090,P4:2GiB", gemma, gpus="all")
     assert (refused.dtype, refused.speed, refused.remedies[0].options) == ("float32", None, {"gpus": [0]})
+    quantized = plan("RTX3090,P40", gemma, gpus="all", quantize="4bit")
+    assert [each.fix for each in quantized.findings if each.cause == "fp16-overflow"] == [
+        "leave out the old cards with --gpus"
+    ]
 
 
 def test_remedies_for_a_long_context(plan):

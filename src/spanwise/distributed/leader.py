@@ -15,8 +15,8 @@ from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Failed, Progress
 from spanwise.findings import Finding, findings_of
-from spanwise.llm_engine import LLMEngine
-from spanwise.planning.pipeline import describe, merge_ranks, plan_for_rank
+from spanwise.llm_engine import LLMEngine, plan_stages
+from spanwise.planning.pipeline import GpusByRank, describe, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
 from spanwise.worker.step_tracer import StepTracer
 
@@ -38,10 +38,14 @@ class Leader(LLMEngine):
     def _plan(self) -> Loader:
         """Send each rank its part of the plan, or the refusal. Returns the loader of rank 0's part."""
         self._notify(Progress("planning"))
-        gpus_by_rank = [info.gpus for info in self._ranks]
-        machine = merge_ranks(gpus_by_rank)
+        assert self._config.rank
+        may_choose = self._config.options.gpus is None and not self._config.rank.spans_machines
+
+        def plan(gpus_by_rank: GpusByRank, is_last: bool) -> Loader:
+            return Loader.for_gpus(self._checkpoint, merge_ranks(gpus_by_rank), is_last, StepTracer)
+
         try:
-            whole = Loader.for_gpus(self._checkpoint, machine, engine=StepTracer)
+            whole, gpus_by_rank = plan_stages([info.gpus for info in self._ranks], plan, may_choose)
             lines = [f"the model runs in {len(gpus_by_rank)} stages.", *describe(whole.plan, gpus_by_rank)]
             self._notify(Finding("stages", "\n".join(lines), severity="note"))
             whole.check()
@@ -50,6 +54,7 @@ class Leader(LLMEngine):
                 self._transport.send(number, Failed(tuple(findings_of(error)), lost=True))
             time.sleep(_REFUSAL_GRACE)
             raise
+        machine = merge_ranks(gpus_by_rank)
         for number in self._followers:
             self._transport.send(number, Assignment(plan_for_rank(whole.plan, gpus_by_rank, number), machine))
         return replace(whole, plan=plan_for_rank(whole.plan, gpus_by_rank, 0))

@@ -66,8 +66,7 @@ class PlacementProblem:
         count = len(self.needs.blocks)
         layout = self._split(context, count, (), bool(host_embedding))
         if host_embedding is None and not layout.fits and self._may_leave_embedding:
-            lighter = self._split(context, count, (), host_embedding := True)
-            layout = lighter if lighter.fits else layout
+            layout = self._split(context, count, (), host_embedding := True)
         if layout.fits or not offload:
             return layout
         with_experts = [index for index in reversed(range(count)) if self.needs.experts[index]]

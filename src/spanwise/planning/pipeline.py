@@ -8,6 +8,7 @@ from spanwise.checkpoint.adapters import needs_wrapper, read_adapter_config
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.config import LoadOptions
 from spanwise.findings import SpanwiseError, listing, raise_errors, refusal, summary
+from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.gpu_selection import allowed, available, check_kernels, reserve
 from spanwise.planning.memory_needs import MemoryNeeds
@@ -28,8 +29,19 @@ def divide_gpus(machine: Sequence[Gpu], options: LoadOptions, ranks: int) -> lis
     if 0 < len(gpus) < ranks:
         message = f"each stage needs a GPU, and {counted(ranks, 'stage')} have {counted(len(gpus), 'GPU')}."
         raise refusal("gpu-missing", message, "start fewer stages on this machine")
+    return _dealt([limited(gpu, options) for gpu in gpus], ranks)
+
+
+def without_old_cards(gpus_by_rank: GpusByRank) -> list[list[Gpu]]:
+    """One machine's GPUs, divided anew without those before Ampere. Empty if none is, or too few would be left."""
+    gpus = [gpu for _, gpu in _in_order(gpus_by_rank)]
+    newer = [gpu for gpu in gpus if gpu.capability >= AMPERE]
+    return _dealt(newer, len(gpus_by_rank)) if len(gpus_by_rank) <= len(newer) < len(gpus) else []
+
+
+def _dealt(gpus: list[Gpu], ranks: int) -> list[list[Gpu]]:
     bounds = pairwise(len(gpus) * number // ranks for number in range(ranks + 1))
-    return [[limited(gpu, options) for gpu in gpus[start:stop]] for start, stop in bounds if gpus]
+    return [gpus[start:stop] for start, stop in bounds if gpus]
 
 
 def limited(gpu: Gpu, options: LoadOptions) -> Gpu:
@@ -40,6 +52,11 @@ def limited(gpu: Gpu, options: LoadOptions) -> Gpu:
 def merge_ranks(gpus_by_rank: GpusByRank) -> list[Gpu]:
     """All the ranks' GPUs as one list, renumbered, each with its rank as its `stage`."""
     return [replace(gpu, index=index, stage=rank) for index, (rank, gpu) in enumerate(_in_order(gpus_by_rank))]
+
+
+def on_one_machine(gpus_by_rank: GpusByRank) -> list[Gpu]:
+    """As `merge_ranks`, for ranks that share a machine: the GPUs keep the indices that their user knows them by."""
+    return [replace(gpu, stage=rank) for rank, gpu in _in_order(gpus_by_rank)]
 
 
 def split_points_for(checkpoint: Checkpoint, needs: MemoryNeeds, stages: int, planned_context: int) -> SplitPoints:
@@ -81,11 +98,6 @@ def plan_for_rank(plan: Plan, gpus_by_rank: GpusByRank, rank: int) -> Plan:
     return replace(
         plan, device_map=dict(sorted(places.items(), key=lambda entry: entry[1] == OTHER_RANK)), gpus=allocations
     )
-
-
-def plan_for_machine(plan: Plan, gpus_by_rank: GpusByRank) -> Plan:
-    """The plan of ranks that share a machine, with that machine's GPU indices."""
-    return plan_for_rank(plan, [[gpu for _, gpu in _in_order(gpus_by_rank)]], 0)
 
 
 def describe(plan: Plan, gpus_by_rank: GpusByRank) -> list[str]:

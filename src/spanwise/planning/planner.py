@@ -53,7 +53,8 @@ class Planner:
         reasons = dict(placement_reasons(problem, layout, self._planned_context, self._machine))
         reasons.update(dtype=dtype.reason, attention=attention.reason)
         experts_kernel = choose_experts_kernel(problem.needs.model, self._options)
-        reasons.update(size_reasons(problem, self._planned_context, longest, experts_kernel))
+        holds_more = bool(longest and self._holds_more(problem, longest))
+        reasons.update(size_reasons(problem, self._planned_context, longest, holds_more, experts_kernel))
         quantization = problem.needs.quantization
         speed = estimate(problem.needs, problem.gpus, layout.device_map, self._planned_context) if layout.fits else None
         plan = Plan(
@@ -135,6 +136,14 @@ class Planner:
         if self._options.device_map is not None:
             return layout, problem.longest_context(context, limit, layout.device_map)
         return with_longest_context(problem, layout, context, limit)
+
+    def _holds_more(self, problem: PlacementProblem, longest: int) -> bool:
+        """Whether the GPUs hold an eighth more, with a slower split or with the embedding in host memory."""
+        longer = min(longest * 9 // 8, self._checkpoint.context_limit or _MAX_SEARCHED_CONTEXT)
+        may_gain = (problem.by_speed or problem.needs.host_embedding) and self._options.device_map is None
+        return bool(may_gain and problem.gpus and longer > longest) and (
+            replace(problem, by_speed=False).lay_out(longer).fits
+        )
 
 
 def _draft_size(engine: Engine | None, checkpoint: Checkpoint, context: int, gpus: Sequence[Gpu]) -> int:

@@ -49,7 +49,12 @@ def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Decision:
     reason = f"saved in bfloat16, which {old} can't compute in"
     if overflows:
         message = f"{reason}, and {family} overflows in float16. float32 takes twice the memory, and is slower."
-        warning = Finding("fp16-overflow", f"the model was {message}", "--quantize 4bit saves most of it", "warning")
+        is_full_size = not (checkpoint.options.quantize or getattr(checkpoint.config, "quantization_config", None))
+        has_newer = any(gpu.capability >= AMPERE for gpu in gpus)
+        fixes = ["--quantize 4bit saves most of it"] * is_full_size + [
+            "leave out the old cards with --gpus"
+        ] * has_newer
+        warning = Finding("fp16-overflow", f"the model was {message}", "; or ".join(fixes), "warning")
         return Decision("float32", f"{reason}; float16 would overflow", (warning,))
     if family.startswith(_MAY_OVERFLOW):
         message = f"the model runs in float16, since it was {reason}. Some {family} models overflow in float16."

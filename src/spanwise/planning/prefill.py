@@ -12,7 +12,8 @@ def with_prefill(plan: Plan, problem: PlacementProblem) -> Plan:
     if not (needs.for_engine and problem.gpus):
         return plan
     if plan.host_embedding and problem.options.device_map is None:
-        reasons["embedding"] = f"its {format_size(plan.host_embedding)} stay in host memory, so that the rest fits"
+        why = ", so that the rest fits" * plan.fits
+        reasons["embedding"] = f"its {format_size(plan.host_embedding)} stay in host memory{why}"
     if whole := next(filter(None, (needs.not_chunked(plan.context, gpu.capability) for gpu in problem.gpus)), None):
         how = "by generate(), one request at a time" if whole.uses_generate else "budgeted in one piece"
         return replace(plan, reasons=reasons | {"prefill": f"{how}, because {whole.reason}"})

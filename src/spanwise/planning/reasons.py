@@ -38,17 +38,20 @@ def placement_reasons(
 
 def _why_these(problem: PlacementProblem, layout: Layout, planned_context: int, machine: Sequence[Gpu]) -> str:
     usable = allowed(machine, problem.options)
-    old = [gpu for gpu in usable if gpu.capability < AMPERE]
-    without_old = old and not any(gpu in old for gpu in problem.gpus)
-    left_out = listing((f"GPU {gpu.index} ({gpu.name})" for gpu in old), 3)
-    left_out = f"; not {left_out}, which would lack bfloat16 and the fast kernels" if without_old else ""
+    not_old = "" if left_out(problem.gpus) else left_out(usable)
     if not layout.fits or layout.cpu_weights:
-        return f"all the newer ones{left_out}" if without_old else "all there are"
+        return f"all the newer ones{not_old}" if not_old else "all there are"
     tokens = counted(planned_context, "token") + _for_room(problem, layout, planned_context)
     if are_alike(usable):
         return f"the fewest that hold {tokens}"
     longer = "" if problem.options.requested_context else ", unless others hold much more"
-    return f"the fastest that hold {tokens}{longer}{left_out}"
+    return f"the fastest that hold {tokens}{longer}{not_old}"
+
+
+def left_out(gpus: Sequence[Gpu]) -> str:
+    """The clause that says why the cards before Ampere among these aren't used. Empty if there are none."""
+    old = listing((f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if gpu.capability < AMPERE), 3)
+    return f"; not {old}, which would lack bfloat16 and the fast kernels" if old else ""
 
 
 def _for_room(problem: PlacementProblem, layout: Layout, planned_context: int) -> str:
@@ -73,7 +76,7 @@ def _how_split(problem: PlacementProblem) -> str:
 
 
 def size_reasons(
-    problem: PlacementProblem, planned_context: int, longest: int | None, experts_kernel: str | None
+    problem: PlacementProblem, planned_context: int, longest: int | None, holds_more: bool, experts_kernel: str | None
 ) -> Iterator[tuple[str, str]]:
     options, needs = problem.options, problem.needs
     if needs.quantization and not needs.quantization.is_expanded:
@@ -89,8 +92,9 @@ def size_reasons(
         if planned_context == DEFAULT_CONTEXT
         else "the model's limit"
     )
+    more = ", and more if --context asks for it" * holds_more
     has_longer = longest and longest > planned_context and problem.gpus
-    yield "context", f"{why}; up to {longest:,} fit on these GPUs" if has_longer else why
+    yield "context", f"{why}; up to {longest:,} fit on these GPUs{more}" if has_longer else why
 
 
 def _what_is_quantized(needs: MemoryNeeds) -> str:

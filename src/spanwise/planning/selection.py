@@ -14,7 +14,7 @@ from spanwise.planning.sizing import Placement, Sizer
 from spanwise.planning.speed import SpeedModel
 
 _WORTHWHILE = 1.05  # the least gain in speed for which another GPU is taken, or an even split given up
-_USEFUL_CONTEXTS = 32_768, 16_384, 8_192  # with none requested, these are worth a slower split or slower GPUs
+USEFUL_CONTEXTS = 32_768, 16_384, 8_192  # with none requested, these are worth a slower split or slower GPUs
 _SLOWER_FOR_ROOM = 2  # times at most, for GPUs that hold a longer context or a larger batch
 
 
@@ -45,8 +45,8 @@ def with_longest_context(problem: PlacementProblem, layout: Layout, context: int
     if longest <= context:
         return layout, longest
     split, affordable = split_for(target), problem.by_speed and _WORTHWHILE * _cost((problem, layout), context)
-    while affordable and target > _USEFUL_CONTEXTS[0] and _cost((problem, split), context) > affordable:
-        split = split_for(target := max(target // 2, _USEFUL_CONTEXTS[0]))
+    while affordable and target > USEFUL_CONTEXTS[0] and _cost((problem, split), context) > affordable:
+        split = split_for(target := max(target // 2, USEFUL_CONTEXTS[0]))
     return split, longest if target == longest else problem.longest_context(target, longest, split.device_map)
 
 
@@ -123,8 +123,8 @@ class _Selection:
     @property
     def _wanted_contexts(self) -> list[int]:
         """The longest first, down to the planned one."""
-        limit = self._options.requested_context or self._sizer.checkpoint.context_limit or _USEFUL_CONTEXTS[0]
-        return [*(min(each, limit) for each in _USEFUL_CONTEXTS if min(each, limit) > self._context), self._context]
+        limit = self._options.requested_context or self._sizer.checkpoint.context_limit or USEFUL_CONTEXTS[0]
+        return [*(min(each, limit) for each in USEFUL_CONTEXTS if min(each, limit) > self._context), self._context]
 
     def _context_held(self, placement: Placement) -> int:
         even = replace(placement[0], by_speed=False)

@@ -56,9 +56,8 @@ class WholePrompts:
                 layout = problem.measure(self.plan.device_map, context)
         if layout.fits:
             return None
-        needed, available = (sum(getattr(gpu, part) for gpu in layout.allocations) for part in ("needed", "available"))
         message = (
-            f"spanwise.load would need at least {format_size(needed)} where these GPUs have {format_size(available)}, "
+            f"spanwise.load would need {format_size(layout.shortfall)} more on these GPUs, "
             f"because generate() reads {counted(context, 'token')} in one piece."
         )
         return Finding("out-of-memory", message, "use spanwise.Engine; spanwise.plan() plans for load", "note")
