@@ -71,6 +71,12 @@ def test_copies_and_ops_in_threads_and_child_processes(tmp_path):
     assert spanwise_command("run", *BROKEN, "-m", "copies", cwd=tmp_path).stdout == "1.0 2.0\n" * 2
 
 
+def test_an_option_of_the_engine_is_refused_before_the_program_starts(tmp_path):
+    (tmp_path / "script.py").write_text("print('started')")
+    refused = spanwise_command("run", "--kv-cache", "8bit", tmp_path / "script.py")
+    assert (refused.returncode, refused.stdout, "works only in the engine" in refused.stderr) == (2, "", True)
+
+
 def test_arguments_input_and_exit_status_pass_through(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("print('their own')")
     (tmp_path / "my script.py").write_text("import sys; print(sys.argv[1:], input(), 'torch' in sys.modules); exit(7)")

@@ -23,5 +23,6 @@ def run(
     """Run a Python program unchanged, with Spanwise under its models. Spanwise's own flags go before SCRIPT."""
     if unprotected and simulation is None:
         raise refusal("usage", "--unprotected is for virtual GPUs.", "add --simulate 2xRTX4090")
+    options.require_no_engine()
     with simulated_in_children(simulation):
         raise typer.Exit(run_program(words, None if unprotected else options))

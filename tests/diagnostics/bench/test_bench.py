@@ -107,6 +107,12 @@ def test_quantized_logits_go_beside_the_plain_path_s_and_stock_needs_no_bitsandb
     assert any("runs unquantized" in finding.message for finding in report.findings)
 
 
+def test_an_8bit_cache_is_compared_with_a_full_one_and_its_rounding_is_no_disagreement(config_alone):
+    job = Job(str(config_alone), LoadOptions(kv_cache="8bit"), replace(SHORT, timed=False))
+    [plain] = benchmark(job, InThisProcess(print, 1), False, lambda: None).logits
+    assert (plain.reference, plain.agree, plain.tolerance) == ("plain", True, 0.2)
+
+
 def test_an_engine_that_a_fast_path_kills_runs_again_without(config_alone, monkeypatch):
     load = engine_side.LLMEngine.load
 

@@ -19,14 +19,17 @@ _ROWS = 4  # in one batch: the reference may have little memory to spare
 _LOWEST_LOGPROB = -100  # a model may rule tokens out with -inf
 
 
-def compare(model: Any, reference: Reference, answers: list[Answer], engine: Placement) -> Comparison:
+def compare(
+    model: Any, reference: Reference, answers: list[Answer], engine: Placement, kv_cache: str | None = None
+) -> Comparison:
     """The error is the worst answer's. It is the median of its decode steps, since rounding alone sends a token to
     another expert now and then, whereas a fault shows at every step.
     """
     errors = [
         errors for start in range(0, len(answers), _ROWS) for errors in _errors(model, answers[start : start + _ROWS])
     ]
-    tolerance = _TOLERANCES["bfloat16" if engine.quantization else engine.dtype]  # packed products round to 16 bits
+    # Packed products round to 16 bits, and an 8-bit KV cache about as coarsely. The reference's cache is a full one.
+    tolerance = _TOLERANCES["bfloat16" if engine.quantization or kv_cache else engine.dtype]
     if not all(math.isfinite(error) for row in errors for error in row):
         return Comparison(reference, None, tolerance)
     return Comparison(reference, max(statistics.median(decoded) for _prefill, *decoded in errors), tolerance)

@@ -10,8 +10,9 @@ from spanwise.runtime.loader import Loader
 
 def run(send: Send, meter: Meter | None, job: Job, engine: Placement, answers: list[Answer]) -> None:
     send(Stage("loading", loads=True))
-    loader = Loader.prepare(job.model, replace(job.options, enforce_eager=True, dtype=engine.dtype, links="host"))
+    options = replace(job.options, enforce_eager=True, dtype=engine.dtype, links="host", kv_cache=None)
+    loader = Loader.prepare(job.model, options)
     loader.check()
     model = loader.load()
     send(Stage("comparing logits"))
-    send(compare(model, "plain", answers, engine))
+    send(compare(model, "plain", answers, engine, job.options.kv_cache))

@@ -30,7 +30,7 @@ def run(
     send(_placement(model, engine.dtype))
     if not engine.quantization:  # another library's rounding of the weights gives other logits
         send(Stage("comparing logits"))
-        send(compare(model, "stock", answers, engine))
+        send(compare(model, "stock", answers, engine, job.options.kv_cache))
 
     def prepare(sizes: Sequence[Size]) -> Callable[[], object]:
         prompts = [answer.prompt[: size.prompt_tokens] for size, answer in zip(sizes, cycle(answers))]
