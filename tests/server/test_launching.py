@@ -34,7 +34,7 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
         assert server.call("/v1/cluster/auth").json() == {"auth": False}
         defaults = server.call("/api/models").json()["defaults"]
         assert (defaults["gpus"], defaults["images"], defaults["dtype"]) == (None, 4, "auto")
-        large = {"gpus": [0], "batch": 5}
+        large = {"gpus": [0], "batch": 12}
         alone = server.call("/api/models/two/plan", large).json()
         assert alone["fits"]
         assert "no GPU 2" in server.call("/api/models/two/plan", {"gpus": [2]}).json()["detail"]

@@ -9,6 +9,7 @@ import pytest
 import spanwise
 import tiny
 from support.servers import serving, wait_for
+from support.tight import engine_plan
 
 pytestmark = pytest.mark.slow
 LETTER = tiny.byte_tokenizer().encode("a")[0]
@@ -33,7 +34,7 @@ def is_gone(process):
 
 def test_an_assert_a_kill_and_a_hang_fail_only_what_is_in_flight(llama_folder):
     with spanwise.simulate("T4"):
-        room_for_one_answer = spanwise.plan(llama_folder).gpus[0].needed
+        room_for_one_answer = engine_plan(llama_folder).gpus[0].needed
     flags = ("--simulate", "T4", "--max-memory", room_for_one_answer, "--fault", "device-assert", "--hang-timeout", "6")
     with serving(llama_folder, *flags) as server, ThreadPoolExecutor() as threads:
         with pytest.raises(openai.InternalServerError, match="CUDA context was lost"):

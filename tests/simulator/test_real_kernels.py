@@ -19,7 +19,9 @@ def test_a_served_model_writes_the_plain_paths_tokens(tmp_path):
     outcome = compare(folder, "Hi", tokens=4, context=48, placement=[f"--device-map={places}"])
     assert outcome.has_passed, outcome
     in_a_block = {"packed_product": 7, "paged_attention": 1}
-    assert outcome.replayed == {(f"cuda:{gpu}", name): 3 * in_a_block[name] for gpu in (0, 1) for name in in_a_block}
+    in_a_step = {(f"cuda:{gpu}", name): in_a_block[name] for gpu in (0, 1) for name in in_a_block}
+    in_a_step["cuda:0", "packed_product"] += 1  # the head
+    assert outcome.replayed == {kernel: 3 * count for kernel, count in in_a_step.items()}
 
 
 def test_a_capture_runs_no_kernel_and_a_replay_reads_the_new_inputs():

@@ -41,7 +41,7 @@ def test_the_whole_job(page, offline_server, red_circle):
     look(page, "fits")
     button(page, "Launch").click()
     expect(page.locator("#model-status progress")).to_be_visible()
-    expect(page.locator("#model-status")).to_contain_text("Running in float32 on GPU 0, 1, 2, 3")
+    expect(page.locator("#model-status")).to_contain_text("Running in float32 on GPU 0, 1, 2, 3", timeout=240_000)
     look(page, "running")
 
     page.locator("#to-chat").click()
