@@ -28,6 +28,11 @@ def is_long(elements: int) -> bool:
     return elements > PART_BYTES // 64
 
 
+def is_small(query: Tensor, keys: int) -> bool:
+    """Whether a call fits with any kernel. Most do, and this takes less time than their `AttentionSize`."""
+    return not is_long(query.numel() * keys)
+
+
 @dataclass(frozen=True)
 class AttentionSize:
     """One layer's attention for one rectangle, and an upper bound of the memory that it takes."""

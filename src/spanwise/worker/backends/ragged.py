@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from spanwise.hardware.transfers import move
-from spanwise.kernels.attention_parts import AttentionSize, attend_by_parts
+from spanwise.kernels.attention_parts import AttentionSize, attend_by_parts, is_small
 from spanwise.kernels.paged.entries import KNOWN_TENSORS, DeferredMask, PagedEntries
 from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.runtime.hooks import MethodHook
@@ -160,7 +160,7 @@ class CausalMask(DeferredMask, Reversible):
     """Each token sees its own sequence's tokens up to itself, or the last `window` of them."""
 
     window: int  # or 0
-    is_additive: bool
+    is_additive: bool  # for SDPA too, which would convert a boolean one again in each layer
     is_sdpa: bool
     may_be_left_out: bool  # the attention function is causal by itself
 
@@ -173,7 +173,7 @@ class CausalMask(DeferredMask, Reversible):
         if window is None or implementation.startswith(("flash", "flex")):
             raise Unbatchable("its attention mask is neither causal nor a sliding window")
         is_sdpa = implementation == "sdpa"
-        return cls(window, implementation == "eager", is_sdpa, is_sdpa and given["allow_is_causal_skip"])
+        return cls(window, is_sdpa or implementation == "eager", is_sdpa, is_sdpa and given["allow_is_causal_skip"])
 
     def __getitem__(self, index: tuple[slice, ...]) -> "CausalMask":
         if any(part not in (slice(None), slice(0, None)) for part in index):
@@ -212,16 +212,17 @@ class CausalMask(DeferredMask, Reversible):
             width = key.shape[2]
             is_plain = access.count in (1, width) and not access.metadata.is_padded and width <= (self.window or width)
             needs_mask = not (is_plain and self.may_be_left_out)
-            size = AttentionSize.of(query, key, value, self.is_sdpa, needs_mask, access.kv_cache.is_8bit)
 
             def mask(tokens: slice | None = None) -> Tensor | None:
                 if tokens:
                     return access.part_of_mask(self.window, width, query, self.is_additive, tokens)
                 return access.causal_mask(self.window, width, query, self.is_additive) if needs_mask else None
 
-            if size.fits:
-                return own(layer, query, key, value, mask(), **options)
-            return attend_by_parts(own, size, layer, query, key, value, mask, options), None
+            if not is_small(query, width):
+                size = AttentionSize.of(query, key, value, self.is_sdpa, needs_mask, access.kv_cache.is_8bit)
+                if not size.fits:
+                    return attend_by_parts(own, size, layer, query, key, value, mask, options), None
+            return own(layer, query, key, value, mask(), **options)
 
         if query.shape[2] != access.count:
             raise Unbatchable("some of its layers leave tokens out")
