@@ -5,6 +5,7 @@ It is started by path, so that the working directory stays off `sys.path`.
 
 import gc
 import inspect
+import os
 import pkgutil
 import sys
 from contextlib import ExitStack
@@ -21,6 +22,8 @@ def main() -> None:
     from spanwise.utils.subprocesses import die_with_parent, parent_channel
 
     gc.disable()  # collecting among the million objects that the imports make would take a seventh of their time
+    # PyTorch then asks for huge pages for large tensors. Faults in a fresh KV cache would slow the CPU's steps.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     die_with_parent()
     memo.software()
     name, *modules = sys.argv[1:]
