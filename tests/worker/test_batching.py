@@ -251,3 +251,8 @@ def test_a_wrapper_that_attends_both_ways(rig):
 def test_a_scan_that_starts_afresh_gets_no_chunks(family, takes_chunks, monkeypatch):
     monkeypatch.setattr(trial.Trial, "_agree", lambda *_: True)  # as if rounding hid the error
     assert TinyEngine.of(shrunken.build(family)[0]).batching.budget.limits.chunks == takes_chunks
+
+
+def test_latent_attention_whose_values_have_no_size():
+    engine, answers = checked_answers(shrunken.build("mistral_large4")[0], text(3, 9))
+    assert (engine.notes, len(answers.batched)) == ([], 2)

@@ -189,7 +189,7 @@ class CacheAccess:
     def _gather(self, name: Name, slots: Tensor, heads: slice | None = None) -> Tensor:
         self.kv_cache.has_gathered, entries = True, self._entries(name)
         stored = entries[slots, heads] if heads else entries.index_select(0, slots)
-        return self.values_of(name, stored.view(self._rows, -1, *stored.shape[1:]))
+        return self.values_of(name, stored).unflatten(0, (self._rows, -1))
 
     def _entries(self, name: Name) -> Tensor:
         """A tensor's entries in one line, after each row has been given its own copy of a page that it shared."""
