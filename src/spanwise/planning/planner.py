@@ -35,6 +35,7 @@ class Planner:
         self._checkpoint, self._machine, self._options = checkpoint, machine, checkpoint.options
         self._sizer = Sizer(checkpoint, partial(_draft_size, engine), engine)
         self._planned_context = self._sizer.context(self._options)
+        self._search_limit = checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
         self._findings = list(self._sizer.findings)
 
     def plan(self, with_remedies: bool = True) -> tuple[Plan, PlacementProblem]:
@@ -126,7 +127,7 @@ class Planner:
 
     def _with_longest_context(self, problem: PlacementProblem, layout: Layout) -> tuple[Layout, int | None]:
         """If no context was requested, the longest that the chosen GPUs hold, and a split that holds it."""
-        context, limit = self._planned_context, self._checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
+        context, limit = self._planned_context, self._search_limit
         if self._options.requested_context or not layout.fits:
             return layout, None
         if not problem.gpus:
@@ -139,7 +140,7 @@ class Planner:
 
     def _holds_more(self, problem: PlacementProblem, longest: int) -> bool:
         """Whether the GPUs hold an eighth more, with a slower split or with the embedding in host memory."""
-        longer = min(longest * 9 // 8, self._checkpoint.context_limit or _MAX_SEARCHED_CONTEXT)
+        longer = min(longest * 9 // 8, self._search_limit)
         may_gain = (problem.by_speed or problem.needs.host_embedding) and self._options.device_map is None
         return bool(may_gain and problem.gpus and longer > longest) and (
             replace(problem, by_speed=False).lay_out(longer).fits

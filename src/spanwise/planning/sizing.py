@@ -82,7 +82,7 @@ class Sizer:
         return problem, Layout({"": "cpu"}, (), problem.needs.host_weights.total + problem.draft)
 
     def problem(self, options: LoadOptions, gpus: Sequence[Gpu]) -> PlacementProblem:
-        needs, stages, context = self.needs(options, gpus), gpus[-1].stage + 1 if gpus else 1, self.context(options)
+        needs, stages, context = self.needs(options, gpus), _stages(gpus), self.context(options)
         if stages > 1 and needs.split_points is None:
             raise_errors(self.findings)  # damaged files would be taken for a model that can't be traced
             find = partial(split_points_for, self.checkpoint, needs.of_load, stages, context)
@@ -99,11 +99,7 @@ class Sizer:
         whole = self._whole_needs(options, gpus)
         if (engine := self._engine) is None:
             return whole
-        checkpoint, stages, profiler = (
-            self._checkpoint(options),
-            gpus[-1].stage + 1 if gpus else 1,
-            whole.whole_profiler,
-        )
+        checkpoint, stages, profiler = self._checkpoint(options), _stages(gpus), whole.whole_profiler
 
         def find() -> MemoryNeeds:
             key = "chunks", id(whole.model), bool(whole.library_layers), options.kv_cache
@@ -165,3 +161,7 @@ class Sizer:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
+
+
+def _stages(gpus: Sequence[Gpu]) -> int:
+    return gpus[-1].stage + 1 if gpus else 1
