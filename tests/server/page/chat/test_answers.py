@@ -79,7 +79,7 @@ def test_every_ending_stays_on_its_answer(chat, script):
     page = chat.page
     chat.send("Stopped")
     script.write("So")
-    expect(chat.words).to_have_text("So")
+    expect(chat.words).to_have_text(["So"])
     button(page, "Stop").click()
     script.hang_up()
     script.write("Half")
@@ -149,7 +149,7 @@ def test_double_clicks_do_one_thing_and_the_focus_returns(chat, script, delay):
     chat.box.fill("Go")
     button(chat.page, "Send").dblclick(delay=delay)
     script.write("Going")
-    expect(chat.words).to_have_text("Going")
+    expect(chat.words).to_have_text(["Going"])
     expect(chat.answers).to_have_attribute("aria-busy", "true")
     chat.page.keyboard.type("half a dra")
     button(chat.page, "Stop").dblclick(delay=delay)

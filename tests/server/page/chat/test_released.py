@@ -21,7 +21,7 @@ def storage_state(offline_server):
 
 def test_conversations_with_their_versions_pictures_settings_and_drafts(chat, script):
     expect(chat.titles).to_have_text(["What is it?", "First"])
-    expect(chat.words).to_have_text("A red square.")
+    expect(chat.words).to_have_text(["A red square."])
     expect(chat.box).to_have_value("And th")
     chat.send("And this?")
     script.finish("A blue one.")
@@ -31,9 +31,9 @@ def test_conversations_with_their_versions_pictures_settings_and_drafts(chat, sc
     assert sent_pictures(request) == [picture("red", (4, 3)), picture("blue", (4, 3))]
     assert (request["model"], request["temperature"], request["max_tokens"]) == ("seer", 0, 99)
     button(chat.page, "First").click()
-    expect(chat.words).to_have_text("Another one.")
+    expect(chat.words).to_have_text(["Another one."])
     button(chat.page, "Previous version").click()
-    expect(chat.words).to_have_text("One.")
+    expect(chat.words).to_have_text(["One."])
 
 
 def test_what_was_typed_for_a_model(page):
