@@ -1,12 +1,14 @@
 import gc
 import os
 import re
+import tempfile
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["SPANWISE_CACHE"] = "off"  # for the processes that tests start, so that each does all its own checks
+os.environ.setdefault("SPANWISE_KERNEL_CACHE", f"{tempfile.gettempdir()}/spanwise-test-kernels-{os.getuid()}")
 
 import pytest
 import torch

@@ -25,6 +25,7 @@ VARIABLE = "SPANWISE_CACHE"
 MAX_ENTRIES = 4096
 _MAX_BYTES = 32 * 1024  # of an entry
 _VERSION = 1
+_SOURCES = (".py", ".c", ".h", ".cu", ".cuh")
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(json|[0-9a-f]{32}\.tmp)")
 # The variables by which the libraries choose devices, kernels and allocators.
 _LIBRARY_VARIABLE = re.compile(
@@ -75,7 +76,7 @@ class Memo:
                 draft.replace(self._path)
             finally:
                 draft.unlink(missing_ok=True)
-            _prune(self.folder)
+            prune(self.folder, _OWN_FILE, MAX_ENTRIES)
 
     def get(self, measure: Callable[[], Value]) -> Value:
         """The value, measured now if it isn't known. False and the like aren't kept, since a failure may not last."""
@@ -101,7 +102,9 @@ def root() -> Memo:
 def remembering() -> Iterator[None]:
     """For a process that runs only Spanwise. A user's program may have changed a model in ways that no key shows."""
     variables = {name: value for name, value in os.environ.items() if _LIBRARY_VARIABLE.match(name)}
-    with scoped_value(_root, Memo(_folder()).under(_apart, tuple(platform.uname())[:5], software(), variables)):
+    with scoped_value(
+        _root, Memo(cache_folder("measurements")).under(_apart, tuple(platform.uname())[:5], software(), variables)
+    ):
         yield
 
 
@@ -118,7 +121,8 @@ def software() -> str:
     Call it while importing. Files that change later are not the code that runs.
     """
     installed = (each for folder in sys.path if folder for each in Path(folder).glob("*.*-info"))
-    files = sorted({*Path(__file__).parents[1].rglob("*.py"), *installed})
+    own = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in _SOURCES)
+    files = sorted({*own, *installed})
     return _digest(sys.version, [(path, _last_change(path)) for path in files])
 
 
@@ -128,21 +132,22 @@ def _last_change(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def _folder() -> Path | None:
+def cache_folder(name: str) -> Path | None:
+    """Where Spanwise keeps one kind of file between runs, unless it is to keep nothing."""
     if (given := os.environ.get(VARIABLE)) == "off":
         return None
     with suppress(RuntimeError):  # there is no home folder
         base = Path(os.environ.get("XDG_CACHE_HOME", ""))
         default = Path(base if base.is_absolute() else "~/.cache", "spanwise")
-        return Path(given or default, "measurements").expanduser().absolute()
+        return Path(given or default, name).expanduser().absolute()
     return None
 
 
-def _prune(folder: Path) -> None:
-    """A quarter goes at once, so that the files' dates are seldom read."""
-    paths = [path for path in folder.iterdir() if _OWN_FILE.fullmatch(path.name)]
-    if len(paths) > MAX_ENTRIES:
-        for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns)[: -MAX_ENTRIES * 3 // 4]:
+def prune(folder: Path, own_file: re.Pattern[str], most: int) -> None:
+    """Remove the oldest files if there are too many. A quarter goes at once, so that their dates are seldom read."""
+    paths = [path for path in folder.iterdir() if own_file.fullmatch(path.name)]
+    if len(paths) > most:
+        for path in sorted(paths, key=lambda path: path.stat().st_mtime_ns)[: -most * 3 // 4]:
             path.unlink(missing_ok=True)
 
 
