@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import spanwise
-from gpu import models
+from gpu import models, timing
 from spanwise.hardware.attention import AMPERE
+from spanwise.hardware.gpus import describe_gpus
 from spanwise.utils.scoped import scoped_environ
 
 ROOT = Path(__file__).parents[2]
@@ -52,3 +53,19 @@ def folder_of(tmp_path_factory):
 def remark(request):
     """Adds a few words to the check's line in the report."""
     return lambda text: request.node.user_properties.append(("remark", text))
+
+
+@pytest.fixture
+def against_roofline(request, cards, simulated):
+    """Times `run()` on the first card, in a graph, and adds it to the report's table beside its roofline.
+
+    `bytes_moved` and `flops` are the least that the job needs, whatever the kernel does. `dtype` is that of its
+    products. No check fails for its speed. On simulated cards it runs all the same, but no time is kept.
+    """
+
+    def measure(title, run, bytes_moved, flops=0, dtype="float16", in_graph=True):
+        gpu, seconds = describe_gpus()[0], timing.seconds_of(run, in_graph, bool(simulated))
+        roofline = gpu.peaks.seconds(bytes_moved, flops, str(dtype).removeprefix("torch."), gpu.capability)
+        request.node.user_properties.append(("timing", [title, roofline, None if simulated else seconds]))
+
+    return measure

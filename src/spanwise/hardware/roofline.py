@@ -19,5 +19,8 @@ class Peaks(NamedTuple):
         return max(bytes_moved / (1e9 * self.bandwidth), flops / self.flops(dtype, capability))
 
 
+# What each kernel in a graph costs beyond its roofline, as the GPU starts it and drains it. `make gpu-check` times it.
+KERNEL_SECONDS = 2e-6
+
 # Nothing reports a processor's rates. These are a desktop's, with eight cores and two channels of DDR4.
 CPU_PEAKS = Peaks(50, 0.5, 0.5)

@@ -17,6 +17,7 @@ class Check:
     remarks: list[str] = field(default_factory=list)
     details: str = ""  # of a failure
     section: str = ""  # Markdown for the report
+    timings: list[list] = field(default_factory=list)  # each a title, its roofline's seconds and the measured ones
 
 
 def read(path):
@@ -42,7 +43,8 @@ def pytest_runtest_logreport(report):
     if report.passed and report.when != "call":
         return
     remarks = [text for kind, text in report.user_properties if kind == "remark"]
-    check = Check(report.nodeid, report.outcome, report.duration, remarks)
+    timings = [timing for kind, timing in report.user_properties if kind == "timing"]
+    check = Check(report.nodeid, report.outcome, report.duration, remarks, timings=timings)
     if report.skipped:
         remarks.append(report.longrepr[2].removeprefix("Skipped: "))
     if report.failed:

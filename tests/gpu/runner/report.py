@@ -49,10 +49,23 @@ def as_markdown(machine, checks, seconds, simulation):
         ),
         markdown_table([["Software", "Version"], *map(list, machine.software.items())]),
         markdown_table([["Check", "Result", "Seconds", "Remarks"], *results]),
+        *_timings(checks),
         *(check.section.strip() for check in checks if check.section),
         *(_failure(check) for check in checks if check.details),
     ]
     return _without_folders("\n\n".join(sections)) + "\n"
+
+
+def _timings(checks):
+    rows = [
+        [title_of(check), title, f"{1e6 * roofline:,.1f}"]
+        + (["not timed", "-"] if seconds is None else [f"{1e6 * seconds:,.1f}", f"{seconds / roofline:.2f}"])
+        for check in checks
+        for title, roofline, seconds in check.timings
+    ]
+    if rows:
+        yield "### Kernels against the roofline"
+        yield markdown_table([["Check", "Work", "Roofline, µs", "Measured, µs", "Ratio"], *rows])
 
 
 def _failure(check):

@@ -63,6 +63,17 @@ def test_a_rehearsal_s_report_is_labelled_and_has_no_times():
     assert "~/model.py: wrong" in real
 
 
+def test_a_kernel_s_time_is_reported_against_its_roofline(tmp_path):
+    source = """
+def test_kernel(record_property):
+    record_property("timing", ["real", 20e-6, 25e-6])
+    record_property("timing", ["simulated", 20e-6, None])
+"""
+    report = as_markdown(Report({}), results_of(source, tmp_path), 1, None)
+    assert "| real | 20.0 | 25.0 | 1.25 |" in report
+    assert "| simulated | 20.0 | not timed | - |" in report
+
+
 @pytest.mark.slow
 def test_with_no_gpu_it_fails(tmp_path):
     variables = {"CUDA_VISIBLE_DEVICES": "", "OUT": str(tmp_path)}
