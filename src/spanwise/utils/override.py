@@ -30,6 +30,12 @@ class Override:
         """`torch.export` reads a method's arguments from this."""
         return self.__wrapped__.__code__
 
+    def sink(self) -> None:
+        """Move the outermost override beneath the others, so that they run around it."""
+        if others := list(_stack(self.replaced)):
+            vars(self.module)[self.__name__] = others[0]
+            self.replaced, others[-1].replaced = others[-1].replaced, self
+
     def remove(self) -> None:
         methods, name = vars(self.module), self.__name__
         if outer := next((each for each in _stack(methods.get(name)) if each.replaced is self), None):

@@ -14,14 +14,14 @@ from spanwise.kernels.packed.layout import Packed, Packing
 
 class TritonProduct(FastKernel):
     name = "the Triton kernel"
-    gathers = True
+    most_rows = 64
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
         on_gpu = matrix.codes.is_cuda and torch.cuda.get_device_capability(matrix.codes.device) >= AMPERE
         return on_gpu and find_spec("triton") is not None
 
     def product(self, inputs: Tensor, matrix: Packed, experts: Tensor | None = None) -> Tensor:
-        inputs = matrix.in_column_order(inputs) if experts is None else plain.in_experts_order(inputs, matrix, experts)
+        inputs = matrix.in_column_order(inputs)
         packing, tensors = matrix.packing, (matrix.codes, matrix.scales, matrix.zeros)
         layout = packing.code, packing.group, packing.block_rows
         return torch.ops.spanwise.packed_product(inputs.contiguous(), experts, *tensors, *layout)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise.kernels.packed.layout import Packed
+from spanwise.kernels.packed.routing import Routing
 
 PIECE = 2**23  # weights
 _SMALLER_ON_A_CPU = 16  # times, for a piece to stay in its cache
@@ -28,9 +29,21 @@ def product(inputs: Tensor, matrix: Packed) -> Tensor:
     return output
 
 
-def gathered_product(inputs: Tensor, stack: Packed, experts: Tensor) -> Tensor:
-    """Each row of inputs times the matrix of its own expert. It reads no other expert, and never waits for a GPU."""
-    inputs, stack = in_experts_order(inputs, stack, experts), stack._replace(order=None)
+def experts_product(inputs: Tensor, stack: Packed | Tensor, routing: Routing) -> Tensor:
+    """What `FastKernel.experts_product` gives, by one product for each chosen expert. It waits for a GPU."""
+    inputs, (pairs, starts) = routing.for_each_pair(inputs), routing.by_expert
+    output = inputs.new_empty(len(inputs), stack.rows if isinstance(stack, Packed) else stack.shape[1])
+    for expert, own in enumerate(pairs.split(starts.diff().tolist())):
+        if len(own):
+            given = inputs[own]
+            output[own] = product(given, stack.select(expert)) if isinstance(stack, Packed) else given @ stack[expert].T
+    return output
+
+
+def gathered_product(inputs: Tensor, stack: Packed, routing: Routing) -> Tensor:
+    """The same without waiting for a GPU, but it expands an expert once for each token that chose it."""
+    inputs, experts = routing.for_each_pair(routing.in_column_order(inputs, stack.order)), routing.ids
+    stack = stack._replace(order=None)
     at_once = max(min(PIECE // (stack.rows * stack.columns), int(len(stack.codes) * _MOST_OF_A_STACK)), 1)
     if inputs.is_meta:
         return _traced(inputs, stack, min(at_once, len(inputs)))
@@ -40,10 +53,6 @@ def gathered_product(inputs: Tensor, stack: Packed, experts: Tensor) -> Tensor:
         for rows, chosen, results in zip(*(each.split(at_once) for each in (inputs, experts, output)), strict=True):
             results[:, None, start:stop] = rows[:, None] @ piece.select(chosen).expand(inputs.dtype).mT
     return output
-
-
-def in_experts_order(inputs: Tensor, stack: Packed, experts: Tensor) -> Tensor:
-    return inputs if stack.order is None else inputs.gather(-1, stack.order[experts].long())
 
 
 def input_gradient(gradient: Tensor, matrix: Packed) -> Tensor:

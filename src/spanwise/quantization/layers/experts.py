@@ -1,4 +1,7 @@
-"""Packed weights in a model's own module for fused experts, which keeps its activation, its biases and its norms."""
+"""Runs a model's own module for fused experts, which keeps its activation, its biases and its norms.
+
+Its weights are packed, or else they are full-size and go to a fast kernel as they are.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
@@ -8,12 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from spanwise.kernels.packed.fast import FastKernel
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.plain import expand_whole
+from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.utils.override import Override, overrides_of
 
 _DECODED_TOKENS = 64  # the most that the engine decodes in one step
+ROUTED_TOKENS = 1024  # the most that are routed at once, since each takes a row of results for each of its experts
+_TRANSFORMERS_KERNELS = ("auto", "grouped_mm", "batched_mm")  # those that a fast kernel stands in for
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -29,10 +36,49 @@ def weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
 
 
-def stack_shapes(experts: Any) -> list[tuple[int, ...]]:
-    """For the two weights: (experts, outputs, inputs)."""
+def full_size_stacks(experts: Any) -> list[Tensor]:
+    """The two weights, as (experts, outputs, inputs)."""
     weights = (getattr(experts, name) for name in weight_names(experts))
-    return [tuple((weight.mT if experts.is_transposed else weight).shape) for weight in weights]
+    return [weight.mT if experts.is_transposed else weight for weight in weights]
+
+
+def stack_shapes(experts: Any) -> list[tuple[int, ...]]:
+    return [tuple(stack.shape) for stack in full_size_stacks(experts)]
+
+
+def layout_of(stacks: Iterable[Tensor]) -> tuple[Any, ...]:
+    """What a proof with full-size stacks holds for."""
+    return tuple((stack.device, stack.dtype, stack.shape, stack.stride()) for stack in stacks)
+
+
+class FullSizeForward(Override):
+    """The `forward` of full-size experts, through a fast kernel whenever that has proved itself for the call."""
+
+    kernel: FastKernel | None = None
+    layout: tuple[Any, ...] = ()
+
+    def __init__(self, experts: nn.Module) -> None:
+        super().__init__(experts, "forward")
+        self.sink()  # a placement's hooks first bring the inputs to the weights
+
+    @classmethod
+    def of(cls, experts: nn.Module) -> "FullSizeForward | None":
+        return next((each for each in overrides_of(experts) if isinstance(each, cls)), None)
+
+    def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        experts, kernel, routed = self.module, self.kernel, (hidden_states, top_k_index, top_k_weights)
+        if kernel is None or experts.config._experts_implementation not in _TRANSFORMERS_KERNELS:
+            return self.__wrapped__(*routed)
+        stacks = full_size_stacks(experts)
+        is_proved = layout_of(stacks) == self.layout and (hidden_states.device, hidden_states.dtype) == self.layout[0][:2]
+        trains = torch.is_grad_enabled() and any(each.requires_grad for each in (hidden_states, *stacks))
+        if trains or not is_proved or not hidden_states.numel():
+            return self.__wrapped__(*routed)
+        return _routed(experts, stacks, lambda stack, rows, routing: kernel.experts_product(rows, stack, routing), *routed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A proof holds only on the machine that made it."""
+        return vars(self) | {"kernel": None}
 
 
 def pack_experts(experts: Any, stacks: Sequence[Packed]) -> list[PackedMatrix]:
@@ -101,18 +147,25 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     routed = hidden_states, top_k_index, top_k_weights
     if not is_packed(experts) or unpack_if_assigned(experts):  # another library's wrapper may still call this
         return type(experts).forward(experts, *routed)
-    trains = hidden_states.requires_grad and torch.is_grad_enabled()
-    if hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS and not trains:
-        return _by_token(experts, *routed)
-    if hidden_states.is_meta:  # a plan for a long prompt must hold a short one too
-        _by_token(experts, *(tensor[:_DECODED_TOKENS] for tensor in routed))
+    stacks = list(experts.stacks)
+    if hidden_states.is_meta:  # a plan must hold whichever way the model then runs
+        _routed(experts, stacks, PackedMatrix.experts_product, *(tensor[:ROUTED_TOKENS] for tensor in routed))
+    elif not (hidden_states.requires_grad and torch.is_grad_enabled()):
+        has_kernels = all((path := stack.path_for(hidden_states)) and path.kernel.routes for stack in stacks)
+        if has_kernels or (hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS):
+            return _routed(experts, stacks, PackedMatrix.experts_product, *routed)
     return _by_expert(experts, *routed)
 
 
-def _by_token(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """Never waits for the GPU, but reads an expert once for each token that chose it."""
-    ids, inputs = chosen.flatten().long().contiguous(), hidden.repeat_interleave(chosen.shape[1], 0)
-    outputs = _run(experts, inputs, ids, lambda stack, rows: stack.gathered_product(rows, ids))
+def _routed(
+    experts: Any, stacks: Sequence[Any], product: Callable[..., Tensor], hidden: Tensor, chosen: Tensor, weights: Tensor
+) -> Tensor:
+    """All the chosen experts of a stack in one `product(stack, inputs, routing)`. It never waits for the GPU."""
+    if len(hidden) > ROUTED_TOKENS:
+        chunks = zip(*(each.split(ROUTED_TOKENS) for each in (hidden, chosen, weights)), strict=True)
+        return torch.cat([_routed(experts, stacks, product, *chunk) for chunk in chunks])
+    routing = Routing(chosen, len(stacks[0] if isinstance(stacks[0], Tensor) else stacks[0].codes))
+    outputs = _run(experts, stacks, hidden, routing.ids, lambda stack, rows: product(stack, rows, routing))
     return (outputs.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(hidden.dtype)
 
 
@@ -124,14 +177,17 @@ def _by_expert(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) ->
     for expert, (own_ids, tokens, shares) in enumerate(zip(*parts, strict=True)):
         if counts[expert]:
             product = partial(PackedMatrix.product, expert=expert)
-            total.index_add_(0, tokens, (_run(experts, hidden[tokens], own_ids, product) * shares).float())
+            outputs = _run(experts, experts.stacks, hidden[tokens], own_ids, product)
+            total.index_add_(0, tokens, (outputs * shares).float())
     return total.to(hidden.dtype)
 
 
-def _run(experts: Any, inputs: Tensor, ids: Tensor, product: Callable[[PackedMatrix, Tensor], Tensor]) -> Tensor:
-    """Each row of inputs through its own expert, which `ids` names."""
-    *first, second = experts.stacks
-    inner = torch.cat([product(stack, inputs) for stack in first], 1)
+def _run(
+    experts: Any, stacks: Iterable[Any], inputs: Tensor, ids: Tensor, product: Callable[[Any, Tensor], Tensor]
+) -> Tensor:
+    """A row of results for each of `ids`, from the expert that it names."""
+    *first, second = stacks
+    inner = torch.cat([product(stack, inputs) for stack in first], 1) if first[1:] else product(first[0], inputs)
     if experts.has_bias:
         inner = inner + getattr(experts, f"{weight_names(experts)[0]}_bias")[ids]
     outputs = product(second, experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner))

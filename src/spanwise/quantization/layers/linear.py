@@ -26,8 +26,11 @@ class PackedLinear(PackedMatrix, nn.Linear):
         return layer
 
     def forward(self, input: Tensor) -> Tensor:
+        bias, path = self._held["bias"], self.path_for(input)
+        trains = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+        if path and not trains:
+            return self._bound(path)(input, bias)
         output = self.product(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
-        bias = self._held["bias"]
         return output if bias is None else output + bias.to(output.dtype)
 
     @property

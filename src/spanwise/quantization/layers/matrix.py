@@ -1,20 +1,23 @@
 """The module that holds a packed matrix, or a stack of them, and multiplies by it."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from spanwise.kernels.packed import plain
-from spanwise.kernels.packed.fast import FastKernel
+from spanwise.kernels.packed.fast import FastKernel, Linear
 from spanwise.kernels.packed.layout import Packed, Packing
+from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.layers.weight import write_count
 
 # The first is empty, and has the dtype that the weights would have. transformers takes a model's from its first float.
 PARTS = ("dtype_marker", "codes", "scales", "zeros", "order")
 
 
-class FastPath(NamedTuple):
+@dataclass(slots=True)
+class FastPath:
     """A kernel that has proved itself, for inputs on one device and in one dtype."""
 
     kernel: FastKernel
@@ -22,6 +25,7 @@ class FastPath(NamedTuple):
     dtype: torch.dtype
     table: Tensor | None
     writes: int | None = None  # the matrix's `writes_to_scales` when the table was made from them
+    bound: tuple[Packed, Linear] | None = None  # the kernel's call, with the matrix that it was bound to
 
 
 class PackedMatrix(nn.Module):
@@ -57,21 +61,37 @@ class PackedMatrix(nn.Module):
         matrix = self.packed if expert is None else self.packed.select(expert)
         if inputs.requires_grad and torch.is_grad_enabled():
             return _Differentiable.apply(inputs, matrix)
-        kernel = self._kernel_for(inputs)
-        if kernel and 0 < inputs.shape[0] <= kernel.most_rows:
-            return kernel.product(inputs, matrix)
-        return plain.product(inputs, matrix)
+        path = self.path_for(inputs)
+        return (path.kernel.product if path else plain.product)(inputs, matrix)
 
-    def gathered_product(self, inputs: Tensor, experts: Tensor) -> Tensor:
-        """Each row of inputs times the matrix of its own expert."""
-        kernel = self._kernel_for(inputs)
-        return (kernel.product if kernel and kernel.gathers else plain.gathered_product)(inputs, self.packed, experts)
+    def experts_product(self, inputs: Tensor, routing: Routing) -> Tensor:
+        """Each pair's inputs times its expert's matrix. It never waits for a GPU, and records no gradient."""
+        path = self.path_for(inputs)
+        product = path.kernel.experts_product if path and path.kernel.routes else plain.gathered_product
+        return product(inputs, self.packed, routing)
 
-    def _kernel_for(self, inputs: Tensor) -> FastKernel | None:
+    def path_for(self, inputs: Tensor) -> FastPath | None:
         path = self.fast_path
-        if path and path.table is not None and path.writes not in (None, self.writes_to_scales):
+        if path is None or inputs.dtype != path.dtype or inputs.device != path.device or not inputs.numel():
+            return None
+        if path.table is not None and path.writes not in (None, self.writes_to_scales):
             path = self.fast_path = None
-        return path.kernel if path and inputs.device == path.device and inputs.dtype == path.dtype else None
+        return path
+
+    def _bound(self, path: FastPath) -> Linear:
+        """The kernel's call for this matrix. It is bound anew if a parameter has been replaced."""
+        if bound := path.bound:
+            held, (_, codes, scales, zeros, order, _) = self._held, bound[0]
+            if held["codes"] is codes and held["scales"] is scales and held["zeros"] is zeros and held["order"] is order:
+                return bound[1]
+        matrix = self.packed
+        path.bound = bound = matrix, path.kernel.bind(matrix)
+        return bound[1]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        if self.fast_path:  # a cast changes the scales' dtype, and a move their device
+            self.fast_path.bound = None
+        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         return f"{self.packed.columns} to {self.packed.rows}, {self.packing.code} in groups of {self.packed.group}"
