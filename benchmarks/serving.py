@@ -1,6 +1,6 @@
-"""`spanwise serve` beside `transformers serve` and llama.cpp, on the CPU, with SmolLM2-135M-Instruct in float32.
+"""`spanwise serve` beside `transformers serve`, on the CPU, with SmolLM2-135M-Instruct in float32.
 
-    python -m benchmarks.serving [PATH_OF_LLAMA_SERVER]
+    python -m benchmarks.serving
 
 Every answer has 48 tokens, and every question is new to the server. Prompts begin with the template's own system
 prompt, which a server may reuse; in the "unshared" runs each has another. The servers take turns, and each
@@ -14,7 +14,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,8 @@ def peer(*command):
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
-        wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}"))
+        wait_for(lambda: process.poll() is not None or is_healthy(f"http://127.0.0.1:{port}"))
+        assert process.poll() is None, f"it has ended: {' '.join(command)}"
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     finally:
         end(process)
@@ -50,18 +50,6 @@ def transformers_serve(*flags):
     return peer(
         Path(sys.executable).with_name("transformers"), "serve", MODEL, "--device", "cpu", "--dtype", "float32", *flags
     )
-
-
-@contextmanager
-def llama_server(path):
-    from benchmarks.gguf_file import write_gguf
-
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(MODEL, file := Path(folder, "model.gguf"))
-        with peer(
-            path, "--model", file, "--parallel", 16, "--ctx-size", 16 * 512, "--threads", os.cpu_count()
-        ) as client:
-            yield client
 
 
 def cpu_seconds(server):
@@ -84,14 +72,16 @@ def with_picture(message, number):
     }
 
 
-def throughput(client, model, clients, shared=True, pictures=False, rounds=ROUNDS):
-    """New tokens a second, by the server's own count."""
+def throughput(client, model, clients, shared=True, pictures=False, rounds=ROUNDS, **further):
+    """New tokens a second, by the server's own count. `further` has more fields for each request."""
 
     def ask(_):
         number = next(_numbers)
         messages = [] if shared else [{"role": "system", "content": f"{number}. You are a helpful assistant."}]
         messages.append(with_picture(question(number), number) if pictures else question(number))
-        reply = client.chat.completions.create(model=model, messages=messages, max_tokens=NEW_TOKENS, temperature=0)
+        reply = client.chat.completions.create(
+            model=model, messages=messages, max_tokens=NEW_TOKENS, temperature=0, extra_body=further
+        )
         assert reply.usage.completion_tokens == NEW_TOKENS
         return NEW_TOKENS
 
@@ -147,8 +137,6 @@ def main():
                 LOADS,
             ),
         }
-        for path in sys.argv[1:]:
-            servers["llama-server"] = stack.enter_context(llama_server(path)), "model", LOADS
         assert len({first_words(client, model) for client, model, _ in servers.values()}) == 1, "their answers differ"
         speeds = defaultdict(list)
         for _, load, (name, (client, model, loads)) in itertools.product(range(TURNS), LOADS, servers.items()):
