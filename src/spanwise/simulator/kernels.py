@@ -11,10 +11,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spanwise.hardware.attention import AMPERE, sdpa_scratch
-from spanwise.simulator import copies, costs, memory, work
+from spanwise.kernels.ops import OPS
+from spanwise.simulator import copies, costs, cuda_c, memory, work
 from spanwise.simulator.execution import SELECT_ASSERT, Execution
 from spanwise.simulator.rig import Rig
 from spanwise.utils.nested import leaves
+from spanwise.utils.scoped import scoped_value
 
 if TYPE_CHECKING:
     from spanwise.simulator.interpreter import Interpreter
@@ -39,6 +41,8 @@ class Kernels:
         """The CUDA kernel of an op such as `aten::add.Tensor`."""
         namespace, _, rest = qualified_name.partition("::")
         name, _, overload = rest.partition(".")
+        if namespace == "spanwise" and name in OPS and not OPS[name].is_triton:
+            return partial(self._cuda_c_op, name)
         special: dict[str, Kernel] = {
             "copy_": partial(copies.copy, self.rig),
             "_to_copy": partial(copies.to_copy, self.rig),
@@ -111,6 +115,20 @@ class Kernels:
     def _compute_with(self, function: Kernel, op: Any, *args: Any, **kwargs: Any) -> Any:
         return self._compute(_replaced(op, function), *args, **kwargs)
 
+    def _cuda_c_op(self, name: str, *args: Any) -> Any:
+        """It runs as on a card, down to the driver's calls."""
+        self.rig.check_context()
+        self._crash_if_asked()
+        op, traffic = getattr(torch.ops.spanwise, name).default, list[int]()
+        with torch._C.DisableTorchFunction(), scoped_value(cuda_c.traffic, traffic):
+            result = OPS[name].launch(*args)
+            if "kernel-wrong" in self.rig.faults:
+                written = (each for each, kind in zip(args, op._schema.arguments, strict=False) if kind.alias_info)
+                for tensor in leaves(list(written) if result is None else result):
+                    self.rig.submit(tensor.get_device(), partial(_shift, memory.on_host(tensor)))
+            work.count_own(self.rig, name, args, result, traffic)
+        return result
+
     def _triton_op(self, op: Any, inputs: torch.Tensor, *args: Any) -> Any:
         """Unless the real kernel was asked for, the op's CPU version stands in. The real one takes bare pointers."""
         if self.rig.cards[inputs.get_device()].capability < AMPERE:
@@ -127,9 +145,12 @@ class Kernels:
 
         return Interpreter(self.rig)
 
-    def _fast_kernel(self, function: Kernel, op: Any, *args: Any) -> Any:
+    def _crash_if_asked(self) -> None:
         if "kernel-crash" in self.rig.faults:
             self.rig.lose_context("an illegal memory access was encountered")
+
+    def _fast_kernel(self, function: Kernel, op: Any, *args: Any) -> Any:
+        self._crash_if_asked()
         is_wrong = "kernel-wrong" in self.rig.faults
         return self._compute_with((lambda *given: function(*given).roll(1, -1)) if is_wrong else function, op, *args)
 
@@ -178,6 +199,10 @@ class Kernels:
 def cpu_attention() -> AbstractContextManager[Any]:
     """Lets SDPA use the CPU's kernels, of which a choice among CUDA's may leave none."""
     return nullcontext() if torch.backends.cuda.math_sdp_enabled() else sdpa_kernel(_EVERY_CPU_KERNEL)
+
+
+def _shift(tensor: torch.Tensor) -> None:
+    tensor.copy_(tensor.roll(1, -1))
 
 
 def _in_dtype(op: Any, working: torch.dtype, final: torch.dtype) -> SimpleNamespace:

@@ -44,11 +44,12 @@ class _Thread(threading.local):
 class Rig:
     """What `spanwise.simulate` yields.
 
-    `copies` counts copies by `(source, target)`, named as in `("cuda:0", "cpu")`.
+    `copies` counts copies by `(source, target)`, named as in `("cuda:0", "cpu")`, and `bytes_copied` their sizes.
     `live_memory` and `peak_memory` are bytes by GPU index, and `flash_calls` counts calls of flash_attn by GPU index.
     `launches` counts the kernels and copies that the host has started, and `syncs` its waits for a GPU.
     `interpreted` counts the real kernels that have run, by op, and `interpreted_in_replays` those that graphs ran.
-    After `start_roofline`, `bytes_moved`, `flops` and `seconds` have a counter by op for each GPU.
+    After `start_roofline`, `kernels`, `bytes_moved`, `flops` and `seconds` have a counter by op for each GPU, and
+    `loads` has the bytes that the blocks of CUDA C have fetched, by `(kernel, parameter)`.
     """
 
     def __init__(self, config: SimulatorConfig) -> None:
@@ -56,10 +57,13 @@ class Rig:
         self.cards = config.cards
         self.faults = frozenset(config.faults)
         self.copies: Counter[tuple[str, str]] = Counter()
+        self.bytes_copied: Counter[tuple[str, str]] = Counter()
         self.live_memory = dict.fromkeys(range(len(self.cards)), 0)
         self.peak_memory = dict(self.live_memory)
         self.launches = self.syncs = 0
         self.counts_work = False  # it would make a small op a third slower
+        self.kernels: list[Counter[str]] = [Counter() for _ in self.cards]
+        self.loads: Counter[tuple[str, str]] = Counter()
         self.bytes_moved: list[Counter[str]] = [Counter() for _ in self.cards]
         self.flops: list[Counter[str]] = [Counter() for _ in self.cards]
         self.seconds: list[Counter[str]] = [Counter() for _ in self.cards]
@@ -104,10 +108,11 @@ class Rig:
         with self._lock:
             self.launches += self.thread.capture is None
 
-    def count_work(self, index: int, op: str, dtype: str, bytes_moved: int, flops: int) -> None:
+    def count_work(self, index: int, op: str, dtype: str, bytes_moved: int, flops: int, kernels: int = 1) -> None:
         card = self.cards[index]
         seconds: Any = card.peaks.seconds(bytes_moved, flops, dtype, card.capability)
         with self._lock:
+            self.kernels[index][op] += kernels
             self.bytes_moved[index][op] += bytes_moved
             self.flops[index][op] += flops
             self.seconds[index][op] += seconds
@@ -116,7 +121,7 @@ class Rig:
         """Count bytes, FLOPs and seconds from now on, and from zero. Work is counted when a GPU does it."""
         with self._lock:
             self.counts_work = True
-            for counter in (*self.bytes_moved, *self.flops, *self.seconds):
+            for counter in (self.loads, *self.kernels, *self.bytes_moved, *self.flops, *self.seconds):
                 counter.clear()
 
     def defers(self, index: int) -> bool:
@@ -145,9 +150,10 @@ class Rig:
             self.syncs += 1
         self.queues[index].drain(until)
 
-    def count_copy(self, source: torch.device, target: torch.device) -> None:
+    def count_copy(self, source: torch.device, target: torch.device, size: int = 0) -> None:
         with self._lock:
             self.copies[str(source), str(target)] += 1
+            self.bytes_copied[str(source), str(target)] += size
 
     def free_memory(self, index: int) -> int:
         return self.cards[index].memory - self.live_memory[index]

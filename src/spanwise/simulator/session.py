@@ -13,6 +13,7 @@ from spanwise.simulator.backward import virtual_backward
 from spanwise.simulator.compilers import unfused_torchscript
 from spanwise.simulator.config import SimulatorConfig
 from spanwise.simulator.cuda_api import described_gpus, usable_gpus
+from spanwise.simulator.cuda_c import virtual_driver
 from spanwise.simulator.dispatch import virtual_kernels
 from spanwise.simulator.flash_attn import installed_flash_attn
 from spanwise.simulator.host import host_memory
@@ -60,6 +61,7 @@ def running(config: SimulatorConfig) -> Iterator[Rig]:
         describing(config) as rig,
         usable_gpus(rig),
         virtual_kernels(rig),
+        virtual_driver(rig),
         virtual_backward(rig),
         stated_limits(rig),
         unfused_torchscript(),

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.kernels.kv_quantization import entry_size
+from spanwise.kernels.ops import OPS
+from spanwise.kernels.paged.op import causal_pairs
 from spanwise.simulator import memory
 from spanwise.simulator.costs import NO_KERNEL
 from spanwise.simulator.rig import Rig
+from spanwise.utils.nested import map_leaves
 
 Operands = dict[str, Any]  # by their names in the op's schema
 
@@ -27,6 +29,9 @@ def count(rig: Rig, name: str, op: Any, args: tuple[Any, ...], kwargs: Operands,
     """The count takes its turn after the op. So a graph repeats it, with the values of each replay."""
     if name in NO_KERNEL or not (rig.counts_work or rig.thread.capture):
         return
+    if name in OPS:
+        count_own(rig, name, args, result)
+        return
 
     def submit(on: Tensor, moved: int, flops: int = 0, operands: Operands | None = None) -> None:
         index = on.get_device()
@@ -40,6 +45,25 @@ def count(rig: Rig, name: str, op: Any, args: tuple[Any, ...], kwargs: Operands,
         submit(inputs[0], _size(outputs), operands=_on_host(op, args, kwargs))
     elif tensors := inputs or outputs:
         submit(tensors[0], _bytes_moved(name, inputs, outputs), _flops(name, args, kwargs, result))
+
+
+def count_own(rig: Rig, name: str, args: tuple[Any, ...], result: Any, traffic: list[int] | None = None) -> None:
+    """For one of Spanwise's ops. By its turn, `traffic` has the bytes that each of its kernels in CUDA C has moved."""
+    if not (rig.counts_work or rig.thread.capture):
+        return
+    op, inputs, written = OPS[name], _on_gpus(args), _size(_on_gpus((result,)))
+    index, read = inputs[0].get_device(), _size(inputs)
+    dtype = str(inputs[0].dtype).removeprefix("torch.") if op.on_tensor_cores else "float32"
+    operands = map_leaves(args, memory.on_host) if op.flops or op.bytes_moved else ()
+
+    def record() -> None:
+        if rig.counts_work:
+            moved = [written + (op.bytes_moved(*operands) if op.bytes_moved else read)] if traffic is None else traffic
+            rig.count_work(index, name, dtype, sum(moved), op.flops(*operands) if op.flops else 0, len(moved))
+        if traffic:
+            traffic.clear()
+
+    rig.submit(index, record)
 
 
 def _record(
@@ -65,7 +89,7 @@ def _flops(name: str, args: tuple[Any, ...], kwargs: Operands, result: Any) -> i
     if name == "scaled_dot_product_attention":  # torch's formula takes only four dimensions, and ignores `is_causal`
         query, key, value = args[:3]
         is_causal = args[5] if len(args) > 5 else kwargs.get("is_causal")
-        pairs = _causal_pairs(0, query.shape[-2], key.shape[-2]) if is_causal else query.shape[-2] * key.shape[-2]
+        pairs = causal_pairs(0, query.shape[-2], key.shape[-2]) if is_causal else query.shape[-2] * key.shape[-2]
         return 2 * math.prod(query.shape[:-2]) * pairs * (key.shape[-1] + value.shape[-1])
     if name in ("gemv_4bit", "gemm_4bit", "int8_linear_matmul", "int8_scaled_mm"):  # bitsandbytes'
         return 2 * args[0].shape[-1] * result.numel()
@@ -97,26 +121,8 @@ def _grouped_product(given: Operands) -> tuple[int, int]:
     return rows.nbytes + int(used * stack.nbytes), 2 * rows.numel() * stack.shape[-1]
 
 
-def _paged_attention(given: Operands) -> tuple[int, int]:
-    """A row reads its keys and values once, as far back as its window: its tiles of queries share the GPU's cache."""
-    query, keys, values = given["query"], given["keys"], given["values"]
-    (_, count, heads, size), reach = query.shape, min(given["window"] or given["width"], given["width"])
-    starts = given["starts"].tolist()
-    tokens = sum(min(start + count, reach + count - 1, given["width"]) for start in starts)
-    pairs = sum(_causal_pairs(start, count, reach) for start in starts)
-    read = tokens * (keys.nbytes + values.nbytes) // keys.shape[:2].numel()
-    mask = 0 if given["mask"] is None else given["mask"].nbytes
-    return query.nbytes + read + mask, 2 * heads * pairs * (size + entry_size(values))
-
-
 # The bytes read and the FLOPs, for ops whose cost may depend on their operands' values.
-_BY_VALUES = {"packed_product": _packed_product, "_grouped_mm": _grouped_product, "paged_attention": _paged_attention}
-
-
-def _causal_pairs(start: int, count: int, reach: int) -> int:
-    """The keys that `count` queries after `start` tokens see, all together. Each sees at most `reach`."""
-    growing = min(max(reach - start, 0), count)
-    return growing * start + growing * (growing + 1) // 2 + (count - growing) * reach
+_BY_VALUES = {"packed_product": _packed_product, "_grouped_mm": _grouped_product}
 
 
 def _on_host(op: Any, args: tuple[Any, ...], kwargs: Operands) -> Operands:
