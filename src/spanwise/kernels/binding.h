@@ -5,6 +5,9 @@
 
 #define KERNEL static
 
+// A kernel that can't do its work sets this, outside its parallel regions. The call then raises a RuntimeError.
+static _Thread_local const char *kernel_error;
+
 typedef struct PyObject PyObject;
 typedef struct {
     const char *name;
@@ -14,7 +17,7 @@ typedef struct {
 } PyMethodDef;
 enum { METH_FASTCALL = 0x80 };
 
-extern PyObject _Py_NoneStruct, PyLong_Type, *PyExc_TypeError;
+extern PyObject _Py_NoneStruct, PyLong_Type, *PyExc_RuntimeError, *PyExc_TypeError;
 PyObject *PyCFunction_NewEx(PyMethodDef *, PyObject *, PyObject *), *PyErr_Occurred(void);
 PyObject *PyErr_Format(PyObject *, const char *, ...), *PyUnicode_InternFromString(const char *);
 PyObject *PyObject_CallMethodObjArgs(PyObject *, PyObject *, ...), *PyObject_Type(PyObject *);
@@ -60,8 +63,10 @@ static int bound_values(const char *kinds, PyObject *const *arguments, bound_val
         if (count != wanted) return PyErr_Format(PyExc_TypeError, #name " takes %d arguments", wanted);       \
         if (!bound_values(kinds, arguments, values)) return NULL;                                             \
         void *thread = PyEval_SaveThread();                                                                   \
+        kernel_error = NULL;                                                                                  \
         name(__VA_ARGS__);                                                                                    \
         PyEval_RestoreThread(thread);                                                                         \
+        if (kernel_error) return PyErr_Format(PyExc_RuntimeError, "%s", kernel_error);                        \
         Py_IncRef(&_Py_NoneStruct);                                                                           \
         return &_Py_NoneStruct;                                                                               \
     }                                                                                                         \

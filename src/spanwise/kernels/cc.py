@@ -40,9 +40,9 @@ class CompileError(RuntimeError):
     pass
 
 
-def load(path: Path, **defines: int | str) -> SimpleNamespace:
-    """The kernels of a C file, with these macros defined. Keep the result: finding it again takes microseconds."""
-    return _load(path, _command(), tuple(f"-D{name}={value}" for name, value in defines.items()))
+def load(source: Path | str, **defines: int | str) -> SimpleNamespace:
+    """The kernels of a C file or text, with these macros defined. Keep the result: finding it again is slow."""
+    return _load(source, _command(), tuple(f"-D{name}={value}" for name, value in defines.items()))
 
 
 def shared_library(source: str, *flags: str) -> Path:
@@ -55,12 +55,15 @@ def has_compiler() -> bool:
 
 
 @cache
-def _load(path: Path, command: tuple[str, ...], defines: tuple[str, ...]) -> SimpleNamespace:
-    source = path.read_text()
+def _load(source: Path | str, command: tuple[str, ...], defines: tuple[str, ...]) -> SimpleNamespace:
+    folders = [_HEADERS]
+    if isinstance(source, Path):
+        folders.append(source.parent)
+        source = f'#line 1 "{source.name}"\n{source.read_text()}'
     kernels = dict(_KERNEL.findall(source))
     bindings = "".join(_binding(*kernel) for kernel in kernels.items())
-    text = f'#include "binding.h"\n#line 1 "{path.name}"\n{source}\n{bindings}'
-    library = ctypes.PyDLL(str(_compile(text, command, (*_OPENMP, *defines), (_HEADERS, path.parent))))
+    text = f'#include "binding.h"\n{source}\n{bindings}'
+    library = ctypes.PyDLL(str(_compile(text, command, (*_OPENMP, *defines), folders)))
     bind = ctypes.PYFUNCTYPE(ctypes.py_object)
     return SimpleNamespace(**{name: _recordable(bind((f"bind_{name}", library))()) for name in kernels})
 
@@ -84,7 +87,7 @@ def _binding(name: str, parameters: str) -> str:
     return f'BIND({name}, "{"".join(kinds)}", {arguments})\n'
 
 
-def _compile(source: str, command: tuple[str, ...], flags: tuple[str, ...], folders: tuple[Path, ...] = ()) -> Path:
+def _compile(source: str, command: tuple[str, ...], flags: tuple[str, ...], folders: Sequence[Path] = ()) -> Path:
     headers = [path.read_text() for folder in folders for path in sorted(folder.glob("*.h"))]
     line = (*command, *_FLAGS, *(f"-I{folder}" for folder in folders), "-x", "c", *flags, "-", "-lm")
     facts = source, headers, command, _FLAGS, flags, _target(command)

@@ -1,0 +1,144 @@
+// How the CPU's products multiply. cpu.py defines these macros:
+//   DTYPE       of the inputs, the bias and the outputs
+//   CODE        how a weight is stored: FULL_SIZE, or a packing's code
+//   STORED      the dtype of full-size weights, or of a packing's scales, which may also be EXPONENT
+//   GROUP       the columns that share a scale: a power of two from 16 on, or 0 for a whole row
+//   ZEROS       whether each scale has a zero point
+//   TRANSPOSED  whether full-size weights are stored as (columns, rows)
+//
+// Weights and inputs are both turned into 32-bit words, a chunk of columns at a time. A word holds one float, two
+// bfloat16 numbers or four bytes: the most that this processor multiplies at once, at the precision that DTYPE asks for.
+#pragma once
+#include "vectors.h"
+
+enum { FULL_SIZE, UINT4, INT8, FP8, FP4 };
+enum { EXPONENT = FLOAT16 + 1 };
+enum { FLOATS = 1, PAIRS = 2, BYTES = 4 };  // each is also the number of columns in a word
+
+#if LANES == 16 && defined(__AVX512VNNI__)
+#define DOT_BYTES _mm512_dpbusd_epi32
+#elif LANES == 8 && defined(__AVXVNNI__)
+#define DOT_BYTES _mm256_dpbusd_avx_epi32
+#endif
+
+enum {
+#ifdef DOT_BYTES
+    FITS_BYTES = CODE == UINT4 || CODE == FP4 || CODE == INT8,
+#else
+    FITS_BYTES = LANES > 4 && (CODE == UINT4 || CODE == FP4),  // 8-bit codes would overflow the sums of 16 bits
+#endif
+#if LANES == 16 && defined(__AVX512BF16__)
+    FITS_PAIRS = CODE == FULL_SIZE && (int)STORED == BFLOAT16 && DTYPE == BFLOAT16 && !TRANSPOSED,
+#else
+    FITS_PAIRS = 0,
+#endif
+    WORD = FITS_BYTES && DTYPE != FLOAT32 ? BYTES : FITS_PAIRS ? PAIRS : FLOATS,
+    CHUNK = 8 * LANES,              // columns
+    PARTS = 8 / WORD,               // the vectors of words in a chunk
+    BLOCK = GROUP == 16 ? 16 : 32,  // the inputs that are rounded to bytes with one scale
+    BLOCK_LANES = BLOCK / 8,
+};
+
+// Full-size columns are in their own order. Of packed ones, lane `n` of every part has some of columns 8n to 8n + 7,
+// so that one vector of scales serves the whole chunk. Only bytes have scales and offsets.
+typedef struct {
+    ints parts[PARTS];
+    floats scales[WORD == BYTES];
+    // For weights, the zero points. For inputs, minus each block's sum, in its first lane: as a float if there are
+    // ZEROS, and otherwise as an integer, times the zero point that all weights have.
+    floats offsets[WORD == BYTES];
+} Chunk;
+enum { CHUNK_WORDS = sizeof(Chunk) / 4 };
+
+#if LANES == 16
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif LANES == 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+
+// Lane `n` of the result is lane `source(n)` of the two vectors, laid end to end.
+#ifdef __clang__
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#else
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ints){EACH_LANE(source)})
+#endif
+#define EVEN(lane) 2 * lane
+#define ODD(lane) 2 * lane + 1
+
+// Deals the words of `count` vectors out like cards: word `n` goes to vector `n % count`. For LANES, it transposes.
+INLINE void deal(ints *vectors, int count) {
+    UNROLL for (int round = 0; round < __builtin_ctz(count); round++) {
+        ints dealt[16];
+        UNROLL for (int n = 0; n < count / 2; n++) {
+            dealt[n] = SHUFFLE(vectors[2 * n], vectors[2 * n + 1], EVEN);
+            dealt[count / 2 + n] = SHUFFLE(vectors[2 * n], vectors[2 * n + 1], ODD);
+        }
+        UNROLL for (int n = 0; n < count; n++) vectors[n] = dealt[n];
+    }
+}
+
+// A vector that begins with `count` bytes, or as many as it holds, and has zeros after them. It reads no others.
+INLINE ints load_bytes(const void *from, int64_t count) {
+    typedef int64_t longs __attribute__((vector_size(4 * LANES)));
+    if (count >= 4 * LANES) return *(const ints *)from;
+    if (__builtin_constant_p(count) && count > 0 && count <= 8) {
+        int64_t few = 0;
+        memcpy(&few, from, count);
+        return (ints)(longs){few};
+    }
+#if LANES == 16
+    return (ints)_mm512_maskz_loadu_epi8((1ull << MAX(count, 0)) - 1, from);
+#else
+    ints some = {0};
+    if (count > 0) memcpy(&some, from, count);
+    return some;
+#endif
+}
+
+// The numbers that a vector begins with, as floats.
+INLINE floats leading(ints bytes, int dtype) {
+    union { ints whole; halves first; } vector = {bytes};
+    return dtype == FLOAT32 ? (floats)bytes : from_halves(vector.first, dtype);
+}
+
+// Like `load_some`, but `count` may be 0 or less.
+INLINE floats load_up_to(const void *array, int64_t index, int dtype, int64_t count) {
+    if (count >= LANES) return load(array, index, dtype);
+    return leading(load_bytes((const char *)array + index * size_of(dtype), count * size_of(dtype)), dtype);
+}
+
+// `sums + weights * inputs`, where each lane adds up the columns of its word. Bytes go between `begin` and `end`, at
+// most BYTE_STEPS times. Their weights are unsigned, and their inputs signed.
+INLINE ints multiply_add(ints sums, ints weights, ints inputs) {
+#if LANES == 16 && defined(__AVX512BF16__)
+    if (WORD == PAIRS) return (ints)_mm512_dpbf16_ps((__m512)sums, (__m512bh)weights, (__m512bh)inputs);
+#endif
+#ifdef DOT_BYTES
+    if (WORD == BYTES) return (ints)DOT_BYTES((x86_ints)sums, (x86_ints)weights, (x86_ints)inputs);
+#elif defined(X86)
+    if (WORD == BYTES) {
+        sums = (ints)X86(add_epi16)((x86_ints)sums, X86(maddubs_epi16)((x86_ints)weights, (x86_ints)inputs));
+        __asm__("" : "+v"(sums));  // or the compiler reorders the additions, and runs out of registers
+        return sums;
+    }
+#endif
+    return (ints)((floats)sums + (floats)weights * (floats)inputs);
+}
+
+#if defined(DOT_BYTES) || !defined(X86)
+enum { BYTE_STEPS = 8 };
+INLINE ints begin(ints total) { return total; }
+INLINE ints end(ints sums, ints total) { return sums; }
+#else
+enum { BYTE_STEPS = CODE == FP4 ? 4 : 8 };  // a step adds up to 2 * 127 * 24, or 2 * 127 * 15, to a sum of 16 bits
+INLINE ints begin(ints total) { return (ints){0}; }
+INLINE ints end(ints sums, ints total) { return total + (ints)X86(madd_epi16)((x86_ints)sums, X86(set1_epi16)(1)); }
+#endif
+
+// What a block's sum of bytes starts from, and what it comes to before it is scaled.
+INLINE ints block_start(floats input_offsets) { return ZEROS ? (ints){0} : (ints)input_offsets; }
+INLINE floats block_sum(ints total, floats zeros, floats input_offsets) {
+    return ZEROS ? to_floats(total) + zeros * input_offsets : to_floats(total);
+}

@@ -1,0 +1,341 @@
+// `inputs @ matrix.T` on the CPU, for weights that stay as they are stored: full-size or packed, one matrix or experts.
+//
+// The tokens are sorted into batches that share an expert, and their inputs are turned into words. A thread then takes a
+// panel of a matrix's rows for one batch, so each result is summed by one thread, in an order that doesn't depend on it.
+#include <stdlib.h>
+
+#include "cpu_operands.h"
+
+enum {
+    PANEL = TRANSPOSED ? 512 : 48,      // rows
+    BATCH = TRANSPOSED ? 32 : 256,      // tokens, at most
+    FEW = TRANSPOSED ? BATCH : LANES / 2,  // up to this many tokens aren't worth a tile, which has one in each lane
+    ROUND = 2 * BATCH,                  // tokens whose inputs are held as words at once
+    DOT_TOKENS = 4,
+    DOT_ROWS = 2,
+    AHEAD = 4096,                       // bytes of weights that are asked for before they are needed
+    DEPTH = 256 / (PARTS * LANES),      // the chunks of a panel that are unpacked at once
+    STRIP = 12,                         // the most rows whose sums fit in registers
+    WIDE_STRIP = LANES == 16 ? 12 : WORD == BYTES ? 4 : 6,  // the same, for two tiles of tokens
+    PARALLEL_WORK = 1 << 16,            // multiplications
+};
+
+typedef struct {
+    Matrix matrix;
+    const char *inputs, *bias;
+    char *outputs;
+    int64_t chunks;          // in a row
+    int64_t top_k;           // tokens that share a row of inputs
+    const int64_t *sorted;   // the tokens by expert, or NULL for one matrix
+} Product;
+
+typedef struct {
+    int64_t expert, first, count;  // its tokens are `sorted[first : first + count]`
+    Chunk *words;                  // by token and chunk. For more than FEW, by tile and chunk, with each word in a vector
+} Batch;
+
+INLINE int64_t token_of(const Product *product, const Batch *batch, int64_t n) {
+    return product->sorted ? product->sorted[batch->first + n] : batch->first + n;
+}
+
+INLINE int64_t padded(int64_t tokens) { return tokens <= FEW ? tokens : ceil_div(tokens, LANES) * LANES; }
+
+// ---- Inputs and outputs
+
+static void prepare_token(const Product *product, const Batch *batch, int64_t n, Chunk *words, int64_t from, int64_t to) {
+    int64_t columns = product->matrix.columns;
+    const char *inputs = product->inputs + token_of(product, batch, n) / product->top_k * columns * size_of(DTYPE);
+    for (int64_t column = from * CHUNK; column < to * CHUNK; column += CHUNK)
+        *words++ = column + CHUNK <= columns ? input_chunk(inputs, column, CHUNK)
+                                             : input_chunk(inputs, column, columns - column);
+}
+
+// Turns the inputs of a batch into words: up to LANES tokens from `first` on, and the chunks from `from` on.
+static void prepare(const Product *product, const Batch *batch, int64_t first, int64_t from) {
+    int64_t chunks = product->chunks, to = MIN(from + DEPTH, chunks), count = MIN(batch->count - first, LANES);
+    if (batch->count <= FEW) {
+        for (int64_t n = first; n < first + count; n++)
+            prepare_token(product, batch, n, batch->words + n * chunks + from, from, to);
+        return;
+    }
+    Chunk tokens[LANES][DEPTH];
+    for (int n = 0; n < count; n++) prepare_token(product, batch, first + n, tokens[n], from, to);
+    memset(tokens + count, 0, (LANES - count) * sizeof *tokens);
+    ints *tile = (ints *)(batch->words + first * chunks + from * LANES);
+    for (int64_t vector = 0; vector < (to - from) * CHUNK_WORDS / LANES; vector++, tile += LANES) {
+        ints square[LANES];
+        UNROLL for (int n = 0; n < LANES; n++) square[n] = ((const ints *)tokens[n])[vector];
+        deal(square, LANES);
+        UNROLL for (int n = 0; n < LANES; n++) tile[n] = square[n];
+    }
+}
+
+// Writes the results of one token for up to LANES rows.
+INLINE void finish(const Product *product, int64_t token, int64_t row, floats sums) {
+    int64_t rows = product->matrix.rows;
+    if (product->bias) sums += load_some(product->bias, row, DTYPE, rows - row);
+    store_some(product->outputs, token * rows + row, DTYPE, sums, rows - row);
+}
+
+// ---- Few tokens: dot products along each row, as fast as memory delivers it
+
+INLINE void dot_chunk(floats sums[DOT_ROWS][DOT_TOKENS], const Row *rows, const Chunk *inputs, int64_t chunks, int tokens,
+                      int64_t column, int64_t count, int64_t ahead) {
+    UNROLL for (int r = 0; r < DOT_ROWS; r++) {
+        UNROLL for (int line = 0; line < CHUNK * BITS / 8; line += 64)
+            __builtin_prefetch(rows[r].codes + (column * BITS >> 3) + ahead + line);
+        Chunk weights = weight_chunk(rows[r], column, count);
+        UNROLL for (int t = 0; t < tokens; t++) {
+            const Chunk *own = inputs + t * chunks;
+            ints start = WORD == BYTES ? block_start(own->offsets[0]) : (ints){0}, total = begin(start);
+            UNROLL for (int part = 0; part < PARTS; part++) total = multiply_add(total, weights.parts[part], own->parts[part]);
+            if (WORD != BYTES) sums[r][t] += (floats)total;
+            else sums[r][t] += block_sum(end(total, start), weights.offsets[0], own->offsets[0]) * (weights.scales[0] * own->scales[0]);
+        }
+    }
+}
+
+INLINE void dot_rows(float (*results)[PANEL], const Product *product, const Batch *batch, int64_t top, int64_t first,
+                     int tokens) {
+    const Matrix *matrix = &product->matrix;
+    int64_t columns = matrix->columns, chunks = product->chunks, height = MIN(matrix->rows - top, PANEL);
+    int64_t ahead = ceil_div(AHEAD, DOT_ROWS * row_bytes(matrix)) * DOT_ROWS * row_bytes(matrix);
+    for (int64_t row = 0; row < height; row += DOT_ROWS) {
+        Row rows[DOT_ROWS];
+        UNROLL for (int r = 0; r < DOT_ROWS; r++) rows[r] = row_of(matrix, batch->expert, top + MIN(row + r, height - 1));
+        floats sums[DOT_ROWS][DOT_TOKENS] = {0};
+        const Chunk *inputs = batch->words + first * chunks;
+        int64_t column = 0;
+        for (; column + CHUNK <= columns; column += CHUNK) dot_chunk(sums, rows, inputs++, chunks, tokens, column, CHUNK, ahead);
+        if (column < columns) dot_chunk(sums, rows, inputs, chunks, tokens, column, columns - column, ahead);
+        UNROLL for (int r = 0; r < DOT_ROWS; r++)
+            UNROLL for (int t = 0; t < tokens; t++) results[t][row + r] = sum_lanes(sums[r][t]);
+    }
+}
+
+static void multiply_few(const Product *product, const Batch *batch, int64_t top) {
+    for (int64_t first = 0, tokens; first < batch->count; first += tokens) {
+        float results[DOT_TOKENS][PANEL] = {0};
+        int64_t left = batch->count - first;
+        if (left >= DOT_TOKENS && FEW >= DOT_TOKENS) dot_rows(results, product, batch, top, first, tokens = DOT_TOKENS);
+        else if (left >= 2) dot_rows(results, product, batch, top, first, tokens = 2);
+        else dot_rows(results, product, batch, top, first, tokens = 1);
+        for (int t = 0; t < tokens; t++)
+            for (int64_t row = 0; row < MIN(product->matrix.rows - top, PANEL); row += LANES)
+                finish(product, token_of(product, batch, first + t), top + row, load(results[t], row, FLOAT32));
+    }
+}
+
+// ---- Many tokens: a piece of the panel is unpacked into the cache, and each of its words multiplies a tile of tokens
+
+typedef struct {
+    Chunk chunks[DEPTH];
+    char gap[64];  // so that the rows don't compete for the same sets of the cache
+} Unpacked;
+
+// A strip of unpacked rows, and the inputs of the same columns.
+typedef struct {
+    const Unpacked *weights;
+    const ints *inputs;
+    int64_t columns, tile_stride;  // the latter in vectors
+    const char *next;              // the stored rows that will be unpacked in this strip's place, or NULL
+    int64_t row_bytes;
+} Strip;
+
+INLINE int32_t word_at(const Unpacked *row, int64_t word) { return ((const int32_t *)row)[word]; }
+INLINE floats float_at(const Unpacked *row, int64_t word) { return splat(((const float *)row)[word]); }
+
+INLINE void multiply_word(ints sums[STRIP][2], const Strip *strip, int64_t word, int rows, int tiles) {
+    UNROLL for (int r = 0; r < rows; r++) {
+        ints weight = word_at(strip->weights + r, word) + (ints){0};
+        UNROLL for (int t = 0; t < tiles; t++)
+            sums[r][t] = multiply_add(sums[r][t], weight, strip->inputs[t * strip->tile_stride + word]);
+    }
+}
+
+INLINE void ask_for_next(const Strip *strip, int64_t column, int rows) {
+    if (strip->next && !(column * BITS & 511))
+        UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(strip->next + r * strip->row_bytes + (column * BITS >> 3), 0, 2);
+}
+
+INLINE void multiply_numbers(floats (*results)[PANEL], const Strip *strip, int rows, int tiles) {
+    int64_t words = CODE == FULL_SIZE ? ceil_div(strip->columns, WORD) : ceil_div(strip->columns, CHUNK) * CHUNK;
+    ints sums[STRIP][2] = {0};
+    for (int64_t first = 0; first < words; first += LANES) {
+        ask_for_next(strip, first * WORD, rows);
+        for (int64_t word = first; word < first + LANES; word++) multiply_word(sums, strip, word, rows, tiles);
+    }
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int t = 0; t < tiles; t++) results[t][r] += (floats)sums[r][t];
+}
+
+INLINE void multiply_bytes(floats (*results)[PANEL], const Strip *strip, int rows, int tiles) {
+    enum { SCALES = 2 * LANES, OFFSETS = 3 * LANES, AT_ONCE = MIN(BLOCK_LANES, BYTE_STEPS / 2) };
+    for (uint64_t column = 0; column < strip->columns; column += BLOCK) {
+        ask_for_next(strip, column, rows);
+        int64_t word = column / CHUNK * CHUNK_WORDS + column % CHUNK / 8;
+        const floats *inputs = (const floats *)strip->inputs + word;
+        ints totals[STRIP][2], sums[STRIP][2];
+#define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++)
+        EACH_SUM totals[r][t] = block_start(inputs[t * strip->tile_stride + OFFSETS]);
+        UNROLL for (int first = 0; first < BLOCK_LANES; first += AT_ONCE) {
+            EACH_SUM sums[r][t] = begin(totals[r][t]);
+            UNROLL for (int n = 0; n < 2 * AT_ONCE; n++) multiply_word(sums, strip, word + first + n / 2 + n % 2 * LANES, rows, tiles);
+            EACH_SUM totals[r][t] = end(sums[r][t], totals[r][t]);
+        }
+        EACH_SUM {
+            const floats *own = inputs + t * strip->tile_stride;
+            floats sum = block_sum(totals[r][t], float_at(strip->weights + r, word + OFFSETS), own[OFFSETS]);
+            results[t][r] += sum * (float_at(strip->weights + r, word + SCALES) * own[SCALES]);
+        }
+    }
+}
+
+INLINE void multiply_strips(floats (*results)[PANEL], Strip strip, int64_t height, int rows, int tiles) {
+    for (int row = 0; row < height; row += rows) {
+        floats (*own)[PANEL] = (floats (*)[PANEL])(results[0] + row);
+        if (WORD == BYTES) multiply_bytes(own, &strip, rows, tiles);
+        else multiply_numbers(own, &strip, rows, tiles);
+        strip.weights += rows;
+        if (strip.next) strip.next += rows * strip.row_bytes;
+    }
+}
+
+static void unpack(Unpacked *panel, const Matrix *matrix, int64_t expert, int64_t top, int64_t from, int64_t to) {
+    for (int64_t r = 0; r < PANEL; r++) {
+        Row row = row_of(matrix, expert, MIN(top + r, matrix->rows - 1));
+        Chunk *chunk = panel[r].chunks;
+        int64_t column = from;
+        for (; column + CHUNK <= to; column += CHUNK) *chunk++ = weight_chunk(row, column, CHUNK);
+        if (column < to) *chunk = weight_chunk(row, column, to - column);
+    }
+}
+
+static void multiply_many(const Product *product, const Batch *batch, int64_t top) {
+    const Matrix *matrix = &product->matrix;
+    int64_t tiles = ceil_div(batch->count, LANES), height = MIN(matrix->rows - top, PANEL);
+    _Alignas(64) Unpacked panel[PANEL];
+    _Alignas(64) floats results[BATCH / LANES][PANEL];
+    memset(results, 0, tiles * sizeof *results);
+    for (int64_t from = 0; from < matrix->columns; from += DEPTH * CHUNK) {
+        int64_t to = MIN(from + DEPTH * CHUNK, matrix->columns);
+        unpack(panel, matrix, batch->expert, top, from, to);
+        const char *codes = row_of(matrix, batch->expert, top).codes;
+        Strip strip = {panel, (const ints *)(batch->words + from / CHUNK * LANES), to - from, product->chunks * CHUNK_WORDS,
+                       codes + (to < matrix->columns ? to * BITS / 8 : PANEL * row_bytes(matrix)), row_bytes(matrix)};
+        for (int64_t tile = 0; tile < tiles; tile += 2, strip.inputs += 2 * strip.tile_stride, strip.next = NULL) {
+            if (tile + 1 < tiles) multiply_strips(results + tile, strip, height, WIDE_STRIP, 2);
+            else multiply_strips(results + tile, strip, height, STRIP, 1);
+        }
+    }
+    for (int64_t tile = 0; tile < tiles; tile++) {
+        for (int64_t row = 0; row < height; row += LANES) {
+            ints *square = (ints *)(results[tile] + row);
+            deal(square, LANES);
+            for (int n = 0; n < MIN(batch->count - tile * LANES, LANES); n++)
+                finish(product, token_of(product, batch, tile * LANES + n), top + row, (floats)square[n]);
+        }
+    }
+}
+
+// ---- Transposed weights: each input multiplies a stretch of the weights that are stored side by side
+
+static void multiply_transposed(const Product *product, const Batch *batch, int64_t top) {
+    enum { AT_ONCE = 8 };
+    int64_t rows = product->matrix.rows, columns = product->matrix.columns, height = MIN(rows - top, PANEL);
+    const char *stored = product->matrix.codes + (batch->expert * columns * rows + top) * size_of(STORED);
+    _Alignas(64) floats results[BATCH][PANEL / LANES];
+    memset(results, 0, batch->count * sizeof *results);
+    for (int64_t column = 0; column < columns; column += AT_ONCE) {
+        for (int64_t row = 0; row < height; row += LANES) {
+            floats weights[AT_ONCE];
+            UNROLL for (int n = 0; n < AT_ONCE; n++) {
+                int64_t index = (column + n) * rows + row;
+                __builtin_prefetch(stored + (index + AT_ONCE * rows) * size_of(STORED));
+                weights[n] = load_up_to(stored, index, STORED, column + n < columns ? height - row : 0);
+            }
+            for (int64_t t = 0; t < batch->count; t++) {
+                const float *inputs = (const float *)(batch->words + t * product->chunks) + column;
+                floats sums = results[t][row / LANES];
+                UNROLL for (int n = 0; n < AT_ONCE; n++) sums += weights[n] * inputs[n];
+                results[t][row / LANES] = sums;
+            }
+        }
+    }
+    for (int64_t t = 0; t < batch->count; t++)
+        for (int64_t row = 0; row < height; row += LANES)
+            finish(product, token_of(product, batch, t), top + row, results[t][row / LANES]);
+}
+
+// ---- Dividing the work
+
+static void run_round(const Product *product, const Batch *batches, int64_t count, int64_t tokens) {
+    int64_t panels = ceil_div(product->matrix.rows, PANEL), pieces = ceil_div(product->chunks, DEPTH);
+    int prepares_alone = tokens <= 2;  // which takes less time than the threads would to wait for each other
+    for (int64_t n = 0; prepares_alone && n < count * pieces; n++) prepare(product, batches + n / pieces, 0, n % pieces * DEPTH);
+#pragma omp parallel if (tokens * product->matrix.rows * product->matrix.columns > PARALLEL_WORK)
+    {
+        if (!prepares_alone) {
+#pragma omp for schedule(static, 1)
+            for (int64_t n = 0; n < count * pieces; n++)
+                for (int64_t first = 0; first < batches[n / pieces].count; first += LANES)
+                    prepare(product, batches + n / pieces, first, n % pieces * DEPTH);
+        }
+#pragma omp for schedule(guided) nowait
+        for (int64_t n = 0; n < count * panels; n++) {
+            const Batch *batch = batches + n / panels;
+            if (TRANSPOSED) multiply_transposed(product, batch, n % panels * PANEL);
+            else if (batch->count <= FEW) multiply_few(product, batch, n % panels * PANEL);
+            else multiply_many(product, batch, n % panels * PANEL);
+        }
+    }
+}
+
+// Expert `e` has the sorted tokens from `starts[e]` up to `starts[e + 1]`.
+static void run(Product product, const int64_t *starts, int64_t experts) {
+    product.chunks = ceil_div(product.matrix.columns, CHUNK);
+    int64_t room = MIN(2 * starts[experts], ROUND), count = 0, held = 0;  // padding at most doubles a batch
+    char *memory = malloc(room * product.chunks * sizeof(Chunk) + 64);
+    if (!memory) {
+        kernel_error = "there is not enough memory for a product's inputs";
+        return;
+    }
+    Chunk *words = (Chunk *)(memory + -(uintptr_t)memory % 64);
+    Batch batches[ROUND];
+    for (int64_t expert = 0; expert < experts; expert++) {
+        for (int64_t first = starts[expert]; first < starts[expert + 1]; first += BATCH) {
+            int64_t tokens = MIN(starts[expert + 1] - first, BATCH);
+            if (held + padded(tokens) > room) run_round(&product, batches, count, held), count = held = 0;
+            batches[count++] = (Batch){expert, first, tokens, words + held * product.chunks};
+            held += padded(tokens);
+        }
+    }
+    run_round(&product, batches, count, held);
+    free(memory);
+}
+
+// All tensors are contiguous. `inputs` is (tokens, columns), and `outputs` is (tokens, rows).
+KERNEL void linear(void *outputs, const void *inputs, int64_t tokens, const void *bias, const void *codes,
+                   const void *scales, const void *zeros, int64_t rows, int64_t columns, int64_t block_rows) {
+    Matrix matrix = {codes, scales, zeros, rows, columns, block_rows};
+    run((Product){matrix, inputs, bias, outputs, .top_k = 1}, (int64_t[]){0, tokens}, 1);
+}
+
+// Row `n` of the outputs is row `n / top_k` of the inputs times the matrix of expert `ids[n]`.
+KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t top_k, const int64_t *ids, int64_t experts,
+                   const void *codes, const void *scales, const void *zeros, int64_t rows, int64_t columns,
+                   int64_t block_rows) {
+    int64_t *starts = calloc(experts + 2 + tokens, sizeof *starts);
+    if (!starts) kernel_error = "there is not enough memory to sort tokens by expert";
+    for (int64_t n = 0; n < tokens; n++)
+        if (ids[n] < 0 || ids[n] >= experts) kernel_error = "a token chose an expert that the layer doesn't have";
+    if (!kernel_error) {
+        int64_t *sorted = starts + experts + 2;
+        for (int64_t n = 0; n < tokens; n++) starts[ids[n] + 2]++;
+        for (int64_t expert = 0; expert < experts; expert++) starts[expert + 2] += starts[expert + 1];
+        for (int64_t n = 0; n < tokens; n++) sorted[starts[ids[n] + 1]++] = n;
+        Matrix matrix = {codes, scales, zeros, rows, columns, block_rows};
+        run((Product){matrix, inputs, NULL, outputs, .top_k = top_k, .sorted = sorted}, starts, experts);
+    }
+    free(starts);
+}
