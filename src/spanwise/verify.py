@@ -108,8 +108,11 @@ class Verifier:
             return False
         if failure := run_check(name, [device], check):
             self._failed.add((name, device))
-            self._notes.append(turned_off(name, device, failure))
+            self.note(name, device, failure)
         return not failure
+
+    def note(self, name: str, device: torch.device, failure: str) -> None:
+        self._notes.append(turned_off(name, device, failure))
 
 
 def run_check(name: str, devices: Collection[torch.device], check: Check) -> str | None:

@@ -15,6 +15,9 @@ from spanwise.planning.tracing.split_points import kind_of_layer
 from spanwise.worker.backends.ragged import RaggedView
 from spanwise.worker.cache.kv_cache import KVCache
 from spanwise.worker.cache.views import CacheView
+from spanwise.worker.replacements import Replacements
+
+OWN_REPLACEMENTS = -1  # the number under which each rank keeps its `Replacements`
 
 
 @dataclass
@@ -35,6 +38,8 @@ class RemoteCaches:
         """What is sent in place of a cache: its number, and an empty copy to start from. None for any other value."""
         if isinstance(value, CacheView | RaggedView):  # which is sent as its metadata
             return None
+        if isinstance(value, Replacements):
+            return OWN_REPLACEMENTS, b""
         if isinstance(value, KVCache | Cache | UserDict):
             remote = self._remote_cache(value)
             return remote.number, remote.empty

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
+from spanwise.distributed.remote_cache import OWN_REPLACEMENTS
 from spanwise.distributed.serialization import pack, unpack
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
@@ -21,6 +22,7 @@ from spanwise.worker.cache.views import CacheView, StepView, current_view, view_
 from spanwise.worker.graphs.pool import NAME, GraphPool
 from spanwise.worker.long_context import restoring_rope
 from spanwise.worker.model_runner import prepare_blocks
+from spanwise.worker.replacements import Replacements
 from spanwise.worker.step_graphs import record_step
 
 Values = dict[int, Tensor]  # blocks' results, by their numbers
@@ -30,8 +32,9 @@ class Stage:
     def __init__(self, model: Any, plan: Plan) -> None:
         self._model, self._plan = model, plan
         self._blocks = {name: model.get_submodule(name) for allocation in plan.gpus for name in allocation.blocks}
-        self._kept: dict[int, Any] = {}  # results and KV caches, until rank 0 releases them
-        self.cpu_products = prepare_blocks(model, Memo())
+        self.replacements = Replacements(is_on=not model.forward.config.enforce_eager)
+        self._kept: dict[int, Any] = {OWN_REPLACEMENTS: self.replacements}  # and results and KV caches, until released
+        self.cpu_products = prepare_blocks(model, Memo(), self.replacements)
 
     def serve(self, microbatch: Microbatch) -> None:
         for number in microbatch.released:

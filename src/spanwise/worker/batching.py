@@ -1,5 +1,6 @@
 """Sets batching up for a loaded model: the trial, the fast paths, the memory budget, and the KV cache."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import astuple, dataclass
@@ -14,7 +15,7 @@ from spanwise.engine.block_manager import window_pages
 from spanwise.engine.sequence import Span
 from spanwise.findings import Finding, summary
 from spanwise.frontend.prompt import Prompt
-from spanwise.kernels.paged.op import runs_on
+from spanwise.kernels.paged.ranked import runs_on
 from spanwise.planning.pictures import reads_pictures_apart
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.runtime.recording import language_model_of
@@ -29,15 +30,18 @@ from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import KVCache, Unbatchable
 from spanwise.worker.generate_prefill import GeneratePrefill
 from spanwise.worker.graphs import pool, sampling
+from spanwise.worker.graphs.cpu import CpuGraphPool
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.sampling import SamplingGraphs
 from spanwise.worker.model_runner import ModelRunner
 from spanwise.worker.picture_prefill import TRIAL_ANSWER, PicturePrefill, TrialPrompt
 from spanwise.worker.rank_group import RankGroup, rpc
+from spanwise.worker.replacements import Replacements
 from spanwise.worker.step_graphs import Shape, shapes_for
-from spanwise.worker.trial import TRIAL_LENGTH, Trial
+from spanwise.worker.trial import TRIAL_LENGTH, WRONG_LOGITS, Trial
 
-_WRONG = "gave other logits than generate()"
+_CPU_GRAPH_TOKENS = 16  # in a step. With more, the model's Python is a small part of it
+_EAGER_STEPS = 32  # of one shape on the CPU, in which a graph saves about what its capture and its check cost
 
 
 class FastDecoding:
@@ -61,17 +65,23 @@ class FastDecoding:
             self._try_paged_attention()
 
     @property
+    def prefill_gathers(self) -> bool:
+        """Only the Triton kernel is for prefill too."""
+        attention = self._runner.kv_cache.paged_attention
+        return self.gathers or bool(attention and not attention.prefills)
+
+    @property
     def in_use(self) -> set[tuple[str, str]]:
         """Each fast path's name, with a device of this process."""
         attention, graphs = self._runner.kv_cache.paged_attention, self._runner.graphs.values()
         used = {(pool.NAME, str(device)) for programs in graphs for device in programs[0].program.devices}
-        used |= self._runner.cpu_products.in_use
+        used |= self._runner.cpu_products.in_use | self._runner.replacements.in_use
         return used | (attention.in_use if attention else set()) | (self.sampling.in_use if self.sampling else set())
 
     def take_notes(self, from_all_ranks: bool = False) -> list[Finding]:
         """What has been turned off since the last call."""
-        ranks, kv_cache = self._runner.ranks, self._runner.kv_cache
-        by_rank = ranks.collective_rpc(_take_notes, kv_cache) if from_all_ranks else [_take_notes(None, kv_cache)]
+        ranks, owners = self._runner.ranks, (self._runner.kv_cache, self._runner.replacements)
+        by_rank = ranks.collective_rpc(_take_notes, *owners) if from_all_ranks else [_take_notes(None, *owners)]
         notes, self._notes = [*self._runner.cpu_products.verifier.take_notes(), *self._notes], []
         return [*(note for rank in by_rank for note in rank), *notes]
 
@@ -85,7 +95,7 @@ class FastDecoding:
         if not graphs:  # they are blamed for a crash
             return
         if attention := runner.kv_cache.paged_attention:  # it may have failed a proof since the start
-            self.gathers |= attention.devices != _gpus_of(runner.kv_cache)
+            self.gathers |= attention.devices != _devices_of(runner.kv_cache)
         pads_freely = not self.gathers and (runner.is_ragged or runner.ranks.depth == 1)  # a mask goes to every stage
         shapes = shapes_for(budget.rows, counts, context, pads_freely, has_masks=not runner.is_ragged)
         have_passed = self._trial.memo.under("graphs", [*map(astuple, shapes)], self.gathers)
@@ -98,7 +108,7 @@ class FastDecoding:
                 if not runner.graphs and shape != smallest:
                     failure = self._capture(graphs, smallest) or failure
                 if not runner.graphs:
-                    self.stop_replaying(failure or _WRONG)
+                    self.stop_replaying(failure or WRONG_LOGITS)
                     return
         have_passed.keep(True)
         if samples and not verify.is_barred(sampling.NAME, runner.device):
@@ -134,13 +144,13 @@ class FastDecoding:
         self._postponed.remove(shape)
         if failure := graphs.attempt(pool.NAME, shape.rows, partial(self._check_graph, shape)):
             self._runner.graphs.pop(shape, None)
-        if failure == _WRONG:
-            self.stop_replaying(_WRONG + ", here or in a later stage" * (self._runner.ranks.depth > 1))
+        if failure == WRONG_LOGITS:
+            self.stop_replaying(WRONG_LOGITS + ", here or in a later stage" * (self._runner.ranks.depth > 1))
         return failure
 
     def _check_graph(self, shape: Shape) -> str | None:
         self._trial.capture(shape)
-        return None if self._trial.decodes_in(shape.rows, shape.count, shape) else _WRONG
+        return None if self._trial.decodes_in(shape.rows, shape.count, shape) else WRONG_LOGITS
 
     def _try_paged_attention(self) -> None:
         runner, kv_cache = self._runner, self._runner.kv_cache
@@ -151,7 +161,7 @@ class FastDecoding:
         def check() -> str | None:
             """In the first decode step each layer compares the kernel with its own code. The second uses it alone."""
             is_right, self.gathers = self._trial.decodes_in(2), kv_cache.has_gathered
-            return None if is_right else _WRONG
+            return None if is_right else WRONG_LOGITS
 
         devices = list(kv_cache.paged_attention.devices) if kv_cache.paged_attention else []
         if failure := verify.run_check(paged_attention.NAME, devices, check):
@@ -168,14 +178,45 @@ class FastDecoding:
             self._notes.append(Finding("fast-path", message, severity="note"))
 
 
-def _gpus_of(kv_cache: KVCache) -> set[torch.device]:
-    return {pages.device for pages in kv_cache.pages.values() if pages.is_cuda}
+class CpuDecoding(FastDecoding):
+    """Without a GPU, padding rows would cost time. So each batch size gets a graph of its own, once it has been common.
+
+    Only steps that read their keys in place have one, as only their time doesn't depend on the padded length.
+    """
+
+    def __init__(self, trial: Trial, is_allowed: bool) -> None:
+        super().__init__(trial, is_allowed)
+        self._may_capture = is_allowed and trial.runner.is_ragged and trial.runner.ranks.depth == 1
+        self._steps: Counter[Shape] = Counter()
+        self._context = 0
+
+    def capture(self, budget: Budget, context: int, counts: Sequence[int], samples: bool) -> None:
+        self._steps, self._context = Counter(), context
+        if self._may_capture and context > TRIAL_LENGTH + 1 and not verify.is_barred(pool.NAME, self._runner.device):
+            self._runner.kv_cache.graphs = CpuGraphPool()
+
+    def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:
+        runner, shape = self._runner, Shape(len(metadata.rows), metadata.count, self._context)
+        graphs, is_small = runner.kv_cache.graphs, shape.rows * shape.count <= _CPU_GRAPH_TOKENS
+        if self.gathers or not (graphs and self._may_capture and is_small and runner.shape_for(metadata, shifts, [shape])):
+            return None
+        self._steps[shape] += 1
+        if self._steps[shape] == _EAGER_STEPS:
+            self._postponed.add(shape)
+            with self._trial.keeping_cache():
+                if (failure := self._capture(graphs, shape)) and not runner.graphs:
+                    self.stop_replaying(failure)
+        return shape if shape in runner.graphs else None
+
+
+def _devices_of(kv_cache: KVCache) -> set[torch.device]:
+    return {pages.device for pages in kv_cache.pages.values()}
 
 
 @rpc
 def _set_paged_attention(plan: Plan, kv_cache: KVCache, is_on: bool) -> bool:
-    gpus = _gpus_of(kv_cache) if is_on else ()
-    devices = {device for device in gpus if runs_on(device) and not verify.is_barred(paged_attention.NAME, device)}
+    own = _devices_of(kv_cache) if is_on else ()
+    devices = {device for device in own if runs_on(device) and not verify.is_barred(paged_attention.NAME, device)}
     longest = plan.max_context
     kv_cache.paged_attention = paged_attention.PagedAttention(devices, longest) if devices else None
     return bool(devices)
@@ -190,9 +231,10 @@ def _open_pool(plan: Plan, kv_cache: KVCache, room: dict[GpuAllocation, int]) ->
 
 
 @rpc
-def _take_notes(plan: Plan | None, kv_cache: KVCache) -> list[Finding]:
-    attention, graphs = kv_cache.paged_attention, kv_cache.graphs
-    return (attention.verifier.take_notes() if attention else []) + (graphs.take_notes() if graphs else [])
+def _take_notes(plan: Plan | None, kv_cache: KVCache, replacements: Replacements) -> list[Finding]:
+    attention = kv_cache.paged_attention
+    sources = replacements.verifier, attention and attention.verifier, kv_cache.graphs
+    return [note for source in sources if source for note in source.take_notes()]
 
 
 @dataclass(frozen=True)
@@ -259,11 +301,13 @@ def start_batching(
         if ranks.plan.kv_cache:
             trial.quantize_cache(chunks)
         budgeter = Budgeter(trial.runner, contexts)
-        fast = FastDecoding(trial, is_allowed=not model.forward.config.enforce_eager)
-        memo = trial.memo.under(fast.gathers)
-        budgeter.fit_context(chunks, fast.gathers, memo)
+        decoding = FastDecoding if any(gpu.index >= 0 for gpu in ranks.plan.gpus) else CpuDecoding
+        fast = decoding(trial, is_allowed=not model.forward.config.enforce_eager)
+        memo = trial.memo.under(fast.gathers, fast.prefill_gathers, sorted(trial.runner.replacements.in_use))
+        budgeter.fit_context(chunks, fast.prefill_gathers, memo)
         longest = trial.longest_batched(budgeter.served_context)
-        budget = budgeter.divide(longest, chunks, bool(ranks.plan.images) or not chunks, fast.gathers, memo)
+        has_atomic_spans = bool(ranks.plan.images) or not chunks
+        budget = budgeter.divide(longest, chunks, has_atomic_spans, fast.gathers, fast.prefill_gathers, memo)
     except Exception as error:  # a model that isn't an ordinary decoder fails in any way
         if isinstance(error, Unbatchable | torch.cuda.OutOfMemoryError) or is_fatal(error):
             raise

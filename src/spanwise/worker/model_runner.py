@@ -25,7 +25,10 @@ from spanwise.worker.cache.access import AttentionMetadata, CacheAccess, pack_lo
 from spanwise.worker.cache.kv_cache import DynamicCacheSpec, KVCache, Unbatchable
 from spanwise.worker.cache.views import CacheView, DynamicCacheView, StepView, current_view, hook_blocks, view_of
 from spanwise.worker.cpu_linear import CpuProducts
+from spanwise.worker.fusion import fuse_small_ops
 from spanwise.worker.rank_group import RankGroup, rpc
+from spanwise.worker.recurrence import fuse_recurrences
+from spanwise.worker.replacements import Replacements
 from spanwise.worker.step_graphs import Shape, StepProgram, record_step
 
 _BUILT = frozenset({"input_ids", "attention_mask", "position_ids", "cache_position", *CACHE_NAMES})
@@ -111,7 +114,8 @@ class ModelRunner:
         # Each has a program for each step that may be in flight.
         self.graphs: dict[Shape, list[StepProgram]] = {}
         self._lanes = itertools.cycle(range(ranks.depth))
-        self.cpu_products = prepare_blocks(model, ranks.memo)
+        self.replacements = Replacements(is_on=not model.forward.config.enforce_eager)
+        self.cpu_products = prepare_blocks(model, ranks.memo, self.replacements)
         if (head := self.language_model.get_output_embeddings()) is not None:
             head.register_forward_pre_hook(trim_logits)
 
@@ -205,12 +209,14 @@ class ModelRunner:
         return logits
 
 
-def prepare_blocks(model: Any, memo: Memo) -> CpuProducts:
+def prepare_blocks(model: Any, memo: Memo, replacements: Replacements) -> CpuProducts:
     """What each process does to its part of a model before it runs steps."""
     hook_blocks(model)
+    fuse_recurrences(model, replacements)
     if HAS_ATTENTION_INTERFACE:
         hook_recurrent_layers(model)
         weakref.finalize(model, attention_on_pages.hold())
+    fuse_small_ops(model, replacements)
     return CpuProducts(() if model.forward.config.enforce_eager else model.modules(), memo)
 
 

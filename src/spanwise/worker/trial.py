@@ -26,12 +26,14 @@ from spanwise.worker.cache.kv_cache import KVCache, Unbatchable, spec_of
 from spanwise.worker.long_context import length_limit
 from spanwise.worker.model_runner import CallConvention, ModelRunner
 from spanwise.worker.rank_group import RankGroup, rpc
+from spanwise.worker.replacements import Replacements
 from spanwise.worker.step_graphs import Shape
 
 _LONG, _SHORT, _DECODED = 21, 7, 2  # the lengths of two prompts, and of their answers
 TRIAL_LENGTH = _LONG + _DECODED  # no count or size of heads is likely to be this
 _PAGES = pages_for(TRIAL_LENGTH)
 _EARLY = 3
+WRONG_LOGITS = "gave other logits than generate()"
 _SCORED, _SCORED_AT_ONCE = 32, 8  # tokens, over which an 8-bit cache is compared with a full one
 _HARMFUL = 0.02  # nats of KL divergence, far beyond rounding's and SmolLM2's
 
@@ -66,7 +68,10 @@ class Trial:
         self._is_repeating = False
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), ranks)
-        self.memo = memo.under(sorted(self.runner.cpu_products.in_use))
+        self._replacements_failed = memo.under("replacements failed")
+        if self._replacements_failed.recall():
+            self._give_up_replacements()
+        self.memo = memo.under(sorted(self.runner.cpu_products.in_use), self.runner.replacements.is_on)
         verdict = self.memo.under("batches")
         if verdict.recall():
             self._shape_cache()
@@ -254,8 +259,30 @@ class Trial:
         self._step(unchecked, {0: _LONG}, 1, padding=1)
 
     def _passes(self, check: Callable[[_Reference], bool]) -> bool:
+        """If it passes only with the model's own code in place of the replacements, those are turned off."""
         self.runner.cpu_products.copy_all()  # so that the check covers them
-        return any(check(self._reference(variant)) for variant in range(ATTEMPTS))
+        if any(check(self._reference(variant)) for variant in range(ATTEMPTS)):
+            return True
+        if not any(self.runner.ranks.collective_rpc(_are_in_use, self.runner.replacements)):
+            return False
+        is_their_fault = False
+        self._replace(False)
+        try:
+            is_their_fault = check(self._reference(0))
+        finally:
+            self._replace(True)
+        if is_their_fault:
+            self._replacements_failed.keep(True)
+            self._give_up_replacements()
+        return is_their_fault
+
+    def _replace(self, is_on: bool) -> None:
+        self.runner.ranks.collective_rpc(_turn, self.runner.replacements, is_on)
+
+    def _give_up_replacements(self) -> None:
+        if self.runner.replacements.is_on:
+            self._replace(False)
+            self.runner.replacements.verifier.note("the set of fused kernels", self.runner.device, WRONG_LOGITS)
 
     def _prefills(self, reference: _Reference) -> bool:
         logits = [self._step(reference, {index: 0}, length) for index, length in enumerate((_LONG, _SHORT))]
@@ -294,6 +321,16 @@ class Trial:
 @rpc
 def _set_ragged(plan: object, kv_cache: KVCache, is_ragged: bool) -> None:
     kv_cache.is_ragged = is_ragged
+
+
+@rpc
+def _are_in_use(plan: object, replacements: Replacements) -> bool:
+    return bool(replacements.in_use)
+
+
+@rpc
+def _turn(plan: object, replacements: Replacements, is_on: bool) -> None:
+    replacements.is_on = is_on
 
 
 @rpc
