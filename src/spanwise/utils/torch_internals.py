@@ -63,3 +63,42 @@ def describe_op(func: Any) -> tuple[str, bool]:
     name = getattr(func, "__name__", "").partition(".")[0]
     in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
     return name, in_place or name in _WRITING_OPERATORS
+
+
+def fastest_call(op: Any) -> Callable[..., Any]:
+    """An op of `torch.ops`, without its wrapper in Python."""
+    return op._op
+
+
+def writes_operands(op: Any) -> bool:
+    """Whether an op of `torch.ops` changes the values of one of its operands, and not just its shape."""
+    return op._schema.is_mutable and torch.Tag.inplace_view not in op.tags
+
+
+@functools.cache
+def out_variant(op: Any) -> Any:
+    """The overload of an op with one result that takes the same arguments, and `out`. None if there is none."""
+
+    def arguments(overload: Any) -> list[tuple[str, str]]:
+        return [(each.name, str(each.type)) for each in overload._schema.arguments]
+
+    overloads = (getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())
+    return next((each for each in overloads if arguments(each) == [*arguments(op), ("out", "Tensor")]), None)
+
+
+def is_transformed() -> bool:
+    """Whether ops are being traced, compiled, batched or differentiated forwards, so that only PyTorch's own may run."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def has_amx() -> bool:
+    return getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+
+
+def onednn_has_bfloat16() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()

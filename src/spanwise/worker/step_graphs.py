@@ -1,4 +1,4 @@
-"""Decode steps as CUDA graphs: the padded shapes that are captured, and the capture and replay of one."""
+"""Decode steps as graphs: the padded shapes that are captured, and the capture and replay of one."""
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -107,7 +107,7 @@ def record_step(
     experts = [model.get_submodule(name) for block in blocks for name in routed_experts(block)]
     if tokens == 1:
         pool.use_reserve()
-    with _without_waits(experts, tokens):
+    with _without_waits(experts, tokens) if pool.devices[0].type == "cuda" else nullcontext():
         modules = [*(block.module for block in blocks), *experts]
         program = pool.record(step, inputs, lane, modules, lambda: views[0].afresh())
     stacks = itertools.groupby(blocks, key=lambda block: block.name.rpartition(".")[0])
