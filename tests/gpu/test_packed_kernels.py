@@ -1,4 +1,4 @@
-"""Each kernel for packed products, against the plain path on the CPU."""
+"""The Triton kernel for packed products and experts, against the plain path on the CPU and against the roofline."""
 
 import pytest
 import torch
@@ -6,49 +6,86 @@ import torch
 from packings import PACKINGS, random_packed
 from spanwise import verify
 from spanwise.kernels.packed import plain
-from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
 from spanwise.kernels.packed.gpu import TritonProduct
+from spanwise.kernels.packed.routing import Routing
 
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture
+def kernel():
+    if not TritonProduct().runs(on_card(random_packed(PACKINGS["4bit"], (8, 32))), torch.float16):
+        pytest.skip("it needs Triton, and Ampere or newer")
+    return TritonProduct()
+
+
 def on_card(matrix):
-    return matrix.map(lambda tensor: tensor.to("cuda:0"))
+    return matrix.to("cuda:0") if isinstance(matrix, torch.Tensor) else matrix.map(on_card)
 
 
-def inputs_for(matrix, rows, dtype):
-    return torch.randn(rows, matrix.columns).to(getattr(torch, dtype))
+def random_rows(count, columns, dtype):
+    return torch.randn(count, columns).to(getattr(torch, dtype))
+
+
+def stored_bytes(matrix):
+    return sum(part.nbytes for part in (matrix.codes, matrix.scales, matrix.zeros) if part is not None)
 
 
 def assert_matches(actual, expected):
     assert verify.matches(actual.cpu(), expected, actual.dtype), (actual, expected)
 
 
+def assert_experts_match(kernel, stack, in_float32, inputs):
+    """Every token chooses the last expert, which so takes several tiles. None chooses the first."""
+    chosen = torch.stack((torch.full((len(inputs),), 7), torch.randint(1, 7, (len(inputs),))), 1)
+    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 8))
+    assert_matches(actual, plain.experts_product(inputs.float(), in_float32, Routing(chosen, 8)))
+
+
 @pytest.mark.parametrize("packing", PACKINGS)
-def test_triton(packing, dtype):
+def test_triton(kernel, packing, dtype):
     """The sizes end inside a tile."""
-    kernel, stack = TritonProduct(), random_packed(PACKINGS[packing], (3, 200, 1100))
-    if not kernel.runs(on_card(stack), getattr(torch, dtype)):
-        pytest.skip("it needs Triton, and Ampere or newer")
-    for rows in (1, 19):
-        inputs, experts = inputs_for(stack, rows, dtype), torch.randint(3, (rows,))
-        single = kernel.product(inputs.to("cuda:0"), on_card(stack).select(1))
-        assert_matches(single, plain.product(inputs.float(), stack.select(1)))
-        gathered = kernel.product(inputs.to("cuda:0"), on_card(stack), experts.to("cuda:0"))
-        assert_matches(gathered, plain.gathered_product(inputs.float(), stack, experts))
+    stack = random_packed(PACKINGS[packing], (8, 200, 1100))
+    for count in (1, 70):
+        inputs = random_rows(count, 1100, dtype)
+        actual = kernel.product(on_card(inputs), on_card(stack).select(1))
+        assert_matches(actual, plain.product(inputs.float(), stack.select(1)))
+    assert_experts_match(kernel, stack, stack, inputs[:19])
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_full_size_experts(kernel, is_transposed, dtype):
+    stack = random_rows(8 * 208, 320, dtype).view(8, 208, 320)
+    stack = stack.mT if is_transposed else stack
+    for count in (1, 70):
+        assert_experts_match(kernel, stack, stack.float(), random_rows(count, stack.shape[-1], dtype))
+
+
+@pytest.mark.parametrize("count", [1, 16, 32, 64, 256, 1024])
+@pytest.mark.parametrize("rows", [1024, 17408])
+def test_the_speed_of_a_4_bit_layer(kernel, against_roofline, simulated, best_dtype, rows, count):
+    rows, columns = (rows // 128, 512) if simulated else (rows, 5120)
+    matrix = on_card(random_packed(PACKINGS["4bit"], (rows, columns)))
+    inputs = on_card(random_rows(count, columns, best_dtype))
+    assert_matches(kernel.product(inputs, matrix), plain.product(inputs, matrix).cpu())
+    moved, flops = stored_bytes(matrix) + 2 * count * (rows + columns), 2 * count * rows * columns
+    title = f"Triton, 4 bits, {count} by {columns} by {rows}"
+    against_roofline(title, lambda: kernel.product(inputs, matrix), moved, flops, best_dtype)
+
+
+@pytest.mark.parametrize("tokens", [1, 256])
+def test_the_speed_of_4_bit_experts(kernel, against_roofline, simulated, best_dtype, tokens):
+    experts, rows, columns = (16, 32, 64) if simulated else (128, 1536, 2048)
+    stack = on_card(random_packed(PACKINGS["4bit"], (experts, rows, columns)))
+    inputs, chosen = on_card(random_rows(tokens, columns, best_dtype)), torch.rand(tokens, experts).topk(8).indices
+    moved = stored_bytes(stack) * len(chosen.unique()) // experts + 2 * tokens * (8 * rows + columns)
+    routing, flops = Routing(on_card(chosen), experts), 2 * chosen.numel() * rows * columns
+    assert_matches(kernel.experts_product(inputs, stack, routing), plain.experts_product(inputs, stack, routing).cpu())
+    title = f"Triton, 4 bits, 8 of {experts} experts, {tokens} by {columns} by {rows}"
+    against_roofline(title, lambda: kernel.experts_product(inputs, stack, routing), moved, flops, best_dtype)
 
 
 def test_the_plain_path(dtype):
     for packing in PACKINGS.values():
-        inputs = inputs_for(matrix := random_packed(packing, (200, 1100)), 70, dtype)
-        assert_matches(plain.product(inputs.to("cuda:0"), on_card(matrix)), plain.product(inputs.float(), matrix))
-
-
-def test_bitsandbytes(dtype):
-    kernel = BitsAndBytesGemv()
-    for packing in ("4bit", "act-order"):
-        inputs = inputs_for(matrix := random_packed(PACKINGS[packing], (1100, 1024)), 3, dtype)
-        if not kernel.runs(on_card(matrix), inputs.dtype):
-            pytest.skip("it needs bitsandbytes 0.50 or newer")
-        actual = kernel.product(inputs.to("cuda:0"), kernel.prepare(on_card(matrix)))
-        assert_matches(actual, plain.product(inputs.float(), matrix))
+        inputs, matrix = random_rows(70, 1100, dtype), random_packed(packing, (200, 1100))
+        assert_matches(plain.product(on_card(inputs), on_card(matrix)), plain.product(inputs.float(), matrix))

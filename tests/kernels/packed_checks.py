@@ -1,52 +1,71 @@
-"""Run by `test_triton_kernel.py`, since Triton reads at import whether it compiles or interprets."""
+"""Compiles the Triton kernel for a named card, and reads its machine code. Run by `test_triton_kernel.py`.
+
+`packed_checks.py table 86` prints the instructions for each 4-bit weight, with every tile and both 16-bit dtypes.
+"""
 
 import sys
+from itertools import product
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
-from packings import PACKINGS, random_packed
-from spanwise.kernels.packed import plain
-from spanwise.kernels.packed.triton_kernel import constants, launch, packed_product
+from packings import PACKINGS
+from spanwise.kernels.packed.routing import ByExpert
+from spanwise.kernels.packed.tiling import TILES, tile_product
+from spanwise.kernels.packed.triton_kernel import arguments, packed_product
+from support.sass import of_triton
 
-TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: "u8"}
 SHARED_MEMORY = 99 * 1024  # the least of these cards
+FOUR_BITS, HALVES = ("4bit", "act-order", "mxfp4"), (torch.bfloat16, torch.float16)
+# The other variants, which the cards share out. Each has a packing, a dtype, a count, and whether it is of experts.
+OTHERS = {
+    "86": [("4bit", torch.bfloat16, 128, False), ("8bit", torch.float32, 64, False)],
+    "89": [("act-order", torch.float16, 32, False), ("full-size", torch.float16, 1, True)],
+    "90": [("mxfp4", torch.bfloat16, 64, True), ("fp8-blocks", torch.bfloat16, 1, False)],
+    "120": [("8bit-groups", torch.float16, 64, False), ("full-size", torch.bfloat16, 128, True)],
+}
 
 
-def compare(device):
-    for packing in PACKINGS.values():
-        stack = random_packed(packing, (3, 70, 200))._replace(order=None).map(lambda tensor: tensor.to(device))
-        experts = torch.tensor([2, 0, 2], device=device)
-        # The interpreter has no arithmetic in bfloat16.
-        for dtype in (torch.float32, torch.float16, *([torch.bfloat16] if device == "cuda" else [])):
-            inputs = torch.randn(19, 200).to(device, dtype)
-            for actual, expected in (
-                (launch(inputs, stack.select(1), None), plain.product(inputs, stack.select(1))),
-                (launch(inputs[:3], stack, experts), plain.gathered_product(inputs[:3], stack, experts)),
-            ):
-                tolerance = max(2 * torch.finfo(dtype).eps, 1e-5) * expected.abs().max().item()
-                torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
-    print(len(PACKINGS), "match")
+def instructions_per_weight(capability, name, dtype, count, has_experts=False, columns=2048):
+    """In the kernel's loop, as a launch would specialize it. It must fit in registers and in shared memory."""
+    shape, packing = (*[2] * has_experts, 1024, columns), PACKINGS.get(name)
+    matrix = packing.empty(shape, "cpu") if packing else torch.empty(shape, dtype=dtype)
+    routed = ByExpert(torch.arange(count), torch.arange(3)) if has_experts else None
+    tiling = tile_product(count, *shape[-2:], packing.bits if packing else 16, dtype, 82, 2 * has_experts)
+    inputs, output = (torch.empty(count, size, dtype=dtype) for size in (columns, 1024))
+    kernel = compile_as_launched(capability, arguments(inputs, matrix, routed, tiling, output))
+    code = of_triton(kernel)
+    assert code.spilled == 0, (name, dtype, count, code.spilled)
+    assert kernel.metadata.shared <= SHARED_MEMORY, (name, dtype, count, kernel.metadata.shared)
+    return len(code.loops[0]) * 32 * tiling.tile.warps / (tiling.tile.rows * tiling.tile.columns)
 
 
-def compile_for(capability):
-    """Each packing, with the dtypes and the two ways of calling taking turns."""
-    for turn, packing in enumerate(PACKINGS.values(), int(capability)):
-        dtype = f"*{('bf16', 'fp16', 'fp32')[turn % 3]}"
-        types = {"inputs": dtype, "codes": "*u8", "scales": f"*{TYPES[packing.scale_dtype]}", "output": dtype}
-        types |= (
-            {"count": "i32"} | ({"zeros": "*i8"} if packing.zeros else {}) | ({"experts": "*i64"} if turn % 2 else {})
-        )
-        known = constants(packing.empty((1536, 2048), torch.device("meta")))
-        known |= dict.fromkeys({"zeros", "experts"} - types.keys())
-        signature = {name: types.get(name, "constexpr") for name in packed_product.arg_names}
-        kernel = triton.compile(ASTSource(packed_product, signature, known), GPUTarget("cuda", int(capability), 32))
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_MEMORY
-    print(len(PACKINGS), "compile")
+def compile_as_launched(capability, given):
+    backend = make_backend(target := GPUTarget("cuda", int(capability), 32))
+    bound = create_function_from_signature(packed_product.signature, packed_product.params, backend)(**given)
+    options, *source = packed_product._pack_args(backend, given, *bound)
+    return triton.compile(ASTSource(packed_product, *source), target, vars(options))
+
+
+def compile_all():
+    """With 16 inputs, which take more instructions than fewer do. The dtypes take turns."""
+    for turn, (capability, name) in enumerate(product(OTHERS, FOUR_BITS)):
+        count = instructions_per_weight(capability, name, HALVES[turn % 2], 16)
+        assert count <= 4, (capability, name, count)
+    for capability, variants in OTHERS.items():
+        for variant in variants:
+            instructions_per_weight(capability, *variant)
+    print("it compiles")
+
+
+def table(capability):
+    for name, dtype in product(FOUR_BITS, HALVES):
+        counts = (instructions_per_weight(capability, name, dtype, tile.inputs) for tile in TILES)
+        print(name, dtype, *(f"{tile.inputs}: {count:.2f}" for tile, count in zip(TILES, counts, strict=True)))
 
 
 if __name__ == "__main__":
-    {"compare": compare, "compile": compile_for}[sys.argv[1]](sys.argv[2])
+    {"compile": compile_all, "table": table}[sys.argv[1]](*sys.argv[2:])

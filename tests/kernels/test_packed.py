@@ -7,6 +7,7 @@ from packings import PACKINGS, by_definition, random_packed
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.cpu import CpuFloat32, CpuInt4, CpuInt8
 from spanwise.kernels.packed.layout import Packing
+from spanwise.kernels.packed.routing import Routing
 
 each_packing = pytest.mark.parametrize("packing", PACKINGS.values(), ids=PACKINGS)
 
@@ -26,7 +27,7 @@ def test_products_whole_and_in_pieces(packing, piece, monkeypatch):
     weights, inputs, experts = by_definition(stack), torch.randn(5, 200), torch.tensor([3, 15, 0, 3, 7])
     torch.testing.assert_close(plain.product(inputs, stack.select(2)), inputs @ weights[2].T)
     gathered = (inputs[:, None] @ weights[experts].mT)[:, 0]
-    torch.testing.assert_close(plain.gathered_product(inputs, stack, experts), gathered)
+    torch.testing.assert_close(plain.gathered_product(inputs, stack, Routing(experts[:, None], 16)), gathered)
     gradient = torch.randn(5, 230)
     torch.testing.assert_close(plain.input_gradient(gradient, stack.select(2)), gradient @ weights[2])
 

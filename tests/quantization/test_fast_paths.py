@@ -1,14 +1,16 @@
 """A fast kernel runs only where it has matched the plain path."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import spanwise
 from packings import PACKINGS, by_definition, random_packed
-from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
 from spanwise.kernels.packed.gpu import TritonProduct
-from spanwise.quantization.layers.fast_paths import enable_fast_paths
+from spanwise.quantization.layers.experts import is_experts, pack_experts, stack_shapes
+from spanwise.quantization.layers.fast_paths import enable_fast_paths, kernels_in_use
 from spanwise.quantization.layers.linear import PackedLinear
 from spanwise.quantization.layers.matrix import PackedMatrix
 from support import shrunken
@@ -34,20 +36,6 @@ def test_each_card_gets_what_it_can_run(llama_folder):
         }
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("packing", ["4bit", "act-order"])
-def test_a_card_before_ampere_uses_bitsandbytes(packing):
-    with spanwise.simulate("T4") as rig:
-        layer, weights = packed_layer("cuda", PACKINGS[packing], (1032, 1024))
-        assert enable_fast_paths(layer) == []
-        assert kernels_of(layer) == {(0, BitsAndBytesGemv)}
-        inputs = torch.randn(3, 1024)
-        on_gpu, waits = inputs.cuda(), rig.syncs
-        outputs = layer(on_gpu)
-        assert rig.syncs == waits
-        torch.testing.assert_close(outputs.cpu(), inputs @ weights.T, rtol=1e-4, atol=1e-4)
-
-
 def no_compiler(*_):
     raise RuntimeError("Failed to find C compiler")
 
@@ -58,7 +46,7 @@ def no_compiler(*_):
         (lambda result: result.index_fill(1, torch.tensor([3], device="cuda"), 0), "wrong numbers"),
         (lambda result: result if len(result) < 17 else result * 1.01, "wrong numbers"),
         (lambda result: result if len(result) < 49 else result * 1.01, "wrong numbers"),
-        (lambda result: result if len(result) != 2 else result * 1.01, "wrong numbers"),
+        (lambda result: result if len(result) != 9 else result * 1.01, "wrong numbers"),
         (lambda result: result * torch.nan, "wrong numbers"),
         (no_compiler, "C compiler"),
     ],
@@ -95,3 +83,65 @@ def test_decoding_reads_only_the_chosen_experts_and_never_waits(tmp_path, hardwa
         result = experts(hidden, chosen, shares)
         assert rig.syncs == waits
         assert result.isfinite().all()
+
+
+def test_a_layer_follows_a_parameter_that_is_replaced():
+    with spanwise.simulate("RTX3090"), torch.no_grad():
+        (layer, _), inputs = packed_layer("cuda"), torch.randn(2, 3, 128).cuda()
+        enable_fast_paths(layer)
+        before = layer(inputs)
+        layer.scales = nn.Parameter(2 * layer.scales, requires_grad=False)
+        assert torch.equal(layer(inputs), 2 * before)
+
+
+def last_experts(model):
+    return [module for module in model.modules() if is_experts(module)][-1]
+
+
+def routed_inputs(model, tokens, experts):
+    chosen = torch.rand(tokens, experts).topk(2).indices
+    return torch.randn(tokens, model.config.hidden_size), chosen, torch.rand(tokens, 2)
+
+
+@pytest.mark.parametrize(("family", "is_packed"), [("qwen3_moe", True), ("qwen3_moe", False), ("gpt_oss", False)])
+@torch.no_grad()
+def test_a_prefill_of_experts_never_waits_and_its_launches_are_fixed(monkeypatch, family, is_packed):
+    """gpt-oss has biases, and transposed weights. The packed gate and up are stored apart."""
+    monkeypatch.setattr("spanwise.quantization.layers.experts.ROUTED_TOKENS", 100)
+    plain = last_experts(model := shrunken.build(family, "text")[0])
+    for weight in plain.parameters():
+        weight.normal_(std=0.1)
+    if is_packed:
+        (count, rows, columns), down = stack_shapes(plain)
+        gate, up = (random_packed(PACKINGS[name], (count, rows // 2, columns)) for name in ("4bit", "act-order"))
+        pack_experts(plain, [gate, up, random_packed(PACKINGS["8bit"], down)])
+    with spanwise.simulate("RTX3090") as rig:
+        fast, costs = copy.deepcopy(plain).cuda(), []
+        assert enable_fast_paths(fast) == []
+        for tokens, experts in ((70, 2), (100, 4), (130, 4)):
+            routed = routed_inputs(model, tokens, experts)
+            on_gpu = [each.cuda() for each in routed]
+            before = rig.syncs, rig.launches
+            actual = fast(*on_gpu)
+            costs.append((rig.syncs - before[0], rig.launches - before[1]))
+            torch.testing.assert_close(actual.cpu(), plain(*routed))
+        assert costs[0] == costs[1]
+        assert [waits for waits, _ in costs] == [0, 0, 0]
+
+
+def test_full_size_experts_leave_the_kernel_to_train_or_when_told_to(tmp_path):
+    shrunken.build("qwen3_moe", "text")[0].save_pretrained(tmp_path)
+    with spanwise.simulate("RTX3090") as rig:
+        assert not kernels_in_use(spanwise.load(tmp_path, experts_implementation="grouped_mm")[0])
+        model, _ = spanwise.load(tmp_path, dtype="float32")
+        assert kernels_in_use(model) == {(TritonProduct.name, "cuda:0")}
+        experts, routed = last_experts(model), [each.cuda() for each in routed_inputs(model, 3, 4)]
+        experts(*routed).sum().backward()
+        assert experts.down_proj.grad.any()
+        assert not kernels_in_use(copy.deepcopy(experts))
+        assert "forward" not in vars(experts._replicate_for_data_parallel())
+        model.set_experts_implementation("eager")
+        rig.start_roofline()
+        with torch.no_grad():
+            experts(*routed).cpu()
+        assert "packed_product" not in rig.kernels[0]

@@ -10,6 +10,7 @@ from spanwise.hardware.card_table import CARDS
 from spanwise.hardware.gpus import describe_gpus, reported_peaks
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.packed.layout import Packing
+from spanwise.kernels.packed.routing import Routing
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +53,11 @@ def test_causal_attention_skips_half_of_the_keys(rig):
 
 def test_a_triton_kernel_counts_in_a_replay_and_not_in_a_capture(rig):
     rows, stack = torch.ones(4, 16, device="cuda"), Packing("int8").empty((8, 32, 16), torch.device("cuda"))
-    experts, graph = torch.arange(4, device="cuda"), torch.cuda.CUDAGraph()
+    routing, graph = Routing(torch.arange(4, device="cuda")[:, None], 8), torch.cuda.CUDAGraph()
+    sorting = sum(each.nbytes for each in routing.by_expert)
 
     def run():
-        TritonProduct().product(rows, stack, experts)
+        TritonProduct().experts_product(rows, stack, routing)
 
     def capture():
         with torch.cuda.graph(graph):
@@ -64,7 +66,7 @@ def test_a_triton_kernel_counts_in_a_replay_and_not_in_a_capture(rig):
     assert counted(rig, capture) == (0, 0)
     graph, rig.counts_work = torch.cuda.CUDAGraph(), False  # as when an engine starts
     capture()
-    four_of_eight = 4 * 32 * (16 + 2) + rows.nbytes + 4 * 32 * 4
+    four_of_eight = 4 * 32 * (16 + 2) + rows.nbytes + sorting + 4 * 32 * 4
     assert counted(rig, graph.replay) == counted(rig, run) == (four_of_eight, 2 * 4 * 32 * 16)
 
 

@@ -20,7 +20,7 @@ from spanwise.patches import own_code_support, safe_copies
 from spanwise.planning.blocks import find_blocks, named_tensors, place_of
 from spanwise.planning.experts import routed_experts
 from spanwise.planning.plan import Place
-from spanwise.quantization.layers.experts import is_packed
+from spanwise.quantization.layers.experts import FullSizeForward, is_experts
 from spanwise.quantization.layers.fast_paths import enable_fast_paths
 from spanwise.runtime.calls import unpickled_as
 from spanwise.runtime.config import RuntimeConfig
@@ -86,7 +86,7 @@ def apply_map(
     hooks += [MoveHook(model, name, main_device) for name in ("to", "cuda", "cpu")]
     compiling = [module for module in model.modules() if hasattr(module, "get_compiled_call")]
     hooks += [CompileHook(module, "get_compiled_call", main_device) for module in compiling]
-    bound = {hook.module for hook in hooks} | set(filter(is_packed, model.modules()))
+    bound = {hook.module for hook in hooks} | set(filter(is_experts, model.modules()))
     hooks += [ReplicateHook(module, "_replicate_for_data_parallel", main_device) for module in bound]
     for hook in hooks:
         hook.config = replace(runtime_config or RuntimeConfig(), single_device=not split)
@@ -167,7 +167,7 @@ class ReplicateHook(MethodHook):
         replica = self.__wrapped__(*args, **kwargs)
         methods = vars(replica)
         for name, method in list(methods.items()):
-            while isinstance(method, MethodHook):
+            while isinstance(method, MethodHook | FullSizeForward):
                 method = methods[name] = method.replaced
                 if method is None:
                     del methods[name]

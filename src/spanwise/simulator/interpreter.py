@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,16 @@ from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from spanwise.kernels.packed import gpu, triton_kernel
-from spanwise.kernels.paged import op
+from spanwise.kernels.ops import OPS
+from spanwise.kernels.packed import triton_kernel
+from spanwise.kernels.packed.tiling import Tiling
+from spanwise.simulator import ptx
 from spanwise.simulator.rig import Rig
 from spanwise.utils.scoped import patched
 
-_LAUNCHERS: dict[str, Callable[..., Tensor]] = {"packed_product": gpu.with_triton, "paged_attention": op.with_triton}
-_SMALL = 2**15  # bytes of codes in a matrix that always has a card's tiles
+_SMALL = 2**16  # weights in a matrix that always has a card's tiles
 _TALLEST_TILE = 1024
+_launch_product = triton_kernel.launch
 _builder = interpreter.interpreter_builder
 _interpreted = cache(interpreter.InterpretedFunction)
 _turn = threading.Lock()  # the interpreter's state is the process's
@@ -35,25 +38,23 @@ class Interpreter:
 
     def run(self, name: str, *args: Any) -> Tensor:
         """Launch an op's kernel as CUDA would. The tensors are on the CPU."""
-        tiles = self._tiles(*args) if name == "packed_product" else triton_kernel.TILES
-        with _turn, _interpreting(), patched(triton_kernel, TILES=tiles):
-            result = _LAUNCHERS[name](*args)
+        with _turn, interpreting(), patched(triton_kernel, launch=self._launch_product):
+            result = OPS[name].launch(*args)
         self._rig.interpreted[name] += 1
         return result
 
-    def _tiles(self, inputs: Tensor, experts: Tensor | None, codes: Tensor, *_: Any) -> dict[str, int]:
+    def _launch_product(self, inputs: Tensor, matrix: Any, routed: Any, tiling: Tiling, output: Tensor) -> None:
         """The time goes by the number of tiles. So a large product has a card's only the first time for its shape."""
-        shape = codes.shape, len(inputs)
-        if shape not in self._launched or codes.shape[-2:].numel() <= _SMALL:
-            self._launched.add(shape)
-            return triton_kernel.TILES
-        rows = min(triton.next_power_of_2(codes.shape[-2]), _TALLEST_TILE)
-        tokens = max(triton.next_power_of_2(len(inputs) if experts is None else 1), triton_kernel.TILES["TILE_INPUTS"])
-        return triton_kernel.TILES | {"TILE_ROWS": rows, "TILE_INPUTS": tokens}
+        shape, rows, columns = output.shape, output.shape[-1], inputs.shape[1]
+        if (shape, columns) in self._launched and rows * columns > _SMALL:
+            tile = tiling.tile._replace(rows=min(max(triton.next_power_of_2(rows), tiling.tile.rows), _TALLEST_TILE))
+            tiling = tiling._replace(tile=tile, grid=(tiling.grid[0], triton.cdiv(rows, tile.rows), tiling.splits))
+        self._launched.add((shape, columns))
+        _launch_product(inputs, matrix, routed, tiling, output)
 
 
 @contextmanager
-def _interpreting() -> Iterator[None]:
+def interpreting() -> Iterator[None]:
     """It works even if Triton was imported before the simulation, and so has made its functions for the compiler."""
 
     def launch(function: Any, *args: Any, **kwargs: Any) -> Any:
@@ -68,6 +69,7 @@ def _interpreting() -> Iterator[None]:
         stack.callback(interpreter._patch_lang(tl.zeros.fn).restore)  # for the functions of Triton's own library
         options = replace(_builder.options, sanitize_overflow=False)  # whose checks only a debug build reads
         stack.enter_context(patched(_builder, options=options, cast_impl=_cast, create_dot=_dot))
+        stack.enter_context(patched(_builder, create_inline_asm=_inline_ptx))
         stack.enter_context(np.errstate(all="ignore"))  # as on a card, masked lanes may overflow
         yield
 
@@ -80,6 +82,15 @@ def _cast(source: Any, kind: Any) -> Any:
         rounded = torch.from_numpy(np.array(source.data)).bfloat16()
         return interpreter.TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
     return type(_builder).cast_impl(_builder, source, kind)
+
+
+def _inline_ptx(text: str, constraints: str, values: list[Any], types: list[Any], is_pure: bool, pack: int) -> Any:
+    """For one result, and operands of which `pack` neighbours fill one 32-bit register."""
+    (kind,), outputs = types, constraints.count("=")
+    assert all(each.data.itemsize * pack == 4 for each in values)
+    registers = ptx.execute(text, [np.ascontiguousarray(each.data).ravel().view(np.uint32) for each in values], outputs)
+    data = np.stack(registers, -1).view(interpreter._get_np_dtype(kind.scalar)).reshape(values[0].data.shape)
+    return SimpleNamespace(get_result=lambda _: interpreter.TensorHandle(data, kind.scalar))
 
 
 def _dot(first: Any, second: Any, *rest: Any) -> Any:

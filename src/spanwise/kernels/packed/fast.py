@@ -10,6 +10,7 @@ from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.routing import Routing
 
 Linear = Callable[[Tensor, Tensor | None], Tensor]  # takes inputs of (..., columns), and a bias
+Product = Callable[[Tensor, Packed], Tensor]
 Stack = Packed | Tensor  # of experts. A full-size one is (experts, rows, columns): contiguous, or else its `mT` is
 
 
@@ -38,6 +39,10 @@ class FastKernel:
         """`inputs @ matrix.T`, for inputs of (count, columns) with any strides, which aren't yet in `matrix.order`."""
         raise NotImplementedError
 
+    def for_many_rows(self, matrix: Packed) -> Product | None:
+        """What `product` turns to with more rows than a proof has room for, if anything. It is proved with few."""
+        return None
+
     def bind(self, matrix: Packed) -> Linear:
         """A linear layer's whole call. A kernel overrides this to work out only once what depends on the matrix."""
         return partial(linear, self.product, matrix)
@@ -50,6 +55,6 @@ class FastKernel:
         raise NotImplementedError
 
 
-def linear(product: Callable[[Tensor, Packed], Tensor], matrix: Packed, inputs: Tensor, bias: Tensor | None) -> Tensor:
+def linear(product: Product, matrix: Packed, inputs: Tensor, bias: Tensor | None) -> Tensor:
     output = product(inputs.reshape(-1, matrix.columns), matrix).view(*inputs.shape[:-1], matrix.rows)
     return output if bias is None else output + bias.to(output.dtype)

@@ -1,52 +1,157 @@
-"""The Triton kernel as a PyTorch op, so that `torch.compile` and profilers take it whole. Triton is imported late."""
+"""Packed products and experts on Ampere and later: the Triton kernel as PyTorch ops. Triton is imported late."""
 
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spanwise.hardware.attention import AMPERE
+from spanwise.kernels.ops import define_triton_op
 from spanwise.kernels.packed import plain
-from spanwise.kernels.packed.fast import FastKernel
+from spanwise.kernels.packed.fast import FastKernel, Stack
 from spanwise.kernels.packed.layout import Packed, Packing
+from spanwise.kernels.packed.routing import ByExpert, Routing
+from spanwise.kernels.packed.tiling import MOST_EXPERTS, Tiling, tile_product
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class TritonProduct(FastKernel):
     name = "the Triton kernel"
+    proof_rows = (1, 9, 17, 33, 65)
+    proof_tokens = (1, 5, 9, 17, 33)
+    routes = True
     most_rows = 64
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
-        on_gpu = matrix.codes.is_cuda and torch.cuda.get_device_capability(matrix.codes.device) >= AMPERE
-        return on_gpu and find_spec("triton") is not None
+        return _takes(matrix.codes, dtype)
 
-    def product(self, inputs: Tensor, matrix: Packed, experts: Tensor | None = None) -> Tensor:
-        inputs = matrix.in_column_order(inputs)
-        packing, tensors = matrix.packing, (matrix.codes, matrix.scales, matrix.zeros)
-        layout = packing.code, packing.group, packing.block_rows
-        return torch.ops.spanwise.packed_product(inputs.contiguous(), experts, *tensors, *layout)
+    def runs_full_size(self, stack: Tensor) -> bool:
+        return _takes(stack, stack.dtype) and (stack.is_contiguous() or stack.mT.is_contiguous())
 
+    def product(self, inputs: Tensor, matrix: Packed) -> Tensor:
+        return _multiply(matrix.in_column_order(inputs), matrix, None)
 
-def _matrix(codes: Tensor, scales: Tensor, zeros: Tensor | None, code: Any, group: int, block_rows: int) -> Packed:
-    return Packed(Packing(code, group, scales.dtype, block_rows, zeros is not None), codes, scales, zeros)
-
-
-def with_triton(inputs: Tensor, experts: Tensor | None, *matrix: Any) -> Tensor:
-    from spanwise.kernels.packed.triton_kernel import launch
-
-    return launch(inputs, _matrix(*matrix), experts)
+    def experts_product(self, inputs: Tensor, stack: Stack, routing: Routing) -> Tensor:
+        order = stack.order if isinstance(stack, Packed) else None
+        return _multiply(routing.in_column_order(inputs, order), stack, routing.by_expert)
 
 
-def _plainly(inputs: Tensor, experts: Tensor | None, *matrix: Any) -> Tensor:
-    packed = _matrix(*matrix)
-    return plain.product(inputs, packed) if experts is None else plain.gathered_product(inputs, packed, experts)
+def _takes(weights: Tensor, dtype: torch.dtype) -> bool:
+    on_gpu = weights.is_cuda and torch.cuda.get_device_capability(weights.device) >= AMPERE
+    is_usual = dtype in _DTYPES and weights.shape[:-2].numel() <= MOST_EXPERTS
+    return on_gpu and is_usual and find_spec("triton") is not None
 
 
-_library = torch.library.Library("spanwise", "DEF")
-_library.define(
-    "packed_product(Tensor inputs, Tensor? experts, Tensor codes, Tensor scales, Tensor? zeros, "
-    "str code, int group, int block_rows) -> Tensor"
+def _multiply(inputs: Tensor, matrix: Stack, routed: ByExpert | None) -> Tensor:
+    stored: tuple[Any, ...]
+    if isinstance(matrix, Packed):
+        packing, columns = matrix.packing, matrix.columns
+        stored = matrix.codes, matrix.scales, matrix.zeros, packing.code, packing.group, packing.block_rows
+    else:
+        whole, code = (matrix, "full-size") if matrix.is_contiguous() else (matrix.mT, "transposed")
+        stored, columns = (whole, None, None, code, 0, 1), matrix.shape[-1]
+    if inputs.shape[1] != columns:
+        raise RuntimeError(f"inputs of {inputs.shape[1]} columns can't be multiplied by a matrix of {columns}")
+    processors = torch.cuda.get_device_properties(inputs.device).multi_processor_count
+    output = _packed_product(inputs.contiguous(), *(routed or (None, None)), *stored, processors)
+    return output if output.dim() == 2 else _add_splits(output, inputs.dtype)
+
+
+class _Call(NamedTuple):
+    """The op's arguments, put together again."""
+
+    inputs: Tensor
+    matrix: Stack
+    routed: ByExpert | None
+    tiling: Tiling
+    count: int  # type: ignore[assignment]
+    rows: int
+
+    @classmethod
+    def of(cls, inputs: Tensor, pairs: Any, starts: Any, codes: Tensor, scales: Any, zeros: Any, *rest: Any) -> "_Call":
+        code, group, block_rows, processors = rest
+        matrix: Stack
+        if scales is None:
+            matrix = codes = codes.mT if code == "transposed" else codes
+        else:
+            matrix = Packed(Packing(code, group, scales.dtype, block_rows, zeros is not None), codes, scales, zeros)
+        routed = None if pairs is None else ByExpert(pairs, starts)
+        count, rows, experts = (pairs if routed else inputs).shape[0], codes.shape[-2], codes.shape[0] if routed else 0
+        bits = matrix.packing.bits if isinstance(matrix, Packed) else 8 * codes.itemsize
+        tiling = tile_product(count, rows, inputs.shape[1], bits, inputs.dtype, processors, experts)
+        return cls(inputs, matrix, routed, tiling, count, rows)
+
+    def new_output(self) -> Tensor:
+        """The product, or else each split's sums."""
+        if self.tiling.splits == 1:
+            return self.inputs.new_empty(self.count, self.rows)
+        return self.inputs.new_empty(self.tiling.splits, self.count, self.rows, dtype=torch.float32)
+
+
+def _launch(*arguments: Any) -> Tensor:
+    from spanwise.kernels.packed import triton_kernel
+
+    call = _Call.of(*arguments)
+    triton_kernel.launch(call.inputs, call.matrix, call.routed, call.tiling, output := call.new_output())
+    return output
+
+
+def _plainly(*arguments: Any) -> Tensor:
+    inputs, matrix, routed, tiling, *_ = call = _Call.of(*arguments)
+    if routed:
+        product = plain.sorted_product(inputs, matrix, routed)
+    else:
+        assert isinstance(matrix, Packed)
+        product = plain.product(inputs, matrix)
+    if tiling.splits == 1:
+        return product
+    sums = call.new_output().zero_()
+    sums[0] = product
+    return sums
+
+
+def _bytes_read(*arguments: Any) -> int:
+    """Each tile of inputs reads a whole matrix. The tiles of rows share the inputs through the GPU's cache."""
+    inputs, matrix, routed, tiling, *_ = _Call.of(*arguments)
+    parts = (matrix.codes, matrix.scales, matrix.zeros) if isinstance(matrix, Packed) else (matrix,)
+    stored = sum(part.nbytes for part in parts if part is not None)
+    if not routed:
+        return inputs.nbytes + tiling.grid[0] * stored
+    counts = routed.starts.diff().tolist()
+    tiles = sum(-(-count // tiling.tile.inputs) for count in counts)
+    return inputs.nbytes + routed.pairs.nbytes + routed.starts.nbytes + tiles * stored // len(counts)
+
+
+def _flops(*arguments: Any) -> int:
+    call = _Call.of(*arguments)
+    return 2 * call.count * call.rows * call.inputs.shape[1]
+
+
+def _launch_sum(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    from spanwise.kernels.packed import triton_kernel
+
+    triton_kernel.launch_sum(sums, output := _new_total(sums, dtype))
+    return output
+
+
+def _new_total(sums: Tensor, dtype: torch.dtype) -> Tensor:
+    return sums.new_empty(sums.shape[1:], dtype=dtype)
+
+
+_packed_product = define_triton_op(
+    "packed_product(Tensor inputs, Tensor? pairs, Tensor? starts, Tensor codes, Tensor? scales, Tensor? zeros, "
+    "str code, int group, int block_rows, int processors) -> Tensor",
+    _launch,
+    lambda *arguments: _Call.of(*arguments).new_output(),
+    plain=_plainly,
+    flops=_flops,
+    bytes_moved=_bytes_read,
 )
-_library.impl("packed_product", with_triton, "CUDA")
-_library.impl("packed_product", _plainly, "CPU")
-_library.impl("packed_product", lambda inputs, _, codes, *__: inputs.new_empty(len(inputs), codes.shape[-2]), "Meta")
+_add_splits = define_triton_op(
+    "add_splits(Tensor sums, ScalarType dtype) -> Tensor",
+    _launch_sum,
+    _new_total,
+    plain=lambda sums, dtype: sums.sum(0).to(dtype),
+)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise.kernels.packed.layout import Packed
-from spanwise.kernels.packed.routing import Routing
+from spanwise.kernels.packed.routing import ByExpert, Routing
 
 PIECE = 2**23  # weights
 _SMALLER_ON_A_CPU = 16  # times, for a piece to stay in its cache
@@ -31,11 +31,15 @@ def product(inputs: Tensor, matrix: Packed) -> Tensor:
 
 def experts_product(inputs: Tensor, stack: Packed | Tensor, routing: Routing) -> Tensor:
     """What `FastKernel.experts_product` gives, by one product for each chosen expert. It waits for a GPU."""
-    inputs, (pairs, starts) = routing.for_each_pair(inputs), routing.by_expert
-    output = inputs.new_empty(len(inputs), stack.rows if isinstance(stack, Packed) else stack.shape[1])
+    return sorted_product(inputs, stack, routing.by_expert)
+
+
+def sorted_product(inputs: Tensor, stack: Packed | Tensor, routed: ByExpert) -> Tensor:
+    pairs, starts = routed
+    output = inputs.new_empty(len(pairs), stack.rows if isinstance(stack, Packed) else stack.shape[1])
     for expert, own in enumerate(pairs.split(starts.diff().tolist())):
         if len(own):
-            given = inputs[own]
+            given = inputs[own // (len(pairs) // len(inputs))]
             output[own] = product(given, stack.select(expert)) if isinstance(stack, Packed) else given @ stack[expert].T
     return output
 

@@ -1,4 +1,7 @@
-"""One Triton kernel for every packing. It expands a tile in registers, and multiplies it on the tensor cores."""
+"""One Triton kernel for every packing, and for experts. It expands a tile of weights, and multiplies on tensor cores.
+
+The weights are the product's tall operand, so that few inputs waste little.
+"""
 
 import math
 from typing import Any
@@ -9,105 +12,198 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise.kernels.alignment import aligned
+from spanwise.kernels.packed.fast import Stack
 from spanwise.kernels.packed.layout import Packed
+from spanwise.kernels.packed.routing import ByExpert
+from spanwise.kernels.packed.tiling import MOST_EXPERTS, Tiling
+from spanwise.kernels.packed.triton_decoding import decode, load_groups
 
-TILES = {"TILE_INPUTS": 16, "TILE_ROWS": 32, "TILE_COLUMNS": 128}  # `tl.dot` takes no fewer inputs
+_EXPERTS = tl.constexpr(MOST_EXPERTS)
+_SUMS_AT_ONCE = 512
 
 
-def launch(inputs: Tensor, matrix: Packed, experts: Tensor | None) -> Tensor:
-    """All tensors are contiguous, and the inputs are in the order of the matrix's columns."""
-    output = inputs.new_empty(len(inputs), matrix.rows)
-    tiles_of_inputs = triton.cdiv(len(inputs), TILES["TILE_INPUTS"]) if experts is None else len(inputs)
-    grid = triton.cdiv(matrix.rows, TILES["TILE_ROWS"]), tiles_of_inputs
+def launch(inputs: Tensor, matrix: Stack, routed: ByExpert | None, tiling: Tiling, output: Tensor) -> None:
+    """The inputs are contiguous, and in the order of the matrix's columns. A split product's output is in float32."""
     with torch.cuda.device_of(inputs):
-        pointers = aligned(inputs), aligned(matrix.codes), matrix.scales, matrix.zeros, experts, output
-        packed_product[grid](*pointers, len(inputs), **constants(matrix))
-    return output
+        packed_product[tiling.grid](**arguments(aligned(inputs), matrix, routed, tiling, output))
 
 
-def constants(matrix: Packed) -> dict[str, Any]:
-    columns = TILES["TILE_COLUMNS"]
-    return TILES | {
-        "ROWS": matrix.rows,
-        "COLUMNS": matrix.columns,
-        "CODE": matrix.packing.code,
-        "GROUP": matrix.group,
-        "BLOCK_ROWS": matrix.packing.block_rows,
-        "RUN": columns if matrix.group >= matrix.columns else math.gcd(matrix.group, columns),
+def launch_sum(sums: Tensor, output: Tensor) -> None:
+    with torch.cuda.device_of(sums):
+        add_splits[(triton.cdiv(output.numel(), _SUMS_AT_ONCE),)](sums, output, output.numel(), len(sums), _SUMS_AT_ONCE)
+
+
+def arguments(inputs: Tensor, matrix: Stack, routed: ByExpert | None, tiling: Tiling, output: Tensor) -> dict[str, Any]:
+    """Sizes aren't constants, so that a model's matrices share one compiled kernel for each tile."""
+    tile, columns = tiling.tile, inputs.shape[1]
+    if isinstance(matrix, Packed):
+        codes, packing = aligned(matrix.codes), matrix.packing
+        stored = {"scales": matrix.scales, "zeros": matrix.zeros, "CODE": packing.code, "GROUP": packing.group}
+        stored |= {"BLOCK_ROWS": packing.block_rows, "RUN": math.gcd(packing.group, 128 // packing.bits)}
+    else:
+        codes = matrix
+        stored = {"scales": None, "zeros": None, "CODE": "full-size", "GROUP": 0, "BLOCK_ROWS": 1, "RUN": 1}
+    count, rows = output.shape[-2:]
+    return stored | {
+        "inputs": inputs,
+        "codes": codes,
+        "pairs": routed and routed.pairs,
+        "starts": routed and routed.starts,
+        "output": output.view(inputs.dtype),
+        "count": count,
+        "pairs_per_input": count // len(inputs),
+        "experts": len(codes) if routed else 1,
+        "steps": tiling.steps,
+        "rows": rows,
+        "columns": columns,
+        "expert_stride": codes.stride(0) if routed else 0,
+        "row_stride": codes.stride(-2),
+        "column_stride": codes.stride(-1),
+        "IS_RAGGED": columns % tile.columns > 0,
+        "TILE_INPUTS": tile.inputs,
+        "TILE_ROWS": tile.rows,
+        "TILE_COLUMNS": tile.columns,
+        "IN_REGISTERS": tile.warps == 2 and isinstance(matrix, Packed),
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
     }
 
 
 @triton.jit(  # type: ignore[untyped-decorator]
-    do_not_specialize=["count"], do_not_specialize_on_alignment=["scales", "zeros", "experts"]
+    do_not_specialize=["count", "pairs_per_input", "experts", "steps"],
+    do_not_specialize_on_alignment=["scales", "zeros", "pairs", "starts"],
 )
 def packed_product(  # type: ignore[no-untyped-def]
     inputs,
     codes,
     scales,
     zeros,
-    experts,
+    pairs,
+    starts,
     output,
     count,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    pairs_per_input,
+    experts,
+    steps,
+    rows,
+    columns,
+    expert_stride,
+    row_stride,
+    column_stride,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     RUN: tl.constexpr,  # columns of a tile that are sure to share a scale
+    IS_RAGGED: tl.constexpr,  # the last step has fewer columns
+    IN_REGISTERS: tl.constexpr,  # expanded weights don't go through shared memory
     TILE_INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ):
-    PER_BYTE: tl.constexpr = 2 if CODE == "uint4" or CODE == "fp4" else 1
-    GROUPS: tl.constexpr = (COLUMNS + GROUP - 1) // GROUP
-    rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    if experts is None:
+    DTYPE: tl.constexpr = inputs.dtype.element_ty
+    PER_PLACE: tl.constexpr = 2 if CODE == "uint4" or CODE == "fp4" else 1  # codes in an element of `codes`
+    WIDTH: tl.constexpr = 4 * PER_PLACE  # neighbouring columns that Triton gives each thread for the tensor cores
+
+    if pairs is None:
         expert = 0
-        tokens = tl.program_id(1) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
-        is_token = tokens < count
-    else:  # a program has one input, since each has a matrix of its own
-        expert = tl.load(experts + tl.program_id(1))
-        tokens = tl.program_id(1) + tl.arange(0, TILE_INPUTS)
-        is_token = tokens == tl.program_id(1)
-    is_row = (rows < ROWS)[:, None]
-    first_byte = (expert * ROWS + rows.to(tl.int64))[:, None] * (COLUMNS // PER_BYTE)
-    first_group = (expert * ((ROWS + BLOCK_ROWS - 1) // BLOCK_ROWS) + rows // BLOCK_ROWS)[:, None] * GROUPS
+        targets = tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+        sources, is_input = targets, targets < count
+    else:
+        expert, first, end = _find_tile(starts, experts, TILE_INPUTS)
+        if first >= end:
+            return
+        is_input = first + tl.arange(0, TILE_INPUTS) < end
+        targets = tl.load(pairs + first + tl.arange(0, TILE_INPUTS), is_input, 0).to(tl.int32)
+        sources = targets // pairs_per_input
+        codes += expert.to(tl.int64) * expert_stride
 
-    total = tl.zeros((TILE_INPUTS, TILE_ROWS), tl.float32)
-    for start in range(0, COLUMNS, TILE_COLUMNS):
-        places = start // PER_BYTE + tl.arange(0, TILE_COLUMNS // PER_BYTE)[None, :]
-        data = tl.load(codes + first_byte + places, is_row & (places < COLUMNS // PER_BYTE), 0)
-        values = tl.reshape(_values(data, CODE), (TILE_ROWS, TILE_COLUMNS // RUN, RUN))
+    own_rows, own_columns = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLUMNS)
+    if IN_REGISTERS:
+        own_rows, own_columns = _as_loaded(own_rows, own_columns, WIDTH)
+    own_rows += tl.program_id(1) * TILE_ROWS
+    if scales is not None:  # reading the last row again takes fewer instructions than a mask
+        own_rows = tl.minimum(own_rows, rows - 1)
+    places = tl.arange(0, TILE_COLUMNS // PER_PLACE)
+    codes += own_rows.to(tl.int64)[:, None] * row_stride + places[None, :] * column_stride
+    inputs += sources.to(tl.int64)[None, :] * columns + own_columns[:, None]
+    first_step = tl.program_id(2) * steps
+    if scales is not None:
+        blocks = expert * tl.cdiv(rows, BLOCK_ROWS) + own_rows // BLOCK_ROWS
+        first_groups = blocks[:, None] * (tl.cdiv(columns, GROUP) if GROUP else 1)
+        stored = load_groups(scales, zeros, first_groups + _groups(first_step, columns, GROUP, RUN, TILE_COLUMNS))
 
-        runs = start + tl.arange(0, TILE_COLUMNS // RUN)[None, :] * RUN
-        groups, is_group = first_group + runs // GROUP, is_row & (runs < COLUMNS)
-        if zeros is not None:
-            values -= tl.load(zeros + groups, is_group, 0).to(tl.float32)[:, :, None]
-        elif CODE == "uint4":
-            values -= 8.0
-        scale = tl.load(scales + groups, is_group, 0)
-        if scale.dtype == tl.uint8:
-            scale = (scale.to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        weights = tl.reshape(values * scale.to(tl.float32)[:, :, None], (TILE_ROWS, TILE_COLUMNS))
+    total = tl.zeros((TILE_ROWS, TILE_INPUTS), tl.float32)
+    for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(columns, TILE_COLUMNS))):
+        # What is masked of rows and inputs reaches no stored result, so it may be anything. Columns must be zero.
+        is_stored, is_given = (own_rows < rows)[:, None] | (scales is not None), is_input[None, :]
+        if IS_RAGGED:
+            is_stored &= places[None, :] < (columns - step * TILE_COLUMNS) // PER_PLACE
+            is_given &= own_columns[:, None] < columns - step * TILE_COLUMNS
+        weights = tl.load(codes + step * (TILE_COLUMNS // PER_PLACE) * column_stride, is_stored, 0 if IS_RAGGED else None)
+        given = tl.load(inputs + step * TILE_COLUMNS, is_given, 0 if IS_RAGGED else None)
+        if scales is not None:
+            # Triton loads only wide elements ahead by itself.
+            ahead = load_groups(scales, zeros, first_groups + _groups(step + 1, columns, GROUP, RUN, TILE_COLUMNS))
+            weights = tl.reshape(decode(weights, stored, CODE, DTYPE), (TILE_ROWS, TILE_COLUMNS))
+            stored = ahead
+            if IN_REGISTERS:
+                weights = _as_multiplied(weights, WIDTH)
+            elif DTYPE != tl.float32:  # hiding their origin makes Triton fetch both operands with `ldmatrix`
+                weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, is_pure=False, pack=2)
+        total = tl.dot(weights, given, total, input_precision="ieee")
 
-        columns = start + tl.arange(0, TILE_COLUMNS)[None, :]
-        given = tl.load(inputs + tokens[:, None] * COLUMNS + columns, is_token[:, None] & (columns < COLUMNS), 0)
-        total = tl.dot(given, tl.trans(weights.to(given.dtype)), total, input_precision="ieee")
-    is_result = is_token[:, None] & (rows < ROWS)[None, :]
-    tl.store(output + tokens[:, None] * ROWS + rows[None, :], total.to(output.dtype.element_ty), is_result)
+    own_rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    results = (tl.program_id(2) * count + targets).to(tl.int64)[None, :] * rows + own_rows[:, None]
+    is_result = (own_rows < rows)[:, None] & is_input[None, :]
+    if tl.num_programs(2) > 1:
+        tl.store(output.to(tl.pointer_type(tl.float32)) + results, total, is_result)
+    else:
+        tl.store(output + results, total.to(DTYPE), is_result)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _values(data, CODE: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The codes as numbers. Small floats are put into float16's bits, since Ampere can't convert them."""
-    if CODE == "int8":
-        values = data.to(tl.int8, bitcast=True).to(tl.float32)
-    elif CODE == "fp8":
-        bits = data.to(tl.uint16)
-        values = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.float16, bitcast=True).to(tl.float32) * 256.0
-    elif CODE == "fp4":
-        bits = tl.interleave(data & 15, data >> 4).to(tl.uint16)
-        values = ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
-    else:
-        values = tl.interleave(data & 15, data >> 4).to(tl.float32)
-    return values
+def _find_tile(starts, experts, TILE_INPUTS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """This program's expert, its first sorted pair, and the end of that expert's. A spare program gets none."""
+    each = tl.arange(0, _EXPERTS)
+    firsts = tl.load(starts + each, each < experts, 0).to(tl.int32)
+    tiles = tl.cdiv(tl.load(starts + each + 1, each < experts, 0).to(tl.int32) - firsts, TILE_INPUTS)
+    is_before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.minimum(tl.sum(is_before.to(tl.int32), 0), experts)
+    first = tl.load(starts + expert) + (tl.program_id(0) - tl.sum(tl.where(is_before, tiles, 0), 0)) * TILE_INPUTS
+    return expert, first, tl.load(starts + expert + 1, expert < experts, 0)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _groups(step, columns, GROUP: tl.constexpr, RUN: tl.constexpr, TILE_COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The group within a row of each run of a step. Past the row's end, it is the last."""
+    firsts = tl.minimum(step * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS // RUN)[None, :] * RUN, columns - 1)
+    return (firsts.to(tl.uint32) // GROUP).to(tl.int32) if GROUP else tl.zeros_like(firsts)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _as_loaded(rows, columns, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The order in which to load a tile's rows, and its inputs' columns, so that no weight has to change threads.
+
+    A thread loads 16 bytes from every 16th row. The tensor cores want `WIDTH` columns in each `4 * WIDTH`, from rows
+    8 apart. A product doesn't depend on the order of either, so those that a thread has are taken to be those it needs.
+    """
+    rows = rows // 32 * 32 + rows // 8 % 2 * 16 + rows // 16 % 2 * 8 + rows % 8
+    columns = (columns // WIDTH % 4 * 4 + columns // (4 * WIDTH)) * WIDTH + columns % WIDTH
+    return rows, tl.max_contiguous(tl.multiple_of(columns, WIDTH), WIDTH)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _as_multiplied(weights, WIDTH: tl.constexpr):  # type: ignore[no-untyped-def]
+    """A tile that was loaded that way, with its rows in their true order and its columns in the inputs'."""
+    digits = tl.reshape(weights, (weights.shape[0] // 32, 2, 2, 8, 4, 4, WIDTH))
+    return tl.reshape(tl.permute(digits, (0, 2, 1, 3, 5, 4, 6)), weights.shape)
+
+
+@triton.jit(do_not_specialize=["size", "splits"])  # type: ignore[untyped-decorator]
+def add_splits(sums, output, size, splits, AT_ONCE: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Always in the same order, so that a product gives the same bits each time."""
+    places = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
+    total = tl.zeros((AT_ONCE,), tl.float32)
+    for split in tl.range(splits, loop_unroll_factor=4):
+        total += tl.load(sums + split * size + places, places < size, 0)
+    tl.store(output + places, total.to(output.dtype.element_ty), places < size)

@@ -13,14 +13,16 @@ from spanwise.findings import Finding
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
 from spanwise.kernels.packed.cpu import CpuFloat32, CpuInt4, CpuInt8
+from spanwise.kernels.packed.cpu_product import IN_16_BITS, IN_FLOAT32
 from spanwise.kernels.packed.fast import FastKernel, Stack
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.routing import Routing
+from spanwise.quantization.layers.cpu_linear import cpu_linears_in_use, enable_cpu_linears
 from spanwise.quantization.layers.experts import FullSizeForward, full_size_stacks, is_experts, is_packed, layout_of
 from spanwise.quantization.layers.matrix import FastPath, PackedMatrix
 
-KERNELS = (TritonProduct(), BitsAndBytesGemv(), CpuInt4(), CpuInt8(), CpuFloat32())  # the best first
+KERNELS = (TritonProduct(), BitsAndBytesGemv(), IN_16_BITS, IN_FLOAT32, CpuInt4(), CpuInt8(), CpuFloat32())  # the best first
 _SCRATCH = 456  # bytes for each row and column: a proof's inputs or results in float32, with room for a copy
 
 
@@ -30,6 +32,7 @@ def enable_fast_paths(model: nn.Module) -> list[Finding]:
     verifier = verify.Verifier()
     _enable_for_packed(model, verifier)
     _enable_for_full_size(model, verifier)
+    enable_cpu_linears(model, verifier)
     return verifier.take_notes()
 
 
@@ -77,7 +80,7 @@ def kernels_in_use(model: nn.Module) -> set[tuple[str, str]]:
     paths = (module.fast_path for module in model.modules() if isinstance(module, PackedMatrix))
     forwards = (FullSizeForward.of(module) for module in model.modules() if is_experts(module))
     full_size = {(each.kernel.name, str(each.layout[0][0])) for each in forwards if each and each.kernel}
-    return {(path.kernel.name, str(path.device)) for path in paths if path} | full_size
+    return {(path.kernel.name, str(path.device)) for path in paths if path} | full_size | cpu_linears_in_use(model)
 
 
 def scratch_to_prove(shape: tuple[int, ...], itemsize: int) -> int:
@@ -107,6 +110,8 @@ def _results(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> Iterator
     expected, linear = plain.product(inputs, single).cpu(), kernel.bind(_prepared(kernel, single))
     for rows in kernel.proof_rows:
         yield linear(inputs[:rows], None).cpu(), expected[:rows]
+    if product := kernel.for_many_rows(single):
+        yield product(inputs, single).cpu(), expected
 
 
 def _routed_results(kernel: FastKernel, stack: Stack, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,0 +1,121 @@
+"""The Triton kernel for packed products and experts: its own source in the interpreter, and what it reads."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from triton.runtime import interpreter
+
+import spanwise
+from packings import PACKINGS, by_definition, random_packed
+from spanwise import verify
+from spanwise.kernels.packed import tiling
+from spanwise.kernels.packed.gpu import TritonProduct
+from spanwise.kernels.packed.routing import Routing
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+KERNEL = TritonProduct()
+
+
+@pytest.fixture
+def rig():
+    with spanwise.simulate("RTX3090", real_kernels=True) as rig:
+        yield rig
+
+
+def on_card(matrix):
+    return matrix.cuda() if isinstance(matrix, torch.Tensor) else matrix.map(torch.Tensor.cuda)
+
+
+def assert_product(matrix, count, dtype):
+    inputs = torch.randn(count, matrix.columns).to(dtype)
+    actual = KERNEL.product(inputs.cuda(), on_card(matrix)).cpu()
+    assert actual.dtype == dtype
+    assert verify.matches(actual, inputs.float() @ by_definition(matrix).T, dtype)
+
+
+def assert_experts(stack, weights, chosen, dtype, by_pair=False):
+    inputs = torch.randn(chosen.numel() if by_pair else len(chosen), weights.shape[-1]).to(dtype)
+    actual = KERNEL.experts_product(inputs.cuda(), on_card(stack), Routing(chosen.cuda(), len(weights))).cpu()
+    given = Routing(chosen, len(weights)).for_each_pair(inputs).float()
+    assert verify.matches(actual, (weights[chosen.flatten()].float() @ given[..., None])[..., 0], dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_each_packing_with_sizes_that_end_inside_a_tile(rig, packing, dtype):
+    assert_product(random_packed(PACKINGS[packing], (70, 200)), 3, dtype)
+
+
+@pytest.mark.parametrize("packing", ["4bit", "act-order", "mxfp4"])
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
+def test_4_bit_weights_are_the_plain_paths_to_the_bit(rig, packing, dtype):
+    matrix = random_packed(PACKINGS[packing], (16, 32))
+    if matrix.scales.is_floating_point():
+        matrix = matrix._replace(scales=matrix.scales.to(dtype))
+    weights = KERNEL.product(torch.eye(32, dtype=dtype).cuda(), on_card(matrix)).cpu().T
+    assert torch.equal(weights, by_definition(matrix).to(dtype))
+
+
+@pytest.mark.parametrize("count", [*KERNEL.proof_rows[1:], 130])
+def test_each_tile_with_split_columns(rig, count):
+    assert_product(random_packed(PACKINGS["act-order"], (40, 640)), count, torch.bfloat16)
+    assert rig.interpreted["add_splits"] == 1
+
+
+@pytest.mark.parametrize(("packing", "tokens"), [("act-order", 1), ("mxfp4", 11), ("fp8-blocks", 40)])
+def test_packed_experts_of_which_one_is_crowded_and_some_unused(rig, packing, tokens):
+    stack = random_packed(PACKINGS[packing], (9, 50, 544 if tokens == 1 else 96))
+    chosen = torch.stack((torch.full((tokens,), 7), torch.arange(tokens) % 3 * 2), 1)
+    assert_experts(stack, by_definition(stack), chosen, torch.float16, by_pair=tokens == 11)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_full_size_experts(rig, dtype, is_transposed):
+    stack = torch.randn(3, 72, 70).to(dtype)
+    stack = stack.mT if is_transposed else stack
+    assert_experts(stack, stack, torch.tensor([[2, 0], [1, 2]]), dtype)
+
+
+@pytest.mark.parametrize(("tokens", "has_experts", "matrices"), [(64, False, 1), (129, False, 2), (20, True, 4)])
+def test_the_simulator_counts_the_weights_that_the_kernel_loads(rig, monkeypatch, tokens, has_experts, matrices):
+    """Here the experts' tile has 16 inputs, so each of the two chosen is read twice. No load leaves its tensor."""
+    stack, loads = on_card(random_packed(PACKINGS["4bit"], (8, 128, 256))), []
+    inputs, routing = torch.randn(tokens, 256).half().cuda(), Routing(torch.tensor([[1, 6]] * tokens).cuda(), 8)
+    operands, load = (stack.codes, stack.scales, inputs, *routing.by_expert), interpreter._interpreter.load
+    spy = SimpleNamespace(**vars(interpreter._interpreter))
+    spy.load = lambda places, mask, *rest: loads.append(places[mask]) or load(places, mask, *rest)
+    monkeypatch.setattr(interpreter, "_interpreter", spy)
+    rig.start_roofline()
+    output = KERNEL.experts_product(inputs, stack, routing) if has_experts else KERNEL.product(inputs, stack.select(7))
+    output.cpu()
+    places = np.concatenate(loads)
+    inside = [((places >= each.data_ptr()) & (places < each.data_ptr() + each.nbytes)).sum() for each in operands]
+    assert (inside[0], sum(inside)) == (matrices * stack.codes[0].nbytes, len(places))
+    others = inputs.nbytes + output.nbytes + has_experts * sum(each.nbytes for each in routing.by_expert)
+    assert rig.bytes_moved[0]["packed_product"] == inside[0] + matrices * stack.scales[0].nbytes + others
+
+
+def test_inputs_of_another_width_are_refused(rig):
+    with pytest.raises(RuntimeError, match="64 columns"):
+        KERNEL.product(torch.ones(1, 64).cuda(), on_card(random_packed(PACKINGS["4bit"], (8, 32))))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_proof_takes_every_tile(dtype):
+    def tiles(counts, experts):
+        return {tiling.tile_product(count, 64, 64, 4, dtype, 82, experts).tile for count in counts}
+
+    every = set(tiling.FLOAT32_TILES if dtype == torch.float32 else tiling.TILES)
+    assert tiles(KERNEL.proof_rows, 0) == tiles([2 * tokens for tokens in KERNEL.proof_tokens], 2) == every
+
+
+@pytest.mark.parametrize("processors", [28, 82, 132])
+@pytest.mark.parametrize("shape", [(1024, 5120), (1024, 4096), (5120, 17408), (17408, 5120)])
+def test_decode_fills_the_card_and_reads_the_weights_once(shape, processors):
+    for count in range(1, 65):
+        of_inputs, of_rows, splits = tiling.tile_product(count, *shape, 4, torch.bfloat16, processors).grid
+        assert of_inputs == 1
+        assert of_rows * splits >= 0.95 * processors
