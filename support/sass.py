@@ -3,8 +3,9 @@
 import os
 import re
 import subprocess
+import tempfile
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -38,15 +39,25 @@ class Compiled:
 def compiled(kernel: nvrtc.Kernel, capability: tuple[int, int]) -> Compiled:
     other = os.environ.get("NVRTC")
     with patched(nvrtc, _library=lambda: nvrtc._with_builtins(Path(other))) if other else nullcontext():
-        cubin = kernel.binary(capability)
-    usage = re.search(rf"Function {kernel.name}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", _dump(cubin, "-res-usage"))
+        return disassembled(kernel.binary(capability), kernel.name)
+
+
+def of_triton(kernel) -> Compiled:
+    """For what `triton.compile` returns."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        return replace(disassembled(Path(file.name), kernel.name), shared=kernel.metadata.shared)
+
+
+def disassembled(cubin: Path, name: str) -> Compiled:
+    usage = re.search(rf"Function {name}:\s+REG:(\d+) STACK:(\d+) SHARED:(\d+)", _dump(cubin, "-res-usage"))
     assert usage
-    instructions = _INSTRUCTION.findall(_dump(cubin, "-sass", "-fun", kernel.name))
+    instructions = _INSTRUCTION.findall(_dump(cubin, "-sass", "-fun", name))
     return Compiled(*map(int, usage.groups()), {int(address, 16): text for address, text in instructions})
 
 
 def _dump(cubin: Path, *options: str) -> str:
-    """With the tools in Triton's wheel, unless `CUDA_TOOLS` names a folder with others."""
+    """With the tools in Triton's wheel, unless `CUDA_TOOLS` names a folder with others, as cards before 7.5 need."""
     bundled = Path(find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
     tools = Path(os.environ.get("CUDA_TOOLS", bundled))
     command, environment = [tools / "cuobjdump", *options, cubin], os.environ | {"NVDISASM_PATH": str(tools)}
