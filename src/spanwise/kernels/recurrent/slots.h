@@ -1,0 +1,30 @@
+// What the recurrent kernels for the CPU share. slots.cuh says what slots and twins are.
+#pragma once
+#include "vectors.h"
+
+#define PARALLEL_WORK 32768  // numbers, below which starting threads takes longer than the work
+#define FOR_EACH_VECTOR(size) UNROLL for (int v = 0, at = 0; at < (size); v++, at += LANES)
+#define VECTORS(size) (((size) + LANES - 1) / LANES)
+
+INLINE int has_earlier_twin(const int64_t *targets, int row) {
+    for (int other = 0; other < row; other++)
+        if (targets[other] == targets[row]) return 1;
+    return 0;
+}
+
+// Gives each later twin the outputs of the first, `size` bytes in each row.
+static void copy_to_twins(char *outputs, int64_t size, const int64_t *targets, int rows) {
+    for (int row = 1; row < rows; row++) {
+        int first = 0;
+        while (targets[first] != targets[row]) first++;
+        if (first < row) memcpy(outputs + row * size, outputs + first * size, size);
+    }
+}
+
+// LANES numbers that are `stride` apart, or the `count` that there are.
+INLINE floats load_strided(const void *array, int64_t index, int64_t stride, int dtype, int count) {
+    if (stride == 1) return load_some(array, index, dtype, count);
+    floats values = {0};
+    for (int lane = 0; lane < MIN(count, LANES); lane++) values[lane] = load_one(array, index + lane * stride, dtype);
+    return values;
+}

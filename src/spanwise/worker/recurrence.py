@@ -1,0 +1,58 @@
+"""Runs a recurrent layer's own code with fused kernels in place of the functions that it calls for its states."""
+
+import inspect
+from collections.abc import Callable, Hashable
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from spanwise import verify
+from spanwise.kernels.recurrent import convolution, delta_rule, scan
+from spanwise.kernels.recurrent.proof import Original
+from spanwise.kernels.recurrent.states import takes_stored_states
+from spanwise.utils.rebinding import with_globals
+from spanwise.utils.scoped import scoped_value
+from spanwise.worker.replacements import Replacement, Replacements
+
+# Each of transformers' families has its own copies of these functions. A name only says which proof to try.
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "causal_conv1d_forward": convolution.stand_in,
+    "torch_chunk_gated_delta_rule": delta_rule.stand_in,
+    "torch_recurrent_gated_delta_rule": delta_rule.stand_in,
+    "chunk_kimi_delta_attention": delta_rule.stand_in,
+    "recurrent_kimi_delta_attention": delta_rule.stand_in,
+    "mamba_scan_forward": scan.MAMBA.stand_in,
+    "mamba2_scan_forward": scan.MAMBA2.stand_in,
+}
+
+
+def fuse_recurrences(model: nn.Module, replacements: Replacements) -> None:
+    """A module whose `forward` another library has replaced is left as it is."""
+    for module in model.modules():
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        if code and "forward" not in vars(module) and not _STAND_INS.keys().isdisjoint(code.co_names):
+            _FusedRecurrence(module, "forward", replacements)
+
+
+class _FusedRecurrence(Replacement):
+    def in_step(self, /, *args: Any, **kwargs: Any) -> Any:
+        with scoped_value(takes_stored_states, True):
+            return self._forward(self.module, *args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_forward"}
+
+    @cached_property
+    def _forward(self) -> Callable[..., Any]:
+        return with_globals(type(self.module).forward, self._substitute)
+
+    def _substitute(self, function: str, own: Any) -> Any:
+        if function not in _STAND_INS:
+            return own
+
+        def proves(name: str, device: torch.device, variant: Hashable, check: verify.Check) -> bool:
+            return self.replacements.proves(name, device, (type(self.module), function, variant), check)
+
+        return partial(_STAND_INS[function], Original(own, proves))
