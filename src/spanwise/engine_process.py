@@ -69,7 +69,7 @@ class EngineProcess:
                 self._engine.step()
             elif not (self._engine.request_queued.wait(1) or has_been_idle):
                 has_been_idle = True
-                self._engine.use_idle_time(heartbeat=partial(self._send, None, None))
+                self._engine.use_idle_time()
             self._send(None, None)
 
     def _start_receiving(self) -> None:

@@ -118,12 +118,10 @@ class LLMEngine:
         self.core.reset(self.worker.new_scheduler())
         self.worker.forget_all()
 
-    def use_idle_time(self, heartbeat: Callable[[], None]) -> None:
+    def use_idle_time(self) -> None:
         """Do what needn't delay the first answer, and shouldn't delay a later one."""
         if isinstance(self.frontend, Frontend):
             self.frontend.use_idle_time()
-            while not self.request_queued.is_set() and self.worker.use_idle_time():
-                heartbeat()
 
     def _plan(self) -> Loader:
         self._notify(Progress("planning"))

@@ -55,6 +55,7 @@ def assert_products(stack, weights, dtype, tolerance):
         ("", FP8_BLOCKS, FP32),
         ("avx2", PACKINGS["act-order"], FP16),
         ("avx2", PACKINGS["mxfp4"], BF16),
+        ("avx2", PACKINGS["8bit"], BF16),
         ("default", Packing("uint4", 16, FP16), FP32),
     ],
     indirect=["processor"],

@@ -3,31 +3,32 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tiny
-from spanwise.utils.memo import Memo
 from spanwise.worker import cpu_linear
-from spanwise.worker.cpu_linear import CpuProducts
 from support.engines import TinyEngine, reference, text
 
 pytestmark = pytest.mark.transformers4
-BOTH = {"FBGEMM's product", "oneDNN's product"}
 
 
 @pytest.mark.parametrize(
-    ("saved_in", "options", "used"),
+    ("saved_in", "options", "read"),
     [
-        (torch.bfloat16, {}, BOTH),
-        (torch.float32, {}, {"oneDNN's product"}),
-        (torch.bfloat16, {"enforce_eager": True}, set()),
+        (torch.float16, {}, {torch.float16}),
+        (torch.float32, {}, {torch.float32}),
+        (torch.float16, {"enforce_eager": True}, set()),
     ],
 )
-def test_the_logits_are_those_of_float32(saved_in, options, used, tmp_path):
+def test_the_logits_are_those_of_float32(saved_in, options, read, tmp_path, monkeypatch):
     model = tiny.tiny_model(num_hidden_layers=2, intermediate_size=2100, mlp_bias=True, eos_token_id=None)
     for weight in model.parameters():
         weight.data = (weight + 0.05 * torch.randn_like(weight)).to(saved_in).float()
     model.save_pretrained(tmp_path)
+    dtypes, kernel = set(), cpu_linear.IN_C
+    watched = kernel._replace(linear=lambda *operands: dtypes.add(operands[1].dtype) or kernel.linear(*operands))
+    monkeypatch.setattr(cpu_linear, "IN_C", watched)
     engine, prompts = TinyEngine.load(tmp_path, gpus=None, **options), text(5, 50, 9)
-    assert ({name for name, _ in engine.batching.fast.in_use}, engine.notes) == (used, [])
+    dtypes.clear()
     torch.testing.assert_close(engine.answer(prompts).logits, reference(model, prompts), rtol=0, atol=3e-5)
+    assert (dtypes, engine.notes) == (read, [])
 
 
 class Allocations(TorchDispatchMode):
@@ -40,31 +41,9 @@ class Allocations(TorchDispatchMode):
         return result
 
 
-@torch.no_grad()
 def test_a_large_layer_is_examined_to_its_end_without_temporaries_of_its_size():
-    head = torch.nn.Linear(256, 32768, bias=False)
-    head.weight[:-100] = head.weight[:-100].half()
+    head = torch.randn(16384, 256)
+    head[:-1] = head[:-1].bfloat16()
     with Allocations() as allocations:
-        products = CpuProducts([head], Memo())
-    assert products.in_use == {("oneDNN's product", "cpu")}
-    assert 0 < allocations.largest < head.weight.nbytes / 4
-
-
-@pytest.mark.parametrize("is_right", [True, False])
-def test_a_later_start_makes_and_proves_its_copies_as_steps_pass(is_right, tmp_path, monkeypatch):
-    def layers():
-        return [torch.nn.Linear(256, 300 + number).half().float().requires_grad_(False) for number in range(4)]
-
-    copied, copy = [], cpu_linear._from_half_copy
-    monkeypatch.setattr(cpu_linear, "_from_half_copy", lambda layer: copied.append(layer) or copy(layer))
-    CpuProducts(model := layers(), memo := Memo(tmp_path).under("model"))
-    assert copied == model
-    copied.clear()
-    products = CpuProducts(model := layers(), memo)
-    products.catch_up()
-    assert (copied, {name for name, _ in products.in_use}) == (model[:1], BOTH)
-    if not is_right:
-        monkeypatch.setattr(cpu_linear, "_matches", lambda *_: False)
-    for _ in range(128):
-        products.catch_up()
-    assert (copied, len(products.verifier.take_notes())) == ((model, 0) if is_right else (model[:2], 1))
+        assert cpu_linear._in_16_bits(head) is head
+    assert 0 < allocations.largest < head.nbytes / 4

@@ -110,14 +110,11 @@ def test_a_postponed_sampling_graph_proves_itself(llama_folder, monkeypatch):
         assert (tokens, "gave other tokens" in note) == (expected, True)
 
 
-def test_the_cpus_kernels_are_proved_again_for_weights_that_are_known_to_suit_them(tmp_path, work, monkeypatch):
+def test_the_cpus_kernels_are_proved_again(tmp_path, monkeypatch):
     model = tiny.tiny_model(num_hidden_layers=1, intermediate_size=4096, eos_token_id=None).half().float()
     first = start(tiny.save(tmp_path, model), gpus=None, device_map="cpu").batching.fast.in_use
-    monkeypatch.setattr(cpu_linear, "_fits_16_bits", pytest.fail)
-    work.clear()
-    assert (start(tmp_path, gpus=None, device_map="cpu").batching.fast.in_use, work) == (first, {})
-    monkeypatch.setattr(cpu_linear, "_matches", lambda *_: False)
-    assert not start(tmp_path, gpus=None, device_map="cpu").batching.fast.in_use
+    monkeypatch.setattr(cpu_linear, "check", lambda *_: "gave wrong numbers")
+    assert first - start(tmp_path, gpus=None, device_map="cpu").batching.fast.in_use == {(cpu_linear.IN_C.name, "cpu")}
 
 
 def test_a_draft_model_is_remembered_too(tmp_path, work, monkeypatch):

@@ -56,8 +56,6 @@ class Follower:
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify)
             stage = Stage(model, plan)
-        for note in stage.cpu_products.verifier.take_notes():
-            self._notify(note)
         self._transport.send(0, self._number)
         blocks = counted(sum(len(allocation.blocks) for allocation in plan.gpus), "block")
         self._notify(

@@ -15,7 +15,6 @@ from spanwise.distributed.serialization import pack, unpack
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded
-from spanwise.utils.memo import Memo
 from spanwise.utils.nested import leaves
 from spanwise.utils.scoped import scoped_value
 from spanwise.worker.cache.views import CacheView, StepView, current_view, view_of
@@ -34,7 +33,7 @@ class Stage:
         self._blocks = {name: model.get_submodule(name) for allocation in plan.gpus for name in allocation.blocks}
         self.replacements = Replacements(is_on=not model.forward.config.enforce_eager)
         self._kept: dict[int, Any] = {OWN_REPLACEMENTS: self.replacements}  # and results and KV caches, until released
-        self.cpu_products = prepare_blocks(model, Memo(), self.replacements)
+        prepare_blocks(model, self.replacements)
 
     def serve(self, microbatch: Microbatch) -> None:
         for number in microbatch.released:

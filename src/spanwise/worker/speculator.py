@@ -160,7 +160,6 @@ def _drafter_of(loader: Loader, target: Batching, notify: Callable[[Finding], No
         raise Unbatchable(f"the draft model can't be batched: {reason}") from reason
     _require_rewinding(batching, "the draft model")
     batching.allocate(samples=False)  # it drafts its likeliest tokens
-    batching.runner.cpu_products.copy_all()
     for note in batching.fast.take_notes():
         notify(Finding(note.cause, f"for the draft model, {note.message}", severity="note"))
     return ModelDrafter(batching, target.trial.vocabulary)

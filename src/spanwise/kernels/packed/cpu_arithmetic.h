@@ -14,6 +14,8 @@
 enum { FULL_SIZE, UINT4, INT8, FP8, FP4 };
 enum { EXPONENT = FLOAT16 + 1 };
 enum { FLOATS = 1, PAIRS = 2, BYTES = 4 };  // each is also the number of columns in a word
+// Without VNNI, products of bytes add up in 16 bits. Unsigned 8-bit codes would overflow those even in one step.
+enum { WIDE_SUMS, NARROW_SUMS, SIGNED_WEIGHTS };
 
 #if LANES == 16 && defined(__AVX512VNNI__)
 #define DOT_BYTES _mm512_dpbusd_epi32
@@ -22,10 +24,11 @@ enum { FLOATS = 1, PAIRS = 2, BYTES = 4 };  // each is also the number of column
 #endif
 
 enum {
+    FITS_BYTES = LANES > 4 && (CODE == UINT4 || CODE == FP4 || CODE == INT8),
 #ifdef DOT_BYTES
-    FITS_BYTES = CODE == UINT4 || CODE == FP4 || CODE == INT8,
+    BYTE_SUMS = WIDE_SUMS,
 #else
-    FITS_BYTES = LANES > 4 && (CODE == UINT4 || CODE == FP4),  // 8-bit codes would overflow the sums of 16 bits
+    BYTE_SUMS = CODE == INT8 ? SIGNED_WEIGHTS : NARROW_SUMS,
 #endif
 #if LANES == 16 && defined(__AVX512BF16__)
     FITS_PAIRS = CODE == FULL_SIZE && (int)STORED == BFLOAT16 && DTYPE == BFLOAT16 && !TRANSPOSED,
@@ -109,33 +112,45 @@ INLINE floats load_up_to(const void *array, int64_t index, int dtype, int64_t co
     return leading(load_bytes((const char *)array + index * size_of(dtype), count * size_of(dtype)), dtype);
 }
 
-// `sums + weights * inputs`, where each lane adds up the columns of its word. Bytes go between `begin` and `end`, at
-// most BYTE_STEPS times. Their weights are unsigned, and their inputs signed.
-INLINE ints multiply_add(ints sums, ints weights, ints inputs) {
+// `sums + weights * inputs` for floats or pairs, where each lane adds up the columns of its word.
+INLINE floats multiply_add(floats sums, ints weights, ints inputs) {
 #if LANES == 16 && defined(__AVX512BF16__)
-    if (WORD == PAIRS) return (ints)_mm512_dpbf16_ps((__m512)sums, (__m512bh)weights, (__m512bh)inputs);
+    if (WORD == PAIRS) return _mm512_dpbf16_ps(sums, (__m512bh)weights, (__m512bh)inputs);
 #endif
-#ifdef DOT_BYTES
-    if (WORD == BYTES) return (ints)DOT_BYTES((x86_ints)sums, (x86_ints)weights, (x86_ints)inputs);
-#elif defined(X86)
-    if (WORD == BYTES) {
-        sums = (ints)X86(add_epi16)((x86_ints)sums, X86(maddubs_epi16)((x86_ints)weights, (x86_ints)inputs));
-        __asm__("" : "+v"(sums));  // or the compiler reorders the additions, and runs out of registers
-        return sums;
-    }
-#endif
-    return (ints)((floats)sums + (floats)weights * (floats)inputs);
+    return sums + (floats)weights * (floats)inputs;
 }
 
-#if defined(DOT_BYTES) || !defined(X86)
-enum { BYTE_STEPS = 8 };
-INLINE ints begin(ints total) { return total; }
-INLINE ints end(ints sums, ints total) { return sums; }
+// The same for bytes. The inputs are signed. At most BYTE_STEPS of these go between `begin` and `end`.
+INLINE ints multiply_add_bytes(ints sums, ints weights, ints inputs) {
+#ifdef DOT_BYTES
+    sums = (ints)DOT_BYTES((x86_ints)sums, (x86_ints)weights, (x86_ints)inputs);
+#elif defined(X86)
+    x86_ints w = (x86_ints)weights, x = (x86_ints)inputs;
+    if ((int)BYTE_SUMS == SIGNED_WEIGHTS) {
+#if LANES == 16
+        x = _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x);
 #else
-enum { BYTE_STEPS = CODE == FP4 ? 4 : 8 };  // a step adds up to 2 * 127 * 24, or 2 * 127 * 15, to a sum of 16 bits
-INLINE ints begin(ints total) { return (ints){0}; }
-INLINE ints end(ints sums, ints total) { return total + (ints)X86(madd_epi16)((x86_ints)sums, X86(set1_epi16)(1)); }
+        x = _mm256_sign_epi8(x, w);
 #endif
+        sums += (ints)X86(madd_epi16)(X86(maddubs_epi16)(X86(abs_epi8)(w), x), X86(set1_epi16)(1));
+    } else {
+        sums = (ints)X86(add_epi16)((x86_ints)sums, X86(maddubs_epi16)(w, x));
+    }
+    __asm__("" : "+v"(sums));  // or the compiler reorders the additions, and runs out of registers
+#endif
+    return sums;
+}
+
+enum { BYTE_STEPS = CODE == FP4 ? 4 : 8 };  // a step adds up to 2 * 127 * 24, or 2 * 127 * 15, to a narrow sum
+
+INLINE ints begin(ints total) { return (int)BYTE_SUMS == NARROW_SUMS ? (ints){0} : total; }
+
+INLINE ints end(ints sums, ints total) {
+#ifdef X86
+    if ((int)BYTE_SUMS == NARROW_SUMS) return total + (ints)X86(madd_epi16)((x86_ints)sums, X86(set1_epi16)(1));
+#endif
+    return sums;
+}
 
 // What a block's sum of bytes starts from, and what it comes to before it is scaled.
 INLINE ints block_start(floats input_offsets) { return ZEROS ? (ints){0} : (ints)input_offsets; }

@@ -5,8 +5,9 @@
 enum {
     BITS = CODE == FULL_SIZE ? ((int)STORED == FLOAT32 ? 32 : 16) : CODE == UINT4 || CODE == FP4 ? 4 : 8,
     SCALE_BYTES = (int)STORED == EXPONENT ? 1 : (int)STORED == FLOAT32 ? 4 : 2,
-    CODE_OF_ZERO = CODE == UINT4 ? 8 : CODE == INT8 ? 128 : CODE == FP4 ? 12 : 0,  // as `unsigned_codes` gives them
-    SCALE_SPAN = GROUP && GROUP < CHUNK ? GROUP : CHUNK,                           // of a chunk's columns
+    INT8_SHIFT = CODE != INT8 || (WORD == BYTES && (int)BYTE_SUMS == SIGNED_WEIGHTS) ? 0 : 128,  // makes them unsigned
+    CODE_OF_ZERO = CODE == UINT4 ? 8 : CODE == FP4 ? 12 : INT8_SHIFT,  // as `byte_codes` gives them
+    SCALE_SPAN = GROUP && GROUP < CHUNK ? GROUP : CHUNK,               // of a chunk's columns
 };
 
 // A matrix, or a stack of them, as in layout.py. The codes of a full-size one are its weights.
@@ -19,8 +20,9 @@ typedef struct {
     const char *codes, *scales, *zeros;
 } Row;
 
-INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-INLINE int64_t row_bytes(const Matrix *matrix) { return matrix->columns * BITS / 8; }
+INLINE int64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
+INLINE int64_t bytes_of(int64_t columns) { return BITS == 4 ? columns >> 1 : columns * (BITS / 8); }
+INLINE int64_t row_bytes(const Matrix *matrix) { return bytes_of(matrix->columns); }
 
 INLINE Row row_of(const Matrix *matrix, int64_t expert, int64_t row) {
     int64_t number = expert * matrix->rows + row, groups = GROUP ? ceil_div(matrix->columns, MAX(GROUP, 1)) : 1;
@@ -51,25 +53,24 @@ INLINE ints look_up(ints codes, const uint8_t table[16]) {
 
 // Where codes become numbers: a byte for each of `count` columns, which is CODE_OF_ZERO more than its weight in units
 // of the scale. FP8 stays as it is.
-INLINE void unsigned_codes(ints parts[2], Row row, int64_t column, int64_t count) {
+INLINE void byte_codes(ints parts[2], Row row, int64_t column, int64_t count) {
     static const uint8_t fp4_in_halves[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     if (BITS == 4) {
-        ints both = load_bytes(row.codes + (column >> 1), count >> 1);
+        ints both = load_bytes(row.codes + bytes_of(column), bytes_of(count));
         parts[0] = both & 0x0f0f0f0f, parts[1] = both >> 4 & 0x0f0f0f0f;
     } else {
         UNROLL for (int n = 0; n < 2; n++) parts[n] = load_bytes(row.codes + column + n * CHUNK / 2, count - n * CHUNK / 2);
         deal(parts, 2);
     }
     UNROLL for (int n = 0; n < 2; n++) {
-        if (CODE == INT8) parts[n] ^= (int32_t)0x80808080;
+        if (INT8_SHIFT) parts[n] ^= (int32_t)0x80808080;
         if (CODE == FP4) parts[n] = look_up(parts[n], fp4_in_halves);
     }
 }
 
-INLINE floats from_fp8(ints codes) {
-    ints size = codes & 127;
-    floats value = where(size < 8, to_floats(size) * 0x1p-9f, (floats)((size << 20) + (120 << 23)));
-    return (floats)((uints)value | (uints)(codes & 128) << 24);
+// The sign, exponent and fraction go to their places in a float, which then is 2 to the 120 times too small.
+INLINE floats from_fp8(ints words, int place) {
+    return (floats)((ints)((uints)words << (24 - 8 * place)) >> 4 & (int32_t)0x87f00000) * 0x1p120f;
 }
 
 #define GROUP_OF(lane) 8 * lane / SCALE_SPAN
@@ -93,7 +94,7 @@ INLINE void find_scales(floats *scales, floats *zeros, Row row, int64_t column, 
     }
     if (CODE == FP4) *scales *= 0.5f;
     *zeros = splat(CODE_OF_ZERO);
-    if (ZEROS) *zeros = to_floats(((ints)(group_bytes(row.zeros + first, groups) << 24) >> 24) + (CODE == INT8) * 128);
+    if (ZEROS) *zeros = to_floats(((ints)(group_bytes(row.zeros + first, groups) << 24) >> 24) + INT8_SHIFT);
 }
 
 // Up to CHUNK numbers in their own order, with zeros after them.
@@ -113,15 +114,16 @@ INLINE Chunk weight_chunk(Row row, int64_t column, int64_t count) {
     Chunk chunk;
     ints codes[2];
     floats scales, zeros;
-    unsigned_codes(codes, row, column, count);
+    byte_codes(codes, row, column, count);
     find_scales(&scales, &zeros, row, column, count);
     if (WORD == BYTES) {
         chunk.parts[0] = codes[0], chunk.parts[1] = codes[1], chunk.scales[0] = scales, chunk.offsets[0] = zeros;
         return chunk;
     }
     UNROLL for (int n = 0; n < PARTS; n++) {
-        ints code = byte_at(codes[n / 4], n % 4);
-        chunk.parts[column_at(n / 4, n % 4)] = (ints)((CODE == FP8 ? from_fp8(code) : to_floats(code) - zeros) * scales);
+        int part = n / 4, place = n % 4;
+        floats values = CODE == FP8 ? from_fp8(codes[part], place) : to_floats(byte_at(codes[part], place)) - zeros;
+        chunk.parts[column_at(part, place)] = (ints)(values * scales);
     }
     return chunk;
 }

@@ -7,17 +7,16 @@
 #include "cpu_operands.h"
 
 enum {
-    PANEL = TRANSPOSED ? 512 : 48,      // rows
-    BATCH = TRANSPOSED ? 32 : 256,      // tokens, at most
+    PANEL = TRANSPOSED ? 512 : 48,         // rows
+    BATCH = TRANSPOSED ? 32 : 256,         // tokens, at most
     FEW = TRANSPOSED ? BATCH : LANES / 2,  // up to this many tokens aren't worth a tile, which has one in each lane
-    ROUND = 2 * BATCH,                  // tokens whose inputs are held as words at once
-    DOT_TOKENS = 4,
-    DOT_ROWS = 2,
-    AHEAD = 4096,                       // bytes of weights that are asked for before they are needed
-    DEPTH = 256 / (PARTS * LANES),      // the chunks of a panel that are unpacked at once
-    STRIP = 12,                         // the most rows whose sums fit in registers
-    WIDE_STRIP = LANES == 16 ? 12 : WORD == BYTES ? 4 : 6,  // the same, for two tiles of tokens
-    PARALLEL_WORK = 1 << 16,            // multiplications
+    ROUND = 2 * BATCH,                     // tokens whose inputs are held as words at once
+    DOT_TOKENS = 4,                        // that share one reading of a row
+    AHEAD = 6144,                          // bytes of weights that are asked for before they are needed
+    DEPTH = 128 / (PARTS * LANES),         // the chunks of a panel that are unpacked at once
+    STRIP = 12,                            // the rows whose sums are kept in registers, for one tile of tokens
+    PARALLEL_WORK = 1 << 16,               // multiplications
+    WIDE_STRIP = LANES == 16 ? (WORD == BYTES ? 6 : 12) : (WORD == BYTES ? 4 : 6),  // like STRIP, for two tiles
 };
 
 typedef struct {
@@ -79,37 +78,40 @@ INLINE void finish(const Product *product, int64_t token, int64_t row, floats su
 
 // ---- Few tokens: dot products along each row, as fast as memory delivers it
 
-INLINE void dot_chunk(floats sums[DOT_ROWS][DOT_TOKENS], const Row *rows, const Chunk *inputs, int64_t chunks, int tokens,
-                      int64_t column, int64_t count, int64_t ahead) {
-    UNROLL for (int r = 0; r < DOT_ROWS; r++) {
-        UNROLL for (int line = 0; line < CHUNK * BITS / 8; line += 64)
-            __builtin_prefetch(rows[r].codes + (column * BITS >> 3) + ahead + line);
-        Chunk weights = weight_chunk(rows[r], column, count);
-        UNROLL for (int t = 0; t < tokens; t++) {
-            const Chunk *own = inputs + t * chunks;
-            ints start = WORD == BYTES ? block_start(own->offsets[0]) : (ints){0}, total = begin(start);
-            UNROLL for (int part = 0; part < PARTS; part++) total = multiply_add(total, weights.parts[part], own->parts[part]);
-            if (WORD != BYTES) sums[r][t] += (floats)total;
-            else sums[r][t] += block_sum(end(total, start), weights.offsets[0], own->offsets[0]) * (weights.scales[0] * own->scales[0]);
-        }
+INLINE floats add_chunk(floats sums, const Chunk *weights, const Chunk *inputs) {
+    if (WORD != BYTES) {
+        floats own = {0};
+        UNROLL for (int n = 0; n < PARTS; n++) own = multiply_add(own, weights->parts[n], inputs->parts[n]);
+        return sums + own;
     }
+    ints start = block_start(inputs->offsets[0]), own = begin(start);
+    UNROLL for (int n = 0; n < PARTS; n++) own = multiply_add_bytes(own, weights->parts[n], inputs->parts[n]);
+    floats scales = weights->scales[0] * inputs->scales[0];
+    return sums + block_sum(end(own, start), weights->offsets[0], inputs->offsets[0]) * scales;
 }
 
+INLINE void dot_chunk(floats *sums, Row row, int64_t column, int64_t count, const Chunk *inputs, int64_t chunks,
+                      int tokens) {
+    UNROLL for (int line = 0; line < bytes_of(CHUNK); line += 64)
+        __builtin_prefetch(row.codes + bytes_of(column) + AHEAD + line);
+    Chunk weights = weight_chunk(row, column, count);
+    UNROLL for (int t = 0; t < tokens; t++) sums[t] = add_chunk(sums[t], &weights, inputs + t * chunks);
+}
+
+// One row after another, since a processor reads a single stream fastest.
 INLINE void dot_rows(float (*results)[PANEL], const Product *product, const Batch *batch, int64_t top, int64_t first,
                      int tokens) {
-    const Matrix *matrix = &product->matrix;
-    int64_t columns = matrix->columns, chunks = product->chunks, height = MIN(matrix->rows - top, PANEL);
-    int64_t ahead = ceil_div(AHEAD, DOT_ROWS * row_bytes(matrix)) * DOT_ROWS * row_bytes(matrix);
-    for (int64_t row = 0; row < height; row += DOT_ROWS) {
-        Row rows[DOT_ROWS];
-        UNROLL for (int r = 0; r < DOT_ROWS; r++) rows[r] = row_of(matrix, batch->expert, top + MIN(row + r, height - 1));
-        floats sums[DOT_ROWS][DOT_TOKENS] = {0};
+    const Matrix matrix = product->matrix;
+    int64_t chunks = product->chunks, rest = matrix.columns % CHUNK, whole = matrix.columns - rest;
+    for (int64_t r = 0; r < MIN(matrix.rows - top, PANEL); r++) {
+        Row row = row_of(&matrix, batch->expert, top + r);
+        if (GROUP) __builtin_prefetch(row.scales + AHEAD / 4);
         const Chunk *inputs = batch->words + first * chunks;
-        int64_t column = 0;
-        for (; column + CHUNK <= columns; column += CHUNK) dot_chunk(sums, rows, inputs++, chunks, tokens, column, CHUNK, ahead);
-        if (column < columns) dot_chunk(sums, rows, inputs, chunks, tokens, column, columns - column, ahead);
-        UNROLL for (int r = 0; r < DOT_ROWS; r++)
-            UNROLL for (int t = 0; t < tokens; t++) results[t][row + r] = sum_lanes(sums[r][t]);
+        floats sums[DOT_TOKENS] = {0};
+        for (int64_t column = 0; column < whole; column += CHUNK)
+            dot_chunk(sums, row, column, CHUNK, inputs++, chunks, tokens);
+        if (rest) dot_chunk(sums, row, whole, rest, inputs, chunks, tokens);
+        UNROLL for (int t = 0; t < tokens; t++) results[t][r] = sum_lanes(sums[t]);
     }
 }
 
@@ -117,7 +119,7 @@ static void multiply_few(const Product *product, const Batch *batch, int64_t top
     for (int64_t first = 0, tokens; first < batch->count; first += tokens) {
         float results[DOT_TOKENS][PANEL] = {0};
         int64_t left = batch->count - first;
-        if (left >= DOT_TOKENS && FEW >= DOT_TOKENS) dot_rows(results, product, batch, top, first, tokens = DOT_TOKENS);
+        if (left >= DOT_TOKENS) dot_rows(results, product, batch, top, first, tokens = DOT_TOKENS);
         else if (left >= 2) dot_rows(results, product, batch, top, first, tokens = 2);
         else dot_rows(results, product, batch, top, first, tokens = 1);
         for (int t = 0; t < tokens; t++)
@@ -142,51 +144,52 @@ typedef struct {
     int64_t row_bytes;
 } Strip;
 
-INLINE int32_t word_at(const Unpacked *row, int64_t word) { return ((const int32_t *)row)[word]; }
-INLINE floats float_at(const Unpacked *row, int64_t word) { return splat(((const float *)row)[word]); }
-
-INLINE void multiply_word(ints sums[STRIP][2], const Strip *strip, int64_t word, int rows, int tiles) {
-    UNROLL for (int r = 0; r < rows; r++) {
-        ints weight = word_at(strip->weights + r, word) + (ints){0};
-        UNROLL for (int t = 0; t < tiles; t++)
-            sums[r][t] = multiply_add(sums[r][t], weight, strip->inputs[t * strip->tile_stride + word]);
-    }
+INLINE ints weight_word(const Strip *strip, int row, int64_t word) {
+    return ((const int32_t *)(strip->weights + row))[word] + (ints){0};
 }
+
+INLINE ints input_words(const Strip *strip, int tile, int64_t word) {
+    return (strip->inputs + tile * strip->tile_stride)[word];
+}
+
+#define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++)
 
 INLINE void ask_for_next(const Strip *strip, int64_t column, int rows) {
     if (strip->next && !(column * BITS & 511))
-        UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(strip->next + r * strip->row_bytes + (column * BITS >> 3), 0, 2);
+        UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(strip->next + r * strip->row_bytes + bytes_of(column), 0, 2);
 }
 
 INLINE void multiply_numbers(floats (*results)[PANEL], const Strip *strip, int rows, int tiles) {
     int64_t words = CODE == FULL_SIZE ? ceil_div(strip->columns, WORD) : ceil_div(strip->columns, CHUNK) * CHUNK;
-    ints sums[STRIP][2] = {0};
+    floats sums[STRIP][2] = {0};
     for (int64_t first = 0; first < words; first += LANES) {
         ask_for_next(strip, first * WORD, rows);
-        for (int64_t word = first; word < first + LANES; word++) multiply_word(sums, strip, word, rows, tiles);
+        for (int64_t word = first; word < first + LANES; word++)
+            EACH_SUM sums[r][t] = multiply_add(sums[r][t], weight_word(strip, r, word), input_words(strip, t, word));
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int t = 0; t < tiles; t++) results[t][r] += (floats)sums[r][t];
+    EACH_SUM results[t][r] += sums[r][t];
 }
 
 INLINE void multiply_bytes(floats (*results)[PANEL], const Strip *strip, int rows, int tiles) {
-    enum { SCALES = 2 * LANES, OFFSETS = 3 * LANES, AT_ONCE = MIN(BLOCK_LANES, BYTE_STEPS / 2) };
+    enum { SCALES = 2 * LANES, OFFSETS = 3 * LANES, AT_ONCE = MIN(2 * BLOCK_LANES, BYTE_STEPS) };
     for (uint64_t column = 0; column < strip->columns; column += BLOCK) {
         ask_for_next(strip, column, rows);
-        int64_t word = column / CHUNK * CHUNK_WORDS + column % CHUNK / 8;
-        const floats *inputs = (const floats *)strip->inputs + word;
+        int64_t block = column / CHUNK * CHUNK_WORDS + column % CHUNK / 8;
         ints totals[STRIP][2], sums[STRIP][2];
-#define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++)
-        EACH_SUM totals[r][t] = block_start(inputs[t * strip->tile_stride + OFFSETS]);
-        UNROLL for (int first = 0; first < BLOCK_LANES; first += AT_ONCE) {
+        EACH_SUM totals[r][t] = block_start((floats)input_words(strip, t, block + OFFSETS));
+        UNROLL for (int first = 0; first < 2 * BLOCK_LANES; first += AT_ONCE) {
             EACH_SUM sums[r][t] = begin(totals[r][t]);
-            UNROLL for (int n = 0; n < 2 * AT_ONCE; n++) multiply_word(sums, strip, word + first + n / 2 + n % 2 * LANES, rows, tiles);
+            UNROLL for (int step = first; step < first + AT_ONCE; step++) {
+                int64_t word = block + step / 2 + step % 2 * LANES;
+                EACH_SUM sums[r][t] =
+                    multiply_add_bytes(sums[r][t], weight_word(strip, r, word), input_words(strip, t, word));
+            }
             EACH_SUM totals[r][t] = end(sums[r][t], totals[r][t]);
         }
         EACH_SUM {
-            const floats *own = inputs + t * strip->tile_stride;
-            floats sum = block_sum(totals[r][t], float_at(strip->weights + r, word + OFFSETS), own[OFFSETS]);
-            results[t][r] += sum * (float_at(strip->weights + r, word + SCALES) * own[SCALES]);
+            floats scales = (floats)weight_word(strip, r, block + SCALES) * (floats)input_words(strip, t, block + SCALES);
+            floats zeros = (floats)weight_word(strip, r, block + OFFSETS);
+            results[t][r] += block_sum(totals[r][t], zeros, (floats)input_words(strip, t, block + OFFSETS)) * scales;
         }
     }
 }
@@ -222,7 +225,7 @@ static void multiply_many(const Product *product, const Batch *batch, int64_t to
         unpack(panel, matrix, batch->expert, top, from, to);
         const char *codes = row_of(matrix, batch->expert, top).codes;
         Strip strip = {panel, (const ints *)(batch->words + from / CHUNK * LANES), to - from, product->chunks * CHUNK_WORDS,
-                       codes + (to < matrix->columns ? to * BITS / 8 : PANEL * row_bytes(matrix)), row_bytes(matrix)};
+                       codes + (to < matrix->columns ? bytes_of(to) : PANEL * row_bytes(matrix)), row_bytes(matrix)};
         for (int64_t tile = 0; tile < tiles; tile += 2, strip.inputs += 2 * strip.tile_stride, strip.next = NULL) {
             if (tile + 1 < tiles) multiply_strips(results + tile, strip, height, WIDE_STRIP, 2);
             else multiply_strips(results + tile, strip, height, STRIP, 1);
