@@ -64,9 +64,9 @@ def test_each_tile_with_split_columns(rig, count):
     assert rig.interpreted["add_splits"] == 1
 
 
-@pytest.mark.parametrize(("packing", "tokens"), [("act-order", 1), ("mxfp4", 11), ("fp8-blocks", 40)])
+@pytest.mark.parametrize(("packing", "tokens"), [("act-order", 1), ("8bit", 2), ("mxfp4", 11), ("fp8-blocks", 40)])
 def test_packed_experts_of_which_one_is_crowded_and_some_unused(rig, packing, tokens):
-    stack = random_packed(PACKINGS[packing], (9, 50, 544 if tokens == 1 else 96))
+    stack = random_packed(PACKINGS[packing], (9, 50, 544 if tokens <= 2 else 96))
     chosen = torch.stack((torch.full((tokens,), 7), torch.arange(tokens) % 3 * 2), 1)
     assert_experts(stack, by_definition(stack), chosen, torch.float16, by_pair=tokens == 11)
 
@@ -98,6 +98,16 @@ def test_the_simulator_counts_the_weights_that_the_kernel_loads(rig, monkeypatch
     assert rig.bytes_moved[0]["packed_product"] == inside[0] + matrices * stack.scales[0].nbytes + others
 
 
+@pytest.mark.parametrize(("card", "expands"), [("RTX3090", True), ("H100", False)])
+def test_a_long_chunk_goes_to_cublas_where_expanding_takes_a_small_share(card, expands, monkeypatch):
+    monkeypatch.setattr("spanwise.kernels.packed.gpu._SMALL", 0)
+    with spanwise.simulate(card) as rig:
+        for count in (256, 1024):
+            rig.start_roofline()
+            assert_product(random_packed(PACKINGS["4bit"], (32, 64)), count, torch.bfloat16)
+            assert ("expand_packed" in rig.kernels[0]) == (expands and count == 1024)
+
+
 def test_inputs_of_another_width_are_refused(rig):
     with pytest.raises(RuntimeError, match="64 columns"):
         KERNEL.product(torch.ones(1, 64).cuda(), on_card(random_packed(PACKINGS["4bit"], (8, 32))))
@@ -109,7 +119,7 @@ def test_a_proof_takes_every_tile(dtype):
         return {tiling.tile_product(count, 64, 64, 4, dtype, 82, experts).tile for count in counts}
 
     every = set(tiling.FLOAT32_TILES if dtype == torch.float32 else tiling.TILES)
-    assert tiles(KERNEL.proof_rows, 0) == tiles([2 * tokens for tokens in KERNEL.proof_tokens], 2) == every
+    assert tiles(KERNEL.proof_rows, 0) == tiles([2 * tokens for tokens in KERNEL.proof_tokens[1:]], 2) == every
 
 
 @pytest.mark.parametrize("processors", [28, 82, 132])

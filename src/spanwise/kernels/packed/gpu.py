@@ -1,5 +1,6 @@
 """Packed products and experts on Ampere and later: the Triton kernel as PyTorch ops. Triton is imported late."""
 
+from functools import cache
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -7,20 +8,25 @@ import torch
 from torch import Tensor
 
 from spanwise.hardware.attention import AMPERE
+from spanwise.hardware.cards import known_card
+from spanwise.hardware.gpus import reported_peaks
+from spanwise.hardware.roofline import Peaks
 from spanwise.kernels.ops import define_triton_op
-from spanwise.kernels.packed import plain
-from spanwise.kernels.packed.fast import FastKernel, Stack
+from spanwise.kernels.packed import cuda, plain
+from spanwise.kernels.packed.fast import FastKernel, Product, Stack
 from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.kernels.packed.routing import ByExpert, Routing
-from spanwise.kernels.packed.tiling import MOST_EXPERTS, Tiling, tile_product
+from spanwise.kernels.packed.tiling import MOST_EXPERTS, TILES, Tiling, tile_product
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_SMALL = 2**20  # weights. Up to this many, a second launch takes longer than cuBLAS saves
+_EXPANDING_SHARE = 0.25  # of a product's time. With less, cuBLAS's lead over a fused product should make up for it
 
 
 class TritonProduct(FastKernel):
     name = "the Triton kernel"
     proof_rows = (1, 9, 17, 33, 65)
-    proof_tokens = (1, 5, 9, 17, 33)
+    proof_tokens = (1, 2, 5, 9, 17, 33)
     routes = True
     most_rows = 64
 
@@ -31,11 +37,33 @@ class TritonProduct(FastKernel):
         return _takes(stack, stack.dtype) and (stack.is_contiguous() or stack.mT.is_contiguous())
 
     def product(self, inputs: Tensor, matrix: Packed) -> Tensor:
-        return _multiply(matrix.in_column_order(inputs), matrix, None)
+        if len(inputs) > TILES[-1].inputs and (expanded := self.for_many_rows(matrix)):
+            card = torch.cuda.get_device_properties(inputs.device)
+            if len(inputs) >= rows_to_expand(_known_peaks(card.name) or reported_peaks(card), inputs.dtype.itemsize):
+                return expanded(inputs, matrix)
+        return _multiply(matrix.in_column_order(inputs), matrix)
+
+    def for_many_rows(self, matrix: Packed) -> Product | None:
+        is_large = matrix.rows * matrix.columns > _SMALL
+        return cuda.expanded_product if is_large and cuda.takes(matrix.packing, matrix.columns) else None
 
     def experts_product(self, inputs: Tensor, stack: Stack, routing: Routing) -> Tensor:
-        order = stack.order if isinstance(stack, Packed) else None
-        return _multiply(routing.in_column_order(inputs, order), stack, routing.by_expert)
+        inputs = routing.in_column_order(inputs, stack.order if isinstance(stack, Packed) else None)
+        if routing.tokens == 1:  # its experts differ, so there is nothing to sort
+            return _multiply(inputs, stack, ids=routing.ids)
+        return _multiply(inputs, stack, None, *routing.by_expert)
+
+
+def rows_to_expand(peaks: Peaks, itemsize: int) -> float:
+    """From this many rows of inputs, the weights are expanded in one pass for cuBLAS."""
+    expanding = (itemsize + 1) / (1e9 * peaks.bandwidth)  # seconds for each weight
+    multiplying = 2 / (1e12 * (peaks.float16 if itemsize == 2 else peaks.float32))  # and for each weight and row
+    return expanding / (_EXPANDING_SHARE * multiplying)
+
+
+@cache
+def _known_peaks(name: str) -> Peaks | None:
+    return card.peaks if (card := known_card(name)) else None
 
 
 def _takes(weights: Tensor, dtype: torch.dtype) -> bool:
@@ -44,7 +72,9 @@ def _takes(weights: Tensor, dtype: torch.dtype) -> bool:
     return on_gpu and is_usual and find_spec("triton") is not None
 
 
-def _multiply(inputs: Tensor, matrix: Stack, routed: ByExpert | None) -> Tensor:
+def _multiply(
+    inputs: Tensor, matrix: Stack, ids: Tensor | None = None, pairs: Tensor | None = None, starts: Tensor | None = None
+) -> Tensor:
     stored: tuple[Any, ...]
     if isinstance(matrix, Packed):
         packing, columns = matrix.packing, matrix.columns
@@ -55,7 +85,7 @@ def _multiply(inputs: Tensor, matrix: Stack, routed: ByExpert | None) -> Tensor:
     if inputs.shape[1] != columns:
         raise RuntimeError(f"inputs of {inputs.shape[1]} columns can't be multiplied by a matrix of {columns}")
     processors = torch.cuda.get_device_properties(inputs.device).multi_processor_count
-    output = _packed_product(inputs.contiguous(), *(routed or (None, None)), *stored, processors)
+    output = _packed_product(inputs.contiguous(), ids, pairs, starts, *stored, processors)
     return output if output.dim() == 2 else _add_splits(output, inputs.dtype)
 
 
@@ -64,21 +94,22 @@ class _Call(NamedTuple):
 
     inputs: Tensor
     matrix: Stack
-    routed: ByExpert | None
+    routed: ByExpert | Tensor | None  # sorted pairs, or else each one's expert
     tiling: Tiling
     count: int  # type: ignore[assignment]
     rows: int
 
     @classmethod
-    def of(cls, inputs: Tensor, pairs: Any, starts: Any, codes: Tensor, scales: Any, zeros: Any, *rest: Any) -> "_Call":
-        code, group, block_rows, processors = rest
+    def of(cls, inputs: Tensor, ids: Any, pairs: Any, starts: Any, codes: Tensor, *rest: Any) -> "_Call":
+        scales, zeros, code, group, block_rows, processors = rest
         matrix: Stack
         if scales is None:
             matrix = codes = codes.mT if code == "transposed" else codes
         else:
             matrix = Packed(Packing(code, group, scales.dtype, block_rows, zeros is not None), codes, scales, zeros)
-        routed = None if pairs is None else ByExpert(pairs, starts)
-        count, rows, experts = (pairs if routed else inputs).shape[0], codes.shape[-2], codes.shape[0] if routed else 0
+        routed, rows = ids if pairs is None else ByExpert(pairs, starts), codes.shape[-2]
+        count = next(each for each in (ids, pairs, inputs) if each is not None).shape[0]
+        experts = 0 if routed is None else count if pairs is None else codes.shape[0]  # that may have a tile
         bits = matrix.packing.bits if isinstance(matrix, Packed) else 8 * codes.itemsize
         tiling = tile_product(count, rows, inputs.shape[1], bits, inputs.dtype, processors, experts)
         return cls(inputs, matrix, routed, tiling, count, rows)
@@ -100,6 +131,8 @@ def _launch(*arguments: Any) -> Tensor:
 
 def _plainly(*arguments: Any) -> Tensor:
     inputs, matrix, routed, tiling, *_ = call = _Call.of(*arguments)
+    if isinstance(routed, Tensor):
+        routed = Routing(routed[None], int(routed.max()) + 1).by_expert
     if routed:
         product = plain.sorted_product(inputs, matrix, routed)
     else:
@@ -115,10 +148,12 @@ def _plainly(*arguments: Any) -> Tensor:
 def _bytes_read(*arguments: Any) -> int:
     """Each tile of inputs reads a whole matrix. The tiles of rows share the inputs through the GPU's cache."""
     inputs, matrix, routed, tiling, *_ = _Call.of(*arguments)
-    parts = (matrix.codes, matrix.scales, matrix.zeros) if isinstance(matrix, Packed) else (matrix,)
+    parts: Any = (matrix.codes, matrix.scales, matrix.zeros) if isinstance(matrix, Packed) else (matrix,)
     stored = sum(part.nbytes for part in parts if part is not None)
-    if not routed:
+    if routed is None:
         return inputs.nbytes + tiling.grid[0] * stored
+    if isinstance(routed, Tensor):
+        return inputs.nbytes + routed.nbytes + tiling.grid[0] * stored // len(parts[0])
     counts = routed.starts.diff().tolist()
     tiles = sum(-(-count // tiling.tile.inputs) for count in counts)
     return inputs.nbytes + routed.pairs.nbytes + routed.starts.nbytes + tiles * stored // len(counts)
@@ -141,8 +176,8 @@ def _new_total(sums: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 _packed_product = define_triton_op(
-    "packed_product(Tensor inputs, Tensor? pairs, Tensor? starts, Tensor codes, Tensor? scales, Tensor? zeros, "
-    "str code, int group, int block_rows, int processors) -> Tensor",
+    "packed_product(Tensor inputs, Tensor? ids, Tensor? pairs, Tensor? starts, Tensor codes, Tensor? scales, "
+    "Tensor? zeros, str code, int group, int block_rows, int processors) -> Tensor",
     _launch,
     lambda *arguments: _Call.of(*arguments).new_output(),
     plain=_plainly,

@@ -18,11 +18,12 @@ from spanwise.kernels.packed.routing import ByExpert
 from spanwise.kernels.packed.tiling import MOST_EXPERTS, Tiling
 from spanwise.kernels.packed.triton_decoding import decode, load_groups
 
+Routed = ByExpert | Tensor | None  # for experts: the sorted pairs, or else each pair's expert
 _EXPERTS = tl.constexpr(MOST_EXPERTS)
 _SUMS_AT_ONCE = 512
 
 
-def launch(inputs: Tensor, matrix: Stack, routed: ByExpert | None, tiling: Tiling, output: Tensor) -> None:
+def launch(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, output: Tensor) -> None:
     """The inputs are contiguous, and in the order of the matrix's columns. A split product's output is in float32."""
     with torch.cuda.device_of(inputs):
         packed_product[tiling.grid](**arguments(aligned(inputs), matrix, routed, tiling, output))
@@ -33,7 +34,7 @@ def launch_sum(sums: Tensor, output: Tensor) -> None:
         add_splits[(triton.cdiv(output.numel(), _SUMS_AT_ONCE),)](sums, output, output.numel(), len(sums), _SUMS_AT_ONCE)
 
 
-def arguments(inputs: Tensor, matrix: Stack, routed: ByExpert | None, tiling: Tiling, output: Tensor) -> dict[str, Any]:
+def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, output: Tensor) -> dict[str, Any]:
     """Sizes aren't constants, so that a model's matrices share one compiled kernel for each tile."""
     tile, columns = tiling.tile, inputs.shape[1]
     if isinstance(matrix, Packed):
@@ -44,19 +45,21 @@ def arguments(inputs: Tensor, matrix: Stack, routed: ByExpert | None, tiling: Ti
         codes = matrix
         stored = {"scales": None, "zeros": None, "CODE": "full-size", "GROUP": 0, "BLOCK_ROWS": 1, "RUN": 1}
     count, rows = output.shape[-2:]
+    pairs, starts = routed if isinstance(routed, ByExpert) else (None, None)
     return stored | {
         "inputs": inputs,
         "codes": codes,
-        "pairs": routed and routed.pairs,
-        "starts": routed and routed.starts,
+        "ids": routed if pairs is None else None,
+        "pairs": pairs,
+        "starts": starts,
         "output": output.view(inputs.dtype),
         "count": count,
         "pairs_per_input": count // len(inputs),
-        "experts": len(codes) if routed else 1,
+        "experts": 1 if routed is None else len(codes),
         "steps": tiling.steps,
         "rows": rows,
         "columns": columns,
-        "expert_stride": codes.stride(0) if routed else 0,
+        "expert_stride": 0 if routed is None else codes.stride(0),
         "row_stride": codes.stride(-2),
         "column_stride": codes.stride(-1),
         "IS_RAGGED": columns % tile.columns > 0,
@@ -71,13 +74,14 @@ def arguments(inputs: Tensor, matrix: Stack, routed: ByExpert | None, tiling: Ti
 
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["count", "pairs_per_input", "experts", "steps"],
-    do_not_specialize_on_alignment=["scales", "zeros", "pairs", "starts"],
+    do_not_specialize_on_alignment=["scales", "zeros", "ids", "pairs", "starts"],
 )
 def packed_product(  # type: ignore[no-untyped-def]
     inputs,
     codes,
     scales,
     zeros,
+    ids,
     pairs,
     starts,
     output,
@@ -104,18 +108,21 @@ def packed_product(  # type: ignore[no-untyped-def]
     PER_PLACE: tl.constexpr = 2 if CODE == "uint4" or CODE == "fp4" else 1  # codes in an element of `codes`
     WIDTH: tl.constexpr = 4 * PER_PLACE  # neighbouring columns that Triton gives each thread for the tensor cores
 
-    if pairs is None:
-        expert = 0
-        targets = tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
-        sources, is_input = targets, targets < count
-    else:
+    if ids is not None:  # a tile for each pair
+        expert, targets = tl.load(ids + tl.program_id(0)).to(tl.int32), tl.program_id(0) + tl.arange(0, TILE_INPUTS)
+        if (expert < 0) | (expert >= experts):
+            return
+        is_input = targets == tl.program_id(0)
+    elif pairs is not None:
         expert, first, end = _find_tile(starts, experts, TILE_INPUTS)
         if first >= end:
             return
         is_input = first + tl.arange(0, TILE_INPUTS) < end
         targets = tl.load(pairs + first + tl.arange(0, TILE_INPUTS), is_input, 0).to(tl.int32)
-        sources = targets // pairs_per_input
-        codes += expert.to(tl.int64) * expert_stride
+    else:
+        expert, targets = tl.zeros((), tl.int32), tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+        is_input = targets < count
+    codes += expert.to(tl.int64) * expert_stride
 
     own_rows, own_columns = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLUMNS)
     if IN_REGISTERS:
@@ -125,7 +132,7 @@ def packed_product(  # type: ignore[no-untyped-def]
         own_rows = tl.minimum(own_rows, rows - 1)
     places = tl.arange(0, TILE_COLUMNS // PER_PLACE)
     codes += own_rows.to(tl.int64)[:, None] * row_stride + places[None, :] * column_stride
-    inputs += sources.to(tl.int64)[None, :] * columns + own_columns[:, None]
+    inputs += (targets // pairs_per_input).to(tl.int64)[None, :] * columns + own_columns[:, None]
     first_step = tl.program_id(2) * steps
     if scales is not None:
         blocks = expert * tl.cdiv(rows, BLOCK_ROWS) + own_rows // BLOCK_ROWS

@@ -71,10 +71,13 @@ class FullSizeForward(Override):
             return self.__wrapped__(*routed)
         stacks = full_size_stacks(experts)
         is_proved = layout_of(stacks) == self.layout and (hidden_states.device, hidden_states.dtype) == self.layout[0][:2]
-        trains = torch.is_grad_enabled() and any(each.requires_grad for each in (hidden_states, *stacks))
-        if trains or not is_proved or not hidden_states.numel():
+        if not is_proved or not hidden_states.numel() or _trains(experts, hidden_states, *stacks):
             return self.__wrapped__(*routed)
-        return _routed(experts, stacks, lambda stack, rows, routing: kernel.experts_product(rows, stack, routing), *routed)
+
+        def product(stack: Tensor, inputs: Tensor, routing: Routing) -> Tensor:
+            return kernel.experts_product(inputs.to(stack.dtype), stack, routing)  # an activation may have widened them
+
+        return _routed(experts, stacks, product, *routed)
 
     def __getstate__(self) -> dict[str, Any]:
         """A proof holds only on the machine that made it."""
@@ -150,11 +153,15 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
     stacks = list(experts.stacks)
     if hidden_states.is_meta:  # a plan must hold whichever way the model then runs
         _routed(experts, stacks, PackedMatrix.experts_product, *(tensor[:ROUTED_TOKENS] for tensor in routed))
-    elif not (hidden_states.requires_grad and torch.is_grad_enabled()):
+    elif not _trains(experts, hidden_states):
         has_kernels = all((path := stack.path_for(hidden_states)) and path.kernel.routes for stack in stacks)
         if has_kernels or (hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS):
             return _routed(experts, stacks, PackedMatrix.experts_product, *routed)
     return _by_expert(experts, *routed)
+
+
+def _trains(experts: nn.Module, *operands: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(each.requires_grad for each in (*operands, *experts.parameters()))
 
 
 def _routed(

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from spanwise import verify
 from spanwise.findings import Finding
 from spanwise.kernels.packed import plain
-from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
 from spanwise.kernels.packed.cpu import CpuFloat32, CpuInt4, CpuInt8
 from spanwise.kernels.packed.cpu_product import IN_16_BITS, IN_FLOAT32
+from spanwise.kernels.packed.cuda import ON_FLOAT32_CORES, ON_TENSOR_CORES
 from spanwise.kernels.packed.fast import FastKernel, Stack
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.packed.layout import Packed
@@ -22,7 +22,7 @@ from spanwise.quantization.layers.cpu_linear import cpu_linears_in_use, enable_c
 from spanwise.quantization.layers.experts import FullSizeForward, full_size_stacks, is_experts, is_packed, layout_of
 from spanwise.quantization.layers.matrix import FastPath, PackedMatrix
 
-KERNELS = (TritonProduct(), BitsAndBytesGemv(), IN_16_BITS, IN_FLOAT32, CpuInt4(), CpuInt8(), CpuFloat32())  # the best first
+KERNELS = (TritonProduct(), ON_TENSOR_CORES, ON_FLOAT32_CORES, IN_16_BITS, IN_FLOAT32, CpuInt4(), CpuInt8(), CpuFloat32())  # the best first
 _SCRATCH = 456  # bytes for each row and column: a proof's inputs or results in float32, with room for a copy
 
 
