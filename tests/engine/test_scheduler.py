@@ -403,6 +403,18 @@ def test_a_short_request_passes_a_long_prompt_which_still_gets_half_of_each_step
         assert long.computed - before >= scheduling.PREFILL_CHUNK // 2
 
 
+@pytest.mark.parametrize(("streams_from", "beside_a_decode"), [(300, 1024), (900, 256)])
+def test_chunks_are_longer_where_experts_are_streamed(streams_from, beside_a_decode):
+    rig = Rig(CacheSize({None: 4096}, 16), replace(LONG_LIMITS, prefill_tokens=4096, streams_from=streams_from))
+    first = rig.add([1] * 4096, steps=9)
+    while len(first.tokens) == 4096:
+        rig.core.step()
+    assert max(map(sum, rig.steps)) > 3000
+    second = rig.add([2] * 9000)
+    rig.core.step()
+    assert second.computed == beside_a_decode
+
+
 @pytest.mark.parametrize("pages", [4096, window_pages(512, 1024)], ids=["for their prefix", "for room"])
 def test_waiting_prompts_are_not_looked_up_in_every_step(pages, monkeypatch):
     """Without a layer of full attention, a miss takes a lookup for each token."""

@@ -41,3 +41,13 @@ def test_the_cost_of_a_kernel_in_a_graph(simulated, remark):
     assert total.item() >= 2 * kernels  # so the graph has run
     if not simulated:
         remark(f"{1e6 * seconds / kernels:.1f} µs, and estimates assume {1e6 * KERNEL_SECONDS:.1f}")
+
+
+def test_the_speed_of_an_upload(simulated, remark):
+    """From memory that isn't pinned, as streamed experts are."""
+    source = torch.ones(2**10 if simulated else 2**27, dtype=torch.uint8)
+    target = torch.zeros_like(source, device="cuda")
+    seconds = seconds_of(partial(target.copy_, source, non_blocking=True), False, bool(simulated))
+    assert target.all()
+    if not simulated:
+        remark(f"{source.nbytes / seconds / 1e9:.1f} GB/s, and estimates assume {describe_gpus()[0].upload_speed:.1f}")

@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from gpu.answers import assert_right, mixed_requests
+from gpu.answers import assert_right, mixed_requests, request_of
 from gpu.engines import WatchedEngine, fast_path_notes, fast_paths_of
 from spanwise.hardware.attention import AMPERE
+from spanwise.runtime import streamed_experts
+from spanwise.utils.scoped import patched
 from spanwise.worker.graphs.recorder import HostCopies
 
 pytestmark = pytest.mark.gpu
@@ -46,6 +48,19 @@ def test_gpu_and_cpu(cards, folder_of, family, on_cpu, dtype, remark):
     assert_right(answers := engine.answer(mixed_requests()), folder_of(family), dtype, remark)
     assert fast_path_notes(engine.events) == []
     engine.assert_fast(fast_paths_of(cards[0]), answers)
+
+
+@pytest.mark.parametrize("quantize", [None, "4bit"])
+def test_streamed_experts(folder_of, quantize, dtype, remark):
+    folder, offloaded = folder_of("experts"), {f"model.layers.{layer}.mlp.experts": "cpu" for layer in (1, 2)}
+    engine = WatchedEngine(folder, dtype=dtype, quantize=quantize, context=512, device_map={"": 0} | offloaded)
+    if not 0 < engine.plan.gpus[0].streams_from <= 200:
+        pytest.skip("the card's link is too slow for that to pay")
+    uploads, upload = [], streamed_experts._copy_weights
+    with patched(streamed_experts, _copy_weights=lambda *modules: uploads.append(upload(*modules))):
+        answers = engine.answer([request_of(200, 4)])
+    assert_right(answers, folder, dtype, remark, quantize=quantize)
+    assert (len(uploads), fast_path_notes(engine.events)) == (2, [])
 
 
 def test_two_cards(cards, folder_of, dtype, remark):

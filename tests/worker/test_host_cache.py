@@ -11,7 +11,7 @@ import tiny
 from spanwise.config import SamplingParams
 from spanwise.engine.request import Message, Request
 from spanwise.utils.units import GiB, MiB
-from spanwise.worker import host_cache, step_graphs
+from spanwise.worker import step_graphs
 from spanwise.worker.host_cache import CacheBytes
 from support.engines import TinyEngine, as_inputs, reference
 from support.llm_engines import answers_to, started
@@ -69,12 +69,3 @@ def test_it_stays_within_its_size(page, state, option, room):
     assert (
         0.99 * room <= sum(page[window] * count for window, count in size.pages.items()) + state * size.states <= room
     )
-
-
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    monkeypatch.setattr(host_cache, "_CGROUP", tmp_path)
-    for name, text in {"max": 1000, "current": 700, "stat": "anon 400\nfile 300\nshmem 100"}.items():
-        (tmp_path / f"memory.{name}").write_text(f"{text}\n")
-    assert host_cache.available_memory() == 500
-    (tmp_path / "memory.max").write_text("max\n")
-    assert host_cache.available_memory() > MiB

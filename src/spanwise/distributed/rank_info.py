@@ -5,8 +5,6 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
-import psutil
-
 from spanwise.checkpoint.fingerprint import fingerprint
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.config import LOAD_OPTIONS, LoadOptions
@@ -14,6 +12,7 @@ from spanwise.engine.config import Rank
 from spanwise.findings import Cause, Finding, SpanwiseError, raise_errors, refusal
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu, describe_gpus
+from spanwise.hardware.host import available_memory
 from spanwise.hardware.roofline import Peaks
 from spanwise.planning.pipeline import CPU, divide_gpus, limited
 from spanwise.quantization.library import LibraryQuantization
@@ -108,6 +107,6 @@ def _own_gpus(rank: Rank, options: LoadOptions) -> list[Gpu]:
     """With no GPUs, the host's memory is divided among the machine's ranks."""
     if gpus_by_rank := divide_gpus(() if options.device_map else describe_gpus(), options, rank.local_count):
         return gpus_by_rank[rank.local_number]
-    memory = psutil.virtual_memory().available // rank.local_count
+    memory = available_memory() // rank.local_count
     limit = options.host_limit if isinstance(options.max_memory, Mapping) else options.max_memory
     return [limited(Gpu(CPU, "CPU", AMPERE, memory, memory), replace(options, max_memory=limit))]

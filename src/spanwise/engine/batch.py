@@ -39,6 +39,7 @@ class StepLimits:
     stages: int = 1
     runs_ahead: bool = False  # a step is scheduled while the one before it runs, before that one's tokens are known
     snapshot_interval: int = 1024  # the fewest tokens between a long prompt's regular snapshots
+    streams_from: int = 0  # from this many tokens in a step, offloaded experts are copied to the GPU. 0 for never
 
     @property
     def depth(self) -> int:

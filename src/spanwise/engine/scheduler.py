@@ -56,7 +56,8 @@ class Scheduler:
         """Forget every cached prefix, on the host too."""
         assert not self.running
         self.blocks = BlockManager(self._size, self.limits.prefill_tokens * self.limits.stages, self._host)
-        self._snapshots = Snapshots(self.blocks, self.limits.snapshot_interval)
+        interval = max(self.limits.snapshot_interval, self.limits.prefill_tokens * bool(self.limits.streams_from))
+        self._snapshots = Snapshots(self.blocks, interval)  # each ends a chunk
 
     def schedule(self) -> Batch:
         """The next step. It has no rows if every sequence has to wait for one that is in flight."""
@@ -118,9 +119,16 @@ class Scheduler:
         prefilling = {each: count for each, count in ready.items() if each not in decoding}
         share = math.ceil((len(self.running) - len(prefilling)) / self.limits.stages)  # of each stage of a pipeline
         decoding = sorted(decoding, key=attrgetter("last_step"))[:share]
-        chunk = PREFILL_CHUNK if decoding or self.limits.stages > 1 else IDLE_PREFILL_CHUNK
-        budget = min(chunk, self.limits.prefill_tokens) if self._has_cache else self.limits.prefill_tokens
+        budget = min(self._chunk(bool(decoding)), self.limits.prefill_tokens)
         return dict.fromkeys(decoding, 1) | self._share_prefill(prefilling, budget)
+
+    def _chunk(self, has_decodes: bool) -> int:
+        """The prefill tokens that a step should have. A copy of streamed experts takes as long for few as for many."""
+        limits = self.limits
+        if not self._has_cache or (limits.streams_from and not has_decodes):
+            return limits.prefill_tokens
+        is_cheap_to_stream = 0 < limits.streams_from <= 2 * PREFILL_CHUNK
+        return PREFILL_CHUNK if (has_decodes or limits.stages > 1) and not is_cheap_to_stream else IDLE_PREFILL_CHUNK
 
     def _schedulable(self, sequence: Sequence) -> int:
         limits, length = self.limits, len(sequence.tokens)

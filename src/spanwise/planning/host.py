@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-import psutil
-
 from spanwise.config import LoadOptions
 from spanwise.findings import Finding
+from spanwise.hardware.host import available_memory
 from spanwise.utils.units import format_size
 
 # For a plan of what will be free once other models have been unloaded.
@@ -16,7 +15,7 @@ assumed_host_room: ContextVar[int | None] = ContextVar("assumed_host_room", defa
 def host_room(options: LoadOptions) -> int:
     """The bytes that can be had without the process being killed, within `max_memory`."""
     if (room := assumed_host_room.get()) is None:
-        room = psutil.virtual_memory().available + psutil.swap_memory().free
+        room = available_memory(with_swap=True)
     return room if options.host_limit is None else min(room, options.host_limit)
 
 

@@ -1,7 +1,7 @@
 """Lays a model's blocks out over given GPUs, at a given context."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -13,7 +13,7 @@ from spanwise.planning.blocks import complete_map, place_of
 from spanwise.planning.gpu_selection import available, reserve
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.partitioner import Partitioner
-from spanwise.planning.plan import DeviceMap, GpuAllocation, Place
+from spanwise.planning.plan import DeviceMap, GpuAllocation, Place, Streaming
 from spanwise.planning.tracing.footprint import Footprint, GpuUsage
 
 _CONTEXT_STEP = 64
@@ -56,6 +56,7 @@ class PlacementProblem:
     options: LoadOptions
     draft: int = 0  # the bytes of a draft model, which is on the main device
     by_speed: bool = False  # the blocks are split for speed, where otherwise the GPUs are filled evenly
+    streaming: Streaming | None = None
 
     def lay_out(self, context: int, offload: bool = False, host_embedding: bool | None = None) -> Layout:
         """The best layout. Unless `host_embedding` says, the embedding stays in host memory only if it must.
@@ -88,7 +89,7 @@ class PlacementProblem:
         footprint_on: Callable[[Capability], Footprint] | None = None,
     ) -> Layout:
         """The layout of a device map that covers the whole model. `footprint_on` replaces the planned workload's."""
-        footprint_on = footprint_on or partial(self.needs.profiler.footprint, context)
+        footprint_on = footprint_on or partial(self._footprint, context)
         needs, allocations = self.needs, []
         caveats: set[str] = set()
         places = [place_of(block.name, device_map) for block in needs.blocks]
@@ -102,14 +103,18 @@ class PlacementProblem:
             footprint = footprint_on(gpu.capability)
             caveats.update(footprint.caveats)
             own = [index for index, place in enumerate(places) if place == gpu.index]
-            own_weights = weights.get(gpu.index, 0)
+            experts = (each for block in own for each in needs.experts[block].items())
+            buffer = self._expert_buffer(gpu, (each for each in experts if place_of(each[0], device_map) == "cpu"))
+            streams_from = self.streaming.least_tokens[gpu.index] if self.streaming and buffer else 0
+            own_weights = weights.get(gpu.index, 0) + buffer
             is_main = gpu is self.gpus[0] or gpu.index in outside_blocks
             usage = GpuUsage(footprint, is_main, own)
             names = tuple(needs.blocks[index].name for index in own)
             capacity = available(gpu, self.options, on_cpu), reserve(gpu)
             draft = self.draft if gpu is self.gpus[0] else 0
             sizes, graphs = (own_weights, usage.cache, needs.peak(usage, context)), needs.graphs(usage, context)
-            allocations.append(GpuAllocation(gpu.index, gpu.name, *sizes, *capacity, names, None, graphs, draft))
+            parts = graphs, draft, buffer, streams_from
+            allocations.append(GpuAllocation(gpu.index, gpu.name, *sizes, *capacity, names, None, *parts))
         table = needs.embedding if needs.can_offload else None
         embedding = needs.host_weights.by_name[table] if table and place_of(table, device_map) == "cpu" else 0
         return Layout(dict(device_map), tuple(allocations), on_cpu - embedding, tuple(sorted(caveats)), embedding)
@@ -155,6 +160,19 @@ class PlacementProblem:
                 guess = (fitting + failing) // 2 // _CONTEXT_STEP * _CONTEXT_STEP
         return fitting
 
+    def _footprint(self, context: int, capability: Capability) -> Footprint:
+        return self.needs.profiler.footprint(context, capability).with_chunk(self._streamed_chunk)
+
+    @property
+    def _streamed_chunk(self) -> int:
+        return self.streaming.chunk if self.streaming else 0
+
+    def _expert_buffer(self, gpu: Gpu, offloaded: Iterable[tuple[str, int]]) -> int:
+        """The bytes that streaming takes on a GPU, whose blocks have these experts on the CPU, by name and size."""
+        if not (self.streaming and gpu.index in self.streaming.least_tokens):
+            return 0
+        return max((size for name, size in offloaded if name in self.needs.streamable), default=0)
+
     @property
     def _may_leave_embedding(self) -> bool:
         """Not where the main device's memory is the host's: unified memory, or a pipeline's rank on the CPU."""
@@ -171,7 +189,11 @@ class PlacementProblem:
             capacity[0] += needs.weights.by_name[needs.host_embedding]
             on_cpu[needs.host_embedding] = "cpu"
         capacity[0] = max(capacity[0] - self.draft, 0)
-        blocks_by_gpu = Partitioner(needs, self.gpus, capacity, context, weights).blocks_by_gpu(self.by_speed)
+        offloaded = [each for block in without_experts if block < count for each in needs.experts[block].items()]
+        for index, gpu in enumerate(self.gpus):
+            capacity[index] = max(capacity[index] - self._expert_buffer(gpu, offloaded), 0)
+        partitioner = Partitioner(needs, self.gpus, capacity, context, weights, self._streamed_chunk)
+        blocks_by_gpu = partitioner.blocks_by_gpu(self.by_speed)
         places: DeviceMap = {block.name: "cpu" for block in needs.blocks}
         places |= {
             needs.blocks[block].name: gpu.index

@@ -25,6 +25,7 @@ from spanwise.planning.tracing.footprint import BlockCache, GpuUsage
 from spanwise.planning.tracing.profiler import MemoryProfiler
 from spanwise.planning.tracing.split_points import SplitPoints
 from spanwise.planning.weight_sizes import WeightSizes, table_sizes, tensor_sizes
+from spanwise.quantization.layers.experts import is_experts
 from spanwise.quantization.layers.linear import PackedLinear
 from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.linear import is_linear, widths
@@ -179,6 +180,11 @@ class MemoryNeeds:
         for name, size in self.weights.by_name.items():
             sizes[place_of(name, places)] += size
         return [{name: sizes[name] for name in own} for own in names]
+
+    @cached_property
+    def streamable(self) -> set[str]:
+        """The names of the experts that can be streamed to a GPU: the fused ones."""
+        return {name for own in self.experts for name in own if is_experts(self.model.get_submodule(name))}
 
     @property
     def stack_names(self) -> list[str]:

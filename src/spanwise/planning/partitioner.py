@@ -16,10 +16,16 @@ FULLEST = 0.9  # of a fast GPU, where others have room. The rest is for more gra
 
 class Partitioner:
     def __init__(
-        self, needs: MemoryNeeds, gpus: Sequence[Gpu], capacity: Sequence[int], context: int, weights: Sequence[int]
+        self,
+        needs: MemoryNeeds,
+        gpus: Sequence[Gpu],
+        capacity: Sequence[int],
+        context: int,
+        weights: Sequence[int],
+        streamed_chunk: int = 0,
     ) -> None:
         """`weights` has the bytes of each block to assign, from the first on, and `capacity` those of each GPU."""
-        self._weights, count = weights, len(weights)
+        self._weights, self._streamed_chunk, count = weights, streamed_chunk, len(weights)
         self._needs, self._gpus, self._capacity, self._context = needs, gpus, capacity, context
         stack = needs.split_points.stack if needs.split_points else ()
         # The stack that a pipeline cuts comes last, so that any others are in its first stage.
@@ -60,7 +66,8 @@ class Partitioner:
     def _usage_from(self, gpu: int, start: int) -> list[int]:
         """For each number of blocks from `start`, the bytes that the GPU needs."""
         needs = self._needs
-        usage = GpuUsage(needs.profiler.footprint(self._context, self._gpus[gpu].capability), is_main=gpu == 0)
+        footprint = needs.profiler.footprint(self._context, self._gpus[gpu].capability)
+        usage = GpuUsage(footprint.with_chunk(self._streamed_chunk), is_main=gpu == 0)
         held = needs.weights.non_block if gpu == 0 else 0
         sizes = [held + usage.cache + needs.peak(usage, self._context)]
         for block in self._order[start:]:

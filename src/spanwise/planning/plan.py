@@ -1,5 +1,6 @@
 """The plan: where each part of a model goes, what that takes, and why."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,10 +27,20 @@ class GpuAllocation:
     longest_activations: int | None = None  # at the plan's `longest_context`
     graphs: int = 0  # the part of `activations` that the engine keeps for its CUDA graphs
     draft: int = 0  # all that a draft model takes
+    expert_buffer: int = 0  # the part of `weights` into which offloaded experts are copied, a layer at a time
+    streams_from: int = 0  # the fewest tokens in a forward pass for which they are
 
     @property
     def needed(self) -> int:
         return self.weights + self.cache + self.activations + self.draft
+
+
+@dataclass(frozen=True)
+class Streaming:
+    """Offloaded experts go to their block's GPU for a long prompt."""
+
+    least_tokens: Mapping[Place, int]  # by GPU: from how many in a forward pass that is faster than the CPU
+    chunk: int  # the tokens of the engine's prefill step. 0 if whole prompts are read
 
 
 @dataclass(frozen=True)
@@ -75,6 +86,7 @@ class Plan:
     picture_tokens: int | None = None  # likewise of one picture, beside chunks
     host_embedding: int = 0  # the bytes of an embedding that stays in host memory. They aren't in `cpu_weights`
     speed: Speed | None = None
+    streamed_chunk: int | None = None  # the longer `prefill_chunk` of an engine whose offloaded experts are streamed
 
     @property
     def max_context(self) -> int:

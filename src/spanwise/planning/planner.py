@@ -23,6 +23,7 @@ from spanwise.planning.selection import fastest, with_longest_context
 from spanwise.planning.shortfall import listed, too_large
 from spanwise.planning.sizing import Placement, Sizer
 from spanwise.planning.speed import estimate
+from spanwise.planning.streaming import with_streamed_experts
 from spanwise.planning.tracing.engine_profiler import Engine
 from spanwise.planning.user_map import parse_map, repair_map
 
@@ -41,6 +42,7 @@ class Planner:
     def plan(self, with_remedies: bool = True) -> tuple[Plan, PlacementProblem]:
         """The search for remedies takes most of the time, for a model that doesn't fit."""
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
+        problem, layout = with_streamed_experts(problem, layout, self._planned_context)
         layout, longest = self._with_longest_context(problem, layout)
         if longest and problem.gpus:
             layout = problem.with_longest_activations(layout, longest)
@@ -57,7 +59,7 @@ class Planner:
         holds_more = bool(longest and self._holds_more(problem, longest))
         reasons.update(size_reasons(problem, self._planned_context, longest, holds_more, experts_kernel))
         quantization = problem.needs.quantization
-        speed = estimate(problem.needs, problem.gpus, layout.device_map, self._planned_context) if layout.fits else None
+        placed = problem.needs, problem.gpus, layout.device_map, self._planned_context, problem.streaming
         plan = Plan(
             model=self._checkpoint.name,
             fits=not any(f.cause == "out-of-memory" and f.severity == "error" for f in self._findings),
@@ -79,7 +81,7 @@ class Planner:
             max_pixels=self._options.max_pixels,
             kv_cache=self._options.kv_cache if problem.needs.for_engine else None,
             host_embedding=layout.host_embedding,
-            speed=speed,
+            speed=estimate(*placed) if layout.fits else None,
         )
         plan = with_prefill(plan, problem)
         self._sizer.forget_pictures()
@@ -94,8 +96,7 @@ class Planner:
         if allowed(self._machine, options):
             return fastest(sizer, options, self._machine)
         why = "no GPU can be used" if self._machine else "no GPU found"
-        faster = "on most CPUs --dtype float32 is faster" if sizer.dtype(options, ()).value != "float32" else ""
-        self._findings.append(Finding("gpu-missing", f"{why}: running on the CPU.", faster, "note"))
+        self._findings.append(Finding("gpu-missing", f"{why}: running on the CPU.", severity="note"))
         return sizer.on_cpu(options)
 
     def _follow_map(self) -> Placement:

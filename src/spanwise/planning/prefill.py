@@ -21,5 +21,8 @@ def with_prefill(plan: Plan, problem: PlacementProblem) -> Plan:
     longest = needs.profiler.footprint(plan.max_context, problem.gpus[0].capability)
     picture_tokens = max(footprint.picture_tokens, longest.picture_tokens) or None
     picture = f", and one picture of {picture_tokens:,} at a time" if picture_tokens else ""
-    reasons["prefill"] = f"in chunks of up to {counted(footprint.chunk, 'token')}{picture}"
-    return replace(plan, reasons=reasons, prefill_chunk=footprint.chunk, picture_tokens=picture_tokens)
+    streamed = problem.streaming.chunk if problem.streaming else None
+    reasons["prefill"] = f"in chunks of up to {counted(streamed or footprint.chunk, 'token')}{picture}"
+    return replace(
+        plan, reasons=reasons, prefill_chunk=footprint.chunk, picture_tokens=picture_tokens, streamed_chunk=streamed
+    )

@@ -31,6 +31,14 @@ def placement_reasons(
             f"the experts of {counted(experts, 'block')}"
         ] * bool(experts)
         yield "offload", f"{' and '.join(parts)}: as little as it takes"
+    if streams := [each for each in layout.allocations if each.expert_buffer]:
+        speeds = {gpu.index: gpu.upload_speed for gpu in problem.gpus}
+        ways = (
+            f"to GPU {each.index} for {each.streams_from:,} tokens or more, through a buffer of "
+            f"{format_size(each.expert_buffer)} at about {speeds[each.index]:.2g} GB/s"
+            for each in streams
+        )
+        yield "streaming", f"offloaded experts go a layer at a time {'; '.join(ways)}"
     if len(problem.gpus) > 1:
         direct = "each is tested at loading, and used if it passes"
         yield "links", direct if options.links == "direct" else "through the host, which no bad link can affect"

@@ -1,5 +1,6 @@
 """Estimates speeds: the roofline of each part's work on the device that has it. Real runs are slower."""
 
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,10 +13,11 @@ from spanwise.hardware.gpus import Gpu
 from spanwise.hardware.roofline import CPU_PEAKS, Peaks
 from spanwise.planning.blocks import place_of
 from spanwise.planning.memory_needs import MemoryNeeds
-from spanwise.planning.plan import Place, Speed
+from spanwise.planning.plan import Place, Speed, Streaming
 from spanwise.planning.work import Kernels, Matrix, Mixer, Step, Work, experts_share, matrices_of, queries_per_key
 
 _PROMPT_TO_ANSWER = 8  # in tokens, of the request by which layouts are compared
+_STREAMED_TOKENS = range(65, 2**15)  # in a forward pass. Fewer may be a decode step, which a graph holds
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Part:
     matrices: tuple[Matrix, ...]
     mixer: Mixer | None = None
     is_head: bool = False  # it takes only each sequence's last token
+    streamed_to: Gpu | None = None  # for offloaded experts: the GPU that takes them, if a step is long enough
 
     def work(self, step: Step, kernels: Kernels) -> Iterator[Work]:
         tokens = step.sequences * (1 if self.is_head else step.tokens)
@@ -45,7 +48,9 @@ _known: WeakKeyDictionary[MemoryNeeds, _Weights] = WeakKeyDictionary()
 class SpeedModel:
     """A model's work on the given GPUs, for text of up to `context` tokens. A block that text doesn't run has none."""
 
-    def __init__(self, needs: MemoryNeeds, gpus: Sequence[Gpu], context: int) -> None:
+    def __init__(
+        self, needs: MemoryNeeds, gpus: Sequence[Gpu], context: int, streaming: Streaming | None = None
+    ) -> None:
         if needs not in _known:
             _known[needs] = _weights_of(needs)
         self._head_name, self._head, weights = _known[needs]
@@ -53,7 +58,8 @@ class SpeedModel:
         self._context = context
         capability = max((gpu.capability for gpu in gpus), default=AMPERE)
         chunk = needs.profiler.footprint(context, capability).chunk
-        self._chunk = chunk or context * needs.options.batch
+        self._chunk = (streaming and streaming.chunk) or chunk or context * needs.options.batch
+        self._streamable, self._streaming = needs.streamable, streaming
         options, dtype = needs.options, str(needs.model.dtype).removeprefix("torch.")
         self._kernels = Kernels(None, dtype, not options.enforce_eager, paged=bool(chunk))
         caches = needs.block_caches(context, capability)
@@ -95,6 +101,16 @@ class SpeedModel:
         blocks = [sum(self._cost_of(part, gpu) for part in parts.values()) for parts in self._blocks]
         return self._cost_of(self._head, gpu), blocks
 
+    def least_to_stream(self, gpu: Gpu) -> int | None:
+        """The fewest tokens for which offloaded experts are faster on this GPU, with their copy, if they ever are."""
+        experts = {part for parts in self._blocks for name, part in parts.items() if name in self._streamable}
+
+        def pays(tokens: int) -> bool:
+            step = Step(1, tokens, 0)
+            return all(self._streamed(step, part, gpu) < self._seconds(step, part, None) for part in experts)
+
+        return next(iter(_STREAMED_TOKENS[bisect_left(_STREAMED_TOKENS, True, key=pays) :]), None)
+
     def _cost_of(self, part: Part, gpu: Gpu | None) -> float:
         token, chunk = Step(1, 1, self._context // 2), self._middle_chunk(self._context)
         return self._seconds(token, part, gpu) + self._seconds(chunk, part, gpu) * _PROMPT_TO_ANSWER / chunk.tokens
@@ -104,7 +120,14 @@ class SpeedModel:
         return Step(min(sequences, self._chunk // tokens), tokens, (length - tokens) // 2)
 
     def _seconds(self, step: Step, part: Part, gpu: Gpu | None) -> float:
+        target, tokens = part.streamed_to, step.sequences * step.tokens
+        if target and self._streaming and tokens >= self._streaming.least_tokens[target.index]:
+            return self._streamed(step, part, target)
         return _roofline(part, step, *self._device(gpu))
+
+    def _streamed(self, step: Step, experts: Part, gpu: Gpu) -> float:
+        copy = sum(matrix.size for matrix in experts.matrices) / (1e9 * gpu.upload_speed)
+        return copy + _roofline(experts, step, *self._device(gpu))
 
     def _by_stage(self, device_map: Mapping[str, Place], time: Callable[[Part, Gpu | None], float]) -> list[float]:
         stages: dict[int, float] = defaultdict(float)
@@ -115,9 +138,12 @@ class SpeedModel:
 
     def _placed(self, device_map: Mapping[str, Place]) -> Iterator[tuple[Place, Part]]:
         for parts in ({self._head_name: self._head}, *self._blocks):
-            for name, part in parts.items():
-                place = place_of(name, device_map)
-                yield next(iter(self._gpus), "cpu") if place is None else place, part
+            given = (place_of(name, device_map) for name in parts)
+            places = [next(iter(self._gpus), "cpu") if place is None else place for place in given]
+            streams = self._streaming and places and places[0] in self._streaming.least_tokens
+            for place, (name, part) in zip(places, parts.items(), strict=True):
+                is_streamed = streams and place == "cpu" and name in self._streamable
+                yield place, replace(part, streamed_to=self._gpus[places[0]]) if is_streamed else part
 
     def _device(self, gpu: Gpu | None) -> tuple[Kernels, Peaks]:
         if gpu is None or gpu.is_cpu:
@@ -125,11 +151,13 @@ class SpeedModel:
         return self._kernels._replace(capability=gpu.capability), gpu.peaks
 
 
-def estimate(needs: MemoryNeeds, gpus: Sequence[Gpu], device_map: Mapping[str, Place], context: int) -> Speed | None:
+def estimate(
+    needs: MemoryNeeds, gpus: Sequence[Gpu], device_map: Mapping[str, Place], context: int, streaming: Streaming | None
+) -> Speed | None:
     """None for a model that isn't a decoder, and on CPUs, whose speed isn't known."""
     if all(gpu.is_cpu for gpu in gpus) or needs.options.pools or needs.model.config.is_encoder_decoder:
         return None
-    return SpeedModel(needs, gpus, context).speed(device_map)
+    return SpeedModel(needs, gpus, context, streaming).speed(device_map)
 
 
 @lru_cache(1024)  # most blocks are alike

@@ -66,6 +66,7 @@ from spanwise.runtime.cache_check import check_own_code, turn_cache_off
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.load_report import checking_keys
 from spanwise.runtime.placement import apply_map, device_in, main_device_of
+from spanwise.runtime.streamed_experts import stream_experts
 from spanwise.runtime.verification import compare_with_plan
 from spanwise.utils.scoped import scoped_value
 
@@ -179,7 +180,9 @@ class Loader:
         findings = list(compare_with_plan(model, plan, self.needs))
         raise_errors(findings)
         findings += (each for each in unmatched if each.cause not in {known.cause for known in plan.findings})
-        for finding in (*findings, *(() if config.enforce_eager else enable_fast_paths(model))):
+        if not config.enforce_eager:
+            findings += (*enable_fast_paths(model), *stream_experts(model, plan))
+        for finding in findings:
             notify(finding)
         if plan.attention != "eager":
             attend_in_parts(model)

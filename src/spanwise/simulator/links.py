@@ -13,7 +13,7 @@ def deliver(rig: Rig, route: tuple[torch.device, torch.device], source: torch.Te
     """Copy `source` into `target`, the host's aliases of tensors on the two devices of `route`."""
     origin, destination = route
     if origin != destination:
-        rig.count_copy(origin, destination)
+        rig.count_copy(origin, destination, target.nbytes)
     if origin == destination or not origin.type == destination.type == "cuda":
         target.copy_(source)
     elif "peer-hang" in rig.faults:

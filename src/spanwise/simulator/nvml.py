@@ -51,6 +51,8 @@ def virtual_nvml(rig: Rig) -> AbstractContextManager[None]:
         nvmlDeviceGetUUID=uuid_of,
         nvmlDeviceGetName=lambda index: rig.cards[index].name,
         nvmlDeviceGetCudaComputeCapability=lambda index: rig.cards[index].capability,
+        nvmlDeviceGetMaxPcieLinkGeneration=lambda index: 4 if rig.cards[index].capability >= (8, 0) else 3,
+        nvmlDeviceGetCurrPcieLinkWidth=lambda index: 16,
         nvmlDeviceGetMemoryInfo=memory_info,
         nvmlDeviceGetComputeRunningProcesses=processes,
         nvmlDeviceGetGraphicsRunningProcesses=lambda index: [],

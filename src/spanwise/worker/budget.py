@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
-import psutil
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, CacheLocation, Cache
 from spanwise.engine.block_manager import window_pages
 from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK
 from spanwise.findings import Finding, refusal
+from spanwise.hardware.host import available_memory
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.planning.tracing.footprint import SPARE_STATES
 from spanwise.runtime.recording import ORDINARY_TOKEN
@@ -45,7 +45,7 @@ class StepProfiler:
     runner: ModelRunner
     room: Bytes  # no step is tried that might take more
     plenty: Bytes  # nor one that is sure to take less than this: half of what the largest KV cache leaves
-    gathers: bool  # attention copies keys out of their pages
+    gathers: bool  # prefill copies keys out of their pages
     memo: Memo
     _measured: dict[tuple[object, ...], Bytes] = field(default_factory=dict)
 
@@ -140,7 +140,8 @@ class StepProfiler:
         runner, has_past = self.runner, length > count
         length -= has_past * (1 - length % 2)  # SDPA copies a mask whose rows aren't aligned
         start = has_past * (max(length - count - 1, 1) if self.gathers and runner.is_ragged and count > 1 else 1)
-        row = CacheLocation(start, dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(start + count)))
+        tables = dict.fromkeys(runner.kv_cache.size.pages, [0] * pages_for(start + count))
+        row = CacheLocation(start, tables, state_to=0)
         before = runner.ranks.collective_rpc(_restart_peaks)
         metadata = AttentionMetadata((row,) * rows, count, extra_padding=length - count - start)
         shift = tuple(each - start + has_past for each in runner.convention.text_shift)  # to the first positions
@@ -271,7 +272,7 @@ class Budgeter:
         self._allocations = [device.gpu for device in self._gpus if device.gpu]
         self._rows = MAX_SEQUENCES if contexts > 1 else 1
         stages, plan = runner.ranks.depth, self._plan
-        self._chunk = largest_chunk(plan.context, stages)
+        self._chunk = max(largest_chunk(plan.context, stages), plan.streamed_chunk or 0)
         in_flight = max(self._chunk * stages, plan.picture_tokens or 0)
         sizes = CacheSizes.of((device.cost for device in self._devices), plan.batch, in_flight)
         # Each sequence that runs, and one in the prefix cache.
@@ -295,10 +296,12 @@ class Budgeter:
             if longest < most:
                 self.served_context, self._warning = longest, _shortened(longest, planned, cause)
 
-    def divide(self, context: int, chunks: bool, has_atomic_spans: bool, gathers: bool, memo: Memo) -> Budget:
+    def divide(
+        self, context: int, chunks: bool, has_atomic_spans: bool, gathers: bool, prefill_gathers: bool, memo: Memo
+    ) -> Budget:
         """`context` is the longest sequence in a batch. With `has_atomic_spans`, some tokens must share a step.
 
-        Unless attention `gathers` its keys, padding takes no more than a mask, and in the ragged backend nothing.
+        Unless decode `gathers` its keys, padding takes no more than a mask, and in the ragged backend nothing.
         """
         rows, tokens, atomic_tokens = self._rows, self._chunk, context
         width = _TYPICAL_LENGTH if gathers else context if self._runner.is_ragged else MASKED_KEYS // MAX_SEQUENCES
@@ -307,12 +310,13 @@ class Budgeter:
         planned = self._planned_activations()[1] * bool(self._plan.prefill_chunk and chunks)
         spare, for_steps = self._left_by(self._sizes.size(context, self._granted_states(context, planned))), np.zeros(0)
         if self._gpus:
-            profiler, planned = self._profiler(context, gathers, memo), np.minimum(planned, spare)
+            profiler, planned = self._profiler(context, prefill_gathers, memo), np.minimum(planned, spare)
             tokens, passes, for_steps = profiler.limits_within(spare, planned, tokens, passes, chunks, width)
         if self._gpus and has_atomic_spans:
             for_spans, atomic_tokens = self._room_for_atomic_spans(spare, chunks)
             for_steps = np.maximum(for_steps, for_spans)
         limits = StepLimits(context, tokens, atomic_tokens, max(passes.decode_rows, _FEWEST_SCORED), chunks)
+        limits = replace(limits, streams_from=max((gpu.streams_from for gpu in self._allocations), default=0))
         for_graphs = np.clip(
             (spare - for_steps) / 4, 0, [bool(gpu.graphs) * _MOST_FOR_GRAPHS for gpu in self._allocations]
         )
@@ -384,4 +388,4 @@ def _devices(plan: Plan, kv_cache: KVCache) -> list[_Device]:
         for gpu in plan.gpus
         if gpu.index >= 0
     ]
-    return [*gpus, _Device(psutil.virtual_memory().available // 2, costs[-1])]
+    return [*gpus, _Device(available_memory() // 2, costs[-1])]

@@ -5,17 +5,15 @@ The scheduler decides what is where. Each rank keeps its own layers' part of eac
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
 from spanwise.engine.batch import PAGE_SIZE, CacheSize, Group, Swap, Window, pages_for
 from spanwise.engine.block_manager import HostCache
+from spanwise.hardware.host import available_memory
 from spanwise.planning.plan import Plan
 from spanwise.utils.units import GiB, MiB, parse_size
 from spanwise.worker.cache.kv_cache import CacheCost, KVCache
@@ -28,7 +26,6 @@ _FOR_SNAPSHOTS = 1 / 4  # of the cache, in a model that has full attention too
 _MOST_CONTEXTS = 64  # however small they are, since the scheduler has a record of each page
 _INTERVALS = 512, 8192  # the bounds on that of snapshots, in tokens
 _STAGING = 16 * MiB  # at most, gathered on a GPU for one round of copies
-_CGROUP = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -72,16 +69,6 @@ class CacheBytes:
 
 def _snapshot_pages(window: int) -> int:
     return pages_for(window) + 1
-
-
-def available_memory() -> int:
-    """psutil gives the machine's, but a container is killed at its own limit."""
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):  # it has no limit
-        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
-        counters = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        return max(min(available, limit - used + int(counters["file"]) - int(counters["shmem"])), 0)
-    return available
 
 
 @rpc

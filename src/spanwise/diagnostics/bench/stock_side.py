@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from itertools import cycle
 from typing import Any
 
-import psutil
 import torch
 import transformers
 
@@ -18,6 +17,7 @@ from spanwise.diagnostics.bench.measure import measure
 from spanwise.diagnostics.bench.report import Placement
 from spanwise.findings import Finding
 from spanwise.hardware.gpus import describe_gpus
+from spanwise.hardware.host import available_memory
 from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
 
@@ -64,7 +64,7 @@ def _max_memory(options: LoadOptions) -> dict[int | str, int] | None:
         limit = options.memory_limit(gpu.index)
         if limit != 0 and (options.gpus is None or options.gpus == "all" or gpu.index in options.gpus):
             limits[gpu.index] = min(limit or gpu.free, gpu.free)
-    return limits | {"cpu": options.host_limit or psutil.virtual_memory().available}
+    return limits | {"cpu": options.host_limit or available_memory()}
 
 
 def _bitsandbytes_config(quantize: str, dtype: str, send: Send) -> Any:

@@ -8,6 +8,7 @@ from spanwise.config import DEFAULT_CONTEXT
 from spanwise.utils.torch_internals import allocation_size
 
 SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
+_PAGE = 16  # tokens
 _SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
 
 
@@ -85,6 +86,18 @@ class Footprint:
             for use in self.blocks
         )
         return replace(self, blocks=blocks, in_order=False, is_step=True)
+
+    def with_chunk(self, tokens: int) -> "Footprint":
+        """Scaled for a longer chunk, whose keys a sliding window holds too. The worker measures what really fits."""
+        if not 0 < self.chunk < tokens:
+            return self
+        scale = max(tokens / max(self.chunk, self.picture_tokens), 1)
+
+        def scaled(use: MemoryUse) -> MemoryUse:
+            cache = use.cache + bool(use.window) * use.per_token * (tokens - self.chunk + _PAGE)
+            return replace(use, cache=cache, working=int(use.working * scale)) if use.cache else use
+
+        return self.mapped(scaled)
 
     def noting(self, caveat: str) -> "Footprint":
         return replace(self, caveats=(*self.caveats, caveat))
