@@ -71,7 +71,7 @@ class Trial:
         self._replacements_failed = memo.under("replacements failed")
         if self._replacements_failed.recall():
             self._give_up_replacements()
-        self.memo = memo.under(sorted(self.runner.cpu_products.in_use), self.runner.replacements.is_on)
+        self.memo = memo.under(self.runner.replacements.is_on)
         verdict = self.memo.under("batches")
         if verdict.recall():
             self._shape_cache()
@@ -206,7 +206,7 @@ class Trial:
             for step in range(_DECODED if count == 1 else 1):
                 starts = [(index, firsts[index] + step) for index in order]
                 tokens, metadata = self._rows(reference, starts, count, padding=1, verifies=count > 1)
-                logits.append(self.runner.forward(tokens, metadata, shape=shape).cpu())
+                logits.append(self.runner.forward(tokens, metadata, shape=shape).to("cpu", copy=True))
             return torch.stack(logits, dim=1) if count == 1 else logits[0][:, -_DECODED:]
 
         def check(reference: _Reference) -> bool:
@@ -260,7 +260,6 @@ class Trial:
 
     def _passes(self, check: Callable[[_Reference], bool]) -> bool:
         """If it passes only with the model's own code in place of the replacements, those are turned off."""
-        self.runner.cpu_products.copy_all()  # so that the check covers them
         if any(check(self._reference(variant)) for variant in range(ATTEMPTS)):
             return True
         if not any(self.runner.ranks.collective_rpc(_are_in_use, self.runner.replacements)):
