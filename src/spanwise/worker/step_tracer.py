@@ -20,6 +20,7 @@ from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK, PREFILL_CHUNK
 from spanwise.hardware.attention import AMPERE, Capability
 from spanwise.kernels.paged.call import PagedCall
 from spanwise.kernels.paged.entries import mask_maker
+from spanwise.kernels.paged.ranked import TRITON, PagedKernel
 from spanwise.patches import attention_on_pages
 from spanwise.planning.pictures import reads_pictures_apart
 from spanwise.planning.tracing.allocations import AllocationTrace
@@ -305,5 +306,8 @@ class _AssumedProved(PagedAttention):
         self._is_standard[args[3]] = True
         return super().attend(*args, **kwargs)
 
-    def _has_proved(self, call: PagedCall) -> bool:
+    def reads_pages(self, device: object, count: int) -> bool:
         return True
+
+    def _proved_kernel(self, call: PagedCall) -> PagedKernel:
+        return TRITON

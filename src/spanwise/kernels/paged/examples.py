@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise.kernels.kv_quantization import entry_size, is_quantized, quantize
-from spanwise.kernels.paged.call import FEW_QUERIES, KEYS_IN_A_SPLIT, MOST_SPLITS, PagedCall
+from spanwise.kernels.paged.call import FEW_QUERIES, KEYS_IN_A_SPLIT, MOST_SPLITS, PROGRAMS, PagedCall
 
 _STARTS = (5, 203)  # a row within one tile of keys, and one that is split
 _SCORES = 4  # their spread, so that a few keys count for much
@@ -22,10 +22,11 @@ def examples_like(call: PagedCall, longest: int) -> Iterator[PagedCall]:
     The first has rows of unequal lengths. Then comes a row for each number of splits that `longest` keys can have, with
     two tiles of keys or more in each split.
     """
-    _, count, heads, _ = call.query.shape
+    count = call.query.shape[1]
     yield _example(call, _STARTS, min(count, _MOST_TOKENS), _SCORES)
-    fewest = 1 if call.tile_queries == 16 else FEW_QUERIES * call.keys.shape[2] // heads + 1  # for the most splits
-    lengths = (2 * KEYS_IN_A_SPLIT * 2**power - _SHORT_OF_A_TILE for power in range(MOST_SPLITS.bit_length()))
+    fewest = min(count, FEW_QUERIES // call.group + 1)  # tokens that have the same tiles, for the most splits
+    most_splits = max(min(PROGRAMS // call.keys.shape[2], MOST_SPLITS), 1)
+    lengths = (2 * KEYS_IN_A_SPLIT * 2**power - _SHORT_OF_A_TILE for power in range(most_splits.bit_length()))
     for length in sorted({min(length, max(longest, fewest)) for length in lengths}):
         yield _example(call, (length - fewest,), fewest, _FLAT_SCORES)
 

@@ -1,4 +1,4 @@
-"""Paged attention as a PyTorch op: a Triton kernel on a GPU, and its plain version on the CPU."""
+"""Paged attention as a PyTorch op: the Triton kernel, its plain version, and what it costs."""
 
 import math
 from importlib.util import find_spec
@@ -9,8 +9,13 @@ from torch import Tensor
 
 from spanwise.hardware.attention import AMPERE
 from spanwise.kernels.kv_quantization import dequantize, entry_size, is_quantized
+from spanwise.kernels.ops import define_triton_op
 from spanwise.kernels.paged.call import PagedCall
 
+SIGNATURE = (
+    "(Tensor query, Tensor keys, Tensor values, Tensor tables, Tensor starts, Tensor? mask, Tensor? sinks, int width, "
+    "int window, float scale, float softcap) -> Tensor"
+)
 _LARGEST_HEAD = 512
 
 
@@ -23,6 +28,11 @@ def suits(query: Tensor, keys: Tensor, values: Tensor) -> bool:
     alike = keys.dtype == values.dtype != torch.float64 and keys.shape[:3] == values.shape[:3]
     fits = query.shape[3] == entry_size(keys) and max(entry_size(keys), entry_size(values)) <= _LARGEST_HEAD
     return alike and fits and not query.shape[2] % keys.shape[2]
+
+
+def takes(call: PagedCall) -> bool:
+    """The Triton kernel indexes a row's mask with 32 bits."""
+    return call.mask is None or call.mask.shape[1:].numel() < 2**31
 
 
 def plain(call: PagedCall) -> Tensor:
@@ -59,13 +69,38 @@ def with_triton(*call: Any) -> Tensor:
     return launch(PagedCall(*call))
 
 
-_library = torch.library.Library("spanwise", "FRAGMENT")
-_library.define(
-    "paged_attention(Tensor query, Tensor keys, Tensor values, Tensor tables, Tensor starts, Tensor? mask, "
-    "Tensor? sinks, int width, int window, float scale, float softcap) -> Tensor"
-)
-_library.impl("paged_attention", with_triton, "CUDA")
-_library.impl("paged_attention", lambda *call: plain(PagedCall(*call)), "CPU")
-_library.impl(
-    "paged_attention", lambda query, _, values, *__: query.new_empty(*query.shape[:3], entry_size(values)), "Meta"
+def meta(query: Tensor, keys: Tensor, values: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(*query.shape[:3], entry_size(values))
+
+
+def flops(*arguments: Any) -> int:
+    call = PagedCall(*arguments)
+    _, count, heads, size = call.query.shape
+    pairs = sum(causal_pairs(start, count, call.reach) for start in call.starts.tolist())
+    return 2 * heads * pairs * (size + call.value_size)
+
+
+def bytes_read(*arguments: Any) -> int:
+    """A row reads its keys and values once, as far back as its window: its tiles of queries share the GPU's cache."""
+    call = PagedCall(*arguments)
+    count, (pages, page, _, _) = call.query.shape[1], call.keys.shape
+    most = call.width if call.mask is not None else min(call.reach + count - 1, call.width)
+    tokens = sum(min(start + count, most) for start in call.starts.tolist())
+    entries = tokens * (call.keys.nbytes + call.values.nbytes) // (pages * page)
+    return call.query.nbytes + entries + (0 if call.mask is None else call.mask.nbytes)
+
+
+def causal_pairs(start: int, count: int, reach: int) -> int:
+    """The keys that `count` queries after `start` tokens see, all together. Each sees at most `reach`."""
+    growing = min(max(reach - start, 0), count)
+    return growing * start + growing * (growing + 1) // 2 + (count - growing) * reach
+
+
+define_triton_op(
+    f"paged_attention{SIGNATURE}",
+    with_triton,
+    meta,
+    plain=lambda *call: plain(PagedCall(*call)),
+    flops=flops,
+    bytes_moved=bytes_read,
 )

@@ -1,4 +1,4 @@
-"""Paged attention in Triton. A row's keys are split among programs, and a second kernel merges their results."""
+"""Paged attention in Triton. If a row's keys are split among programs, a second kernel merges their results."""
 
 from typing import Any
 
@@ -9,47 +9,57 @@ from torch import Tensor
 
 from spanwise.kernels.alignment import aligned
 from spanwise.kernels.kv_quantization import GROUP
-from spanwise.kernels.paged.call import MOST_SPLITS, PagedCall
+from spanwise.kernels.paged.call import MOST_SPLITS, SMALL_TILE, PagedCall
 
-OPTIONS = {"num_stages": 2}  # more would not fit in a consumer card's shared memory
-_TILE_BYTES = 16384  # of keys
+_TILE_BYTES = 16384  # of keys, for four warps
 _SCALED_TOGETHER = tl.constexpr(GROUP)
+_LOG2_E = tl.constexpr(1.4426950408889634)  # scores are kept times this, since the cards have powers of 2
+_LOWEST = tl.constexpr(-1e30)  # finite, so that a query that has seen no key yet makes no NaN
+_SPLITS_AT_ONCE = tl.constexpr(16)
 
 
 def launch(call: PagedCall) -> Tensor:
-    (rows, count, heads, _), key_heads, size = call.query.shape, call.keys.shape[2], call.value_size
-    tiles, splits = call.tiles, call.splits
-    parts = call.query.new_empty(rows * count * heads, splits, size, dtype=torch.float32)
-    log_sums, output = parts.new_empty(parts.shape[:2]), call.query.new_empty(rows, count, heads, size)
-    mask, steps = call.mask, (0, 0)
-    if mask is not None:
-        steps = mask.stride(0) * (mask.shape[0] > 1), mask.stride(1) * (mask.shape[1] > 1)
-        mask = mask.view(torch.uint8) if mask.dtype == torch.bool else mask
-    pointers = aligned(call.query), call.keys, call.values, call.tables, call.starts, mask, parts, log_sums
-    numbers = count, call.width, call.window or call.width, call.tables.shape[1], *steps, call.scale, call.softcap
+    grid, size = call.grid(call.tile_queries), call.value_size
+    parts, log_sums, output = call.new_results(splits := grid[2])
+    inputs = aligned(call.query), call.keys, call.values, call.tables, call.starts, call.mask_numbers, call.sinks
+    sizes = call.query.shape[1], call.width, call.reach, call.tables.shape[1], *call.mask_steps
     with torch.cuda.device_of(call.query):
-        attend[rows * tiles, key_heads, splits](*pointers, *numbers, **constants(call), **OPTIONS)
-        merge[(len(parts),)](parts, log_sums, call.sinks, output, splits, heads, size, _padded(size), MOST_SPLITS)
+        attend[grid](*inputs, parts, log_sums, output, *sizes, call.scale, call.softcap, **settings(call))
+        if splits > 1:
+            merge[(len(parts),)](parts, log_sums, output, splits, size, _padded(size), MOST_SPLITS)
     return output
 
 
-def constants(call: PagedCall) -> dict[str, Any]:
+def settings(call: PagedCall) -> dict[str, Any]:
+    """The constants of `attend`, and the compiler's options."""
     (_, page, key_heads, _), size = call.keys.shape, call.query.shape[3]
-    widest = _padded(max(size, call.value_size))
     return {
         "PAGE": page,
         "KEY_HEADS": key_heads,
-        "GROUP": call.query.shape[2] // key_heads,
+        "GROUP": call.group,
         "SIZE": size,
         "VALUE_SIZE": call.value_size,
         "KEY_STEP": call.keys.shape[3],
         "VALUE_STEP": call.values.shape[3],
         "CAPPED": bool(call.softcap),
         "TILE_QUERIES": call.tile_queries,
-        "TILE_KEYS": max(min(_TILE_BYTES // (widest * call.keys.element_size()), 64), 16),
         "TILE_SIZE": _padded(size),
         "TILE_VALUE": _padded(call.value_size),
+        **_tuning(call),
     }
+
+
+def _tuning(call: PagedCall) -> dict[str, int]:
+    """Tiles that spill no registers in 16 bits, and that fit in a consumer card's 99 KiB of shared memory."""
+    entry = call.padded_entry_bytes
+    keys, warps, buffers = max(min(_TILE_BYTES // entry, 64), 16), 4, 1
+    if call.query.element_size() == 2:
+        is_large, is_bare = call.tile_queries > SMALL_TILE, call.mask is None and not (call.is_8bit or call.softcap)
+        if entry > 512 or (is_large and (entry == 256 or (entry == 512 and not is_bare))):
+            keys, warps = min(2 * keys, 64), 8
+        if is_large and not call.is_8bit and keys * entry <= _TILE_BYTES:
+            buffers = 2  # the next tile is loaded while this one is multiplied
+    return {"TILE_KEYS": keys, "num_warps": warps, "num_stages": 1 + 2 * buffers}  # a stage for pages, one for entries
 
 
 def _padded(size: int) -> int:
@@ -58,7 +68,7 @@ def _padded(size: int) -> int:
 
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["count", "width", "window", "table_step", "mask_row_step", "mask_head_step"],
-    do_not_specialize_on_alignment=["tables", "starts", "mask"],
+    do_not_specialize_on_alignment=["tables", "starts", "mask", "sinks"],
 )
 def attend(  # type: ignore[no-untyped-def]
     query,
@@ -67,8 +77,10 @@ def attend(  # type: ignore[no-untyped-def]
     tables,
     starts,
     mask,
+    sinks,
     parts,
     log_sums,
+    output,
     count,
     width,
     window,
@@ -90,101 +102,120 @@ def attend(  # type: ignore[no-untyped-def]
     TILE_SIZE: tl.constexpr,
     TILE_VALUE: tl.constexpr,
 ):
-    """The heads that share keys are queries of one tile, so those keys are read once for all of them."""
+    """The heads that share keys are queries of one tile, so those keys are read once for all of them.
+
+    A tile that isn't full repeats its last query or key, which takes fewer registers than masking the loads.
+    """
     tiles, key_head = tl.cdiv(count * GROUP, TILE_QUERIES), tl.program_id(1)
     split, splits = tl.program_id(2), tl.num_programs(2)
-    row = (tl.program_id(0) // tiles).to(tl.int64)
-    queries = tl.program_id(0) % tiles * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
+    row, first_query = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * TILE_QUERIES
+    last_query = tl.minimum(first_query + TILE_QUERIES, count * GROUP) - 1
+    queries = tl.minimum(first_query + tl.arange(0, TILE_QUERIES), last_query)
     tokens, heads = queries // GROUP, key_head * GROUP + queries % GROUP
-    is_query, places = tokens < count, (row * count + tokens) * (KEY_HEADS * GROUP) + heads
-    along, along_value = tl.arange(0, TILE_SIZE)[None, :], tl.arange(0, TILE_VALUE)[None, :]
-    asking = tl.load(query + places[:, None] * SIZE + along, is_query[:, None] & (along < SIZE), 0)
+    places = (row * count + tokens) * (KEY_HEADS * GROUP) + heads
 
     start = tl.load(starts + row).to(tl.int32)
-    stop = start + count
-    first = tl.maximum(stop - width, 0)
+    first, stop = tl.maximum(start + count - width, 0), start + count
+    if mask is None:  # only the keys that some query of this tile sees
+        first, stop = tl.maximum(first, start + first_query // GROUP - window + 1), start + last_query // GROUP + 1
+    else:
+        mask += row * mask_row_step + (width - stop)
+        lines = heads * mask_head_step + tokens * width
     share = tl.cdiv(tl.cdiv(stop - first, splits), TILE_KEYS) * TILE_KEYS
     low = first + split * share
     high = tl.minimum(low + share, stop)
+    if low >= high:
+        tl.store(log_sums + places * splits + split, -float("inf"))
+        return
 
-    highest = tl.full((TILE_QUERIES,), -1e30, tl.float32)
-    total = tl.zeros((TILE_QUERIES,), tl.float32)
+    along, along_value = tl.arange(0, TILE_SIZE)[None, :], tl.arange(0, TILE_VALUE)[None, :]
+    asking = tl.load(query + places[:, None] * SIZE + along, along < SIZE, 0)
+    highest, total = tl.full((TILE_QUERIES,), _LOWEST, tl.float32), tl.zeros((TILE_QUERIES,), tl.float32)
+    if sinks is not None:
+        highest = tl.maximum(highest, tl.load(sinks + heads).to(tl.float32) * _LOG2_E)
+        total += (split == 0).to(tl.float32)
     result = tl.zeros((TILE_QUERIES, TILE_VALUE), tl.float32)
+    tables += row * table_step
     for at in range(low, high, TILE_KEYS):
-        positions = at + tl.arange(0, TILE_KEYS)
-        is_key = positions < high
-        pages = tl.load(tables + row * table_step + positions // PAGE, is_key, 0).to(tl.int64)
-        slots = (pages * PAGE + positions % PAGE) * KEY_HEADS + key_head
-        tile = _entries(keys, slots * KEY_STEP, is_key, asking.dtype, SIZE, TILE_KEYS, TILE_SIZE)
-        scores = tl.dot(asking, tl.trans(tile), input_precision="ieee") * scale
+        wanted = at + tl.arange(0, TILE_KEYS)
+        positions = tl.minimum(wanted, high - 1).to(tl.uint32)
+        slots = tl.load(tables + positions // PAGE).to(tl.uint32) * PAGE + positions % PAGE
+        entries = slots.to(tl.int64) * KEY_HEADS + key_head
+        tile = _entries(keys, entries * KEY_STEP, asking.dtype, SIZE, TILE_KEYS, TILE_SIZE)
+        scores = tl.dot(asking, tl.trans(tile), input_precision="ieee")
         if CAPPED:
-            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
-        seen = is_query[:, None] & is_key[None, :]
-        if mask is None:
-            behind = start + tokens[:, None] - positions[None, :]
-            seen = seen & (behind >= 0) & (behind < window)
+            scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap * _LOG2_E)
         else:
-            lines = row * mask_row_step + heads.to(tl.int64) * mask_head_step + tokens.to(tl.int64) * width
-            given = tl.load(mask + lines[:, None] + (positions - stop + width)[None, :], seen, 0)
-            if given.dtype == tl.uint8:
-                seen = seen & (given != 0)
-            else:
-                scores += given.to(tl.float32)
+            scores *= scale * _LOG2_E
+        if mask is None:
+            seen = ((start + tokens)[:, None] - wanted[None, :]).to(tl.uint32) < window.to(tl.uint32)
+        else:
+            scores += _bias(mask + (lines[:, None] + positions.to(tl.int32)[None, :]), TILE_QUERIES, TILE_KEYS)
+            seen = wanted[None, :] < high
         scores = tl.where(seen, scores, -float("inf"))
 
         higher = tl.maximum(highest, tl.max(scores, 1))
-        weights, fading = tl.exp(scores - higher[:, None]), tl.exp(highest - higher)
-        contents = _entries(values, slots * VALUE_STEP, is_key, asking.dtype, VALUE_SIZE, TILE_KEYS, TILE_VALUE)
+        weights, fading = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
+        contents = _entries(values, entries * VALUE_STEP, asking.dtype, VALUE_SIZE, TILE_KEYS, TILE_VALUE)
         result = tl.dot(weights.to(contents.dtype), contents, result * fading[:, None], input_precision="ieee")
         total, highest = total * fading + tl.sum(weights, 1), higher
 
-    places, total = places * splits + split, tl.maximum(total, 1e-30)
+    total = tl.where(total < 1e-30, 1e-30, total)
+    result *= (1 / total)[:, None]
+    is_query = first_query + tl.arange(0, TILE_QUERIES) <= last_query
     is_result = is_query[:, None] & (along_value < VALUE_SIZE)
-    tl.store(parts + places[:, None] * VALUE_SIZE + along_value, result / total[:, None], is_result)
-    tl.store(log_sums + places, highest + tl.log(total), is_query)
+    if splits == 1:
+        tl.store(output + places[:, None] * VALUE_SIZE + along_value, result.to(asking.dtype), is_result)
+    else:
+        tl.store(parts + (places * splits + split)[:, None] * VALUE_SIZE + along_value, result, is_result)
+        tl.store(log_sums + places * splits + split, highest + tl.log2(total), is_query)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _bias(pointers, TILE_QUERIES: tl.constexpr, TILE_KEYS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """What a tile of the mask adds to the scores.
+
+    Adding it to a product of zeros puts it in the tensor cores' layout. Otherwise the compiler computes the softmax
+    twice, in that layout and in the one in which the mask is loaded, and runs out of registers.
+    """
+    given = tl.load(pointers)
+    bias = tl.where(given != 0, 0.0, -float("inf")) if given.dtype == tl.uint8 else given.to(tl.float32) * _LOG2_E
+    return tl.dot(tl.zeros((TILE_QUERIES, 16), tl.float16), tl.zeros((16, TILE_KEYS), tl.float16), bias)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _entries(  # type: ignore[no-untyped-def]
-    pages, offsets, is_key, DTYPE: tl.constexpr, SIZE: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr
+    pages, offsets, DTYPE: tl.constexpr, SIZE: tl.constexpr, TILE_KEYS: tl.constexpr, TILE_SIZE: tl.constexpr
 ):
     """A tile of keys or values. From an 8-bit cache, they have the very numbers that `dequantize` gives."""
     along = tl.arange(0, TILE_SIZE)[None, :]
-    is_value = is_key[:, None] & (along < SIZE)
     if pages.dtype.element_ty == DTYPE:
-        tile = tl.load(pages + offsets[:, None] + along, is_value, 0)
+        tile = tl.load(pages + offsets[:, None] + along, along < SIZE, 0)
     else:
         WORD: tl.constexpr = DTYPE.primitive_bitwidth // 8
         TOGETHER: tl.constexpr = min(_SCALED_TOGETHER, TILE_SIZE)
         groups = tl.arange(0, TILE_SIZE // TOGETHER)[None, :]
-        codes = tl.load(pages.to(tl.pointer_type(tl.int8)) + offsets[:, None] * WORD + along, is_value, 0)
-        is_scale = is_key[:, None] & (groups * TOGETHER < SIZE)
-        scales = tl.load(pages + offsets[:, None] + SIZE // WORD + groups, is_scale, 0).to(DTYPE, bitcast=True)
+        codes = tl.load(pages.to(tl.pointer_type(tl.int8)) + offsets[:, None] * WORD + along, along < SIZE, 0)
+        scales = tl.load(pages + offsets[:, None] + SIZE // WORD + groups, groups * TOGETHER < SIZE, 0)
         grouped = codes.to(tl.float32).reshape(TILE_KEYS, TILE_SIZE // TOGETHER, TOGETHER)
-        tile = (grouped * scales.to(tl.float32)[:, :, None]).reshape(TILE_KEYS, TILE_SIZE).to(DTYPE)
+        scaled = grouped * scales.to(DTYPE, bitcast=True).to(tl.float32)[:, :, None]
+        tile = scaled.reshape(TILE_KEYS, TILE_SIZE).to(DTYPE)
     return tile
 
 
-@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["sinks"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
 def merge(  # type: ignore[no-untyped-def]
-    parts,
-    log_sums,
-    sinks,
-    output,
-    splits,
-    HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    TILE_SIZE: tl.constexpr,
-    TILE_SPLITS: tl.constexpr,
+    parts, log_sums, output, splits, SIZE: tl.constexpr, TILE_SIZE: tl.constexpr, MOST_SPLITS: tl.constexpr
 ):
-    place, split, along = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_SPLITS), tl.arange(0, TILE_SIZE)
-    sums = tl.load(log_sums + place * splits + split, split < splits, -float("inf"))
-    highest = tl.max(sums, 0)
-    weights = tl.exp(sums - highest)
-    total = tl.sum(weights, 0)
-    if sinks is not None:
-        total += tl.exp(tl.load(sinks + place % HEADS).to(tl.float32) - highest)
-    is_part = (split < splits)[:, None] & (along < SIZE)[None, :]
-    results = tl.load(parts + (place * splits + split)[:, None] * SIZE + along[None, :], is_part, 0)
-    merged = tl.sum(results * weights[:, None], 0) / total
-    tl.store(output + place * SIZE + along, merged.to(output.dtype.element_ty), along < SIZE)
+    """A program for each query. Splits that had no keys come last, and have written only their `log_sums`."""
+    place, along, every = tl.program_id(0).to(tl.int64), tl.arange(0, TILE_SIZE), tl.arange(0, MOST_SPLITS)
+    sums = tl.load(log_sums + place * splits + every, every < splits, -float("inf"))
+    highest, used = tl.max(sums, 0), tl.sum((sums != -float("inf")).to(tl.int32), 0)
+    merged = tl.zeros((_SPLITS_AT_ONCE, TILE_SIZE), tl.float32)
+    for at in range(0, used, _SPLITS_AT_ONCE):
+        split = at + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
+        weights = tl.exp2(tl.load(log_sums + place * splits + split, split < used, -float("inf")) - highest)
+        is_part = (split < used) & (along < SIZE)[None, :]
+        merged += weights * tl.load(parts + (place * splits + split) * SIZE + along[None, :], is_part, 0)
+    result = tl.sum(merged, 0) / tl.sum(tl.exp2(sums - highest), 0)
+    tl.store(output + place * SIZE + along, result.to(output.dtype.element_ty), along < SIZE)

@@ -39,7 +39,7 @@ class Rectangle:
 
 
 def rectangles(rows: Sequence[Row], limits: PassLimits, gathers: bool) -> list[Rectangle]:
-    """Those that decode come last. If attention `gathers` its keys, rows of very different lengths are kept apart."""
+    """Those that decode come last. Rows of very different lengths are kept apart in prefill, and if decode `gathers`."""
 
     def kind(row: Row) -> tuple[bool, int, int, bool]:
         return _decodes(row), row.count, row.drafts, bool(row.location.start)
@@ -56,7 +56,7 @@ def _split_by_memory(longest_first: list[Row], limits: PassLimits, gathers: bool
     total = 0
     for row in longest_first:
         keys = (len(part) + 1) * (part or [row])[0].stop
-        is_wasteful = gathers and keys > 2 * (total + row.stop) + _CHEAP_PADDING
+        is_wasteful = (gathers or not decodes) and keys > 2 * (total + row.stop) + _CHEAP_PADDING
         if part and (len(part) == most_rows or keys > most_keys or is_wasteful):
             yield tuple(part)
             part, total = [], 0

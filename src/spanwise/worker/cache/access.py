@@ -14,6 +14,7 @@ from spanwise.engine.batch import NO_PAGE, PAGE_SIZE, CacheLocation, Window, pag
 from spanwise.kernels.attention_parts import attend_under_mask, is_long
 from spanwise.kernels.kv_quantization import can_quantize, dequantize, entry_size, keep_close, quantize
 from spanwise.kernels.paged.entries import PagedEntries
+from spanwise.kernels.recurrent.states import Slots, StoredState, is_stored, takes_stored_states
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
 
@@ -75,6 +76,7 @@ class CacheAccess:
         self.locations, self._rows = pack_locations(metadata) if locations is None else locations, len(metadata.rows)
         self._indices: dict[tuple[Any, ...], Tensor] = {}  # each is made once on a device, for all its layers
         self._touched: set[Name] = set()  # pages that have been copied, and states that have been written
+        self.advances = 0  # how often a kernel has advanced a state in its slots
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheAccess, (self.kv_cache, self.metadata, self.locations if self.metadata.is_captured else None)
@@ -133,7 +135,8 @@ class CacheAccess:
             return self._tables(window, pages), self._column(_START, pages)
 
         attend: Callable[..., Any]
-        if attention and pages.device in attention.devices and pages.dim() == 4 and not self.metadata.is_plain:
+        has_kernel = attention and attention.reads_pages(pages.device, self.count)
+        if attention and has_kernel and pages.dim() == 4 and not self.metadata.is_plain:
             attend = partial(attention.attend, (self._rows, self.count), index)
         elif self.kv_cache.is_ragged and is_long(self._rows * width * pages.shape[2] * entry_size(pages)):
             attend = partial(attend_under_mask, self.kv_cache.is_8bit)
@@ -173,18 +176,37 @@ class CacheAccess:
             self.kv_cache.checked.add(name)
 
     def read_state(self, name: Name) -> Tensor | None:
-        states, written = self.kv_cache.states.get(name), name in self._touched
-        if states is None or not (self.past or written):
+        states = self.kv_cache.states.get(name)
+        if states is None or not (self.past or name in self._touched):
             return None
-        return states.index_select(0, self._column(_STATE_TO if written else _STATE_FROM, states))
+
+        def sources() -> Tensor:
+            return self._column(_STATE_TO if name in self._touched else _STATE_FROM, states)
+
+        def gather() -> Tensor:
+            return states.index_select(0, sources())
+
+        def claim() -> Slots:
+            slots = Slots(states, sources(), self._column(_STATE_TO, states))
+            self._touched.add(name)
+            self.advances += 1
+            return slots
+
+        if takes_stored_states.get() and self._keeps_states:
+            return StoredState.of(states, self._rows, gather, claim)
+        return gather()
 
     def write_state(self, name: Name, state: Tensor) -> None:
-        if any(row.state_to is None for row in self.metadata.rows):
+        if not self._keeps_states or (is_stored(state) and name in self._touched):
             return
         if name not in self.kv_cache.states:
             self.kv_cache.states[name] = state.new_empty(self.kv_cache.size.states, *state.shape[1:])
         self.kv_cache.states[name].index_copy_(0, self._column(_STATE_TO, state), state)
         self._touched.add(name)
+
+    @cached_property
+    def _keeps_states(self) -> bool:
+        return all(row.state_to is not None for row in self.metadata.rows)
 
     def _gather(self, name: Name, slots: Tensor, heads: slice | None = None) -> Tensor:
         self.kv_cache.has_gathered, entries = True, self._entries(name)
