@@ -113,7 +113,7 @@ def test_nvrtc_compiles_for_a_named_card():
     result = compiled(NORMALIZE, (7, 5))
     assert (result.spilled, result.shared) == (0, 128)
     assert sum(each.startswith(("LDG.E.64", "STG.E.64")) for each in result.instructions) == 2
-    with pytest.raises(RuntimeError, match="missing.* is undefined"):
+    with pytest.raises(RuntimeError, match=r"missing.* is undefined"):
         nvrtc.kernel(SOURCE, "normalize", T="missing").binary((7, 5))
 
 

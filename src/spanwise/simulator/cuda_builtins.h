@@ -61,20 +61,21 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     return result;
 }
 
-#define CONVERSION __attribute__((always_inline)) inline
-CONVERSION float half_to_float(unsigned short bits) {
-    unsigned magnitude = bits & 0x7fff, sign = unsigned(bits & 0x8000) << 16;
-    unsigned wide = magnitude < 0x400 ? __float_as_uint(magnitude * 0x1p-24f)
-                                      : (magnitude << 13) + ((magnitude < 0x7c00 ? 112 : 224) << 23);
-    return __uint_as_float(sign | wide);
-}
+using Floats4 = float __attribute__((vector_size(16)));
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
 
-CONVERSION unsigned short float_to_half(float value) {
-    unsigned wide = __float_as_uint(value) & 0x7fffffff, sign = __float_as_uint(value) >> 16 & 0x8000;
-    if (wide >= 0x47800000) return sign | (wide > 0x7f800000 ? 0x7e00 : 0x7c00);
-    if (wide < 0x38800000) return sign | (__float_as_uint(__uint_as_float(wide) + 0.5f) - 0x3f000000);  // subnormal
-    return sign | (wide - (112 << 23) + 0xfff + (wide >> 13 & 1)) >> 13;
-}
+#ifdef __F16C__
+using Halves8 = short __attribute__((vector_size(16)));
+using Longs2 = unsigned long __attribute__((vector_size(16)));
+ALWAYS_INLINE Floats4 widened(unsigned long halves) { return __builtin_ia32_vcvtph2ps((Halves8)Longs2{halves}); }
+ALWAYS_INLINE unsigned long narrowed(Floats4 values) { return ((Longs2)__builtin_ia32_vcvtps2ph(values, 0))[0]; }
+#else
+using Halves4 = _Float16 __attribute__((vector_size(8)));
+ALWAYS_INLINE Floats4 widened(unsigned long halves) { return __builtin_convertvector((Halves4)halves, Floats4); }
+ALWAYS_INLINE unsigned long narrowed(Floats4 values) { return (unsigned long)__builtin_convertvector(values, Halves4); }
+#endif
+ALWAYS_INLINE float half_to_float(unsigned short bits) { return widened(bits)[0]; }
+ALWAYS_INLINE unsigned short float_to_half(float value) { return narrowed(Floats4{value}); }
 
 // Memory. No two threads run at once.
 
@@ -128,15 +129,12 @@ UNCHECKED inline unsigned __ballot_sync(unsigned mask, bool vote, AT_LINE) {
 inline bool __any_sync(unsigned mask, bool vote, AT_LINE) { return __ballot_sync(mask, vote, line); }
 inline bool __all_sync(unsigned mask, bool vote, AT_LINE) { return !__ballot_sync(mask, !vote, line); }
 
-// tensor_cores.cuh. The fragments are laid out as in the PTX manual.
+// instructions.cuh. The fragments are laid out as in the PTX manual.
 
-UNCHECKED inline unsigned fma_halves(unsigned first, unsigned second, unsigned addend) {
-    unsigned result = 0;
-    for (int shift = 0; shift < 32; shift += 16) {
-        float sum = half_to_float(first >> shift) * half_to_float(second >> shift) + half_to_float(addend >> shift);
-        result |= unsigned(float_to_half(sum)) << shift;
-    }
-    return result;
+inline unsigned masked_xor(unsigned bits, unsigned mask, unsigned other) { return (bits & mask) ^ other; }
+
+inline unsigned fma_halves(unsigned first, unsigned second, unsigned addend) {
+    return narrowed(widened(first) * widened(second) + widened(addend));
 }
 
 UNCHECKED inline unsigned pair_of_bfloat16(float low, float high) {
@@ -144,39 +142,35 @@ UNCHECKED inline unsigned pair_of_bfloat16(float low, float high) {
     return (first + 0x7fff + (first >> 16 & 1)) >> 16 | (second + 0x7fff + (second >> 16 & 1)) >> 16 << 16;
 }
 
-template <bool IS_BFLOAT16, int PAIRS>
-UNCHECKED inline const simulator::Message* exchange_pairs(const unsigned (&pairs)[PAIRS], int line) {
-    float values[2 * PAIRS];
-#pragma GCC unroll 8
-    for (int each = 0; each < 2 * PAIRS; each++) {
-        unsigned short bits = pairs[each / 2] >> each % 2 * 16;
-        values[each] = IS_BFLOAT16 ? __uint_as_float(unsigned(bits) << 16) : half_to_float(bits);
-    }
-    return simulator::exchange(~0u, values, sizeof values, line);
+// Hands the warp four numbers of the left operand and four of the right, and returns each lane's.
+template <bool IS_BFLOAT16>
+UNCHECKED inline auto exchange_fragments(unsigned long left, unsigned long right, int line) {
+    using Shorts4 = unsigned short __attribute__((vector_size(8)));
+    using Words4 = unsigned __attribute__((vector_size(16)));
+    Floats4 values[] = {IS_BFLOAT16 ? Floats4(__builtin_convertvector((Shorts4)left, Words4) << 16) : widened(left),
+                        IS_BFLOAT16 ? Floats4(__builtin_convertvector((Shorts4)right, Words4) << 16) : widened(right)};
+    return (const Floats4(*)[2])simulator::exchange(~0u, values, sizeof values, line);
 }
 
 template <bool IS_BFLOAT16>
 UNCHECKED inline void mma_m16n8k8(float (&sums)[4], unsigned upper, unsigned lower, unsigned right, AT_LINE) {
     int lane = simulator::lane();
-    auto* all = exchange_pairs<IS_BFLOAT16>({upper, lower, right}, line);
+    auto* all = exchange_fragments<IS_BFLOAT16>((unsigned long)lower << 32 | upper, 0x100000001ul * right, line);
+    auto *rows = all + lane / 4 * 4, *columns = all + lane % 4 * 8;
+    Floats4 even = {}, odd = {};  // columns
 #pragma GCC unroll 4
-    for (int each = 0; each < 4; each++) {
-        auto *row = all + lane / 4 * 4, *column = all + (lane % 4 * 2 + each % 2) * 4;
-        float sum = 0;
-#pragma GCC unroll 8
-        for (int k = 0; k < 8; k++) sum += row[k / 2][each / 2 * 2 + k % 2] * column[k / 2][4 + k % 2];
-        sums[each] += sum;
-    }
+    for (int k = 0; k < 4; k++) even += rows[k][0] * columns[k][1], odd += rows[k][0] * columns[4 + k][1];
+    sums[0] += even[0] + even[1], sums[1] += odd[0] + odd[1], sums[2] += even[2] + even[3], sums[3] += odd[2] + odd[3];
 }
 
-UNCHECKED inline void mma_m8n8k4(float (&sums)[8], unsigned left0, unsigned left1, unsigned right0, unsigned right1,
-                                 AT_LINE) {
+UNCHECKED inline void mma_m8n8k4(float (&sums)[8], unsigned long left0, unsigned long left1, unsigned long right0,
+                                 unsigned long right1, AT_LINE) {
     int lane = simulator::lane();
-    auto* quad_pair = exchange_pairs<false>({left0, left1, right0, right1}, line) + (lane & 12);
+    auto* quad_pair = exchange_fragments<false>(left1 << 32 | left0, right1 << 32 | right0, line) + (lane & 12);
 #pragma GCC unroll 8
     for (int each = 0; each < 8; each++) {
-        const float* row = quad_pair[(lane & 17) + (each & 2)];
-        const float* column = quad_pair[(each & 4) * 4 + (lane & 2) + (each & 1)] + 4;
-        sums[each] += row[0] * column[0] + row[1] * column[1] + row[2] * column[2] + row[3] * column[3];
+        int row = (lane & 17) + (each & 2), column = (each & 4) * 4 + (lane & 2) + (each & 1);
+        Floats4 terms = quad_pair[row][0] * quad_pair[column][1];
+        sums[each] += terms[0] + terms[1] + terms[2] + terms[3];
     }
 }

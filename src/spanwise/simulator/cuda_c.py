@@ -24,7 +24,7 @@ _HEADERS = [Path(__file__).with_name(name) for name in ("cuda_threads.h", "cuda_
 _FLAGS = ("-x", "c++", "-std=gnu++17", "-O1", "-w", "-fno-exceptions", "-fvisibility=hidden", "-fcf-protection=none")
 # The sanitizers' calls, without their libraries.
 _CHECKS = ("-fsanitize=thread,alignment,bounds", "-fno-sanitize-recover", "--param=tsan-instrument-func-entry-exit=0")
-_LINKING = ("-nodefaultlibs", "-Wl,--no-as-needed", "-lc")
+_LINKING = ("-nodefaultlibs", "-Wl,--no-as-needed", "-lc", "-lgcc_s")
 _ENTRY = """
 EXPORTED const char* launch(uint3* shape, const char* values, simulator::Tensor* tensors, int number, int counts) {{
     return simulator::launch([] {{ {name}({arguments}); }}, shape, values, tensors, number, counts);

@@ -49,7 +49,7 @@ struct Thread {
     Context context;
     uint3 index;
     State state;
-    int line;
+    int line, lane;
 };
 
 static void (*kernel)();
@@ -113,15 +113,16 @@ UNCHECKED static bool agree(const Thread* first, const Thread* end, const char* 
 }
 
 // What the lanes of a warp hand to each other: this time's, and last time's, which they may still be reading.
-using Message = float[12];
-static Message messages[2][LANES];
+using Message = float[8];
+alignas(32) static Message messages[2][LANES];
 static int turn;
 
-UNCHECKED static int lane() { return (current - threads) % LANES; }
+UNCHECKED static inline int lane() { return current->lane; }
 
-UNCHECKED static const Message* exchange(unsigned mask, const void* data, int size, int line) {
+UNCHECKED __attribute__((always_inline)) static inline const Message* exchange(unsigned mask, const void* data,
+                                                                               int size, int line) {
     if (mask != ~0u) fail("only a full mask is simulated, at line %d", line);
-    if ((warp_end - threads) % LANES) fail("a warp's collective at line %d lacks some lanes", line);
+    if (warp_end[-1].lane != LANES - 1) fail("a warp's collective at line %d lacks some lanes", line);
     Message* all = messages[turn];
     memcpy(all[lane()], data, size);
     wait(IN_WARP, line);
@@ -223,8 +224,10 @@ UNCHECKED static const char* launch(void (*body)(), const uint3* shape, const ch
 
     unsigned width = block_size.x, height = block_size.y, size = width * height * block_size.z;
     while (started < size) start_thread();
-    for (unsigned each = 0; each < size; each++)
+    for (unsigned each = 0; each < size; each++) {
         threads[each].index = {each % width, each / width % height, each / width / height};
+        threads[each].lane = each % LANES;
+    }
     for (unsigned z = 0; z < grid_size.z; z++)
         for (unsigned y = 0; y < grid_size.y; y++)
             for (unsigned x = 0; x < grid_size.x && !*failure; x++) block_index = {x, y, z}, run_block(size);

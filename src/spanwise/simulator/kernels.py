@@ -1,7 +1,7 @@
 """The virtual kernel of each op, and the ops in which CUDA differs from the CPU."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -62,8 +62,6 @@ class Kernels:
             run = self._product
         if namespace == "bitsandbytes" and name in _INT8_PRODUCTS:
             run = self._int8_product
-        if qualified_name == "bitsandbytes::gemv_4bit":
-            run = partial(self._fast_kernel, _gemv_4bit)
         if namespace == "spanwise":
             run = self._triton_op
         op = None
@@ -216,14 +214,3 @@ def _in_dtype(op: Any, working: torch.dtype, final: torch.dtype) -> SimpleNamesp
 
 def _replaced(op: Any, function: Kernel) -> SimpleNamespace:
     return SimpleNamespace(_opname=op._opname, _schema=op._schema, tags=op.tags, _op=function)
-
-
-def _gemv_4bit(
-    row: torch.Tensor, data: torch.Tensor, shape: Sequence[int], scales: torch.Tensor, values: torch.Tensor, group: int
-) -> torch.Tensor:
-    """Unlike the CPU's, bitsandbytes' CUDA kernel looks the codes up in `values`. It checks none of this."""
-    assert row.numel() == shape[1]
-    assert scales.dtype == values.dtype == torch.float32
-    assert all(tensor.is_contiguous() for tensor in (row, data, scales))
-    codes = torch.stack((data >> 4, data & 15), -1).view(-1, group)
-    return row @ (values.to(row.dtype)[codes.int()] * scales.view(-1, 1).to(row.dtype)).view(*shape).T

@@ -104,14 +104,6 @@ def _torchs_formula(name: str) -> Callable[..., int]:
     return flop_registry[getattr(torch.ops.aten, name)].__wrapped__
 
 
-def _packed_product(given: Operands) -> tuple[int, int]:
-    """Each row that names an expert reads that matrix of the stack."""
-    inputs, experts, codes = given["inputs"], given["experts"], given["codes"]
-    stored = _size(given[part] for part in ("codes", "scales", "zeros") if given[part] is not None)
-    read = stored if experts is None else stored // len(codes) * len(experts)
-    return inputs.nbytes + read, 2 * inputs.numel() * codes.shape[-2]
-
-
 def _grouped_product(given: Operands) -> tuple[int, int]:
     """A group with no rows doesn't read its matrix."""
     rows, stack, ends = given["self"], given["mat2"], given.get("offs")
@@ -122,7 +114,7 @@ def _grouped_product(given: Operands) -> tuple[int, int]:
 
 
 # The bytes read and the FLOPs, for ops whose cost may depend on their operands' values.
-_BY_VALUES = {"packed_product": _packed_product, "_grouped_mm": _grouped_product}
+_BY_VALUES = {"_grouped_mm": _grouped_product}
 
 
 def _on_host(op: Any, args: tuple[Any, ...], kwargs: Operands) -> Operands:
