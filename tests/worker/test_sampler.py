@@ -73,6 +73,14 @@ def test_without_a_seed_the_rows_are_drawn_apart():
     assert (set(tokens), tokens.count(1)) == ({0, 1}, pytest.approx(600, abs=60))
 
 
+def test_a_gpu_keeps_the_tokens_that_the_cpu_does_even_among_equals():
+    settings = [SamplingParams(temperature=1, top_p=p, top_k=k) for p in (0, 0.3, 0.9, 0.999, 1) for k in (0, 5)]
+    rows, filters = logits(len(settings)).round(), settings_of(states(settings), VOCABULARY)
+    with spanwise.simulate("T4"):
+        expected = probabilities(rows.cuda(), filters[0].cuda(), filters[1]).cpu()
+    torch.testing.assert_close(probabilities(rows, *filters), expected, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_one_download_and_a_bad_row_fails_alone(monkeypatch, bad):
     monkeypatch.setattr(sampler, "_LOGITS_AT_ONCE", 2 * VOCABULARY)

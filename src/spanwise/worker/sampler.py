@@ -49,7 +49,7 @@ def probabilities(scores: Tensor, settings: Tensor, filters: Filters) -> Tensor:
     """Unnormalized probabilities, after the temperature, top-k, top-p and min-p."""
     temperature, top_k, top_p, min_p = settings.split(1, dim=1)
     scores, order = scores / temperature.clamp(min=GREEDY_BELOW), None
-    if filters.top_p:
+    if filters.top_p and not scores.is_cpu:
         scores, order = scores.sort(descending=True, stable=True)
     if filters.top_k:
         ranked = scores.topk(filters.top_k).values if order is None else scores
@@ -60,9 +60,24 @@ def probabilities(scores: Tensor, settings: Tensor, filters: Filters) -> Tensor:
         beyond = (shares.cumsum(1) - shares >= top_p) & (top_p < 1)
         beyond[:, 0] = False
         shares = scores.scatter_(1, order, shares.masked_fill_(beyond, 0))
+    elif filters.top_p:
+        for row, limit in zip(shares, top_p[:, 0].tolist(), strict=True):
+            _keep_nucleus(row, limit)
     if filters.min_p:
         shares.masked_fill_(shares < min_p * shares.amax(1, keepdim=True), 0)
     return shares
+
+
+def _keep_nucleus(shares: Tensor, top_p: float) -> None:
+    """Top-p for one row on the CPU, in place. Sorting a whole vocabulary there can take as long as the step.
+
+    So the tokens are left out that together have less than `1 - top_p`, however many they are.
+    """
+    if top_p < 1:
+        likely = (shares > (1 - top_p) / (2 * len(shares))).nonzero()[:, 0]
+        ranked, order = shares[likely].sort(descending=True, stable=True)
+        count = max(int((ranked.cumsum(0) - ranked < top_p).sum()), 1)
+        shares.zero_()[likely[order[:count]]] = ranked[:count]
 
 
 _MIN_LOGPROB = -9999.0  # JSON has no -inf
@@ -270,6 +285,8 @@ def shift_and_mask(scores: Tensor, states: Sequence[SamplingState]) -> None:
 
 def _indices(tokens_by_row: Sequence[np.ndarray], scores: Tensor) -> tuple[Tensor, ...]:
     """The rows and columns of these tokens in `scores`, or nothing. A picture's placeholder may have no column."""
+    if not any(map(len, tokens_by_row)):
+        return ()
     rows = np.repeat(np.arange(len(tokens_by_row)), [len(tokens) for tokens in tokens_by_row])
     pairs = np.stack([rows, np.concatenate(tokens_by_row)])
     pairs = pairs[:, pairs[1] < scores.shape[1]]
