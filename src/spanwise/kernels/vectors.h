@@ -169,3 +169,10 @@ INLINE floats exponential(floats x) {
     floats result = series * (floats)(((uints)shifted + 127) << 23);
     return where(x < -87.0f, splat(0), where(x > 88.0f, splat(INFINITY), result));
 }
+
+// log(1 + e to the x), by the series of artanh, which keeps a small result exact.
+INLINE floats softplus(floats x) {
+    floats small = exponential(where(x > 0, -x, x)), ratio = small / (2 + small), series = {0};
+    UNROLL for (int n = 15; n > 0; n -= 2) series = series * ratio * ratio + 1.0f / n;
+    return maximum(splat(0), x) + 2 * ratio * series;
+}
