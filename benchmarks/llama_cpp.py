@@ -9,13 +9,12 @@ a warm-up the servers take turns, and each figure is the median of its turns.
 
 import argparse
 import itertools
-import json
 import os
 import platform
 import re
 import subprocess
-import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -26,6 +25,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+import spanwise
 from benchmarks.gguf_file import write_gguf
 from benchmarks.serving import first_token_seconds, peer, throughput
 from support.servers import serving
@@ -42,7 +42,7 @@ RANDOM = {
         | {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     ),
 }
-FORMATS = {16: ("F16", ()), 4: ("Q4_0", ("--quantize", "4bit"))}  # llama.cpp's type, and Spanwise's flags
+FORMATS = {16: ("F16", {}), 4: ("Q4_0", {"quantize": "4bit"})}  # llama.cpp's type, and Spanwise's options
 # Vector instructions, by Linux's name and by llama.cpp's.
 _INSTRUCTIONS = {name: name.upper() for name in ("avx", "avx2", "fma", "f16c", "avx512_vnni", "avx512_bf16")} | {
     "avx512f": "AVX512",
@@ -51,6 +51,7 @@ _INSTRUCTIONS = {name: name.upper() for name in ("avx", "avx2", "fma", "f16c", "
     "asimddp": "DOTPROD",
     "i8mm": "MATMUL_INT8",
 }
+_SETTLING = 3  # seconds. What a server does when it is first idle mustn't fall into the other's turn
 _numbers = itertools.count(1000)
 
 
@@ -123,24 +124,19 @@ LOADS = {
 
 def compare(name, bits, files, programs, turns):
     """Print a row of the table for each load."""
-    kind, flags = FORMATS[bits]
+    kind, options = FORMATS[bits]
     file, slots = gguf_file(name, kind, files, programs), ("--parallel", CLIENTS, "--ctx-size", CLIENTS * SLOT_TOKENS)
-    model = checkpoint(name, files)
-    sizes = planned_bytes(model, flags), sum(int(tensor.n_bytes) for tensor in gguf.GGUFReader(file).tensors)
+    model, flags = checkpoint(name, files), [f"--{option}={value}" for option, value in options.items()]
+    sizes = spanwise.plan(model, **options).cpu_weights, sum(each.n_bytes for each in gguf.GGUFReader(file).tensors)
     with serving(model, *flags) as ours, peer(programs / "llama-server", "--model", file, *slots) as other:
         clients, weights = (ours.client, other), " and ".join(f"{size / 1e6:,.0f}" for size in sizes)
+        time.sleep(_SETTLING)
         for load in ["1 client"] if name in RANDOM else LOADS:
             _, *rounds = ([LOADS[load](client) for client in clients] for _ in range(1 + turns))
             speeds = [median(each) for each in zip(*rounds, strict=True)]
             ratios = sorted(first / second for first, second in rounds)
             ratio = f"{speeds[0] / speeds[1]:.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
             print(f"| {name}, {kind} | {weights} | {load} | {speeds[0]:.1f} | {speeds[1]:.1f} | {ratio} |", flush=True)
-
-
-def planned_bytes(model, flags):
-    """Of weights. Loading checks them against the plan."""
-    command = [sys.executable, "-m", "spanwise", "plan", model, *flags, "--json"]
-    return json.loads(subprocess.check_output(command))["cpu_weights"]
 
 
 def main():
