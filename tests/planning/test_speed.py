@@ -32,7 +32,7 @@ PROMPT = 80
         ("llama", {}, "RTX3090,RTX3060", {"dtype": "bfloat16", "gpus": [0, 1]}),
         ("llama", {}, "P40", {"quantize": "4bit"}),
         ("qwen3_moe", EXPERTS, "RTX3090", {"quantize": "4bit"}),
-        ("qwen3_moe", EXPERTS, "RTX3090", {}),
+        ("qwen3_moe", EXPERTS, "RTX3090", {"enforce_eager": True}),
         ("qwen3_5_text", HYBRID, "RTX3090", {}),
     ],
 )
@@ -62,20 +62,27 @@ def test_estimates_follow_the_simulators_counts(tmp_path, family, changes, cards
         assert estimated(step)[1].tolist() == pytest.approx(counts[1].tolist(), rel=0.1)
 
 
-@pytest.mark.parametrize("code", ["uint4", "int8", "fp8", "fp4"])
-def test_a_packed_product_on_an_old_card(code):
-    """One row of 4-bit codes has bitsandbytes' kernel. All else is expanded."""
-    with spanwise.simulate("P40") as rig:
-        layer = PackedMatrix()
+@pytest.mark.parametrize(
+    ("card", "code", "fast", "counts"),
+    [
+        *(("P40", code, False, [1]) for code in ("uint4", "int8", "fp8", "fp4")),
+        ("P40", "uint4", True, [1, 8, 129]),
+        ("RTX3090", "int8", True, [1, 130, 400]),
+    ],
+)
+def test_a_packed_product(card, code, fast, counts):
+    """The plain path expands the weights. A kernel doesn't for few inputs, and for many does it in one pass."""
+    with spanwise.simulate(card) as rig:
+        layer, (gpu,) = PackedMatrix(), describe_gpus()
         packed = Packing(code, 128).empty((1088, 1024), torch.device("cuda"))
         layer.hold(packed.map(torch.zeros_like), torch.float32)
         layer.scales.fill_(1)
-        enable_fast_paths(layer)
+        assert not (fast and enable_fast_paths(layer))
         [matrix] = matrices_of(layer, "", {}).values()
-        for rows in (1, 8):
+        for rows in counts:
             inputs = torch.ones(rows, 1024, device="cuda")
             rig.start_roofline()
             layer.product(inputs)
-            work = list(matrix.work(rows, Kernels((6, 1), "float32", fast=True, paged=True)))
+            *work, _ = matrix.work(rows, Kernels(gpu.capability, "float32", fast, True, gpu.peaks))  # not small ops
             assert sum(each.bytes_moved for each in work) == pytest.approx(rig.bytes_moved[0].total(), rel=0.1)
             assert sum(each.flops for each in work) == rig.flops[0].total()

@@ -23,7 +23,7 @@ from support import engines
 pytestmark = pytest.mark.skipif(not TRANSFORMERS_5, reason="only fused experts are streamed")
 
 SIZES = {"hidden_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2, "max_position_embeddings": 1024}
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "initializer_range": 0.05}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 256, "initializer_range": 0.05}
 OFFLOADED = {"": 0, "model.layers.1.mlp.experts": "cpu", "model.layers.2.mlp.experts": "cpu"}
 
 
@@ -84,7 +84,7 @@ def test_changes_to_the_model_are_followed(folder):
         assert not torch.allclose(streamed, before, atol=1e-3)
         torch.testing.assert_close(streamed, trained[0].detach().cpu(), rtol=1e-4, atol=1e-4)
         copied, hidden = pickle.loads(pickle.dumps(experts)), torch.randn(300, 64, device="cuda")
-        routed = hidden, torch.tensor([[0, 3]] * 300, device="cuda"), torch.ones(300, 2, device="cuda")
+        routed = hidden, torch.tensor([[0, 3, 1]] * 300, device="cuda"), torch.ones(300, 3, device="cuda")
         with torch.no_grad():
             torch.testing.assert_close(copied(*routed).cpu(), experts(*routed).cpu(), rtol=1e-4, atol=1e-4)
 
@@ -106,17 +106,17 @@ def test_the_plan_follows_the_link_and_the_room(folder, monkeypatch):
 
 def test_the_buffer_is_within_the_plan(folder):
     with spanwise.simulate("RTX3090") as rig:
-        (gpu,) = spanwise.plan(folder, device_map=OFFLOADED, context=256).gpus
-        model, _ = spanwise.load(folder, device_map=OFFLOADED, context=256)
+        (gpu,) = spanwise.plan(folder, device_map=OFFLOADED, context=320).gpus
+        model, _ = spanwise.load(folder, device_map=OFFLOADED, context=320)
         assert rig.live_memory[0] == pytest.approx(gpu.weights, rel=0.02)
-        uploaded, _ = layers_uploaded(rig, model, lambda: engines.reference(model, engines.text(250), steps=2))
+        uploaded, _ = layers_uploaded(rig, model, lambda: engines.reference(model, engines.text(310), steps=2))
         assert (uploaded, rig.peak_memory[0] <= gpu.needed) == (2, True)
 
 
 def test_the_engine_lengthens_its_chunks_within_its_plan(folder, monkeypatch):
     for module in (budget, scheduler):
         monkeypatch.setattr(module, "IDLE_PREFILL_CHUNK", 64)
-    options, prompts = {"device_map": OFFLOADED, "context": 640, "gpus": None}, engines.text(310)
+    options, prompts = {"device_map": OFFLOADED, "context": 768, "gpus": None}, engines.text(310)
     expected = engines.reference(spanwise.load(folder, device_map="cpu")[0], prompts, steps=2)
     with spanwise.simulate("RTX3090") as rig:
         limit = plan_engine(folder, LoadOptions.of(**options)).plan.gpus[0].needed
@@ -137,4 +137,4 @@ def test_more_experts_are_offloaded_to_make_room(tmp_path):
     assert plan.gpus[0].needed <= plan.gpus[0].available
     assert plan.cpu_weights > plain.cpu_weights
     assert plan.streamed_chunk > plain.prefill_chunk
-    assert (plan.speed.prefill > 3 * plain.speed.prefill, plan.speed.decode > 0.85 * plain.speed.decode) == (True, True)
+    assert (plan.speed.prefill > 2 * plain.speed.prefill, plan.speed.decode > 0.85 * plain.speed.decode) == (True, True)

@@ -22,5 +22,5 @@ class Peaks(NamedTuple):
 # What each kernel in a graph costs beyond its roofline, as the GPU starts it and drains it. `make gpu-check` times it.
 KERNEL_SECONDS = 2e-6
 
-# Nothing reports a processor's rates. These are a desktop's, with eight cores and two channels of DDR4.
-CPU_PEAKS = Peaks(50, 0.5, 0.5)
+# Nothing reports a processor's rates. These are a desktop's, with eight cores of AVX2 and two channels of DDR4.
+CPU_PEAKS = Peaks(50, 1.0, 1.0)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu
-from spanwise.hardware.roofline import CPU_PEAKS, Peaks
+from spanwise.hardware.roofline import KERNEL_SECONDS
 from spanwise.planning.blocks import place_of
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.plan import Place, Speed, Streaming
@@ -86,11 +86,17 @@ class SpeedModel:
         return sum(stages) + (steps - 1) * max(stages)
 
     def seconds(self, device_map: Mapping[str, Place], step: Step) -> float:
-        return sum(self._by_stage(device_map, partial(self._seconds, step)))
+        """With a fixed time for each kernel, which layouts aren't compared by, since it is the same on all GPUs."""
+        return sum(self._by_stage(device_map, partial(self._seconds, step))) + self.kernels(device_map) * KERNEL_SECONDS
+
+    def kernels(self, device_map: Mapping[str, Place]) -> int:
+        """About how many the GPUs run in a decode step."""
+        matrices = sum(len(part.matrices) for place, part in self._placed(device_map) if place != "cpu")
+        return matrices * self._kernels.small_ops.kernels
 
     def work(self, device_map: Mapping[str, Place], step: Step) -> Iterator[tuple[Place, Work]]:
         for place, part in self._placed(device_map):
-            yield from ((place, each) for each in part.work(step, self._device(self._gpus.get(place))[0]))
+            yield from ((place, each) for each in part.work(step, self._kernels_on(self._gpus.get(place))))
 
     def cost(self, device_map: Mapping[str, Place]) -> float:
         """Seconds for a token of a typical answer with its share of the prompt. In a pipeline, the slowest stage's."""
@@ -123,11 +129,11 @@ class SpeedModel:
         target, tokens = part.streamed_to, step.sequences * step.tokens
         if target and self._streaming and tokens >= self._streaming.least_tokens[target.index]:
             return self._streamed(step, part, target)
-        return _roofline(part, step, *self._device(gpu))
+        return _roofline(part, step, self._kernels_on(gpu))
 
     def _streamed(self, step: Step, experts: Part, gpu: Gpu) -> float:
         copy = sum(matrix.size for matrix in experts.matrices) / (1e9 * gpu.upload_speed)
-        return copy + _roofline(experts, step, *self._device(gpu))
+        return copy + _roofline(experts, step, self._kernels_on(gpu))
 
     def _by_stage(self, device_map: Mapping[str, Place], time: Callable[[Part, Gpu | None], float]) -> list[float]:
         stages: dict[int, float] = defaultdict(float)
@@ -145,10 +151,10 @@ class SpeedModel:
                 is_streamed = streams and place == "cpu" and name in self._streamable
                 yield place, replace(part, streamed_to=self._gpus[places[0]]) if is_streamed else part
 
-    def _device(self, gpu: Gpu | None) -> tuple[Kernels, Peaks]:
+    def _kernels_on(self, gpu: Gpu | None) -> Kernels:
         if gpu is None or gpu.is_cpu:
-            return self._kernels, CPU_PEAKS
-        return self._kernels._replace(capability=gpu.capability), gpu.peaks
+            return self._kernels
+        return self._kernels._replace(capability=gpu.capability, peaks=gpu.peaks)
 
 
 def estimate(
@@ -161,8 +167,8 @@ def estimate(
 
 
 @lru_cache(1024)  # most blocks are alike
-def _roofline(part: Part, step: Step, kernels: Kernels, peaks: Peaks) -> float:
-    return sum(peaks.seconds(*work, kernels.capability or AMPERE) for work in part.work(step, kernels))
+def _roofline(part: Part, step: Step, kernels: Kernels) -> float:
+    return sum(map(kernels.seconds, part.work(step, kernels)))
 
 
 def _weights_of(needs: MemoryNeeds) -> _Weights:

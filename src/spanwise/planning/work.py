@@ -3,6 +3,7 @@
 It counts matrix products, attention and recurrent states, with a rough share for the elementwise ops between them.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,19 +12,35 @@ import torch
 from torch import nn
 
 from spanwise.hardware.attention import AMPERE, Capability
-from spanwise.kernels.packed.before_ampere import BitsAndBytesGemv
-from spanwise.kernels.packed.gpu import TritonProduct
+from spanwise.hardware.roofline import CPU_PEAKS, Peaks
+from spanwise.kernels.packed import cuda
+from spanwise.kernels.packed.gpu import rows_to_expand
 from spanwise.kernels.packed.layout import Packing
+from spanwise.kernels.packed.tiling import TILES, Tiling, tile_product
+from spanwise.kernels.paged.ranked import MOST_DECODED
 from spanwise.quantization.layers.matrix import PackedMatrix
 
 # What the plain path moves for each packed weight, by its code: bytes while it widens the code, and passes over the
 # expanded value.
 _EXPANSION = {"int8": (1, 3), "uint4": (9.5, 5), "fp8": (13, 3), "fp4": (23.5, 3)}
-_ELEMENTWISE_PASSES = 4  # of norms, activations and sums over each product's inputs and outputs, none of them fused
+_NEVER_EXPANDED = 2**20  # weights, up to which the Triton kernel takes any number of inputs
+_MULTIPROCESSORS = 80  # of a typical card. Only a small matrix's splits depend on it
+_SPLIT_BYTES = 8  # for a partial sum, which is written and read in float32
+_GATHERED_TOKENS = 64  # up to which the plain path reads an expert for each token, so as not to wait for the GPU
 _GATHERED_PASSES = 3  # over keys and values without the paged kernel: read from their pages, written, and read again
-_STATE_PASSES = 12  # of transformers' plain code over a recurrent state, for a token or for a run of them
-_STATE_RUN = 64  # tokens of a prefill that update a recurrent state together
+_STATE_RUN = 64  # tokens of a prefill for which transformers' own code updates a recurrent state together
 _STATE_FLOPS = 6  # for a token and a number in the state: it is read for the key, written, and read for the query
+
+
+class SmallOps(NamedTuple):
+    """What the code between the products costs."""
+
+    activation_passes: float  # of norms, activations and sums over each product's inputs and outputs
+    state_passes: int  # over a recurrent state
+    kernels: int  # for each matrix, with its product's
+
+
+_FUSED, _UNFUSED = SmallOps(1.5, 2, 4), SmallOps(4, 12, 11)
 
 
 class Step(NamedTuple):
@@ -41,6 +58,7 @@ class Kernels(NamedTuple):
     dtype: str
     fast: bool  # fast kernels aren't turned off
     paged: bool  # the KV cache is the engine's
+    peaks: Peaks = CPU_PEAKS
 
     @property
     def itemsize(self) -> int:
@@ -49,6 +67,13 @@ class Kernels(NamedTuple):
     @property
     def has_triton(self) -> bool:
         return self.fast and self.capability is not None and self.capability >= AMPERE
+
+    @property
+    def small_ops(self) -> SmallOps:
+        return _FUSED if self.fast and self.paged else _UNFUSED
+
+    def seconds(self, work: "Work") -> float:
+        return self.peaks.seconds(*work, self.capability or AMPERE)
 
 
 class Work(NamedTuple):
@@ -71,23 +96,42 @@ class Matrix:
     def work(self, tokens: int, kernels: Kernels) -> Iterator[Work]:
         inputs, weights = tokens * self.share * self.stack, self.rows * self.columns
         used = self.stack * (1 - (1 - self.share) ** tokens)  # if tokens choose their experts at random
-        by_token = self.packing and self.stack > 1 and tokens <= TritonProduct.most_rows and kernels.capability
-        reads, rows = (inputs, 1) if by_token else (used, inputs / used)  # by token, an expert is read for each
-        if not (self.packing and kernels.capability) or (kernels.has_triton and rows <= TritonProduct.most_rows):
-            read = reads * self.size / self.stack  # the CPU expands a piece that stays in its cache
-        elif kernels.fast and self._has_gemv(self.packing, rows):
-            read = inputs * self.size
+        if self._is_fused(inputs / used, kernels):
+            read = used * self.size / self.stack
+            if kernels.has_triton and (self.packing or self.stack > 1):
+                tiling = self._tiling(round(inputs), kernels)
+                read *= math.ceil(inputs / used / tiling.tile.inputs)
+                yield Work((tiling.splits > 1) * tiling.splits * inputs * self.rows * _SPLIT_BYTES, 0, kernels.dtype)
         else:
-            widening, passes = _EXPANSION[self.packing.code]
-            yield Work(reads * weights * (widening + passes * kernels.itemsize), 0, kernels.dtype)
-            read = reads * weights * kernels.itemsize
+            assert self.packing
+            if kernels.fast and cuda.takes(self.packing, self.columns):  # in one pass
+                expanding = self.size / self.stack + weights * kernels.itemsize
+            else:
+                widening, passes = _EXPANSION[self.packing.code]
+                expanding = weights * (widening + passes * kernels.itemsize)
+            matrices = inputs if self.stack > 1 and tokens <= _GATHERED_TOKENS else used
+            yield Work(matrices * expanding, 0, kernels.dtype)
+            read = matrices * weights * kernels.itemsize
         activations = inputs * (self.rows + self.columns) * kernels.itemsize
         yield Work(read + activations, 2 * inputs * weights, kernels.dtype)
-        yield Work(_ELEMENTWISE_PASSES * activations, 0, kernels.dtype)
+        yield Work(kernels.small_ops.activation_passes * activations, 0, kernels.dtype)
 
-    def _has_gemv(self, packing: Packing, rows: float) -> bool:
-        is_few = self.stack == 1 and rows <= BitsAndBytesGemv.most_rows
-        return is_few and BitsAndBytesGemv.takes(packing, self.rows, self.columns)
+    def _is_fused(self, inputs: float, kernels: Kernels) -> bool:
+        """Whether a product of this many inputs reads the matrix as it is stored. Otherwise that is expanded first."""
+        if not (self.packing and kernels.capability):  # the CPU expands a piece that stays in its cache
+            return True
+        has_cuda = kernels.fast and cuda.takes(self.packing, self.columns)
+        if kernels.has_triton:
+            is_many = inputs > TILES[-1].inputs and inputs >= rows_to_expand(kernels.peaks, kernels.itemsize)
+            return not (has_cuda and is_many and self.stack == 1 and self.rows * self.columns > _NEVER_EXPANDED)
+        on_tensor_cores = cuda.has_tensor_cores("", kernels.capability, getattr(torch, kernels.dtype))
+        kernel = cuda.ON_TENSOR_CORES if on_tensor_cores else cuda.ON_FLOAT32_CORES
+        return has_cuda and (self.stack > 1 or inputs <= kernel.most_fused)
+
+    def _tiling(self, inputs: int, kernels: Kernels) -> Tiling:
+        bits, dtype = self.packing.bits if self.packing else 8 * kernels.itemsize, getattr(torch, kernels.dtype)
+        experts = min(self.stack, inputs) if self.stack > 1 else 0
+        return tile_product(inputs, self.rows, self.columns, bits, dtype, _MULTIPROCESSORS, experts)
 
 
 @dataclass(frozen=True)
@@ -104,12 +148,15 @@ class Mixer:
         if self.per_token:
             reach = self.window or start + tokens
             seen, keys = min(start + (tokens + 1) / 2, reach), min(start + tokens, reach + tokens - 1)
-            passes = 1 if kernels.paged and kernels.has_triton else _GATHERED_PASSES
+            in_pages = kernels.paged and kernels.fast and (kernels.has_triton or tokens <= MOST_DECODED)
+            passes = 1 if in_pages else _GATHERED_PASSES
+            dtype = "float32" if in_pages and not kernels.has_triton else kernels.dtype
             flops = sequences * tokens * seen * self.flops_per_key
-            yield Work(sequences * keys * self.per_token * passes, flops, kernels.dtype)
+            yield Work(sequences * keys * self.per_token * passes, flops, dtype)
         if self.state:
             flops = sequences * tokens * _STATE_FLOPS * self.state / torch.float32.itemsize
-            yield Work(sequences * -(-tokens // _STATE_RUN) * _STATE_PASSES * self.state, flops, "float32")
+            runs = 1 if kernels.small_ops is _FUSED else math.ceil(tokens / _STATE_RUN)
+            yield Work(sequences * runs * kernels.small_ops.state_passes * self.state, flops, "float32")
 
 
 def matrices_of(module: nn.Module, path: str, sizes: Mapping[str, int], share: float = 1) -> dict[str, Matrix]:
