@@ -1,10 +1,11 @@
 """Runs a step's norms, RoPE and gated activations as one kernel each, wherever the model's code for them traces."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 
@@ -20,6 +21,7 @@ from spanwise.kernels.rowwise.program import (
     layout_of,
 )
 from spanwise.kernels.rowwise.symbolic import Untraceable
+from spanwise.kernels.rowwise.watcher import Watcher
 from spanwise.planning.blocks import find_blocks
 from spanwise.quantization.layers.experts import is_experts
 from spanwise.utils.rebinding import with_globals
@@ -30,25 +32,37 @@ _MOST_TRACES = 16  # of one function. More would mean that its state changes all
 _RECENT_LAYOUTS = 16
 _GATE = "_apply_gate"  # what each of transformers' kernels for experts calls between its two products
 
-Orders = dict[Any, Any]  # for each program and example that has been proved, the order of its results' axes
+# What the proofs have found: for each program and example, the order of the axes in the own code's results.
+_orders: WeakKeyDictionary[Replacements, dict[Any, Any]] = WeakKeyDictionary()
 
 
 def fuse_small_ops(model: nn.Module, replacements: Replacements) -> None:
     """For the modules inside the blocks, and those outside that have no children, such as the final norm."""
-    inner, orders = {module for block in find_blocks(model) for module in block.module.modules()}, Orders()
-    for module in model.modules():
+    inner = {module for block in find_blocks(model) for module in block.module.modules()}
+    fuse_modules((each for each in model.modules() if each in inner or not [*each.children()]), replacements)
+
+
+def fuse_modules(modules: Iterable[nn.Module], replacements: Replacements) -> None:
+    """Each is traced at its first call in a step. A method that has been overridden already is left as it is."""
+    for module in modules:
         name = _GATE if is_experts(module) else "forward"
         method = getattr(type(module), name, None)
         is_one_op = hasattr(module, "out_features") or getattr(method, "__module__", "torch.").startswith("torch.")
-        if not (is_one_op or name in vars(module)) and (module in inner or not any(True for _ in module.children())):
-            _FusedMethod(module, name, replacements, orders)
+        if not (is_one_op or name in vars(module)):
+            _FusedMethod(module, name, replacements)
+
+
+def fused(function: Callable[..., Any], replacements: Replacements) -> Callable[..., Any]:
+    """For a formula of Spanwise's own, which depends on nothing but its arguments."""
+    return _Fused(lambda _: function, function, replacements)
 
 
 class _Fused:
     """Stands for one function of a model's. A call runs its program if that has been proved, and otherwise `own`."""
 
-    def __init__(self, code: Code, own: Callable[..., Any], replacements: Replacements, orders: Orders) -> None:
-        self._code, self._own, self._replacements, self._orders = code, own, replacements, orders
+    def __init__(self, code: Code, own: Callable[..., Any], replacements: Replacements) -> None:
+        self._code, self._own, self._replacements = code, own, replacements
+        self._orders = _orders.setdefault(replacements, {})
         self._traces: dict[Any, Trace] = {}  # by the arguments' kinds
         self._recent: dict[Any, tuple[Trace, Launches | None]] = {}  # by their layouts
         self._traces_left = _MOST_TRACES
@@ -112,19 +126,17 @@ class _FusedMethod(Replacement):
 
     is_fusion = True
 
-    def __init__(self, module: nn.Module, name: str, replacements: Replacements, orders: Orders) -> None:
+    def __init__(self, module: nn.Module, name: str, replacements: Replacements) -> None:
         super().__init__(module, name, replacements)
-        self._orders = orders
-        self._whole = _Fused(lambda watcher: watcher.attribute(module, name), self._with_helpers, replacements, orders)
+        self._whole = _Fused(lambda watcher: watcher.attribute(module, name), self._with_helpers, replacements)
         self._helpers: dict[Any, _Fused] = {}
         self._method: Any = None
         self._rebound: Any = None
 
     def in_step(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self._whole.has_given_up:
-            return self._whole(*args, **kwargs)
-        result = self._with_helpers(*args, **kwargs)
-        if all(each.has_given_up for each in self._helpers.values()) and vars(self.module).get(self.__name__) is self:
+        result = (self._with_helpers if self._whole.has_given_up else self._whole)(*args, **kwargs)
+        is_useless = self._whole.has_given_up and all(each.has_given_up for each in self._helpers.values())
+        if is_useless and vars(self.module).get(self.__name__) is self:
             self.remove()
         return result
 
@@ -136,10 +148,18 @@ class _FusedMethod(Replacement):
     def _helper(self, name: str, value: Any) -> Any:
         """A function that takes any keywords is no formula, and may be one that is passed on and compared."""
         is_function = type(value) is FunctionType and not value.__code__.co_flags & inspect.CO_VARKEYWORDS
-        if not (is_function or isinstance(value, nn.Module)):  # the `kernels` package makes modules of functions
+        if not (is_function or (isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"))):
             return value
         if value not in self._helpers:
-            self._helpers[value] = _Fused(
-                lambda watcher: watcher.watched(value), value, self.replacements, self._orders
-            )
+            function = value if is_function else _function_in(value, self.module)
+            code = partial(Watcher.watched, value=function)
+            self._helpers[value] = _Fused(code, value, self.replacements)
         return value if (helper := self._helpers[value]).has_given_up else helper
+
+
+def _function_in(wrapper: nn.Module, caller: nn.Module) -> Any:
+    """If the `kernels` package is installed, it makes a module of RoPE. None if a kernel of its own has taken over."""
+    wrappers = wrapper, *getattr(caller, "_kernel_funcs", {}).values()
+    if any("forward" in vars(each) for each in wrappers):
+        return None
+    return inspect.getclosurevars(type(wrapper).forward).nonlocals.get("func")

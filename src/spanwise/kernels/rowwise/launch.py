@@ -14,9 +14,8 @@ from spanwise.kernels.ops import define_cuda_op
 from spanwise.kernels.rowwise.source import Kernel, Output
 from spanwise.kernels.rowwise.symbolic import SUM, require
 
-_WARP, _THREADS, _MOST_THREADS = 32, 256, 512
-_COLUMNS_A_THREAD = 4  # where there are rows enough to fill the card anyway
-_FEW_ROWS = 64
+_WARP, _THREADS, _MOST_THREADS = 32, 128, 1024
+_AT_ONCE = 4  # columns for each thread
 
 Order = Sequence[int]  # a tensor's leading axes, from the largest stride to the smallest
 
@@ -81,13 +80,10 @@ def _shape_of(output: Output, layouts: Mapping[int, Layout]) -> list[int]:
 
 
 def _grid(kernel: Kernel, rows: int) -> tuple[int, int, int]:
-    """The rows, the blocks for each, and the threads of a block. A sum's order doesn't depend on the rows."""
+    """The rows, the blocks for each, and the threads of a block. One block takes a row that is summed, in passes."""
     has_sums = any(node.op == SUM for node in kernel.computed)
-    columns = 1 if rows <= _FEW_ROWS and not has_sums else _COLUMNS_A_THREAD
-    threads = _WARP * -(-kernel.longest_loop // (columns * _WARP))
-    if has_sums:
-        return rows, 1, min(threads, _MOST_THREADS)
-    return rows, -(-threads // _THREADS), min(threads, _THREADS)
+    parts = math.ceil(kernel.longest_loop / (_AT_ONCE * (_MOST_THREADS if has_sums else _THREADS)))
+    return rows, 1 if has_sums else parts, _WARP * math.ceil(kernel.longest_loop / (_AT_ONCE * parts * _WARP))
 
 
 @cache
@@ -98,7 +94,9 @@ def _for_cpu(code: str) -> Callable[..., None]:
 @cache
 def for_gpu(code: str) -> nvrtc.Kernel:
     head = f'extern "C" __global__ void __launch_bounds__({_MOST_THREADS}) rowwise'
-    return nvrtc.kernel(f"{Path(__file__).with_name('rows.cuh').read_text()}\n{head}{code}\n", "rowwise")
+    return nvrtc.kernel(
+        f"{Path(__file__).with_name('rows.cuh').read_text()}\n{head}{code}\n", "rowwise", AT_ONCE=_AT_ONCE
+    )
 
 
 def _launch(

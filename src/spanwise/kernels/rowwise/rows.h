@@ -49,6 +49,8 @@ INLINE floats square_root(floats x) {
 #endif
 }
 
+INLINE floats sigmoid_of(floats x) { return 1.0f / (1.0f + exponential(-x)); }
+
 // Near 0 it is Taylor's series, since the subtraction would lose the small digits.
 INLINE floats tanh_of(floats x) {
     floats square = x * x;
@@ -59,7 +61,8 @@ INLINE floats tanh_of(floats x) {
 // Formula 7.1.26 of Abramowitz and Stegun, which PyTorch's vectors use too. Its error is under 2e-7.
 INLINE floats erf_of(floats x) {
     floats t = 1.0f / (1.0f + 0.3275911f * where(x < 0.0f, -x, x));
-    floats series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (t * 1.061405429f - 1.453152027f))));
+    floats inner = 1.421413741f + t * (t * 1.061405429f - 1.453152027f);
+    floats series = t * (0.254829592f + t * (t * inner - 0.284496736f));
     floats size = 1.0f - series * exponential(-x * x);
     return where(x < 0.0f, -size, size);
 }

@@ -74,6 +74,7 @@ class _Writer:
         self._numbers: dict[float, int] = {}
         self._computed: set[Node] = set()
         self._loops: list[int] = []
+        self._unrounded: dict[str, str] = {}  # for a store, which rounds by itself
         self._names = (f"v{number}" for number in itertools.count())
         self._row, self._reads = _Scope(), set[tuple[int, Axes]]()
 
@@ -112,7 +113,9 @@ class _Writer:
         axes = tuple(range(node.rank))
 
         def statement(value: str, columns: np.ndarray, loop: _Scope) -> str:
-            return f"write_columns({self._place(name, node, axes, columns, loop)}, {value});"
+            return (
+                f"write_columns({self._place(name, node, axes, columns, loop)}, {self._unrounded.get(value, value)});"
+            )
 
         self._for_columns(node, axes, np.arange(node.width), statement)
 
@@ -150,8 +153,14 @@ class _Writer:
             return self._value(node.operands[sources[0]], axes, chosen - starts[sources[0]], scope)
         if (key := (node, axes, columns.tobytes())) not in scope.names:
             expression = self._expression(node, axes, columns, scope)
-            scope.names[key] = next(self._names)
-            scope.lines.append(f"const floats {scope.names[key]} = {expression};")
+            name = scope.names[key] = next(self._names)
+            if node.op != INPUT and node.dtype != torch.float32:
+                scope.lines.append(f"const floats {name}_exact = {expression};")
+                self._unrounded[name], expression = (
+                    f"{name}_exact",
+                    f"round_to({name}_exact, {_DTYPE_NAMES[node.dtype]})",
+                )
+            scope.lines.append(f"const floats {name} = {expression};")
         return scope.names[key]
 
     def _expression(self, node: Node, axes: Axes, columns: np.ndarray, scope: _Scope) -> str:
@@ -166,8 +175,7 @@ class _Writer:
             add = f"{total} += within({{}}, column, {{}});".format
             self._for_columns(terms, axes, np.arange(terms.width), lambda value, _, loop: add(value, loop.length))
             return f"sum_of_row({total})"
-        formula = node.op.format(*(self._value(each, axes, columns, scope) for each in node.operands))
-        return formula if node.dtype == torch.float32 else f"round_to({formula}, {_DTYPE_NAMES[node.dtype]})"
+        return node.op.format(*(self._value(each, axes, columns, scope) for each in node.operands))
 
     def _place(self, name: str, node: Node, axes: Axes, columns: np.ndarray, scope: _Scope) -> str:
         """The arguments that find these columns in a tensor."""

@@ -6,7 +6,7 @@ Its trailing axes are the columns, whose sizes are known. Whatever isn't defined
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partialmethod
+from functools import partialmethod, reduce
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -65,7 +65,7 @@ class Traced:
 
     def __init__(self, node: Node, rows: Sequence[Any], columns: Sequence[int], device: torch.device) -> None:
         """Each of `rows` is a `Size`, or 1 for an axis that the code has added."""
-        require(node.dtype in DTYPES and node.width and columns)
+        require(node.dtype in DTYPES and columns)
         self.node, self.rows, self.columns = node, tuple(rows), tuple(columns)
         self.shape, self.ndim, self.dtype, self.device = (*rows, *columns), len(rows) + len(columns), node.dtype, device
 
@@ -82,18 +82,20 @@ class Traced:
 
     def _formula(self, formula: str, *others: Any, dtype: torch.dtype | None = None) -> "Traced":
         """Elementwise, with PyTorch's broadcasting and promotion."""
-        rows, columns, promoted = self.rows, self.columns, self.dtype
-        for other in others:
-            if not isinstance(other, Traced):
-                require(isinstance(other, int | float))
-                continue
-            widths = math.prod(columns), other.node.width
-            require(other.columns == columns or (len(other.columns) == len(columns) and 1 in widths))
-            rows, columns = _broadcast(rows, other.rows), max(columns, other.columns)
-            promoted = torch.promote_types(promoted, other.dtype)
-        operands = tuple(each.node if isinstance(each, Traced) else each for each in (self, *others))
-        node = Node(formula, operands, dtype or promoted, len(rows), math.prod(columns))
-        return Traced(node, rows, columns, self.device)
+        require(f"{{{len(others)}}}" in formula)  # an op may have been given an argument that its formula lacks
+        tensors = [each for each in (self, *others) if not isinstance(each, int | float)]
+        require(all(isinstance(each, Traced) and len(each.columns) == len(self.columns) for each in tensors))
+        rows = reduce(_broadcast, (each.rows for each in tensors))
+        columns = np.broadcast_shapes(*(each.columns for each in tensors))
+        dtype = dtype or reduce(torch.promote_types, (each.dtype for each in tensors))
+        operands = tuple(each._spread(columns) if isinstance(each, Traced) else each for each in (self, *others))
+        return Traced(Node(formula, operands, dtype, len(rows), math.prod(columns)), rows, columns, self.device)
+
+    def _spread(self, columns: tuple[int, ...]) -> Node:
+        """A node with one column stands for any number of them."""
+        if self.columns == columns or self.node.width == 1:
+            return self.node
+        return self._rearranged(lambda own: np.broadcast_to(own, columns)).node
 
     def _binary(self, formula: str, other: Any) -> "Traced":
         return self._formula(formula, other)
@@ -111,7 +113,8 @@ class Traced:
     exp = partialmethod(_formula, "exponential({0})")
     tanh = partialmethod(_formula, "tanh_of({0})")
     erf = partialmethod(_formula, "erf_of({0})")
-    sigmoid = partialmethod(_formula, "1.0f / (1.0f + exponential(-{0}))")
+    sigmoid = partialmethod(_formula, "sigmoid_of({0})")
+    softplus = partialmethod(_formula, "softplus({0})")
 
     def pow(self, exponent: Any) -> "Traced":
         return self._formula(_POWERS[exponent])
@@ -130,7 +133,7 @@ class Traced:
 
     def silu(self, inplace: bool = False) -> "Traced":
         require(not inplace)
-        return self._formula("{0} / (1.0f + exponential(-{0}))")
+        return self._formula("{0} * sigmoid_of({0})")
 
     def gelu(self, approximate: str = "none") -> "Traced":
         return self._formula(_GELUS[approximate])
@@ -143,10 +146,13 @@ class Traced:
         return self._total(dim, keepdim).to(self.dtype)
 
     def mean(self, dim: int, keepdim: bool = False) -> "Traced":
-        return self._total(dim, keepdim)._formula("{0} / {1}", self.node.width, dtype=self.dtype)
+        return self._total(dim, keepdim)._formula("{0} / {1}", self.columns[-1], dtype=self.dtype)
 
     def _total(self, dim: int, keepdim: bool) -> "Traced":
-        require(keepdim and dim in (-1, len(self.rows)) and len(self.columns) == 1)
+        require(keepdim and dim in (-1, self.ndim - 1))
+        if len(self.columns) == 2:  # a norm in groups
+            return self.stack([self[..., group, :]._total(-1, True) for group in range(self.columns[0])], -2)
+        require(len(self.columns) == 1)
         return Traced(Node(SUM, (self.node,), torch.float32, len(self.rows), 1), self.rows, (1,), self.device)
 
     def to(self, *targets: Any, dtype: Any = None, device: Any = None) -> "Traced":
@@ -163,7 +169,8 @@ class Traced:
     float = partialmethod(to, torch.float32)
 
     def contiguous(self) -> "Traced":
-        return self
+        """It computes nothing, but makes the trace another one, since its result is laid out otherwise."""
+        return self if self.node.op == INPUT else self._with_rows(self.rows, range(len(self.rows)))
 
     def _with_rows(self, rows: Sequence[Any], sources: Sequence[int | str]) -> "Traced":
         node = Node(ROWS, (self.node,), self.dtype, len(rows), self.node.width, tuple(sources))

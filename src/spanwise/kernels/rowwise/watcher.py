@@ -2,9 +2,8 @@
 
 import dis
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from functools import cache, partial
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -31,12 +30,12 @@ class Watcher:
 
     def __init__(self, for_weight: Callable[[Tensor], Any], for_layer: Callable[[nn.Module, Any], Any]) -> None:
         self._for_weight, self._for_layer = for_weight, for_layer
-        self._reads: dict[Any, tuple[Callable[[], Any], Any]] = {}  # how each value is read, and what it was
+        self._reads: dict[Any, tuple[Mapping[Any, Any], Any, Any]] = {}  # each is a table, a key and its value
         self._hooks: list[Mapping[Any, Any]] = []
 
     def is_unchanged(self) -> bool:
-        for read, value in self._reads.values():
-            if read() is not value:
+        for table, key, value in self._reads.values():
+            if table.get(key, _ABSENT) is not value:
                 return False
         return not any(self._hooks)
 
@@ -45,8 +44,6 @@ class Watcher:
             return value
         if isinstance(value, Tensor):
             return self._for_weight(value)
-        if isinstance(value, ContextVar):
-            return SimpleNamespace(get=lambda: self.watched(self._note(value, value.get)))
         if isinstance(value, MethodType):
             return MethodType(self.watched(value.__func__), self.watched(value.__self__))
         if isinstance(value, partial):
@@ -61,13 +58,9 @@ class Watcher:
 
     def _function(self, function: Any) -> Any:
         require(isinstance(function, FunctionType) and _is_plain(function.__code__))
-        enclosed = (
-            self._note(id(cell), partial(getattr, cell, "cell_contents")) for cell in function.__closure__ or ()
-        )
-        cells, defaults = tuple(map(CellType, map(self.watched, enclosed))), function.__defaults__ or ()
-        copy = FunctionType(function.__code__, function.__globals__, None, (*map(self.watched, defaults),), cells)
-        copy.__kwdefaults__ = {name: self.watched(each) for name, each in (function.__kwdefaults__ or {}).items()}
-        copy = with_globals(copy, lambda name, _: self.watched(self._read(function.__globals__, name)))
+        require(not function.__closure__ and not hasattr(function, "__wrapped__"))
+        require(is_constant((*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())))
+        copy = with_globals(function, lambda name, _: self.watched(self._read(function.__globals__, name)))
         copy.__globals__.update(isinstance=refuse, type=refuse)  # they would tell of the stand-ins
         return copy
 
@@ -105,10 +98,7 @@ class Watcher:
         return self.attribute(module, "forward")(*args, **kwargs)
 
     def _read(self, table: Mapping[Any, Any], key: Any) -> Any:
-        return self._note((id(table), key), partial(table.get, key, _ABSENT))
-
-    def _note(self, place: Any, read: Callable[[], Any]) -> Any:
-        return self._reads.setdefault(place, (read, read()))[1]
+        return self._reads.setdefault((id(table), key), (table, key, table.get(key, _ABSENT)))[2]
 
 
 class _Watched:
@@ -129,11 +119,7 @@ class _Watched:
 
 @cache
 def _is_plain(code: CodeType) -> bool:
-    """It doesn't write to outer variables, import, or ask what is a tensor."""
-    acts = any(
-        each.opname in ("STORE_GLOBAL", "IMPORT_NAME")
-        or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
-        for each in dis.get_instructions(code)
-    )
+    """It doesn't write to globals, import, or ask what is a tensor."""
+    acts = any(each.opname in ("STORE_GLOBAL", "IMPORT_NAME") for each in dis.get_instructions(code))
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return not (acts or "is_tensor" in code.co_names) and all(map(_is_plain, inner))
