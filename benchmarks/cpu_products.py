@@ -27,7 +27,7 @@ def random_layer(kind: str, rows: int, columns: int) -> tuple[Callable[[Tensor],
         weight = torch.randn(columns).to(dtype_of(kind)).repeat(rows, 1)
         return lambda inputs: _FULL_SIZE[kind](inputs, weight, None), weight.nbytes
     matrix = _PACKINGS[kind].empty((rows, columns), torch.device("cpu"))
-    matrix.codes.copy_(torch.randint(127, matrix.codes.shape[1:]))
+    matrix.codes.copy_(torch.randint(8, 127, matrix.codes.shape[1:]))
     matrix.scales.fill_(120)
     return partial(IN_16_BITS.product, matrix=matrix), matrix.codes.nbytes + matrix.scales.nbytes
 

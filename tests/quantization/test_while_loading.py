@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import spanwise
 import tiny
 from spanwise.config import LoadOptions
+from spanwise.kernels.packed import cpu_product
 from spanwise.kernels.packed.plain import expand_whole
 from spanwise.quantization.layers.experts import is_experts, unpack_experts
 from spanwise.quantization.layers.linear import PackedLinear
@@ -200,7 +201,10 @@ def test_an_adapter_beside_the_packed_weights(packed, tmp_path):
     torch.testing.assert_close(logits(spanwise.load(tmp_path, device_map="cpu")[0]), logits(tuned))
 
 
-def test_the_cpu_kernel_s_layout_is_planned_and_can_be_exchanged(tmp_path):
+@pytest.mark.parametrize("compiler", ["", "no-such-compiler"])
+def test_the_cpu_kernel_s_layout_is_planned_and_can_be_exchanged(compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", compiler)
+    cpu_product._compiled.cache_clear()
     folder = tiny.save(tmp_path, tiny.tiny_model(hidden_size=256, intermediate_size=512, num_hidden_layers=2))
     options = {"device_map": "cpu", "quantize": "4bit"}
     fast, plain = (spanwise.load(folder, enforce_eager=eager, **options)[0] for eager in (False, True))

@@ -1,8 +1,14 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import spanwise
 import tiny
+from spanwise import verify
+from spanwise.kernels.packed.cpu_product import CpuProduct
+from spanwise.utils.versions import TRANSFORMERS_5
 from spanwise.worker import cpu_linear
 from support.engines import TinyEngine, reference, text
 
@@ -29,6 +35,25 @@ def test_the_logits_are_those_of_float32(saved_in, options, read, tmp_path, monk
     dtypes.clear()
     torch.testing.assert_close(engine.answer(prompts).logits, reference(model, prompts), rtol=0, atol=3e-5)
     assert (dtypes, engine.notes) == (read, [])
+
+
+@pytest.mark.skipif(not TRANSFORMERS_5, reason="only fused experts take one call")
+@pytest.mark.parametrize(("quantize", "is_offloaded"), [("4bit", False), (None, True)])
+def test_a_16_bit_mixture_is_batched_through_the_kernels(quantize, is_offloaded, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 288, "moe_intermediate_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
+    model = tiny.tiny_model("qwen3_moe", num_experts=2, num_experts_per_tok=2, eos_token_id=None, **sizes)
+    folder, prompts = tiny.save(tmp_path, model.bfloat16()), text(5, 50, 9)
+    pairs, product = set(), CpuProduct.experts_product
+    monkeypatch.setattr(CpuProduct, "experts_product", lambda *args: pairs.add(len(args[3].ids)) or product(*args))
+    where = {"device_map": {"": 0, "model.layers.0.mlp.experts": "cpu"}} if is_offloaded else {"gpus": None}
+    with spanwise.simulate("A40") if is_offloaded else nullcontext():
+        engine = TinyEngine.load(folder, quantize=quantize, **where)
+        pairs.clear()
+        logits = engine.answer(prompts).logits
+    assert (max(pairs) >= 2 * 50, engine.notes) == (True, [])
+    plain = spanwise.load(folder, device_map="cpu", quantize=quantize, enforce_eager=True)[0]
+    for actual, expected in zip(logits, reference(plain, prompts), strict=True):
+        assert verify.logits_error(actual[0], expected[0]) < 0.05
 
 
 class Allocations(TorchDispatchMode):

@@ -95,12 +95,15 @@ INLINE floats from_halves(halves bits, int dtype) {
 #endif
 }
 
-// Rounds to the nearest, and ties to even, as PyTorch does.
-INLINE halves to_halves(floats values, int dtype) {
+// This and `to_halves` round to the nearest, and ties to even, as PyTorch does.
+INLINE floats round_to_bfloat16(floats values) {
     uints bits = (uints)values;
+    return where(values == values, (floats)((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000), splat(NAN));
+}
+
+INLINE halves to_halves(floats values, int dtype) {
     if (dtype == BFLOAT16) {
-        uints rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-        rounded = (uints)where(values == values, (floats)rounded, (floats)((uints){0} + 0x7fc0));
+        uints rounded = (uints)round_to_bfloat16(values) >> 16;
 #if LANES == 8
         return (halves)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)rounded),
                                         _mm256_extracti128_si256((__m256i)rounded, 1));
@@ -111,7 +114,8 @@ INLINE halves to_halves(floats values, int dtype) {
 #ifdef X86
     return (halves)X86(cvtps_ph)(values, _MM_FROUND_TO_NEAREST_INT);
 #else
-    uints size = bits & 0x7fffffff, normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    uints bits = (uints)values, size = bits & 0x7fffffff;
+    uints normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
     uints tiny = (uints)((floats)size + 0.5f) - 0x3f000000;  // the addition does the rounding
     uints huge = 0x7c00 | ((uints)(size > 0x7f800000) & 0x200);
     floats chosen = where(size < 113u << 23, (floats)tiny, where(size < 143u << 23, (floats)normal, (floats)huge));
@@ -121,6 +125,7 @@ INLINE halves to_halves(floats values, int dtype) {
 
 // The values that a tensor of this dtype would hold.
 INLINE floats round_to(floats values, int dtype) {
+    if (dtype == BFLOAT16) return round_to_bfloat16(values);
     return dtype == FLOAT32 ? values : from_halves(to_halves(values, dtype), dtype);
 }
 

@@ -1,4 +1,4 @@
-"""Products on a CPU whose machine has no C compiler, by PyTorch's own kernels. Those for 4 and 8 bits round the inputs."""
+"""Products on a CPU whose machine has no C compiler, by PyTorch's kernels. Those for 4 and 8 bits round the inputs."""
 
 import torch
 from torch import Tensor

@@ -7,7 +7,7 @@
 //   TRANSPOSED  whether full-size weights are stored as (columns, rows)
 //
 // Weights and inputs are both turned into 32-bit words, a chunk of columns at a time. A word holds one float, two
-// bfloat16 numbers or four bytes: the most that this processor multiplies at once, at the precision that DTYPE asks for.
+// bfloat16 numbers or four bytes: the most that this processor multiplies at once, as precisely as DTYPE asks.
 #pragma once
 #include "vectors.h"
 
@@ -54,7 +54,8 @@ typedef struct {
 enum { CHUNK_WORDS = sizeof(Chunk) / 4 };
 
 #if LANES == 16
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#define EACH_LANE(f) \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
 #elif LANES == 8
 #define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
 #else

@@ -28,7 +28,8 @@ INLINE Row row_of(const Matrix *matrix, int64_t expert, int64_t row) {
     int64_t number = expert * matrix->rows + row, groups = GROUP ? ceil_div(matrix->columns, MAX(GROUP, 1)) : 1;
     int64_t height = matrix->block_rows;
     int64_t scale = groups * (height == 1 ? number : expert * ceil_div(matrix->rows, height) + row / height);
-    return (Row){matrix->codes + number * row_bytes(matrix), matrix->scales + scale * SCALE_BYTES, matrix->zeros + scale};
+    const char *codes = matrix->codes + number * row_bytes(matrix);
+    return (Row){codes, matrix->scales + scale * SCALE_BYTES, matrix->zeros + scale};
 }
 
 // The byte of each word that `place` numbers.
@@ -42,7 +43,8 @@ INLINE ints look_up(ints codes, const uint8_t table[16]) {
 #if LANES == 16
     return (ints)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table)), (x86_ints)codes);
 #elif LANES == 8
-    return (ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table)), (x86_ints)codes);
+    __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (ints)_mm256_shuffle_epi8(twice, (x86_ints)codes);
 #else
     typedef uint8_t bytes __attribute__((vector_size(16)));
     bytes found;
@@ -59,7 +61,8 @@ INLINE void byte_codes(ints parts[2], Row row, int64_t column, int64_t count) {
         ints both = load_bytes(row.codes + bytes_of(column), bytes_of(count));
         parts[0] = both & 0x0f0f0f0f, parts[1] = both >> 4 & 0x0f0f0f0f;
     } else {
-        UNROLL for (int n = 0; n < 2; n++) parts[n] = load_bytes(row.codes + column + n * CHUNK / 2, count - n * CHUNK / 2);
+        UNROLL for (int n = 0; n < 2; n++)
+            parts[n] = load_bytes(row.codes + column + n * CHUNK / 2, count - n * CHUNK / 2);
         deal(parts, 2);
     }
     UNROLL for (int n = 0; n < 2; n++) {
@@ -101,9 +104,9 @@ INLINE void find_scales(floats *scales, floats *zeros, Row row, int64_t column, 
 INLINE Chunk full_size_chunk(const void *numbers, int dtype, int64_t column, int64_t count) {
     Chunk chunk;
     UNROLL for (int part = 0; part < PARTS; part++) {
-        int64_t skipped = part * LANES * WORD;
-        chunk.parts[part] = WORD == PAIRS ? load_bytes((const uint16_t *)numbers + column + skipped, 2 * (count - skipped))
-                                          : (ints)load_up_to(numbers, column + skipped, dtype, count - skipped);
+        int64_t first = column + part * LANES * WORD, left = count - part * LANES * WORD;
+        chunk.parts[part] = WORD == PAIRS ? load_bytes((const uint16_t *)numbers + first, 2 * left)
+                                          : (ints)load_up_to(numbers, first, dtype, left);
     }
     return chunk;
 }
@@ -158,7 +161,8 @@ INLINE Chunk rounded_to_bytes(const ints columns[8]) {
 INLINE Chunk input_chunk(const void *inputs, int64_t column, int64_t count) {
     if (CODE == FULL_SIZE) return full_size_chunk(inputs, DTYPE, column, count);
     ints columns[8];
-    UNROLL for (int n = 0; n < 8; n++) columns[n] = (ints)load_up_to(inputs, column + n * LANES, DTYPE, count - n * LANES);
+    UNROLL for (int n = 0; n < 8; n++)
+        columns[n] = (ints)load_up_to(inputs, column + n * LANES, DTYPE, count - n * LANES);
     deal(columns, 8);
     if (WORD == BYTES) return rounded_to_bytes(columns);
     Chunk chunk;

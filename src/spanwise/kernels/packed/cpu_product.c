@@ -1,7 +1,7 @@
 // `inputs @ matrix.T` on the CPU, for weights that stay as they are stored: full-size or packed, one matrix or experts.
 //
-// The tokens are sorted into batches that share an expert, and their inputs are turned into words. A thread then takes a
-// panel of a matrix's rows for one batch, so each result is summed by one thread, in an order that doesn't depend on it.
+// The tokens are sorted into batches that share an expert, and their inputs are turned into words. A thread then takes
+// a panel of a matrix's rows for one batch, so the results don't depend on the number of threads.
 #include <stdlib.h>
 
 #include "cpu_operands.h"
@@ -23,14 +23,14 @@ typedef struct {
     Matrix matrix;
     const char *inputs, *bias;
     char *outputs;
-    int64_t chunks;          // in a row
-    int64_t top_k;           // tokens that share a row of inputs
-    const int64_t *sorted;   // the tokens by expert, or NULL for one matrix
+    int64_t chunks;         // in a row
+    int64_t top_k;          // tokens that share a row of inputs
+    const int64_t *sorted;  // the tokens by expert, or NULL for one matrix
 } Product;
 
 typedef struct {
     int64_t expert, first, count;  // its tokens are `sorted[first : first + count]`
-    Chunk *words;                  // by token and chunk. For more than FEW, by tile and chunk, with each word in a vector
+    Chunk *words;                  // by token and chunk. For more than FEW, by tile and chunk, with a vector a word
 } Batch;
 
 INLINE int64_t token_of(const Product *product, const Batch *batch, int64_t n) {
@@ -41,7 +41,8 @@ INLINE int64_t padded(int64_t tokens) { return tokens <= FEW ? tokens : ceil_div
 
 // ---- Inputs and outputs
 
-static void prepare_token(const Product *product, const Batch *batch, int64_t n, Chunk *words, int64_t from, int64_t to) {
+static void prepare_token(const Product *product, const Batch *batch, int64_t n, Chunk *words, int64_t from,
+                          int64_t to) {
     int64_t columns = product->matrix.columns;
     const char *inputs = product->inputs + token_of(product, batch, n) / product->top_k * columns * size_of(DTYPE);
     for (int64_t column = from * CHUNK; column < to * CHUNK; column += CHUNK)
@@ -154,9 +155,10 @@ INLINE ints input_words(const Strip *strip, int tile, int64_t word) {
 
 #define EACH_SUM UNROLL for (int r = 0; r < rows; r++) UNROLL for (int t = 0; t < tiles; t++)
 
-INLINE void ask_for_next(const Strip *strip, int64_t column, int rows) {
-    if (strip->next && !(column * BITS & 511))
-        UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(strip->next + r * strip->row_bytes + bytes_of(column), 0, 2);
+INLINE void ask_for_next(const Strip *strip, uint64_t column, int rows) {
+    if (!strip->next || column * BITS % 512) return;  // once for each line of the cache
+    const char *line = strip->next + bytes_of(column);
+    UNROLL for (int r = 0; r < rows; r++) __builtin_prefetch(line + r * strip->row_bytes, 0, 2);
 }
 
 INLINE void multiply_numbers(floats (*results)[PANEL], const Strip *strip, int rows, int tiles) {
@@ -187,7 +189,8 @@ INLINE void multiply_bytes(floats (*results)[PANEL], const Strip *strip, int row
             EACH_SUM totals[r][t] = end(sums[r][t], totals[r][t]);
         }
         EACH_SUM {
-            floats scales = (floats)weight_word(strip, r, block + SCALES) * (floats)input_words(strip, t, block + SCALES);
+            floats scales = (floats)weight_word(strip, r, block + SCALES);
+            scales *= (floats)input_words(strip, t, block + SCALES);
             floats zeros = (floats)weight_word(strip, r, block + OFFSETS);
             results[t][r] += block_sum(totals[r][t], zeros, (floats)input_words(strip, t, block + OFFSETS)) * scales;
         }
@@ -223,9 +226,10 @@ static void multiply_many(const Product *product, const Batch *batch, int64_t to
     for (int64_t from = 0; from < matrix->columns; from += DEPTH * CHUNK) {
         int64_t to = MIN(from + DEPTH * CHUNK, matrix->columns);
         unpack(panel, matrix, batch->expert, top, from, to);
-        const char *codes = row_of(matrix, batch->expert, top).codes;
-        Strip strip = {panel, (const ints *)(batch->words + from / CHUNK * LANES), to - from, product->chunks * CHUNK_WORDS,
-                       codes + (to < matrix->columns ? bytes_of(to) : PANEL * row_bytes(matrix)), row_bytes(matrix)};
+        const ints *inputs = (const ints *)(batch->words + from / CHUNK * LANES);
+        const char *next = row_of(matrix, batch->expert, top).codes;
+        next += to < matrix->columns ? bytes_of(to) : PANEL * row_bytes(matrix);
+        Strip strip = {panel, inputs, to - from, product->chunks * CHUNK_WORDS, next, row_bytes(matrix)};
         for (int64_t tile = 0; tile < tiles; tile += 2, strip.inputs += 2 * strip.tile_stride, strip.next = NULL) {
             if (tile + 1 < tiles) multiply_strips(results + tile, strip, height, WIDE_STRIP, 2);
             else multiply_strips(results + tile, strip, height, STRIP, 1);
@@ -275,7 +279,8 @@ static void multiply_transposed(const Product *product, const Batch *batch, int6
 static void run_round(const Product *product, const Batch *batches, int64_t count, int64_t tokens) {
     int64_t panels = ceil_div(product->matrix.rows, PANEL), pieces = ceil_div(product->chunks, DEPTH);
     int prepares_alone = tokens <= 2;  // which takes less time than the threads would to wait for each other
-    for (int64_t n = 0; prepares_alone && n < count * pieces; n++) prepare(product, batches + n / pieces, 0, n % pieces * DEPTH);
+    for (int64_t n = 0; prepares_alone && n < count * pieces; n++)
+        prepare(product, batches + n / pieces, 0, n % pieces * DEPTH);
 #pragma omp parallel if (tokens * product->matrix.rows * product->matrix.columns > PARALLEL_WORK)
     {
         if (!prepares_alone) {
@@ -325,15 +330,15 @@ KERNEL void linear(void *outputs, const void *inputs, int64_t tokens, const void
 }
 
 // Row `n` of the outputs is row `n / top_k` of the inputs times the matrix of expert `ids[n]`.
-KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t top_k, const int64_t *ids, int64_t experts,
-                   const void *codes, const void *scales, const void *zeros, int64_t rows, int64_t columns,
-                   int64_t block_rows) {
+KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t top_k, const int64_t *ids,
+                   int64_t experts, const void *codes, const void *scales, const void *zeros, int64_t rows,
+                   int64_t columns, int64_t block_rows) {
     int64_t *starts = calloc(experts + 2 + tokens, sizeof *starts);
     if (!starts) kernel_error = "there is not enough memory to sort tokens by expert";
     for (int64_t n = 0; n < tokens; n++)
         if (ids[n] < 0 || ids[n] >= experts) kernel_error = "a token chose an expert that the layer doesn't have";
     if (!kernel_error) {
-        int64_t *sorted = starts + experts + 2;
+        int64_t *sorted = starts + experts + 2;  // by counting: each start is kept one place late until it is filled
         for (int64_t n = 0; n < tokens; n++) starts[ids[n] + 2]++;
         for (int64_t expert = 0; expert < experts; expert++) starts[expert + 2] += starts[expert + 1];
         for (int64_t n = 0; n < tokens; n++) sorted[starts[ids[n] + 1]++] = n;

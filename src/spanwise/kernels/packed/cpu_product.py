@@ -70,7 +70,9 @@ class CpuProduct(FastKernel):
         if inputs.shape[1:] != (columns,) or len(inputs) not in (routing.tokens, pairs):
             raise RuntimeError(f"inputs of {tuple(inputs.shape)} don't suit {pairs} experts with {columns} columns")
         outputs = inputs.new_empty(pairs, rows)
-        kernels.routed(outputs, inputs.contiguous(), pairs, pairs // len(inputs), routing.ids, len(weights[0]), *weights)
+        kernels.routed(
+            outputs, inputs.contiguous(), pairs, pairs // len(inputs), routing.ids, len(weights[0]), *weights
+        )
         return outputs
 
 
@@ -90,7 +92,9 @@ def pytorch_is_faster(inputs: Tensor) -> bool:
 
 def is_in_memory(tensor: Tensor) -> bool:
     """Whether C may read it. A tracer or a transform, such as `vmap`, would not see what C does."""
-    return not is_transformed() and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_nested
+    return (
+        not is_transformed() and type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and not tensor.is_nested
+    )
 
 
 def _packed_linear(matrix: Packed, inputs: Tensor, bias: Tensor | None) -> Tensor:
@@ -126,7 +130,8 @@ def _group(matrix: Packed, columns: int) -> int:
 
 
 def _is_readable(matrix: Packed) -> bool:
-    return matrix.codes.is_cpu and matrix.scales.is_cpu and matrix.scales.dtype in _STORED
+    codes, scales = matrix.codes, matrix.scales
+    return codes.is_cpu and scales.is_cpu and scales.dtype in _STORED and not matrix.tile_rows
 
 
 @cache

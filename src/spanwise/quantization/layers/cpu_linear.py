@@ -49,7 +49,10 @@ class CpuForward(Override):
             self.kernel is None
             or not (is_in_memory(input) and type(weight) is nn.Parameter and weight.is_cpu)
             or not (input.dtype is weight.dtype is self.dtype and input.numel())
-            or (torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (input, weight, bias)))
+            or (
+                torch.is_grad_enabled()
+                and any(each is not None and each.requires_grad for each in (input, weight, bias))
+            )
             or torch.is_autocast_enabled("cpu")
             or pytorch_is_faster(input)
         ):
