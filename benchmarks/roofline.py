@@ -1,0 +1,178 @@
+"""A large model's speed by the roofline, from the simulator's counts of the engine's own steps. It is an estimate.
+
+    python -m benchmarks.roofline CONFIG_FOLDER [--cards RTX3090 P40 T4] [--rows 1 5 16 64] [--quantize 4bit] [--ops 8]
+
+The engine runs two periods of the layers at full width, with hollow weights, and the second stands for all the later
+ones. Each kernel takes its bytes at the card's bandwidth or its FLOPs at its peak, whichever is longer, and a fixed
+time more. The host's time isn't counted. A decode step includes its sampling, with top-k and top-p. Its share of the
+bandwidth counts only what it must read: the stored weights of the blocks, the chosen experts and the head, the keys,
+and the recurrent states.
+"""
+
+import argparse
+import tempfile
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig
+
+from spanwise.config import LoadOptions
+from spanwise.engine.batch import PAGE_SIZE
+from spanwise.hardware.roofline import KERNEL_SECONDS
+from spanwise.patches import quiet_libraries
+from spanwise.planning.blocks import find_blocks
+from spanwise.planning.experts import routed_experts
+from spanwise.planning.work import experts_share
+from spanwise.runtime.loader import Loader
+from spanwise.utils.scoped import patched
+from spanwise.worker import batching, worker
+from spanwise.worker.host_cache import CacheBytes
+from support.engines import TinyEngine, as_inputs
+from support.hollow import hollow_simulation, write_hollow_weights
+
+CONTEXT, PROMPT = 4096, 2048
+SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
+
+
+def skeleton_of(folder):
+    return Loader.read(str(folder), LoadOptions()).skeleton("bfloat16")
+
+
+def text_blocks(model):
+    return find_blocks(model.get_decoder())
+
+
+def write_two_periods(source, folder):
+    """Returns how many periods the model has."""
+    config = AutoConfig.from_pretrained(source)
+    text, blocks = config.get_text_config(), text_blocks(skeleton_of(source))
+    types = getattr(text, "layer_types", None) or [None] * len(blocks)
+    kinds = [
+        (kind, [each.shape for each in block.module.parameters()]) for kind, block in zip(types, blocks, strict=True)
+    ]
+    period = next(size for size in range(1, len(kinds) + 1) if kinds[:size] * (len(kinds) // size) == kinds)
+    if period == len(kinds):
+        raise SystemExit("this model's layers don't repeat, so no part of it can stand for the rest")
+    text.update({"num_hidden_layers": 2 * period} | ({"layer_types": types[: 2 * period]} if types[0] else {}))
+    config.save_pretrained(folder)
+    write_hollow_weights(skeleton_of(folder), folder)
+    return len(blocks) // period
+
+
+class Counts:
+    """Kernels, bytes and seconds by op, as they would be with all the model's layers."""
+
+    def __init__(self, rig, periods):
+        self._rig, self._periods, self._marks = rig, periods, []
+
+    def mark(self, *_):
+        """Before the second period and after it. It takes its turn on the GPU, so a graph repeats it."""
+        self._rig.submit(0, lambda: self._marks.append(self._now()))
+
+    def of(self, run):
+        """Those of the second period, and those of the whole model."""
+        torch.cuda.synchronize()
+        self._marks.clear()
+        self._rig.start_roofline()
+        run()
+        torch.cuda.synchronize()
+        self._rig.counts_work, blocks = False, Counter()
+        for before, after in zip(self._marks[::2], self._marks[1::2], strict=True):
+            blocks += after - before
+        return blocks, self._now() + Counter({key: count * (self._periods - 2) for key, count in blocks.items()})
+
+    def _now(self):
+        rig = self._rig
+        seconds = rig.seconds[0] + Counter({op: count * KERNEL_SECONDS for op, count in rig.kernels[0].items()})
+        kinds = {"kernels": rig.kernels[0], "bytes": rig.bytes_moved[0], "seconds": seconds}
+        return Counter({(kind, op): count for kind, by_op in kinds.items() for op, count in by_op.items()})
+
+
+def must_read(engine, periods, rows):
+    """The bytes, for a decode step whose tokens choose their experts at random."""
+
+    def stored(module):
+        return sum(weight.nbytes for weight in module.parameters())
+
+    model, cache = engine.model, CacheBytes.of(engine.batching.runner)
+    keys = sum(size * min(window or PROMPT, PROMPT) // PAGE_SIZE for window, size in cache.page.items())
+    two_periods = rows * (keys + cache.state)
+    for block in text_blocks(model):
+        two_periods += stored(block.module)
+        for experts in map(model.get_decoder().get_submodule, routed_experts(block)):
+            two_periods -= stored(experts) * (1 - experts_share(block.module, experts, model.config)) ** rows
+    return periods * two_periods / 2 + stored(model.get_output_embeddings())
+
+
+def measure(folder, periods, card, options):
+    with hollow_simulation(card) as rig:
+        counts, start = Counts(rig, periods), batching.start_batching
+
+        def start_marked(model, *args):
+            blocks = [block.module for block in text_blocks(model)]
+            blocks[len(blocks) // 2].register_forward_pre_hook(counts.mark)
+            blocks[-1].register_forward_hook(counts.mark)
+            return start(model, *args)
+
+        with patched(worker, start_batching=start_marked):
+            quantize = None if options.quantize == "none" else options.quantize
+            engine = TinyEngine.load(str(folder), max(options.rows), context=CONTEXT, images=0, quantize=quantize)
+        if not engine.batching:
+            raise SystemExit(engine.notes[0])
+        report = partial(print_step, len(text_blocks(engine.model)) // 2, options.ops)
+        prompt = as_inputs(torch.randint(4, 1000, (PROMPT,)).tolist())
+        engine.add(prompt, 1, **SAMPLING)
+        seconds = report(f"prefill of {PROMPT:,}", *counts.of(engine.finish))
+        chunk = engine.worker.limits.prefill_tokens
+        print(f"    => {PROMPT / seconds:,.0f} tokens a second, in chunks of up to {chunk:,}")
+        for rows in options.rows:
+            sequences = [engine.add(prompt, 1000, **SAMPLING) for _ in range(rows)]
+            while any(len(each.tokens) < PROMPT + 2 for each in sequences):
+                engine.step()
+            seconds = report(f"decode of {rows}", *counts.of(engine.step))
+            share = must_read(engine, periods, rows) / seconds / (1e9 * rig.cards[0].peaks.bandwidth)
+            print(f"    => {rows / seconds:,.1f} tokens a second, {share:.1%} of the bandwidth", flush=True)
+            for sequence in sequences:
+                sequence.stop()
+            engine.finish()
+        for note in engine.notes:
+            print(note)
+
+
+def print_step(layers, listed, title, period, whole):
+    """`period` has the counts of that many `layers`. Returns the whole step's seconds."""
+
+    def total(counts, kind):
+        return sum(count for (own, _), count in counts.items() if own == kind)
+
+    print(
+        f"  {title}: {1e3 * total(whole, 'seconds'):,.2f} ms, {total(whole, 'bytes') / 1e9:,.2f} GB, "
+        f"{total(whole, 'kernels'):,.0f} kernels, {total(period, 'kernels') / layers:,.1f} a layer"
+    )
+    for op in [op for (kind, op), _ in whole.most_common() if kind == "seconds"][:listed]:
+        kernels, moved, seconds = (whole[kind, op] for kind in ("kernels", "bytes", "seconds"))
+        print(f"    {op:<32}{1e3 * seconds:>10,.2f} ms{moved / 1e9:>10,.2f} GB{kernels:>10,.0f} kernels")
+    return total(whole, "seconds")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("config", help="a folder with a config.json")
+    parser.add_argument("--cards", nargs="+", default=["RTX3090", "P40", "T4"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 5, 16, 64])
+    parser.add_argument("--quantize", choices=["4bit", "8bit", "none"], default="4bit")
+    parser.add_argument("--ops", type=int, default=8, help="how many of the costliest to list")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    print(f"Simulated, by the roofline, with {1e6 * KERNEL_SECONDS:g} µs for each kernel. No GPU was used.")
+    with tempfile.TemporaryDirectory() as folder, quiet_libraries.held():
+        periods = write_two_periods(options.config, Path(folder))
+        for card in options.cards:
+            print(card)
+            measure(Path(folder), periods, card, options)
+
+
+if __name__ == "__main__":
+    main()
