@@ -6,11 +6,10 @@ from gpu.answers import Answer
 from spanwise.config import LoadOptions
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding
-from spanwise.kernels.paged.op import runs_on
+from spanwise.kernels.paged.ranked import kernels_for
 from spanwise.llm_engine import LLMEngine
 from spanwise.utils.scoped import patched
 from spanwise.worker import fusion
-from spanwise.worker.cache import paged_attention
 from spanwise.worker.graphs import pool, sampling
 from spanwise.worker.graphs.recorder import Program
 
@@ -23,7 +22,7 @@ def config_of(folder, **options):
 
 def fast_paths_of(*devices):
     """Those that an engine with unquantized weights should have. The first device is the main one."""
-    paged = {(paged_attention.NAME, str(device)) for device in devices if runs_on(device)}
+    paged = {(kernel.name, str(device)) for device in devices for kernel in kernels_for(device)[:1]}
     return (
         paged
         | {(name, str(device)) for name in (pool.NAME, fusion.NAME) for device in devices}

@@ -108,7 +108,7 @@ if __name__ == "__main__":
         call = call_of(torch.bfloat16, **by_size[size], count=count, mask=mask, is_8bit=is_8bit)
         code = of_triton(compile_triton(call, card))
         print(
-            f"sm_{card}, size {size}, {'prefill' if count > 1 else 'decode'}, {mask or 'no'} mask, {16 >> is_8bit} bits:",
+            f"sm_{card}, size {size}, {count} tokens, {mask or 'no'} mask, {8 if is_8bit else 16} bits:",
             f"{code.registers} registers, {code.spilled} bytes spilled, {code.shared // 1024} KiB shared,",
             f"{len(code.loops[0])} instructions in the loop",
             flush=True,

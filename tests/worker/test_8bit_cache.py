@@ -10,6 +10,7 @@ from spanwise.engine import scheduler
 from spanwise.findings import SpanwiseError
 from spanwise.kernels.kv_quantization import dequantize, quantize
 from spanwise.kernels.paged.call import PagedCall
+from spanwise.kernels.paged.ranked import CUDA_C
 from spanwise.utils.scoped import patched
 from spanwise.verify import logits_error
 from spanwise.worker import step_graphs
@@ -34,7 +35,8 @@ def llama(**changes):
 
 
 def in_use(engine):
-    return {name for name, _ in engine.batching.fast.in_use}
+    """Apart from the replacements of modules' methods, which have their own tests."""
+    return {name for name, _ in engine.batching.fast.in_use - engine.batching.runner.replacements.in_use}
 
 
 def mixed_prompts():
@@ -96,7 +98,7 @@ def test_other_kinds_of_layer(family):
     ("cards", "faults", "paths"),
     [
         ("2xA40", [], {GRAPHS, SAMPLING, PAGED}),
-        ("T4", [], {GRAPHS, SAMPLING}),
+        ("T4", [], {GRAPHS, SAMPLING, CUDA_C.name}),
         ("A40", ["graph-wrong"], {PAGED}),
     ],
 )
@@ -107,7 +109,8 @@ def test_fast_paths_and_drafts(cards, faults, paths, monkeypatch):
         engine = check_answers(model, lambda: TinyEngine.of(model, kv_cache="8bit", speculation=Speculation()))
         assert (in_use(engine), len(engine.notes)) == (paths, len(faults))
         assert engine.worker.speculator
-        assert engine.batching.fast.gathers == (PAGED not in paths)
+        assert engine.batching.fast.prefill_gathers == (PAGED not in paths)
+        assert not engine.batching.fast.gathers
 
 
 def test_in_a_pipeline(tmp_path):

@@ -16,9 +16,10 @@ from spanwise.frontend.failures import failure_of
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.paged.call import PagedCall
+from spanwise.kernels.paged.ranked import CUDA_C, TRITON
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.utils.terminal import printable
-from spanwise.worker import step_graphs
+from spanwise.worker import batching, fusion, step_graphs
 from spanwise.worker.cache import paged_attention
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.recorder import current_recorder
@@ -41,7 +42,8 @@ def saved(folder, model):
 
 
 def in_use(engine):
-    return {name for name, _ in engine.batching.fast.in_use}
+    """Apart from the replacements of modules' methods, which have their own tests."""
+    return {name for name, _ in engine.batching.fast.in_use - engine.batching.runner.replacements.in_use}
 
 
 def check_answers(engine, model, prompts=None, steps=6):
@@ -87,7 +89,8 @@ def test_the_cost_of_a_step_on_two_gpus(build, options, tmp_path):
 
 
 @pytest.mark.transformers4
-def test_before_ampere_the_plain_attention_is_captured_for_several_lengths(tmp_path, monkeypatch):
+def test_the_plain_attention_is_captured_for_several_lengths(tmp_path, monkeypatch):
+    monkeypatch.setattr(batching, "runs_on", lambda device: False)
     monkeypatch.setattr(step_graphs, "_SHORTEST", 32)
     folder = saved(tmp_path, model := tiny.tiny_model(num_hidden_layers=2, max_position_embeddings=100))
     with spanwise.simulate("2xT4", ["peer-zeros"]) as rig:
@@ -143,14 +146,14 @@ def test_each_stage_of_a_pipeline_replays_its_own_graphs(tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "turned_off", "left"),
-    [("graph-wrong", GRAPHS, {PAGED}), ("kernel-wrong", PAGED, {GRAPHS, SAMPLING})],
+    [("graph-wrong", [GRAPHS], {PAGED}), ("kernel-wrong", [fusion.NAME, PAGED, CUDA_C.name], {GRAPHS, SAMPLING})],
 )
 def test_a_fast_path_that_is_wrong_is_turned_off(fault, turned_off, left, tmp_path):
     folder = saved(tmp_path, model := tiny.tiny_model(num_hidden_layers=2))
     with spanwise.simulate("A40", [fault]):
         engine = TinyEngine.load(folder)
-        [note] = engine.notes
-        assert (note.cause, turned_off in note.message, in_use(engine)) == ("fast-path", True, left)
+        for name, note in zip(turned_off, engine.notes, strict=True):
+            assert (note.cause, name in note.message, in_use(engine)) == ("fast-path", True, left)
         check_answers(engine, model)
 
 
@@ -193,7 +196,7 @@ def test_each_proof_is_announced_and_a_barred_path_is_not_tried(barred, also_off
     monkeypatch.setattr(step_graphs, "ROWS", (1,))
     told, folder = [], saved(tmp_path, tiny.tiny_model(num_hidden_layers=2))
     monkeypatch.setattr(verify, "supervisor", verify.Supervisor(frozenset([barred]), told.append))
-    paths = {(name, f"cuda:{gpu}") for name in (PAGED, GRAPHS, TritonProduct.name) for gpu in (0, 1)}
+    paths = {(name, f"cuda:{gpu}") for name in (PAGED, GRAPHS, TritonProduct.name, fusion.NAME) for gpu in (0, 1)}
     expected = (paths | {(SAMPLING, "cuda:0")}) - {barred} - also_off
     with spanwise.simulate("2xA40"):
         engine = TinyEngine.load(
@@ -203,13 +206,13 @@ def test_each_proof_is_announced_and_a_barred_path_is_not_tried(barred, also_off
     assert (set().union(*told), told[-1]) == (expected, set())
 
 
-@pytest.mark.parametrize("splits", [1, 2, 4, 8, 16, 32])
+@pytest.mark.parametrize("splits", [1, 2, 4, 8, 16, 32, 64, 128])
 def test_a_kernel_that_loses_one_split_is_caught(splits, monkeypatch):
     """In bfloat16, whose tolerance is the widest."""
     run = PagedCall.run
 
     def losing(call):
-        if call.splits != splits or len(call.query) > 1:
+        if call.grid(call.tile_queries)[2] != splits or len(call.query) > 1:
             return run(call)
         seen = torch.arange(call.width, device="cuda") >= call.width // max(splits, 2)
         return run(call._replace(mask=seen[None, None, None]))
@@ -219,7 +222,7 @@ def test_a_kernel_that_loses_one_split_is_caught(splits, monkeypatch):
         query, pages = torch.zeros(2, 1, 16, 2, 64, dtype=torch.bfloat16, device="cuda")
         index = torch.zeros(1, 1, dtype=torch.long, device="cuda")
         call = PagedCall(query[:, :1], pages, pages, index, index[0], None, None, 1, 0, 1.0, 0.0)
-        assert paged_attention._check(call, 8192) == f"gave wrong numbers for {128 * splits - 6} keys"
+        assert paged_attention._check(TRITON, call, 20_000) == f"gave wrong numbers for {128 * splits - 6} keys"
 
 
 def spoil_captures(monkeypatch, rows, error, in_warmup=False):

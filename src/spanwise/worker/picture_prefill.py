@@ -5,7 +5,6 @@ The model's own `forward` gets the picture's pixels, and its tokens with their p
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from statistics import median
 from typing import Any
@@ -21,9 +20,8 @@ from spanwise.runtime.recording import force_next, trial_tokens
 from spanwise.utils.scoped import scoped_value
 from spanwise.verify import logits_error
 from spanwise.worker.backends.generate import in_model_dtype
-from spanwise.worker.backends.ragged import CausalMask
+from spanwise.worker.backends.ragged import mask_unless_plain
 from spanwise.worker.cache.access import AttentionMetadata
-from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.cache.views import current_view, view_of
 from spanwise.worker.generate_prefill import has_own_processors
 from spanwise.worker.model_runner import ModelRunner
@@ -53,7 +51,7 @@ class PicturePrefill:
         arguments |= {"position_ids": positions.ids(start, stop)}
         # A mask that lets a picture's tokens see each other looks their types up by their place in the whole sequence.
         arguments |= {name: value[:, :stop] for name, value in prompt.inputs.items() if name.endswith("token_type_ids")}
-        maker = partial(_mask_after, start) if runner.is_ragged and start else None
+        maker = partial(mask_unless_plain, start) if runner.is_ragged and start else None
         with nans.in_place_of_errors(), scoped_value(current_view, view), scoped_value(mask_maker, maker):
             logits = runner.model(**arguments).logits
         view.end_step()
@@ -97,14 +95,3 @@ class PicturePrefill:
                 yield self.prefill(prompt, positions, metadata, NanReport()).cpu()
             else:
                 yield self._runner.forward([tokens[start:stop]], metadata, [positions.shift_at(start)]).cpu()
-
-
-def _mask_after(past: int, implementation: str, **given: Any) -> Any:
-    """Defer the decoder's plain masks, as in a step of text. Any other is made now: a picture's own, or the tower's."""
-    from transformers import AttentionMaskInterface
-
-    if given.get("q_offset") == past:
-        with suppress(Unbatchable):
-            return CausalMask.in_place_of(implementation, **given)
-    with scoped_value(mask_maker, None):
-        return AttentionMaskInterface()[implementation](**given)

@@ -39,7 +39,7 @@ class Rectangle:
 
 
 def rectangles(rows: Sequence[Row], limits: PassLimits, gathers: bool) -> list[Rectangle]:
-    """Those that decode come last. Rows of very different lengths are kept apart in prefill, and if decode `gathers`."""
+    """Those that decode come last. Very unequal rows are kept apart in prefill, and in decode if that `gathers`."""
 
     def kind(row: Row) -> tuple[bool, int, int, bool]:
         return _decodes(row), row.count, row.drafts, bool(row.location.start)

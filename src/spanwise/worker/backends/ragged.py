@@ -7,6 +7,7 @@ model's code. Its place is taken by a `CausalMask`, which is made only for a ker
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,11 +19,12 @@ from transformers import DynamicCache
 
 from spanwise.hardware.transfers import move
 from spanwise.kernels.attention_parts import AttentionSize, attend_by_parts, is_small
-from spanwise.kernels.paged.entries import KNOWN_TENSORS, DeferredMask, PagedEntries
+from spanwise.kernels.paged.entries import KNOWN_TENSORS, DeferredMask, PagedEntries, mask_maker
 from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.runtime.hooks import MethodHook
 from spanwise.utils.lazy_tensor import LazyTensor
 from spanwise.utils.nested import map_leaves
+from spanwise.utils.scoped import scoped_value
 from spanwise.worker.backends.padded import PassLimits, Rectangle
 from spanwise.worker.cache.access import CacheAccess
 from spanwise.worker.cache.kv_cache import Unbatchable
@@ -229,6 +231,18 @@ class CausalMask(DeferredMask, Reversible):
         if isinstance(key, PagedEntries):
             return key.attend(with_mask, layer, query, key, value, None, **options | {"sliding_window": self.window})
         return with_mask()
+
+
+def mask_unless_plain(past: int | None, implementation: str, **given: Any) -> Any:
+    """Stands in for a maker of masks outside this backend: a `CausalMask` if that fits, and otherwise the real one.
+
+    With `past`, only a mask for the tokens after so many is deferred. Any other may be a vision tower's.
+    """
+    if past is None or given.get("q_offset") == past:
+        with suppress(Unbatchable):
+            return CausalMask.in_place_of(implementation, **given)
+    with scoped_value(mask_maker, None):
+        return transformers.AttentionMaskInterface()[implementation](**given)
 
 
 def _window_of(mask_function: Any) -> int | None:
