@@ -91,6 +91,7 @@ def is_transformed() -> bool:
     return (
         torch.compiler.is_compiling()
         or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # make_fx
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
     )

@@ -75,14 +75,14 @@ class FastDecoding:
         """Each fast path's name, with a device of this process."""
         attention, graphs = self._runner.kv_cache.paged_attention, self._runner.graphs.values()
         used = {(pool.NAME, str(device)) for programs in graphs for device in programs[0].program.devices}
-        used |= self._runner.cpu_products.in_use | self._runner.replacements.in_use
+        used |= self._runner.replacements.in_use
         return used | (attention.in_use if attention else set()) | (self.sampling.in_use if self.sampling else set())
 
     def take_notes(self, from_all_ranks: bool = False) -> list[Finding]:
         """What has been turned off since the last call."""
         ranks, owners = self._runner.ranks, (self._runner.kv_cache, self._runner.replacements)
         by_rank = ranks.collective_rpc(_take_notes, *owners) if from_all_ranks else [_take_notes(None, *owners)]
-        notes, self._notes = [*self._runner.cpu_products.verifier.take_notes(), *self._notes], []
+        notes, self._notes = self._notes, []
         return [*(note for rank in by_rank for note in rank), *notes]
 
     def capture(self, budget: Budget, context: int, counts: Sequence[int], samples: bool) -> None:
@@ -168,6 +168,19 @@ class FastDecoding:
             self._notes += [*self.take_notes(True), verify.turned_off(paged_attention.NAME, runner.device, failure)]
             self.gathers = True
             runner.ranks.collective_rpc(_set_paged_attention, kv_cache, False)
+        elif not (self.gathers or runner.is_ragged):
+            self._try_deferring_masks()
+
+    def _try_deferring_masks(self) -> None:
+        """Every layer's keys reach the kernel untouched. If its mask does too, a plain one need never be made."""
+        runner, trial = self._runner, self._trial
+        runner.defers_masks = True
+        try:
+            runner.defers_masks = trial.decodes_in(2) and trial.decodes_in(2, count=4)
+        except Exception as error:  # code that uses its mask itself fails in any way
+            if is_fatal(error):
+                raise
+            runner.defers_masks = False
 
     def _note_eager_blocks(self) -> None:
         eager = next(iter(self._runner.graphs.values()))[0].program.eager
@@ -198,7 +211,9 @@ class CpuDecoding(FastDecoding):
     def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:
         runner, shape = self._runner, Shape(len(metadata.rows), metadata.count, self._context)
         graphs, is_small = runner.kv_cache.graphs, shape.rows * shape.count <= _CPU_GRAPH_TOKENS
-        if self.gathers or not (graphs and self._may_capture and is_small and runner.shape_for(metadata, shifts, [shape])):
+        if self.gathers or not (
+            graphs and self._may_capture and is_small and runner.shape_for(metadata, shifts, [shape])
+        ):
             return None
         self._steps[shape] += 1
         if self._steps[shape] == _EAGER_STEPS:

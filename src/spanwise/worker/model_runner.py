@@ -5,6 +5,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,19 @@ from spanwise.patches import attention_on_pages
 from spanwise.runtime.host_embedding import gather, host_embeddings, prefetching
 from spanwise.runtime.nan_tracker import NanReport
 from spanwise.runtime.recording import CACHE_NAMES, language_model_of
-from spanwise.utils.memo import Memo
 from spanwise.utils.scoped import scoped_value
 from spanwise.worker.backends.padded import Rectangle
-from spanwise.worker.backends.ragged import HAS_ATTENTION_INTERFACE, CausalMask, RaggedView, hook_recurrent_layers
+from spanwise.worker.backends.ragged import (
+    HAS_ATTENTION_INTERFACE,
+    CausalMask,
+    RaggedView,
+    hook_recurrent_layers,
+    mask_unless_plain,
+)
 from spanwise.worker.cache.access import AttentionMetadata, CacheAccess, pack_locations
 from spanwise.worker.cache.kv_cache import DynamicCacheSpec, KVCache, Unbatchable
 from spanwise.worker.cache.views import CacheView, DynamicCacheView, StepView, current_view, hook_blocks, view_of
-from spanwise.worker.cpu_linear import CpuProducts
+from spanwise.worker.cpu_linear import replace_float32_linears
 from spanwise.worker.fusion import fuse_small_ops
 from spanwise.worker.rank_group import RankGroup, rpc
 from spanwise.worker.recurrence import fuse_recurrences
@@ -111,11 +117,12 @@ class ModelRunner:
         self.device = self.language_model.device
         self._host_tables = [each.weight for each in host_embeddings(self.language_model, self.device).values()]
         self.is_ragged = False  # the model has passed the ragged backend's trial, or is in it
+        self.defers_masks = False  # in the padded backend too, a plain mask is left to the paged kernel
         # Each has a program for each step that may be in flight.
         self.graphs: dict[Shape, list[StepProgram]] = {}
         self._lanes = itertools.cycle(range(ranks.depth))
         self.replacements = Replacements(is_on=not model.forward.config.enforce_eager)
-        self.cpu_products = prepare_blocks(model, ranks.memo, self.replacements)
+        prepare_blocks(model, self.replacements)
         if (head := self.language_model.get_output_embeddings()) is not None:
             head.register_forward_pre_hook(trim_logits)
 
@@ -201,7 +208,8 @@ class ModelRunner:
         return logits if metadata.keeps_all_logits else logits[:, -1]
 
     def _logits(self, view: StepView, arguments: dict[str, Any]) -> Tensor:
-        maker = CausalMask.in_place_of if self.is_ragged else None
+        padded_maker = partial(mask_unless_plain, None) if self.defers_masks else None
+        maker: Any = CausalMask.in_place_of if self.is_ragged else padded_maker
         self.kv_cache.has_gathered = False
         with scoped_value(current_view, view), scoped_value(mask_maker, maker):
             logits = self.language_model(**arguments).logits
@@ -209,7 +217,7 @@ class ModelRunner:
         return logits
 
 
-def prepare_blocks(model: Any, memo: Memo, replacements: Replacements) -> CpuProducts:
+def prepare_blocks(model: Any, replacements: Replacements) -> None:
     """What each process does to its part of a model before it runs steps."""
     hook_blocks(model)
     fuse_recurrences(model, replacements)
@@ -217,7 +225,7 @@ def prepare_blocks(model: Any, memo: Memo, replacements: Replacements) -> CpuPro
         hook_recurrent_layers(model)
         weakref.finalize(model, attention_on_pages.hold())
     fuse_small_ops(model, replacements)
-    return CpuProducts(() if model.forward.config.enforce_eager else model.modules(), memo)
+    replace_float32_linears(model, replacements)
 
 
 def trim_logits(head: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -143,10 +143,6 @@ class Worker:
         for number in list(self.requests):
             self._forget(number)
 
-    def use_idle_time(self) -> bool:
-        """Do a little of what was postponed at the start. Returns whether there is more."""
-        return bool(self.batching and self.batching.runner.cpu_products.copy_next())
-
     def _forget(self, number: int) -> None:
         if state := self.requests.get(number):
             self._generate.forget(state)
@@ -172,7 +168,7 @@ class Worker:
         return passes
 
     def _split_into_passes(self, batching: Batching, rows: list[Row]) -> list[list[Rectangle]]:
-        """The rectangles of each forward pass. Graphs are preferred to a ragged pass only if they take every row."""
+        """The rectangles of each forward pass. A GPU's graphs are preferred to a ragged pass if they take every row."""
         singles, together, limits, fast = [], [], batching.budget.passes, batching.fast
         for row in rows:
             if (scores := bool(self.requests[row.id].next_to_score)) or row.is_atomic or row.is_isolated:
@@ -180,7 +176,8 @@ class Worker:
             else:
                 together.append(row)
         others = rectangles(together, limits, fast.gathers)
-        if batching.runner.is_ragged and others[1:] and not all(map(fast.shape_for_rows, others)):
+        is_on_cpu = batching.runner.device.type == "cpu"  # where a further pass costs more than any graph saves
+        if batching.runner.is_ragged and others[1:] and (is_on_cpu or not all(map(fast.shape_for_rows, others))):
             return [*singles, *packed(others, limits)]
         return [*singles, *([rectangle] for rectangle in others)]
 
@@ -232,7 +229,6 @@ class Worker:
             outputs += (state.take_output() for state in rows)
         if stop_timing:
             stop_timing()
-        batching.runner.cpu_products.catch_up()
         for note in batching.fast.take_notes():
             self._notify(note)
         return outputs
