@@ -248,12 +248,15 @@ static void multiply_many(const Product *product, const Batch *batch, int64_t to
 // ---- Transposed weights: each input multiplies a stretch of the weights that are stored side by side
 
 static void multiply_transposed(const Product *product, const Batch *batch, int64_t top) {
-    enum { AT_ONCE = 8 };
+    enum { AT_ONCE = MAX(LANES, 8) };
     int64_t rows = product->matrix.rows, columns = product->matrix.columns, height = MIN(rows - top, PANEL);
     const char *stored = product->matrix.codes + (batch->expert * columns * rows + top) * size_of(STORED);
-    _Alignas(64) floats results[BATCH][PANEL / LANES];
-    memset(results, 0, batch->count * sizeof *results);
+    _Alignas(64) floats results[PANEL / LANES][BATCH];
+    for (int n = 0; n < PANEL / LANES; n++) memset(results[n], 0, batch->count * sizeof(floats));
     for (int64_t column = 0; column < columns; column += AT_ONCE) {
+        float inputs[BATCH][AT_ONCE];  // side by side, since the tokens' own rows may share one set of the cache
+        for (int64_t t = 0; t < batch->count; t++)
+            memcpy(inputs[t], (const float *)(batch->words + t * product->chunks) + column, sizeof *inputs);
         for (int64_t row = 0; row < height; row += LANES) {
             floats weights[AT_ONCE];
             UNROLL for (int n = 0; n < AT_ONCE; n++) {
@@ -262,16 +265,15 @@ static void multiply_transposed(const Product *product, const Batch *batch, int6
                 weights[n] = load_up_to(stored, index, STORED, column + n < columns ? height - row : 0);
             }
             for (int64_t t = 0; t < batch->count; t++) {
-                const float *inputs = (const float *)(batch->words + t * product->chunks) + column;
-                floats sums = results[t][row / LANES];
-                UNROLL for (int n = 0; n < AT_ONCE; n++) sums += weights[n] * inputs[n];
-                results[t][row / LANES] = sums;
+                floats sums[2] = {results[row / LANES][t]};
+                UNROLL for (int n = 0; n < AT_ONCE; n++) sums[n % 2] += weights[n] * inputs[t][n];
+                results[row / LANES][t] = sums[0] + sums[1];
             }
         }
     }
     for (int64_t t = 0; t < batch->count; t++)
         for (int64_t row = 0; row < height; row += LANES)
-            finish(product, token_of(product, batch, t), top + row, results[t][row / LANES]);
+            finish(product, token_of(product, batch, t), top + row, results[row / LANES][t]);
 }
 
 // ---- Dividing the work
@@ -324,15 +326,15 @@ static void run(Product product, const int64_t *starts, int64_t experts) {
 
 // All tensors are contiguous. `inputs` is (tokens, columns), and `outputs` is (tokens, rows).
 KERNEL void linear(void *outputs, const void *inputs, int64_t tokens, const void *bias, const void *codes,
-                   const void *scales, const void *zeros, int64_t rows, int64_t columns, int64_t block_rows) {
+                   int64_t rows, int64_t columns, const void *scales, const void *zeros, int64_t block_rows) {
     Matrix matrix = {codes, scales, zeros, rows, columns, block_rows};
     run((Product){matrix, inputs, bias, outputs, .top_k = 1}, (int64_t[]){0, tokens}, 1);
 }
 
 // Row `n` of the outputs is row `n / top_k` of the inputs times the matrix of expert `ids[n]`.
 KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t top_k, const int64_t *ids,
-                   int64_t experts, const void *codes, const void *scales, const void *zeros, int64_t rows,
-                   int64_t columns, int64_t block_rows) {
+                   int64_t experts, const void *codes, int64_t rows, int64_t columns, const void *scales,
+                   const void *zeros, int64_t block_rows) {
     int64_t *starts = calloc(experts + 2 + tokens, sizeof *starts);
     if (!starts) kernel_error = "there is not enough memory to sort tokens by expert";
     for (int64_t n = 0; n < tokens; n++)

@@ -8,7 +8,7 @@ import platform
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,17 @@ PROOF_ROWS = (1, 3, 7, 41)  # take dot products for 1, 2 and 4 tokens, and two t
 _SOURCE = Path(__file__).with_suffix(".c")
 _STORED = cc.DTYPES | {torch.uint8: len(cc.DTYPES)}
 _FEW_ROWS = 16
+
+
+class _Weights(NamedTuple):
+    """The kernels' last arguments. The tensors are contiguous."""
+
+    codes: Tensor
+    rows: int
+    columns: int
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+    block_rows: int = 1
 
 
 class CpuProduct(FastKernel):
@@ -62,17 +73,15 @@ class CpuProduct(FastKernel):
         if isinstance(stack, Tensor):
             is_transposed = not stack.is_contiguous()
             kernels = _compiled(inputs.dtype, "full_size", stack.dtype, 0, False, is_transposed)
-            weights = (stack.mT.contiguous() if is_transposed else stack), None, None, *stack.shape[1:], 1
+            weights = _Weights(stack.mT.contiguous() if is_transposed else stack, stack.shape[1], stack.shape[2])
         else:
             inputs = routing.in_column_order(inputs, stack.order)
             kernels, weights = _operands(stack, inputs.dtype)
-        pairs, (*_, rows, columns, _) = len(routing.ids), weights
+        pairs, experts, rows, columns = len(routing.ids), len(weights.codes), weights.rows, weights.columns
         if inputs.shape[1:] != (columns,) or len(inputs) not in (routing.tokens, pairs):
             raise RuntimeError(f"inputs of {tuple(inputs.shape)} don't suit {pairs} experts with {columns} columns")
         outputs = inputs.new_empty(pairs, rows)
-        kernels.routed(
-            outputs, inputs.contiguous(), pairs, pairs // len(inputs), routing.ids, len(weights[0]), *weights
-        )
+        kernels.routed(outputs, inputs.contiguous(), pairs, pairs // len(inputs), routing.ids, experts, *weights)
         return outputs
 
 
@@ -82,7 +91,7 @@ IN_16_BITS, IN_FLOAT32 = CpuProduct(torch.bfloat16, torch.float16, rounds_to=tor
 def full_size_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for tensors in host memory. The weight may have 16 bits where the inputs have 32."""
     kernels = _compiled(inputs.dtype, "full_size", weight.dtype, 0, False, False)
-    return _launch(kernels, inputs, bias, weight.contiguous(), None, None, *weight.shape, 1)
+    return _launch(kernels, inputs, bias, _Weights(weight.contiguous(), weight.shape[0], weight.shape[1]))
 
 
 def pytorch_is_faster(inputs: Tensor) -> bool:
@@ -101,11 +110,11 @@ def _packed_linear(matrix: Packed, inputs: Tensor, bias: Tensor | None) -> Tenso
     if not (is_in_memory(inputs) and _is_readable(matrix)):
         return linear(plain.product, matrix, inputs, bias)
     kernels, weights = _operands(matrix, inputs.dtype)
-    return _launch(kernels, matrix.in_column_order(inputs), bias, *weights)
+    return _launch(kernels, matrix.in_column_order(inputs), bias, weights)
 
 
-def _launch(kernels: SimpleNamespace, inputs: Tensor, bias: Tensor | None, *weights: Any) -> Tensor:
-    shape, rows, columns = inputs.shape, weights[3], weights[4]
+def _launch(kernels: SimpleNamespace, inputs: Tensor, bias: Tensor | None, weights: _Weights) -> Tensor:
+    shape, rows, columns = inputs.shape, weights.rows, weights.columns
     if shape[-1] != columns:
         raise RuntimeError(f"inputs of {tuple(shape)} can't be multiplied by a matrix of {rows} by {columns}")
     if bias is not None:
@@ -115,14 +124,13 @@ def _launch(kernels: SimpleNamespace, inputs: Tensor, bias: Tensor | None, *weig
     return outputs
 
 
-def _operands(matrix: Packed, dtype: torch.dtype) -> tuple[SimpleNamespace, tuple[Any, ...]]:
-    """The kernels for a packed matrix, and their last arguments."""
+def _operands(matrix: Packed, dtype: torch.dtype) -> tuple[SimpleNamespace, _Weights]:
     packing, codes, scales, zeros = matrix[:4]
     shape = codes.shape
     columns = shape[-1] * 8 // packing.bits
     kernels = _compiled(dtype, packing.code, scales.dtype, _group(matrix, columns), zeros is not None, False)
     zeros = None if zeros is None else zeros.contiguous()
-    return kernels, (codes.contiguous(), scales.contiguous(), zeros, shape[-2], columns, packing.block_rows)
+    return kernels, _Weights(codes.contiguous(), shape[-2], columns, scales.contiguous(), zeros, packing.block_rows)
 
 
 def _group(matrix: Packed, columns: int) -> int:
