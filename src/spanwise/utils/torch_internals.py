@@ -87,10 +87,10 @@ def out_variant(op: Any) -> Any:
 
 
 def is_transformed() -> bool:
-    """Whether ops are being traced, compiled, batched or differentiated forwards, so that only PyTorch's own may run."""
+    """Whether ops are being traced, compiled, batched or differentiated forwards, so only PyTorch's own may run."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None  # make_fx
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
