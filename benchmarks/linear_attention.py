@@ -23,7 +23,7 @@ STEPS = (1, 256), (1, 1024), (1, 1), (16, 1)  # rows, and tokens in each
 def counted(rig, cached, rows, count):
     slots, hidden = [*range(rows)], torch.randn(rows, count, WIDTH).to(cached.layer.conv1d.weight)
     cached.step(hidden[:, :1], None, slots)
-    cached.step(hidden[:, :2], slots, slots)  # the kernels prove themselves
+    cached.step(hidden[:, :1], slots, slots)  # the kernels have now proved themselves
     view = cached.view(count, slots, slots)
     for name in cached.kv_cache.states:  # the slots are uploaded once for all of a model's layers
         view.access.write_state(name, view.access.read_state(name))

@@ -62,7 +62,8 @@ def build(model_type, folder, name, sizes):
     config = AutoConfig.for_model(model_type, hidden_size=WIDTH, num_attention_heads=1, num_key_value_heads=1, **sizes)
     layer = getattr(import_module(f"transformers.models.{folder}.modeling_{folder}"), name)(config, 0)
     for key, weight in layer.requires_grad_(False).named_parameters():
-        weight.normal_(-2 * key.endswith("A_log"), 0.5)  # a slow decay, so that the state matters
+        spread = weight.shape[-1] ** -0.5 if weight.dim() > 1 else 0.5
+        weight.normal_(-2 * key.endswith("A_log"), spread)  # a slow decay, so that the state matters
     return layer.eval()
 
 
@@ -75,10 +76,10 @@ class CachedLayer:
         fuse_recurrences(self.layer, self.replacements)
 
     def view(self, count, sources, targets):
-        """Without `sources`, the rows are at their start."""
+        """Without `sources`, the rows are at their start. A decode step runs as it would be recorded for a graph."""
         slots = zip(sources or targets, targets, strict=True)
         rows = tuple(CacheLocation(int(bool(sources)), {}, {}, *each) for each in slots)
-        return view_of(self.kv_cache, AttentionMetadata(rows, count))
+        return view_of(self.kv_cache, AttentionMetadata(rows, count, is_captured=count == 1 and bool(sources)))
 
     def step(self, hidden, sources, targets):
         return self.run(hidden, self.view(hidden.shape[1], sources, targets))
@@ -99,6 +100,6 @@ def assert_fused_matches_plain(layer, tokens=37):
         hidden = torch.randn(4, count, WIDTH)[targets].to(weight)
         expected, actual = (each.step(hidden, sources, targets) for each in (plain, fused))
         assert verify.matches(actual, expected, weight.dtype), (count, verify.relative_error(actual, expected))
-    assert (fused.replacements.verifier.take_notes(), len(fused.replacements.in_use)) == ([], 2)
+    assert not fused.replacements.verifier.take_notes() and len(fused.replacements.in_use) >= 2
     for name, states in plain.kv_cache.states.items():
         assert verify.matches(fused.kv_cache.states[name], states, weight.dtype), name

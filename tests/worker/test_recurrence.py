@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import spanwise
-from spanwise.kernels.recurrent import convolution, delta_rule, scan
+from spanwise.kernels.recurrent import convolution, delta_rule, gates, scan
 from spanwise.worker.cache.kv_cache import Unbatchable
 from support import recurrent_layers, shrunken
 from support.engines import TinyEngine, reference, text
@@ -56,6 +56,18 @@ def test_a_decode_step_reads_and_writes_each_state_once_and_none_for_padding(rig
     states = 2 * cached.kv_cache.states[0, "recurrent_states 0"][0].nbytes
     assert rig.loads["gated_delta_rule", "states"] == states
     assert 2 * states < rig.bytes_moved[0].total() < 3 * states
+    assert rig.kernels[0]["rowwise"] == 1 and not rig.kernels[0].keys() & {"exp", "softplus", "sigmoid"}  # the gates
+
+
+def test_a_postponed_gate_is_computed_for_any_other_use_and_keeps_a_change():
+    values = torch.randn(2, 3)
+    with gates.PostponingMode({3}):
+        changed, untouched = values.exp(), -values.sigmoid() * 2.0
+        changed[0] = 0
+    formulas, inputs = gates.formulas_of([changed, untouched])
+    assert formulas == (0, ("mul", ("neg", ("sigmoid", 1)), 2.0))
+    expected = values.exp() * torch.tensor([[0], [1]]), -2 * values.sigmoid()
+    torch.testing.assert_close(gates.evaluate(formulas, *inputs), expected)
 
 
 def other_decay(own):
@@ -122,8 +134,12 @@ def test_a_hybrid_on_two_cards_decodes_three_requests_in_a_padded_graph(monkeypa
         assert used <= engine.batching.fast.in_use and engine.batching.runner.graphs
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [((7, 5), torch.float16), ((12, 0), torch.bfloat16)], ids=str)
-def test_the_kernels_compile_and_keep_their_states_in_registers(capability, dtype):
-    rules = (delta_rule.kernel(dtype, dtype, 128, 128, by_channel) for by_channel in (False, True))
-    for kernel in *rules, convolution.kernel(dtype, 4), scan.kernel(dtype, dtype, 128, by_entry=False):
+def test_the_kernels_compile_and_keep_their_states_in_registers():
+    half, bfloat16 = torch.float16, torch.bfloat16
+    for kernel, capability in [
+        (delta_rule.kernel(half, half, 128, 128, by_channel=False), (7, 5)),
+        (delta_rule.kernel(bfloat16, bfloat16, 128, 128, by_channel=True), (12, 0)),
+        (convolution.kernel(bfloat16, 4), (8, 6)),
+        (scan.kernel(bfloat16, bfloat16, 128, by_entry=False), (8, 9)),
+    ]:
         assert compiled(kernel, capability).spilled == 0

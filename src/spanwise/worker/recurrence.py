@@ -2,18 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Hashable
-from functools import cached_property, partial
+from contextlib import nullcontext
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from spanwise import verify
-from spanwise.kernels.recurrent import convolution, delta_rule, scan
+from spanwise.kernels.recurrent import convolution, delta_rule, gates, scan
 from spanwise.kernels.recurrent.proof import Original
 from spanwise.kernels.recurrent.states import takes_stored_states
 from spanwise.utils.rebinding import with_globals
-from spanwise.utils.scoped import scoped_value
+from spanwise.utils.scoped import patched, scoped_value
+from spanwise.worker.cache.views import current_view
+from spanwise.worker.fusion import fused
 from spanwise.worker.replacements import Replacement, Replacements
 
 # Each of transformers' families has its own copies of these functions. A name only says which proof to try.
@@ -38,21 +41,39 @@ def fuse_recurrences(model: nn.Module, replacements: Replacements) -> None:
 
 class _FusedRecurrence(Replacement):
     def in_step(self, /, *args: Any, **kwargs: Any) -> Any:
-        with scoped_value(takes_stored_states, True):
+        """Watching for the gates takes the host longer than launching them, so it pays only in a graph."""
+        view = current_view.get()
+        is_captured = view is not None and view.access.metadata.is_captured
+        with scoped_value(takes_stored_states, True), self._postponing if is_captured else nullcontext():
             return self._forward(self.module, *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_forward"}
+        return {name: value for name, value in vars(self).items() if name not in ("_forward", "_postponing", "_fused")}
 
     @cached_property
     def _forward(self) -> Callable[..., Any]:
         return with_globals(type(self.module).forward, self._substitute)
 
-    def _substitute(self, function: str, own: Any) -> Any:
-        if function not in _STAND_INS:
-            return own
+    @cached_property
+    def _postponing(self) -> gates.PostponingMode:
+        return gates.PostponingMode(
+            {size for each in self.module.parameters(recurse=False) for size in each.shape[-1:]}
+        )
 
+    @cached_property
+    def _fused(self) -> Callable[[Hashable], Callable[..., Any]]:
+        """Gives the kernel for some formulas."""
+        return cache(lambda formulas: fused(partial(gates.evaluate, formulas), self.replacements))
+
+    def _substitute(self, function: str, own: Any) -> Any:
+        return partial(self._call, function, own) if function in _STAND_INS else own
+
+    def _call(self, function: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         def proves(name: str, device: torch.device, variant: Hashable, check: verify.Check) -> bool:
             return self.replacements.proves(name, device, (type(self.module), function, variant), check)
 
-        return partial(_STAND_INS[function], Original(own, proves))
+        with patched(self._postponing, widths=()):
+            if postponed := {name: each for name, each in kwargs.items() if isinstance(each, gates.Postponed)}:
+                formulas, inputs = gates.formulas_of([*postponed.values()])
+                kwargs.update(zip(postponed, self._fused(formulas)(*inputs), strict=True))
+            return _STAND_INS[function](Original(own, proves), *args, **kwargs)

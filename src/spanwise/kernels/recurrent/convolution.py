@@ -38,6 +38,7 @@ def stand_in(
     if not (
         suits
         and cache is not None
+        and not cache.is_recording_past(layer_idx)
         and all(each.dtype == inputs.dtype for each in tensors)
         and original.is_matched(
             NAME, tensors, (channels, width, activation), options, partial(_check, conv1d, activation)

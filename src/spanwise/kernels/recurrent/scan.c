@@ -1,13 +1,6 @@
 // scan.cu for the CPU. A thread takes LANES channels, whose steps it computes together.
 #include "slots.h"
 
-// log(1 + e^x), by the series of artanh, which a small result keeps exact.
-INLINE floats softplus(floats x) {
-    floats small = exponential(where(x > 0, -x, x)), ratio = small / (2 + small), series = {0};
-    UNROLL for (int n = 15; n > 0; n -= 2) series = series * ratio * ratio + 1.0f / n;
-    return maximum(splat(0), x) + 2 * ratio * series;
-}
-
 KERNEL void selective_scan(const void *x, const void *dt, const void *B, const void *C, const void *log_rates,
                            const void *bias, const void *skip, float *states, const int64_t *sources,
                            const int64_t *targets, float *outputs, int64_t count, int channels, int heads, int groups,

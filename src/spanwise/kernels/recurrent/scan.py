@@ -39,6 +39,7 @@ class Scan:
         tensors, check = [*inputs, *layer.parameters(recurse=False)], partial(self._check, layer, inputs)
         if not (
             cache is not None
+            and not cache.is_recording_past(layer.layer_idx)
             and (state is None or decodes or self.continues_chunks)
             and all(each.dtype == x.dtype for each in inputs)
             and shape[-1] <= _LARGEST_STATE
