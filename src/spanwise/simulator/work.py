@@ -39,8 +39,10 @@ def count(rig: Rig, name: str, op: Any, args: tuple[Any, ...], kwargs: Operands,
 
     inputs, outputs = _on_gpus((*args, *kwargs.values())), _on_gpus((result,))
     if name in ("copy_", "_to_copy"):  # its two ends may be on different devices
-        for end in _on_gpus((args[name == "copy_"], result)):
-            submit(end, _size([end]))
+        ends = _on_gpus((args[name == "copy_"], result))
+        for device in {end.device for end in ends}:
+            own = [end for end in ends if end.device == device]
+            submit(own[0], _size(own))
     elif name in _BY_VALUES:
         submit(inputs[0], _size(outputs), operands=_on_host(op, args, kwargs))
     elif tensors := inputs or outputs:

@@ -22,7 +22,7 @@ INLINE float sum_of_slices(float row0, float row1, float row2, float row3, int s
 struct Float32Cores {
     static constexpr int UNITS = 2;  // that an octet of inputs takes
     static constexpr int SKEW = 0;   // units between tokens, which keep the lanes in different banks
-    static constexpr int BLOCKS = TOKENS == 1 ? 4 : TOKENS <= 8 ? 3 : 2;  // whose registers fit on a multiprocessor
+    static constexpr int BLOCKS = TOKENS == 1 ? 4 : TOKENS <= 4 ? 3 : 2;  // whose registers fit on a multiprocessor
     int band, slice;
     float sums[TOKENS][BAND] = {};
 
