@@ -20,8 +20,9 @@ def test_a_fused_kernel(name, cards, best_dtype, simulated, against_roofline):
     dtype = getattr(torch, best_dtype)
     for rows, tokens in ((1, 1), (16, 1), (1, 9 if simulated else 1024)):
         module, arguments = FORMULAS[name].make(cards[0], dtype, rows, tokens, 64 if simulated else None)
+        in_step = fused(module)
         with torch.inference_mode():
-            actual, expected = (list(leaves(each(*arguments))) for each in (in_step := fused(module), module))
+            actual, expected = (list(leaves(each(*arguments))) for each in (in_step, module))
         assert (in_step.replacements.verifier.take_notes(), len(in_step.replacements.in_use)) == ([], 1)
         assert all(verify.matches(*pair, dtype) for pair in zip(actual, expected, strict=True))
         if name in TIMED and rows == 1:

@@ -22,8 +22,8 @@ SCALE = 2.0
 def launched(monkeypatch):
     """The code of each kernel that has run, on the CPU or on a GPU."""
     seen = []
-    for name in ("_for_cpu", "for_gpu"):
-        monkeypatch.setattr(launch, name, lambda code, own=getattr(launch, name): seen.append(code) or own(code))
+    for name, own in (("_for_cpu", launch._for_cpu), ("for_gpu", launch.for_gpu)):
+        monkeypatch.setattr(launch, name, lambda code, own=own: seen.append(code) or own(code))
     return seen
 
 
@@ -140,7 +140,8 @@ def test_changes_after_the_first_call_count(launched, monkeypatch):
 def test_what_is_in_the_way_makes_the_own_code_run(obstacle, launched):
     name = "RMS norm" if obstacle == "columns apart" else "SiLU gate"
     module, [values] = FORMULAS[name].make("cpu", torch.bfloat16, 2, 3, 40)
-    assert is_fused(in_step := fused(module), launched, values)
+    in_step = fused(module)
+    assert is_fused(in_step, launched, values)
     if obstacle == "hook":
         module.act_fn.register_forward_hook(lambda layer, args, result: result + 1)
     elif obstacle == "override":
