@@ -62,7 +62,7 @@ def test_full_size_experts(kernel, is_transposed, dtype):
 
 
 @pytest.mark.parametrize("count", [1, 16, 32, 64, 256, 1024])
-@pytest.mark.parametrize("rows", [1024, 17408])
+@pytest.mark.parametrize("rows", [1024, 5120, 17408])
 def test_the_speed_of_a_4_bit_layer(kernel, against_roofline, simulated, best_dtype, rows, count):
     rows, columns = (rows // 128, 512) if simulated else (rows, 5120)
     matrix = on_card(random_packed(PACKINGS["4bit"], (rows, columns)))

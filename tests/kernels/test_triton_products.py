@@ -64,6 +64,13 @@ def test_each_tile_with_split_columns(rig, count):
     assert rig.interpreted["add_splits"] == 1
 
 
+@pytest.mark.parametrize(("packing", "count", "columns"), [("act-order", 1, 2560), ("fp8-blocks", 2, 512)])
+def test_folded_columns(rig, packing, count, columns):
+    tile = tiling.tile_product(count, 20, columns, PACKINGS[packing].bits, torch.float16, 82).tile
+    assert tile.folds > 1
+    assert_product(random_packed(PACKINGS[packing], (20, columns)), count, torch.float16)
+
+
 @pytest.mark.parametrize(("packing", "tokens"), [("act-order", 1), ("8bit", 2), ("mxfp4", 11), ("fp8-blocks", 40)])
 def test_packed_experts_of_which_one_is_crowded_and_some_unused(rig, packing, tokens):
     stack = random_packed(PACKINGS[packing], (9, 50, 544 if tokens <= 2 else 96))

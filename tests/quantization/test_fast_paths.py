@@ -8,6 +8,7 @@ from torch import nn
 
 import spanwise
 from packings import PACKINGS, by_definition, random_packed
+from spanwise.kernels.packed.cuda import CudaProduct
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.quantization.layers.experts import is_experts, pack_experts, stack_shapes
 from spanwise.quantization.layers.fast_paths import enable_fast_paths, kernels_in_use
@@ -30,7 +31,7 @@ def kernels_of(model):
 def test_each_card_gets_what_it_can_run(llama_folder):
     with spanwise.simulate("T4,RTX3090"):
         options = {"device_map": {"": 0, "model.layers.7": 1}, "quantize": "4bit"}
-        assert kernels_of(spanwise.load(llama_folder, **options)[0]) == {(0, type(None)), (1, TritonProduct)}
+        assert kernels_of(spanwise.load(llama_folder, **options)[0]) == {(0, CudaProduct), (1, TritonProduct)}
         assert {kind for _, kind in kernels_of(spanwise.load(llama_folder, enforce_eager=True, **options)[0])} == {
             type(None)
         }

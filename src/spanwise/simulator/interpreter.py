@@ -48,7 +48,8 @@ class Interpreter:
         shape, rows, columns = output.shape, output.shape[-1], inputs.shape[1]
         if (shape, columns) in self._launched and rows * columns > _SMALL:
             tile = tiling.tile._replace(rows=min(max(triton.next_power_of_2(rows), tiling.tile.rows), _TALLEST_TILE))
-            tiling = tiling._replace(tile=tile, grid=(tiling.grid[0], triton.cdiv(rows, tile.rows), tiling.splits))
+            grid = tiling.grid[0], triton.cdiv(rows * tile.folds, tile.rows), tiling.splits
+            tiling = tiling._replace(tile=tile, grid=grid)
         self._launched.add((shape, columns))
         _launch_product(inputs, matrix, routed, tiling, output)
 

@@ -25,10 +25,9 @@ _EXPANDING_SHARE = 0.25  # of a product's time. With less, cuBLAS's lead over a 
 
 class TritonProduct(FastKernel):
     name = "the Triton kernel"
-    proof_rows = (1, 9, 17, 33, 65)
+    proof_rows = (1, 3, 9, 17, 33, 65)
     proof_tokens = (1, 2, 5, 9, 17, 33)
     routes = True
-    most_rows = 64
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
         return _takes(matrix.codes, dtype)

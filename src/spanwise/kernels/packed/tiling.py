@@ -6,6 +6,7 @@ import torch
 
 MOST_EXPERTS = 1024  # in a stack, since a program looks at all of them at once to find its own
 _LEAST_COLUMNS = 256  # in a split
+_FOLDS = 4
 
 
 class Tile(NamedTuple):
@@ -17,6 +18,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int  # steps whose loads are in flight
     per_processor: int  # programs that it takes to keep a multiprocessor busy
+    folds: int = 1  # it has so many times fewer inputs and rows, and so many times the columns
 
 
 class Tiling(NamedTuple):
@@ -54,9 +56,13 @@ def tile_product(
     if bits > 4:
         tile = tile._replace(columns=min(tile.columns, 64))
     of_inputs = min(count, count // tile.inputs + experts) if experts else _ceil(count, tile.inputs)
-    of_rows, steps = _ceil(rows, tile.rows), _ceil(columns, tile.columns)
+    # One or two inputs leave most of a tile empty. Folding uses it to split the columns, with no second launch.
+    would_split = 2 * _ceil(rows, tile.rows) <= tile.per_processor * processors
+    if would_split and not experts and count * _FOLDS <= tile.inputs == TILES[0].inputs:
+        tile = tile._replace(folds=1 if columns % (_FOLDS * tile.columns) else _FOLDS)
+    of_rows, steps = _ceil(rows * tile.folds, tile.rows), _ceil(columns, tile.columns * tile.folds)
     to_fill_card = tile.per_processor * processors // (of_inputs * of_rows)
-    splits = min(to_fill_card, columns // max(_LEAST_COLUMNS, count))  # their sums take 4 bytes a weight at most
+    splits = min(to_fill_card, columns // max(_LEAST_COLUMNS * tile.folds, count))  # sums of 4 bytes a weight at most
     each = _ceil(steps, max(splits, 1))
     return Tiling(tile, (of_inputs, of_rows, _ceil(steps, each)), each)
 

@@ -31,7 +31,9 @@ def launch(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, output
 
 def launch_sum(sums: Tensor, output: Tensor) -> None:
     with torch.cuda.device_of(sums):
-        add_splits[(triton.cdiv(output.numel(), _SUMS_AT_ONCE),)](sums, output, output.numel(), len(sums), _SUMS_AT_ONCE)
+        add_splits[(triton.cdiv(output.numel(), _SUMS_AT_ONCE),)](
+            sums, output, output.numel(), len(sums), _SUMS_AT_ONCE
+        )
 
 
 def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, output: Tensor) -> dict[str, Any]:
@@ -63,6 +65,7 @@ def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, out
         "row_stride": codes.stride(-2),
         "column_stride": codes.stride(-1),
         "IS_RAGGED": columns % tile.columns > 0,
+        "FOLDS": tile.folds,
         "TILE_INPUTS": tile.inputs,
         "TILE_ROWS": tile.rows,
         "TILE_COLUMNS": tile.columns,
@@ -100,6 +103,7 @@ def packed_product(  # type: ignore[no-untyped-def]
     RUN: tl.constexpr,  # columns of a tile that are sure to share a scale
     IS_RAGGED: tl.constexpr,  # the last step has fewer columns
     IN_REGISTERS: tl.constexpr,  # expanded weights don't go through shared memory
+    FOLDS: tl.constexpr,  # rows of a tile that hold consecutive columns of one row of the matrix, and so for inputs
     TILE_INPUTS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
@@ -107,6 +111,7 @@ def packed_product(  # type: ignore[no-untyped-def]
     DTYPE: tl.constexpr = inputs.dtype.element_ty
     PER_PLACE: tl.constexpr = 2 if CODE == "uint4" or CODE == "fp4" else 1  # codes in an element of `codes`
     WIDTH: tl.constexpr = 4 * PER_PLACE  # neighbouring columns that Triton gives each thread for the tensor cores
+    STEP: tl.constexpr = FOLDS * TILE_COLUMNS
 
     if ids is not None:  # a tile for each pair
         expert, targets = tl.load(ids + tl.program_id(0)).to(tl.int32), tl.program_id(0) + tl.arange(0, TILE_INPUTS)
@@ -120,46 +125,59 @@ def packed_product(  # type: ignore[no-untyped-def]
         is_input = first + tl.arange(0, TILE_INPUTS) < end
         targets = tl.load(pairs + first + tl.arange(0, TILE_INPUTS), is_input, 0).to(tl.int32)
     else:
-        expert, targets = tl.zeros((), tl.int32), tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+        expert, targets = tl.zeros((), tl.int32), (tl.program_id(0) * TILE_INPUTS + tl.arange(0, TILE_INPUTS)) // FOLDS
         is_input = targets < count
     codes += expert.to(tl.int64) * expert_stride
 
     own_rows, own_columns = tl.arange(0, TILE_ROWS), tl.arange(0, TILE_COLUMNS)
     if IN_REGISTERS:
         own_rows, own_columns = _as_loaded(own_rows, own_columns, WIDTH)
-    own_rows += tl.program_id(1) * TILE_ROWS
+    row_folds, input_folds = own_rows[:, None] % FOLDS, tl.arange(0, TILE_INPUTS)[None, :] % FOLDS
+    own_rows = (tl.program_id(1) * TILE_ROWS + own_rows) // FOLDS
     if scales is not None:  # reading the last row again takes fewer instructions than a mask
         own_rows = tl.minimum(own_rows, rows - 1)
     places = tl.arange(0, TILE_COLUMNS // PER_PLACE)
     codes += own_rows.to(tl.int64)[:, None] * row_stride + places[None, :] * column_stride
     inputs += (targets // pairs_per_input).to(tl.int64)[None, :] * columns + own_columns[:, None]
+    runs = tl.arange(0, TILE_COLUMNS // RUN)[None, :] * RUN
+    if FOLDS > 1:
+        codes += row_folds * (TILE_COLUMNS // PER_PLACE)
+        inputs += input_folds * TILE_COLUMNS
+        runs += row_folds * TILE_COLUMNS
     first_step = tl.program_id(2) * steps
     if scales is not None:
         blocks = expert * tl.cdiv(rows, BLOCK_ROWS) + own_rows // BLOCK_ROWS
         first_groups = blocks[:, None] * (tl.cdiv(columns, GROUP) if GROUP else 1)
-        stored = load_groups(scales, zeros, first_groups + _groups(first_step, columns, GROUP, RUN, TILE_COLUMNS))
+        stored = load_groups(scales, zeros, first_groups + _groups(first_step * STEP + runs, columns, GROUP))
 
     total = tl.zeros((TILE_ROWS, TILE_INPUTS), tl.float32)
-    for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(columns, TILE_COLUMNS))):
+    for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(columns, STEP))):
         # What is masked of rows and inputs reaches no stored result, so it may be anything. Columns must be zero.
         is_stored, is_given = (own_rows < rows)[:, None] | (scales is not None), is_input[None, :]
         if IS_RAGGED:
-            is_stored &= places[None, :] < (columns - step * TILE_COLUMNS) // PER_PLACE
-            is_given &= own_columns[:, None] < columns - step * TILE_COLUMNS
-        weights = tl.load(codes + step * (TILE_COLUMNS // PER_PLACE) * column_stride, is_stored, 0 if IS_RAGGED else None)
-        given = tl.load(inputs + step * TILE_COLUMNS, is_given, 0 if IS_RAGGED else None)
+            is_stored &= places[None, :] < (columns - step * STEP) // PER_PLACE
+            is_given &= own_columns[:, None] < columns - step * STEP
+        weights = tl.load(codes + step * (STEP // PER_PLACE) * column_stride, is_stored, 0 if IS_RAGGED else None)
+        given = tl.load(inputs + step * STEP, is_given, 0 if IS_RAGGED else None)
         if scales is not None:
             # Triton loads only wide elements ahead by itself.
-            ahead = load_groups(scales, zeros, first_groups + _groups(step + 1, columns, GROUP, RUN, TILE_COLUMNS))
+            ahead = load_groups(scales, zeros, first_groups + _groups((step + 1) * STEP + runs, columns, GROUP))
             weights = tl.reshape(decode(weights, stored, CODE, DTYPE), (TILE_ROWS, TILE_COLUMNS))
             stored = ahead
             if IN_REGISTERS:
                 weights = _as_multiplied(weights, WIDTH)
             elif DTYPE != tl.float32:  # hiding their origin makes Triton fetch both operands with `ldmatrix`
-                weights = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, is_pure=False, pack=2)
+                weights = tl.inline_asm_elementwise(
+                    "mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, is_pure=False, pack=2
+                )
         total = tl.dot(weights, given, total, input_precision="ieee")
 
-    own_rows = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    if FOLDS > 1:  # only the products of a row's fold with the same fold of an input count
+        total = tl.where(tl.arange(0, TILE_ROWS)[:, None] % FOLDS == input_folds, total, 0.0)
+        total = tl.sum(tl.sum(tl.reshape(total, (TILE_ROWS // FOLDS, FOLDS, TILE_INPUTS // FOLDS, FOLDS)), 3), 1)
+        targets = tl.arange(0, TILE_INPUTS // FOLDS)
+        is_input = targets < count
+    own_rows = tl.program_id(1) * (TILE_ROWS // FOLDS) + tl.arange(0, TILE_ROWS // FOLDS)
     results = (tl.program_id(2) * count + targets).to(tl.int64)[None, :] * rows + own_rows[:, None]
     is_result = (own_rows < rows)[:, None] & is_input[None, :]
     if tl.num_programs(2) > 1:
@@ -181,10 +199,9 @@ def _find_tile(starts, experts, TILE_INPUTS: tl.constexpr):  # type: ignore[no-u
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _groups(step, columns, GROUP: tl.constexpr, RUN: tl.constexpr, TILE_COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The group within a row of each run of a step. Past the row's end, it is the last."""
-    firsts = tl.minimum(step * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS // RUN)[None, :] * RUN, columns - 1)
-    return (firsts.to(tl.uint32) // GROUP).to(tl.int32) if GROUP else tl.zeros_like(firsts)
+def _groups(places, columns, GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
+    """The group within a row of each of these columns. Past the row's end, it is the last."""
+    return (tl.minimum(places, columns - 1).to(tl.uint32) // GROUP).to(tl.int32) if GROUP else tl.zeros_like(places)
 
 
 @triton.jit  # type: ignore[untyped-decorator]

@@ -70,7 +70,9 @@ class FullSizeForward(Override):
         if kernel is None or experts.config._experts_implementation not in _TRANSFORMERS_KERNELS:
             return self.__wrapped__(*routed)
         stacks = full_size_stacks(experts)
-        is_proved = layout_of(stacks) == self.layout and (hidden_states.device, hidden_states.dtype) == self.layout[0][:2]
+        is_proved = (
+            layout_of(stacks) == self.layout and (hidden_states.device, hidden_states.dtype) == self.layout[0][:2]
+        )
         if not is_proved or not hidden_states.numel() or _trains(experts, hidden_states, *stacks):
             return self.__wrapped__(*routed)
 

@@ -22,7 +22,16 @@ from spanwise.quantization.layers.cpu_linear import cpu_linears_in_use, enable_c
 from spanwise.quantization.layers.experts import FullSizeForward, full_size_stacks, is_experts, is_packed, layout_of
 from spanwise.quantization.layers.matrix import FastPath, PackedMatrix
 
-KERNELS = (TritonProduct(), ON_TENSOR_CORES, ON_FLOAT32_CORES, IN_16_BITS, IN_FLOAT32, CpuInt4(), CpuInt8(), CpuFloat32())  # the best first
+KERNELS = (
+    TritonProduct(),
+    ON_TENSOR_CORES,
+    ON_FLOAT32_CORES,
+    IN_16_BITS,
+    IN_FLOAT32,
+    CpuInt4(),
+    CpuInt8(),
+    CpuFloat32(),
+)  # the best first
 _SCRATCH = 456  # bytes for each row and column: a proof's inputs or results in float32, with room for a copy
 
 

@@ -82,7 +82,12 @@ class PackedMatrix(nn.Module):
         """The kernel's call for this matrix. It is bound anew if a parameter has been replaced."""
         if bound := path.bound:
             held, (_, codes, scales, zeros, order, _) = self._held, bound[0]
-            if held["codes"] is codes and held["scales"] is scales and held["zeros"] is zeros and held["order"] is order:
+            if (
+                held["codes"] is codes
+                and held["scales"] is scales
+                and held["zeros"] is zeros
+                and held["order"] is order
+            ):
                 return bound[1]
         matrix = self.packed
         path.bound = bound = matrix, path.kernel.bind(matrix)
