@@ -14,6 +14,7 @@ from spanwise import verify
 from spanwise.distributed import stage
 from spanwise.frontend.failures import failure_of
 from spanwise.hardware.gpus import describe_gpus
+from spanwise.kernels.packed.cuda import ON_FLOAT32_CORES
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.paged.call import PagedCall
 from spanwise.kernels.paged.ranked import CUDA_C, TRITON
@@ -198,6 +199,8 @@ def test_each_proof_is_announced_and_a_barred_path_is_not_tried(barred, also_off
     monkeypatch.setattr(verify, "supervisor", verify.Supervisor(frozenset([barred]), told.append))
     paths = {(name, f"cuda:{gpu}") for name in (PAGED, GRAPHS, TritonProduct.name, fusion.NAME) for gpu in (0, 1)}
     expected = (paths | {(SAMPLING, "cuda:0")}) - {barred} - also_off
+    if barred[0] == TritonProduct.name:  # the next in rank takes its place
+        expected.add((ON_FLOAT32_CORES.name, barred[1]))
     with spanwise.simulate("2xA40"):
         engine = TinyEngine.load(
             folder, context=64, quantize="4bit", gpus=None, device_map={"": 0, "model.layers.1": 1}
