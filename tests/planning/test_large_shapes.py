@@ -171,7 +171,7 @@ GPT_OSS_20B = {
         (QWEN3_30B, "RTX3090", {"quantize": "4bit"}, 16.9, 0),
         (QWEN3_30B | {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "2xT4", {}, 15.8, 0),
         (QWEN3_30B | {"quantization_config": {"quant_method": "fp8"}}, "2xRTX3090", {}, 29.0, 0),
-        (QWEN3_NEXT_80B, "RTX3090", {"quantize": "4bit", "offload": True}, 21.1, 27),
+        (QWEN3_NEXT_80B, "RTX3090", {"quantize": "4bit", "offload": True}, 21.1, 23),
         (GPT_OSS_20B, "RTX3090", {"context": 32768}, 12.8, 0),
     ],
 )

@@ -40,7 +40,8 @@ def test_the_fastest_card_is_chosen_and_not_the_roomiest(plan):
     assert blocks(made) == {1: 16}
     assert "the fastest" in made.reasons["gpus"]
     weights = made.gpus[0].weights - 32000 * 4096 * 2
-    assert made.speed.decode == pytest.approx(717e9 / (weights + 2048 * 2**17), rel=0.01)
+    kernels = 4 * (16 * 7 + 1)  # four for each matrix
+    assert 1 / made.speed.decode == pytest.approx((weights + 2048 * 2**17) / 717e9 + kernels * 2e-6, rel=0.01)
     assert made.as_dict()["speed"]["estimated"] is True
     with (console := Console(width=200)).capture() as printed:
         console.print(plan_table(made))

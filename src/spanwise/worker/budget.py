@@ -70,9 +70,10 @@ class StepProfiler:
         long_row = long_chunk = self._peak(1, 1, context)
         if chunks:
             sizes = range(2, min(tokens, context // 2) + 1)
-            granted = np.maximum(planned - _ROWS_BESIDE_A_CHUNK * self._peak(1, 2, _SHORT_ROW), 3 * planned / 4)
             measure = partial(self._chunk_peak, context)
-            budget = np.maximum(_share_of(spare, 1 / 3, measure(sizes[0])), granted)
+            least = measure(sizes[0])  # first, so that the kernels' proofs aren't taken for a short row's memory
+            granted = np.maximum(planned - _ROWS_BESIDE_A_CHUNK * self._peak(1, 2, _SHORT_ROW), 3 * planned / 4)
+            budget = np.maximum(_share_of(spare, 1 / 3, least), granted)
             tokens, long_chunk = self._within(measure, sizes, lambda size: budget, power=2)  # a first chunk's scores
         sizes = range(1, most.decode_rows + 1)
         prefill_rows, short_rows = self._largest(
