@@ -28,8 +28,8 @@ KERNEL void gated_delta_rule(const void *query, const void *key, const void *val
                 load_normalized(q, query, token * query_stride + key_at, 1 / sqrtf(KEY_SIZE));
                 load_normalized(k, key, token * key_stride + key_at, 1);
                 FOR_EACH_VECTOR(KEY_SIZE) {
-                    const int left = KEY_SIZE - at;
-                    floats logs = DECAYS_BY_CHANNEL ? load_some(g, gate * KEY_SIZE + at, FLOAT32, left) : splat(g[gate]);
+                    const int64_t own = gate * KEY_SIZE + at, left = KEY_SIZE - at;
+                    floats logs = DECAYS_BY_CHANNEL ? load_some(g, own, FLOAT32, left) : splat(g[gate]);
                     store_some(decay, at, FLOAT32, exponential(logs), left);
                 }
 

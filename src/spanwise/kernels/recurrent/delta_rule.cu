@@ -101,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(128) gated_delta_rule(
                 });
             else if (part == 0)
                 decays[pair][0][0] = expf(g[gate]);
-            stage_normalized(queries[pair], part, query + token * query_stride + key_head * KEY_SIZE, rsqrtf(float(KEY_SIZE)));
+            const float scale = rsqrtf(float(KEY_SIZE));
+            stage_normalized(queries[pair], part, query + token * query_stride + key_head * KEY_SIZE, scale);
             stage_normalized(keys[pair], part, key + token * key_stride + key_head * KEY_SIZE, 1);
         }
         __syncthreads();

@@ -31,13 +31,13 @@ KERNEL void selective_scan(const void *x, const void *dt, const void *B, const v
                 for (int lane = 0; lane < lanes; lane++) steps[lane] = load_one(dt, token * dt_stride + head[lane], T);
                 steps = round_to(softplus(round_to(steps + round_to(biases, T), T)), T);
                 steps = where(steps > most_step, splat(most_step), maximum(splat(least_step), steps));
-                const floats head_decays = exponential(steps * head_rates), added = steps * inputs;
+                const floats decays = exponential(steps * head_rates), added = steps * inputs;
                 for (int lane = 0; lane < lanes; lane++) {
                     const int64_t B_at = token * B_stride + in_group[lane], C_at = token * C_stride + in_group[lane];
                     floats sum = {0};
                     FOR_EACH_VECTOR(SIZE) {
                         floats entries = load_some(from, lane * SIZE + at, FLOAT32, SIZE - at);
-                        entries *= RATES_BY_ENTRY ? exponential(steps[lane] * rates[lane][v]) : splat(head_decays[lane]);
+                        entries *= RATES_BY_ENTRY ? exponential(steps[lane] * rates[lane][v]) : splat(decays[lane]);
                         entries += added[lane] * load_some(B, B_at + at, T, SIZE - at);
                         store_some(to, lane * SIZE + at, FLOAT32, entries, SIZE - at);
                         sum += entries * load_some(C, C_at + at, T, SIZE - at);

@@ -69,10 +69,12 @@ class DynamicCacheView(DynamicCache, Reversible):
             yield
 
     def rollback(self) -> Rollback | None:
-        """Writing keys again does no harm, and states are written only after their block."""
-        updated = self._updated.copy()
+        """Writing keys again does no harm, and states are written only after their block, unless by a kernel."""
+        updated, advances = self._updated.copy(), self.access.advances
 
         def roll_back() -> None:
+            if self.access.advances != advances:
+                raise Unbatchable("one of its blocks failed after its recurrent state had been advanced")
             self._updated = updated
             for states in self._states:
                 states.clear()
