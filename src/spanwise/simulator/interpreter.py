@@ -1,7 +1,7 @@
 """Runs Spanwise's own Triton kernels in Triton's interpreter, on the host memory of virtual tensors."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cache

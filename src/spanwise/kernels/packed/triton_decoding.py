@@ -59,7 +59,7 @@ def decode(data, stored, CODE: tl.constexpr, DTYPE: tl.constexpr):  # type: igno
     """A tile's bytes as weights of (rows, runs, columns of a run). `stored` has a group for each run of each row."""
     # With 4 bits, two weights share each instruction. 8 bits have time to spare, and scales that 16 bits would spoil.
     WORKING: tl.constexpr = DTYPE if CODE == "uint4" or CODE == "fp4" else tl.float32
-    values, offset = _values(data, CODE, WORKING == tl.bfloat16)
+    values, offset = _values(data, CODE, tl.bfloat16 == WORKING)
     scale = stored[0]
     values = tl.reshape(values.to(WORKING), (scale.shape[0], scale.shape[1], values.numel // scale.numel))
     if CODE == "uint4" or CODE == "int8":

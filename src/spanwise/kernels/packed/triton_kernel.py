@@ -72,6 +72,7 @@ def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, out
         "IN_REGISTERS": tile.warps == 2 and isinstance(matrix, Packed),
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        "maxnreg": 255,  # without a limit, ptxas may spill a few registers to reach a round number
     }
 
 
@@ -166,7 +167,7 @@ def packed_product(  # type: ignore[no-untyped-def]
             stored = ahead
             if IN_REGISTERS:
                 weights = _as_multiplied(weights, WIDTH)
-            elif DTYPE != tl.float32:  # hiding their origin makes Triton fetch both operands with `ldmatrix`
+            elif tl.float32 != DTYPE:  # hiding their origin makes Triton fetch both operands with `ldmatrix`
                 weights = tl.inline_asm_elementwise(
                     "mov.b32 $0, $1;", "=r,r", [weights], weights.dtype, is_pure=False, pack=2
                 )
