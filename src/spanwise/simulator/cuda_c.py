@@ -94,7 +94,7 @@ class _Driver(cuda_driver.Driver):
 
 def execute(rig: Rig, kernel: Kernel, shape: Sequence[int], arguments: bytes, ranges: Ranges) -> int:
     """Run one launch, whose `shape` is its grid and its block. Returns the bytes that it moved, if the rig counts."""
-    tensors = (_Tensor * len(ranges))(*ranges.values())
+    tensors = (_Tensor * len(ranges))(*(_Tensor(*each) for each in ranges.values()))
     with _turn:
         failure = _compiled(kernel)((ctypes.c_uint * 6)(*shape), arguments, tensors, len(tensors), rig.counts_work)
     if failure:

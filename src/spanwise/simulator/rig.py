@@ -121,7 +121,8 @@ class Rig:
         """Count bytes, FLOPs and seconds from now on, and from zero. Work is counted when a GPU does it."""
         with self._lock:
             self.counts_work = True
-            for counter in (self.loads, *self.kernels, *self.bytes_moved, *self.flops, *self.seconds):
+            self.loads.clear()
+            for counter in (*self.kernels, *self.bytes_moved, *self.flops, *self.seconds):
                 counter.clear()
 
     def defers(self, index: int) -> bool:
