@@ -1,6 +1,7 @@
-"""Calls of paged attention for the tests. As a script, it compiles the Triton kernel for real models' heads:
+"""Calls of paged attention for the tests. As a script, it checks that the Triton kernel spills no registers:
 
-PYTHONPATH=. python tests/kernels/paged_checks.py 86 89 90 120
+PYTHONPATH=. python tests/kernels/paged_checks.py                # the variants that come nearest to it
+PYTHONPATH=. python tests/kernels/paged_checks.py 86 89 90 120   # all, for these cards
 """
 
 import sys
@@ -29,6 +30,14 @@ REAL_HEADS = {
     "gemma4-31b, sliding": {"heads": 32, "key_heads": 16, "size": 256, "window": 1024},
     "gemma4-31b, full": {"heads": 32, "key_heads": 4, "size": 512},
 }
+_NEAREST = (  # a card, a head size, the tokens in a row, the mask, and whether the cache has 8 bits
+    (86, 128, 33, "additive", False),
+    (89, 256, 33, "bool", True),
+    (90, 256, 1, None, False),
+    (120, 256, 33, None, False),
+    (120, 64, 33, "bool", True),
+    (120, 512, 1, "additive", True),
+)
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.uint8: "u8"}
 _TYPES |= {torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"}
 
@@ -86,7 +95,7 @@ def compile_triton(call, capability, merges=False):
     from spanwise.kernels.paged.triton_kernel import attend, merge, settings
 
     known, kernel = settings(call), merge if merges else attend
-    options = {name: known.pop(name) for name in ("num_warps", "num_stages")}
+    options = {name: known.pop(name) for name in list(known) if name not in attend.arg_names}
     if merges:
         known, options = {"SIZE": call.value_size, "TILE_SIZE": known["TILE_VALUE"], "MOST_SPLITS": MOST_SPLITS}, {}
     given = call._asdict() | {"mask": call.mask_numbers, "output": call.query}
@@ -99,12 +108,11 @@ def compile_triton(call, capability, merges=False):
     return triton.compile(ASTSource(kernel, signature, known, aligned), GPUTarget("cuda", capability, 32), options)
 
 
-if __name__ == "__main__":
+def check_spills(variants):
     from support.sass import of_triton
 
-    by_size = {case["size"]: case for case in REAL_HEADS.values()}
-    kinds = [(1, None), (1, "additive"), (33, None), (33, "additive"), (33, "bool")]
-    for card, size, (count, mask), is_8bit in product(map(int, sys.argv[1:]), by_size, kinds, (False, True)):
+    by_size = {case["size"]: case for case in reversed(REAL_HEADS.values())}
+    for card, size, count, mask, is_8bit in variants:
         call = call_of(torch.bfloat16, **by_size[size], count=count, mask=mask, is_8bit=is_8bit)
         code = of_triton(compile_triton(call, card))
         print(
@@ -113,3 +121,11 @@ if __name__ == "__main__":
             f"{len(code.loops[0])} instructions in the loop",
             flush=True,
         )
+        assert not code.spilled
+        assert code.shared <= (227 if card == 90 else 99) * 1024
+    assert not of_triton(compile_triton(call, card, merges=True)).spilled
+
+
+if __name__ == "__main__":
+    every = product(map(int, sys.argv[1:]), (64, 128, 256, 512), (1, 33), (None, "additive", "bool"), (False, True))
+    check_spills(every if sys.argv[1:] else _NEAREST)

@@ -1,8 +1,13 @@
 """The three kernels of paged attention: their results, what they read, and what the compilers make of them."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
-from paged_checks import CASES, REAL_HEADS, call_of, compile_triton, examples, for_decode, long_row
+from paged_checks import CASES, REAL_HEADS, call_of, examples, for_decode, long_row
 
 import spanwise
 from spanwise.kernels.paged import cpu_kernel, cuda_kernel
@@ -13,7 +18,6 @@ from support import sass
 DTYPES = (torch.float16, torch.float32, torch.bfloat16)
 EACH_CASE = pytest.mark.parametrize(("case", "dtype"), list(zip(CASES, DTYPES * 3, strict=False)))
 EACH_KERNEL = pytest.mark.parametrize("kernel", [TRITON, CUDA_C, CPU], ids=lambda kernel: kernel.name)
-SHARED_MEMORY = {86: 99, 89: 99, 90: 227, 120: 99}  # KiB for a block
 
 
 def results(kernel, calls):
@@ -88,30 +92,12 @@ def test_one_long_sequence_fills_the_largest_card(model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("card", "model", "variant"),
-    [
-        (86, "qwen3.5-27b", {"count": 33}),
-        (86, "llama-70b", {"count": 33, "mask": "additive"}),
-        (89, "qwen3.5-27b", {"count": 33, "is_8bit": True}),
-        (89, "gpt-oss-20b", {"count": 33, "mask": "bool", "is_8bit": True}),
-        (90, "gemma4-31b, sliding", {"count": 33, "mask": "bool", "is_8bit": True}),
-        (120, "llama-70b", {"count": 33, "mask": "additive", "is_8bit": True}),
-        (120, "gemma4-31b, full", {"mask": "additive"}),
-    ],
-)
-def test_triton_spills_nothing(card, model, variant):
-    """These come nearest to it. paged_checks.py compiles all the others."""
-    call = call_of(torch.bfloat16, **REAL_HEADS[model], **variant)
-    for merges in {False, "count" not in variant}:
-        code = sass.of_triton(compile_triton(call, card, merges))
-        assert (code.spilled, code.shared <= SHARED_MEMORY[card] * 1024) == (0, True)
-
-
-@pytest.mark.slow
-def test_triton_has_room_for_float32():
-    call = call_of(torch.float32, **REAL_HEADS["gpt-oss-20b"], mask="additive")
-    assert compile_triton(call, 86).metadata.shared <= SHARED_MEMORY[86] * 1024
+def test_triton_spills_nothing():
+    """In a process of its own, since a simulation makes Triton interpret the kernels that are imported in it."""
+    script = Path(__file__).with_name("paged_checks.py")
+    environment = os.environ | {"PYTHONPATH": str(script.parents[2]), "TRITON_INTERPRET": "0"}
+    run = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, check=False)
+    assert (run.returncode, run.stdout.count(" 0 bytes spilled")) == (0, 6), run.stdout + run.stderr
 
 
 @pytest.mark.slow

@@ -27,12 +27,13 @@ def suits(query: Tensor, keys: Tensor, values: Tensor) -> bool:
     """`keys` and `values` are pages, of entries that had the query's dtype."""
     alike = keys.dtype == values.dtype != torch.float64 and keys.shape[:3] == values.shape[:3]
     fits = query.shape[3] == entry_size(keys) and max(entry_size(keys), entry_size(values)) <= _LARGEST_HEAD
-    return alike and fits and not query.shape[2] % keys.shape[2]
+    return alike and fits and bool(values.numel()) and not query.shape[2] % keys.shape[2]
 
 
 def takes(call: PagedCall) -> bool:
-    """The Triton kernel indexes a row's mask with 32 bits."""
-    return call.mask is None or call.mask.shape[1:].numel() < 2**31
+    """The Triton kernel indexes within a row's queries, results and mask with 32 bits."""
+    results = call.query.shape[1:3].numel() * max(call.query.shape[3], call.value_size)
+    return max(results, 0 if call.mask is None else call.mask.shape[1:].numel()) < 2**31
 
 
 def plain(call: PagedCall) -> Tensor:

@@ -59,7 +59,9 @@ def _tuning(call: PagedCall) -> dict[str, int]:
             keys, warps = min(2 * keys, 64), 8
         if is_large and not call.is_8bit and keys * entry <= _TILE_BYTES:
             buffers = 2  # the next tile is loaded while this one is multiplied
-    return {"TILE_KEYS": keys, "num_warps": warps, "num_stages": 1 + 2 * buffers}  # a stage for pages, one for entries
+    tuning = {"TILE_KEYS": keys, "num_warps": warps, "num_stages": 1 + 2 * buffers}  # each for pages and for entries
+    # Unless it is told how many registers it may use, ptxas spills a few here to fit in another program.
+    return tuning | ({"maxnreg": 255} if entry == 512 and call.tile_queries == SMALL_TILE else {})
 
 
 def _padded(size: int) -> int:
@@ -112,7 +114,10 @@ def attend(  # type: ignore[no-untyped-def]
     last_query = tl.minimum(first_query + TILE_QUERIES, count * GROUP) - 1
     queries = tl.minimum(first_query + tl.arange(0, TILE_QUERIES), last_query)
     tokens, heads = queries // GROUP, key_head * GROUP + queries % GROUP
-    places = (row * count + tokens) * (KEY_HEADS * GROUP) + heads
+    places = tokens * (KEY_HEADS * GROUP) + heads  # in the row
+    place = row * count * (KEY_HEADS * GROUP)
+    query, output = query + place * SIZE, output + place * VALUE_SIZE
+    parts, log_sums = parts + (place * splits + split) * VALUE_SIZE, log_sums + place * splits + split
 
     start = tl.load(starts + row).to(tl.int32)
     first, stop = tl.maximum(start + count - width, 0), start + count
@@ -125,7 +130,7 @@ def attend(  # type: ignore[no-untyped-def]
     low = first + split * share
     high = tl.minimum(low + share, stop)
     if low >= high:
-        tl.store(log_sums + places * splits + split, -float("inf"))
+        tl.store(log_sums + places * splits, -float("inf"))
         return
 
     along, along_value = tl.arange(0, TILE_SIZE)[None, :], tl.arange(0, TILE_VALUE)[None, :]
@@ -167,8 +172,8 @@ def attend(  # type: ignore[no-untyped-def]
     if splits == 1:
         tl.store(output + places[:, None] * VALUE_SIZE + along_value, result.to(asking.dtype), is_result)
     else:
-        tl.store(parts + (places * splits + split)[:, None] * VALUE_SIZE + along_value, result, is_result)
-        tl.store(log_sums + places * splits + split, highest + tl.log2(total), is_query)
+        tl.store(parts + (places * splits)[:, None] * VALUE_SIZE + along_value, result, is_result)
+        tl.store(log_sums + places * splits, highest + tl.log2(total), is_query)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
