@@ -6,12 +6,11 @@ from contextlib import nullcontext
 from functools import cache, cached_property, partial
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from spanwise import verify
 from spanwise.kernels.recurrent import convolution, delta_rule, gates, scan
-from spanwise.kernels.recurrent.proof import Original
+from spanwise.kernels.recurrent.proof import Comparisons, Original
 from spanwise.kernels.recurrent.states import takes_stored_states
 from spanwise.utils.rebinding import with_globals
 from spanwise.utils.scoped import patched, scoped_value
@@ -69,11 +68,20 @@ class _FusedRecurrence(Replacement):
         return partial(self._call, function, own) if function in _STAND_INS else own
 
     def _call(self, function: str, own: Any, /, *args: Any, **kwargs: Any) -> Any:
-        def proves(name: str, device: torch.device, variant: Hashable, check: verify.Check) -> bool:
-            return self.replacements.proves(name, device, (type(self.module), function, variant), check)
-
         with patched(self._postponing, widths=()):
             if postponed := {name: each for name, each in kwargs.items() if isinstance(each, gates.Postponed)}:
                 formulas, inputs = gates.formulas_of([*postponed.values()])
                 kwargs.update(zip(postponed, self._fused(formulas)(*inputs), strict=True))
-            return _STAND_INS[function](Original(own, proves), *args, **kwargs)
+            return _STAND_INS[function](Original(own, partial(self._proves, function)), *args, **kwargs)
+
+    def _proves(
+        self, function: str, name: str, like: Tensor, variant: Hashable, run: Callable[[], Comparisons]
+    ) -> bool:
+        """`like` is an input, whose dtype says how much rounding is allowed."""
+
+        def check() -> str | None:
+            agree = (ours.dtype == own.dtype and verify.matches(ours, own, like.dtype) for ours, own in run())
+            return None if all(agree) else "gave other numbers than the model's own code"
+
+        key: tuple[Any, ...] = type(self.module), function, variant
+        return self.replacements.proves(name, like.device, key, check)

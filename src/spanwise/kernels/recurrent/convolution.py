@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from spanwise.kernels import cc, nvrtc
 from spanwise.kernels.ops import define_cuda_op
-from spanwise.kernels.recurrent.proof import ROWS, Original, compare, empty_cache
+from spanwise.kernels.recurrent.proof import ROWS, Comparisons, Original, compare, empty_cache
 from spanwise.kernels.recurrent.states import Slots, fits, is_stored, to_advance
 
 NAME = "the fused convolution"
@@ -57,7 +57,7 @@ def convolve(weight: Tensor, bias: Tensor | None, has_silu: bool, inputs: Tensor
     return (_launch if inputs.is_cpu else _op)(inputs, weight.contiguous(), bias, *slots, has_silu).mT
 
 
-def _check(conv1d: nn.Conv1d, activation: str | None, own: Callable[..., Tensor]) -> str | None:
+def _check(conv1d: nn.Conv1d, activation: str | None, own: Callable[..., Tensor]) -> Comparisons:
     kept, weight = empty_cache(), conv1d.weight
     return compare(
         lambda inputs, _: (own(conv1d, inputs, kept, 0, activation), kept.get_conv_state(0)),

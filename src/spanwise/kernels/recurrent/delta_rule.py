@@ -14,7 +14,7 @@ from torch import Tensor
 
 from spanwise.kernels import cc, nvrtc
 from spanwise.kernels.ops import define_cuda_op
-from spanwise.kernels.recurrent.proof import ROWS, Original, compare
+from spanwise.kernels.recurrent.proof import ROWS, Comparisons, Original, compare
 from spanwise.kernels.recurrent.states import Slots, StoredState, by_token, fits, to_advance
 
 NAME = "fused linear attention"
@@ -67,7 +67,7 @@ def _suits(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor) -
     )
 
 
-def _check(like: tuple[Tensor, ...], own: Callable[..., Any]) -> str | None:
+def _check(like: tuple[Tensor, ...], own: Callable[..., Any]) -> Comparisons:
     def example(count: int, random: Callable[..., Tensor]) -> list[Tensor]:
         query, key, value, g, beta = (random(each, ROWS, count, *each.shape[2:]) for each in like)
         return [query, key, value, -g.abs() / 8, beta.sigmoid()]  # a slow decay, so that the state matters

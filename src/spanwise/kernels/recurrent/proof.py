@@ -1,6 +1,6 @@
 """Holds a recurrent kernel against the model's own function, which it is to stand in for."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise import verify
 from spanwise.kernels.cc import DTYPES
 from spanwise.kernels.paged.entries import KNOWN_TENSORS
 from spanwise.kernels.recurrent.states import Slots
@@ -18,13 +17,15 @@ ROWS = 2
 _FOR_ATTENTION = KNOWN_TENSORS | {"position_embeddings"}  # arguments that a block hands to either kind of layer
 _WITH_TWIN, _TARGETS = [0, 1, 0], [2, 1, 2]  # the kernel's batch is padded as a graph's is
 
+Comparisons = Iterator[tuple[Tensor, Tensor]]  # a kernel's outputs or states, each beside the model's own
+
 
 @dataclass(frozen=True)
 class Original:
-    """One of a model's functions. `proves` runs a check once for each name, device and variant of a kernel."""
+    """One of a model's functions. `proves` judges some comparisons, once for each kernel and variant."""
 
     function: Callable[..., Any]
-    proves: Callable[[str, torch.device, Hashable, verify.Check], bool]
+    proves: Callable[[str, Tensor, Hashable, Callable[[], Comparisons]], bool]
 
     def is_matched(
         self,
@@ -32,7 +33,7 @@ class Original:
         tensors: Sequence[Tensor],
         variant: Hashable,
         options: dict[str, Any],
-        check: Callable[[Callable[..., Any]], str | None],
+        check: Callable[[Callable[..., Any]], Comparisons],
     ) -> bool:
         """Whether a kernel may take a call with these `tensors`. It ignores the further keyword arguments, `options`.
 
@@ -45,7 +46,7 @@ class Original:
         if device.type not in ("cpu", "cuda") or any(t.device != device or t.dtype not in DTYPES for t in tensors):
             return False
         variant = variant, *(tensor.dtype for tensor in tensors), *settings.items()
-        return self.proves(name, device, variant, partial(check, partial(self.function, **settings)))
+        return self.proves(name, tensors[0], variant, partial(check, partial(self.function, **settings)))
 
 
 def compare(
@@ -53,8 +54,8 @@ def compare(
     fused: Callable[..., Tensor],
     example: Callable[[int, Callable[..., Tensor]], Sequence[Tensor]],
     counts: Sequence[int] = COUNTS,
-) -> str | None:
-    """Run a few steps both ways, from an empty state. Returns what went wrong.
+) -> Comparisons:
+    """Run a few steps both ways, from an empty state.
 
     `example(count, random)` makes a step's inputs for `ROWS` rows, from `random(like, *shape)`.
     `own(*inputs, state)` gives the outputs and the new state, and `fused(*inputs, slots)` the outputs.
@@ -71,13 +72,9 @@ def compare(
         if slots is None:
             targets = torch.tensor(_TARGETS, device=state.device)
             slots = Slots(state.new_zeros(len(_TARGETS), *state.shape[1:]), torch.zeros_like(targets), targets)
-        actual, dtype = fused(*(each[_WITH_TWIN] for each in inputs), slots), inputs[0].dtype
-        if actual.dtype != expected.dtype or not verify.matches(actual, expected[_WITH_TWIN], dtype):
-            return "gave other outputs than the model's own code"
-        if not verify.matches(slots.states[slots.targets], state[_WITH_TWIN], dtype):
-            return "left another state than the model's own code"
+        yield fused(*(each[_WITH_TWIN] for each in inputs), slots), expected[_WITH_TWIN]
+        yield slots.states[slots.targets], state[_WITH_TWIN]
         slots = slots._replace(sources=slots.targets)
-    return None
 
 
 def empty_cache(layer: int = 0) -> Any:

@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 
 from spanwise.kernels import cc, nvrtc
 from spanwise.kernels.ops import define_cuda_op
-from spanwise.kernels.recurrent.proof import COUNTS, ROWS, Original, compare, empty_cache
+from spanwise.kernels.recurrent.proof import COUNTS, ROWS, Comparisons, Original, compare, empty_cache
 from spanwise.kernels.recurrent.states import Slots, by_token, fits, to_advance
 
 NAME = "the fused scan"
@@ -52,7 +52,7 @@ class Scan:
         cache.update_recurrent_state(state, layer.layer_idx)
         return outputs
 
-    def _check(self, layer: Any, like: list[Tensor], own: Callable[..., Tensor]) -> str | None:
+    def _check(self, layer: Any, like: list[Tensor], own: Callable[..., Tensor]) -> Comparisons:
         kept = empty_cache(layer.layer_idx)
 
         def example(count: int, random: Callable[..., Tensor]) -> list[Tensor]:

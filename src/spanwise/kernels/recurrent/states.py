@@ -24,24 +24,24 @@ class Slots(NamedTuple):
 class StoredState(LazyTensor):
     """(rows, ...). A kernel advances it where it is. For any other use, it is copied out of its slots."""
 
-    gather: Callable[[], Tensor]
+    read: Callable[[], Tensor]
     claim: Callable[[], Slots]  # for a kernel that is about to write to them
     gathered: Tensor | None = None
 
     @classmethod
-    def of(cls, states: Tensor, rows: int, gather: Callable[[], Tensor], claim: Callable[[], Slots]) -> "StoredState":
+    def of(cls, states: Tensor, rows: int, read: Callable[[], Tensor], claim: Callable[[], Slots]) -> "StoredState":
         state = states.as_strided((rows, *states.shape[1:]), (0,) * states.dim()).as_subclass(cls)
-        state.gather, state.claim = gather, claim
+        state.read, state.claim = read, claim
         return state
 
     def resolved(self) -> Tensor:
         if self.gathered is None:
-            self.gathered = self.gather()
+            self.gathered = self.read()
         return self.gathered
 
-    def copy_(self, source: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
         """A model's code ends by copying the new state over the old, and after a kernel they are the same."""
-        return self if source is self else self.resolved().copy_(source, *args, **kwargs)
+        return self if other is self else self.resolved().copy_(other, non_blocking)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         return self if (args, kwargs) == ((self.dtype,), {}) else self.resolved().to(*args, **kwargs)
