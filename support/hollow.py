@@ -25,6 +25,7 @@ from spanwise.simulator.execution import Execution
 from spanwise.utils.nested import leaves, map_leaves
 from spanwise.utils.scoped import patched
 from spanwise.worker import trial
+from spanwise.worker.graphs import pool
 
 _LARGE = 2**17  # numbers in a tensor
 _WEIGHTS = 2**23  # bytes from which a tensor is read only by large ops, so that it needn't be cleared
@@ -80,7 +81,7 @@ class _Skipper:
     def __init__(self):
         self._compute, self._copy, self._to_copy = Execution.compute, copies.copy, copies.to_copy
         self._run_check, self._skipped = verify.run_check, 0
-        self._measured = {}  # the bytes of each kind of large launch
+        self._measured = {}  # the bytes of each kind of launch
 
     def start_roofline(self, start):
         """Launches of one shape may read more or less in another step."""
@@ -89,7 +90,8 @@ class _Skipper:
 
     def execute(self, rig, kernel, shape, arguments, ranges):
         sizes = tuple(size for _, size in ranges.values())
-        if max(sizes) < 2 * _LARGE:
+        proves_a_kernel = any(name != pool.NAME for name, _ in verify.supervisor.proving)
+        if proves_a_kernel and max(sizes) < 2 * _LARGE:
             return _sampled(rig, kernel, shape, arguments, ranges, stride=1)
         self._skipped += 1
         if rig.counts_work and (kernel, shape, sizes) not in self._measured:

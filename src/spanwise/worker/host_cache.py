@@ -94,7 +94,7 @@ def swap(plan: Plan, kv_cache: KVCache, swaps: Sequence[Swap]) -> None:
 
 def _bundles(kv_cache: KVCache, group: Group, staging: int) -> Iterator[list[Tensor]]:
     """The group's tensors, in lists whose entries for one page are joined, to be copied in one piece."""
-    paged = (pages for name, pages in kv_cache.pages.items() if kv_cache.windows[name] == group)
+    paged = (pages for name, pages in kv_cache.pages.items() if kv_cache.windows[name] == group and pages.numel())
     alike: defaultdict[object, list[Tensor]] = defaultdict(list)
     for tensor in kv_cache.states.values() if group == "states" else paged:
         bundle = alike[tensor.device, tensor.dtype]
