@@ -2,7 +2,7 @@
 
 Its weights are zeros that take no memory, and so are the results of those ops. The answers mean nothing. A kernel in
 CUDA C has to run for its bytes to be counted, so of a large launch a sample of the blocks runs. Those miss what
-their neighbours would have left in the cache, so the count errs on the high side.
+their neighbours would have left in the cache, and for experts, whose blocks differ, the count may be a tenth off.
 """
 
 import ctypes

@@ -182,8 +182,8 @@ class Loader:
         findings += (each for each in unmatched if each.cause not in {known.cause for known in plan.findings})
         if not config.enforce_eager:
             findings += (*enable_fast_paths(model), *stream_experts(model, plan))
-        for finding in findings:
-            notify(finding)
+        for each in findings:
+            notify(each)
         if plan.attention != "eager":
             attend_in_parts(model)
         if isinstance(stored := self.needs.quantization, PackedCheckpoint) and not stored.is_expanded:

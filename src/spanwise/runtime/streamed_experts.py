@@ -45,7 +45,7 @@ class _Buffer:
     def __init__(self, gpu: GpuAllocation) -> None:
         self.device = torch.device("cuda", gpu.index)
         self._bytes = torch.empty(gpu.expert_buffer, dtype=torch.uint8, device=self.device)
-        self._lock, self._released = threading.Lock(), torch.cuda.Event()  # type: ignore[no-untyped-call]
+        self._lock, self._released = threading.Lock(), torch.cuda.Event()
 
     def twin_of(self, experts: Any) -> nn.Module | None:
         """None if they are larger than was planned, as when an adapter has expanded them."""
