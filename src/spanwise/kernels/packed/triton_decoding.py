@@ -45,12 +45,12 @@ _FP4_AS_BFLOAT16 = tl.constexpr(_fp4_ptx(0, 0x3F00, 0x3F80, 0x3FC0, 0x4000, 0x40
 _FMA_FLOAT16, _FMA_BFLOAT16 = (tl.constexpr(f"fma.rn.{kind}x2 $0, $1, $2, $3;") for kind in ("f16", "bf16"))
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def load_groups(scales, zeros, groups):  # type: ignore[no-untyped-def]
     """What is stored for these groups, as `decode` takes it."""
     stored = (tl.load(scales + groups),)
     if zeros is not None:
-        stored += (tl.load(zeros + groups),)
+        stored += (tl.load(zeros + groups),)  # type: ignore[assignment]
     return stored
 
 
@@ -79,7 +79,7 @@ def _constant(value, DTYPE: tl.constexpr):  # type: ignore[no-untyped-def]
     return tl.full((1, 1, 1), value, tl.float32).to(DTYPE)
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _fma(values, factor, addend):  # type: ignore[no-untyped-def]
     """Left to itself, the compiler may pair 16-bit floats from different registers, and shuffle them there and back."""
     if values.dtype == tl.float32:

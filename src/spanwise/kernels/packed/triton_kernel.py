@@ -39,6 +39,7 @@ def launch_sum(sums: Tensor, output: Tensor) -> None:
 def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, output: Tensor) -> dict[str, Any]:
     """Sizes aren't constants, so that a model's matrices share one compiled kernel for each tile."""
     tile, columns = tiling.tile, inputs.shape[1]
+    stored: dict[str, Any]
     if isinstance(matrix, Packed):
         codes, packing = aligned(matrix.codes), matrix.packing
         stored = {"scales": matrix.scales, "zeros": matrix.zeros, "CODE": packing.code, "GROUP": packing.group}

@@ -125,6 +125,7 @@ def _results(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> Iterator
 
 def _routed_results(kernel: FastKernel, stack: Stack, dtype: torch.dtype) -> Iterator[tuple[Tensor, Tensor]]:
     """On the last two experts, few tokens take the variants that a long prompt would. Then the whole stack's turn."""
+    last_two: Stack
     if isinstance(stack, Packed):
         weights, columns, last_two = stack.codes, stack.columns, stack.map(lambda tensor: tensor[-2:])
     else:

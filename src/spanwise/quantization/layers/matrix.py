@@ -48,7 +48,7 @@ class PackedMatrix(nn.Module):
 
     @property
     def packed(self) -> Packed:
-        held, table = self._held, self.fast_path and self.fast_path.table
+        held, table = self._held, self.fast_path.table if self.fast_path else None
         return Packed(self.packing, held["codes"], held["scales"], held["zeros"], held["order"], table)
 
     @property
@@ -96,7 +96,7 @@ class PackedMatrix(nn.Module):
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         if self.fast_path:  # a cast changes the scales' dtype, and a move their device
             self.fast_path.bound = None
-        return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        return super()._apply(*args, **kwargs)
 
     def extra_repr(self) -> str:
         return f"{self.packed.columns} to {self.packed.rows}, {self.packing.code} in groups of {self.packed.group}"
