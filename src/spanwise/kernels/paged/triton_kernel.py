@@ -57,6 +57,8 @@ def _tuning(call: PagedCall) -> dict[str, int]:
         is_large, is_bare = call.tile_queries > SMALL_TILE, call.mask is None and not (call.is_8bit or call.softcap)
         if entry > 512 or (is_large and (entry == 256 or (entry == 512 and not is_bare))):
             keys, warps = min(2 * keys, 64), 8
+        elif is_large and call.is_8bit:  # each warp dequantizes the whole tile
+            keys //= 2
         if is_large and not call.is_8bit and keys * entry <= _TILE_BYTES:
             buffers = 2  # the next tile is loaded while this one is multiplied
     tuning = {"TILE_KEYS": keys, "num_warps": warps, "num_stages": 1 + 2 * buffers}  # each for pages and for entries
