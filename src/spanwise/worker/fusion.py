@@ -114,8 +114,8 @@ class _Fused:
     def _check(self, trace: Trace, examples: tuple[Any, ...]) -> str | None:
         pairs, orders = trace.try_out(examples)
         for actual, expected in pairs:
-            finite = (each.cpu().nan_to_num(0, 0, 0) for each in (actual, expected))
-            if actual.dtype != expected.dtype or not verify.matches(*finite, trace.coarsest_dtype):
+            ours, theirs = (each.cpu().nan_to_num(0, 0, 0) for each in (actual, expected))
+            if actual.dtype != expected.dtype or not verify.matches(ours, theirs, trace.coarsest_dtype):
                 return "gave wrong numbers"
         self._orders[trace.program, examples] = orders
         return None

@@ -83,7 +83,10 @@ def _grid(kernel: Kernel, rows: int) -> tuple[int, int, int]:
     """The rows, the blocks for each, and the threads of a block. One block takes a row that is summed, in passes."""
     has_sums = any(node.op == SUM for node in kernel.computed)
     parts = math.ceil(kernel.longest_loop / (_AT_ONCE * (_MOST_THREADS if has_sums else _THREADS)))
-    return rows, 1 if has_sums else parts, _WARP * math.ceil(kernel.longest_loop / (_AT_ONCE * parts * _WARP))
+    threads = math.ceil(kernel.longest_loop / (_AT_ONCE * parts))
+    if has_sums or threads > _WARP:
+        threads = _WARP * math.ceil(threads / _WARP)
+    return rows, 1 if has_sums else parts, threads
 
 
 @cache

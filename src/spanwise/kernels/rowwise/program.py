@@ -126,7 +126,7 @@ class Trace:
         self._slots = 0
         self._watcher = Watcher(self._weight, self._layer)
         result = self._call(self._watcher, [self._argument(each) for each in (*args, *kwargs.values())])
-        results = result if type(result) is tuple else (result,)
+        results: Sequence[Traced] = result if type(result) is tuple else (result,)
         if len(results) > 1 or results[0].node.op != INPUT:
             results = self._compute(results)
         slots = tuple(each.node.detail for each in results)
