@@ -63,7 +63,7 @@ def _tuning(call: PagedCall) -> dict[str, int]:
             buffers = 2  # the next tile is loaded while this one is multiplied
     tuning = {"TILE_KEYS": keys, "num_warps": warps, "num_stages": 1 + 2 * buffers}  # each for pages and for entries
     # Unless it is told how many registers it may use, ptxas spills a few here to fit in another program.
-    return tuning | ({"maxnreg": 255} if entry == 512 and call.tile_queries == SMALL_TILE else {})
+    return tuning | ({"maxnreg": 255} if entry >= 512 and call.tile_queries == SMALL_TILE else {})
 
 
 def _padded(size: int) -> int:
