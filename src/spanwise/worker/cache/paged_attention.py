@@ -112,7 +112,7 @@ def _as_paged(
     if not (isinstance(mask, Tensor | None) and is_alike and op.suits(query, key.pages, value.pages)):
         return None
     mask, (rows, count, heads, _), width = None if mask is None or mask.dim() == 2 else mask, query.shape, key.shape[2]
-    if mask is not None and tuple(mask.shape) not in product((1, rows), (1, heads), [count], [width]):
+    if mask is not None and tuple(mask.shape) not in set(product((1, rows), (1, heads), [count], [width])):
         return None
     if sinks is not None and sinks.numel() != heads:
         return None
