@@ -13,6 +13,8 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
 from spanwise.utils.units import format_size
@@ -37,12 +39,13 @@ class Repository:
         listed = None
         try:
             with self._naming_failures():
-                listed = None if self.is_offline else self._answer(huggingface_hub.list_repo_files)
+                listed = None if self.is_offline else self._answer(_file_sizes)
         except SpanwiseError as error:
             self._failure, self.is_offline = error.findings[0], True
-        self.files = frozenset(self._cached_files() if listed is None else listed)  # those that can be had
+        self.sizes: dict[str, int] = self._cached_sizes() if listed is None else listed
+        self.files = frozenset(self.sizes)  # those that can be had
         if self.is_offline and not self.files:
-            raise self._not_cached("it")
+            raise self.not_cached("it")
         self._listed = self._cached_listing() if listed is None else self.files
 
     def ask(self, question: Callable[..., Any], *args: Any) -> Any:
@@ -82,8 +85,15 @@ class Repository:
             with self._naming_failures():
                 return self.cached(filename) if self.is_offline else self._download(filename)
         if filename in (self._listed or ()):
-            raise self._not_cached(filename)
+            raise self.not_cached(filename)
         return None
+
+    def read(self, filename: str, start: int, stop: int) -> bytes:
+        """Fetch a range of a file's bytes."""
+        if self.is_offline:
+            raise self.not_cached(filename)
+        with self._naming_failures():
+            return self._answer(_file_range, filename, start, stop)
 
     def is_known_absent(self, filename: str) -> bool:
         """Whether the cache has a record that the repository lacks a file."""
@@ -102,13 +112,13 @@ class Repository:
             with suppress(Exception):  # the listing has settled it: this only leaves a record, for later runs offline
                 self._download(filename)
         elif self._listed is None and not is_whole and (is_expected or self._failure):
-            raise self._not_cached(filename)
+            raise self.not_cached(filename)
 
     def download(self, filenames: Sequence[str]) -> None:
         """Download large files, if the disk has room for those that aren't cached."""
         wanted = [name for name in filenames if not self.cached(name)]
         if wanted and self.is_offline:
-            raise self._not_cached(wanted[0])
+            raise self.not_cached(wanted[0])
         if not wanted:
             return
         with self._naming_failures(), ThreadPoolExecutor(_THREADS) as threads:
@@ -132,9 +142,10 @@ class Repository:
         branch = self._folder / "refs" / self._revision
         return self._folder / "snapshots" / (branch.read_text().strip() if branch.is_file() else self._revision)
 
-    def _cached_files(self) -> list[str]:
+    def _cached_sizes(self) -> dict[str, int]:
         snapshot = self._snapshot
-        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+        files = (path for path in snapshot.rglob("*") if path.is_file())
+        return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
 
     def _cached_listing(self) -> frozenset[str] | None:
         """All the repository's files, if the cache knows them."""
@@ -157,7 +168,7 @@ class Repository:
         blobs = (self._blobs / f"{found.etag}{ending}" for ending in ("", ".incomplete"))
         return found.etag, (found.size or 0) - max((blob.stat().st_size for blob in blobs if blob.exists()), default=0)
 
-    def _not_cached(self, what: str) -> SpanwiseError:
+    def not_cached(self, what: str) -> SpanwiseError:
         lack = f"cache in {self._cache} doesn't have {what}."
         own = f"; or to go on with only the cached files, give their folder: {self._snapshot}" if self.files else ""
         if failure := self._failure:
@@ -173,6 +184,18 @@ class Repository:
             raise
         except Exception as error:
             raise SpanwiseError(access_failure(error, self.name) or _unreachable(error, self.name)) from error
+
+
+def _file_sizes(name: str, **access: Any) -> dict[str, int]:
+    tree = huggingface_hub.list_repo_tree(name, recursive=True, **access)
+    return {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+
+
+def _file_range(name: str, filename: str, start: int, stop: int, revision: str, token: str | None) -> bytes:
+    headers = build_hf_headers(token=token) | {"Range": f"bytes={start}-{stop - 1}"}
+    response = get_session().get(huggingface_hub.hf_hub_url(name, filename, revision=revision), headers=headers)
+    hf_raise_for_status(response)
+    return response.content if response.status_code == 206 else response.content[start:stop]  # a mirror may send all
 
 
 def _not_found(name: str) -> str:

@@ -86,6 +86,21 @@ class Source:
             return self.repository.file(name) if download else self.repository.cached(name)
         return path if (path := Path(self.location, name)).is_file() else None
 
+    def size(self, filename: str) -> int | None:
+        """A file's bytes, or None if there is no such file. Nothing is downloaded."""
+        if path := self.file(filename, download=False):
+            return path.stat().st_size
+        return self.repository.sizes.get(self.in_repository(filename)) if self.repository else None
+
+    def read(self, filename: str, start: int, stop: int) -> bytes:
+        """A range of a file's bytes. If the file is on the Hub and isn't cached, only they are fetched."""
+        path = self.file(filename, download=False)
+        if self.repository and not path:
+            return self.repository.read(self.in_repository(filename), start, stop)
+        with (path or Path(self.location, self.in_repository(filename))).open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
     def has_changed(self, filename: str) -> bool:
         """Whether a file has been written, replaced, added or removed since it was stamped."""
         is_watched = filename in self.stamps or (self.folder and "/" not in filename)
