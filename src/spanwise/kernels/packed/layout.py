@@ -1,14 +1,21 @@
-"""How a quantized matrix is held in memory, whatever format it came from. A weight is `(code - zero point) * scale`."""
+"""How a quantized matrix is held in memory, whatever format it came from: as a few tensors, called planes.
 
-from collections.abc import Callable
+A weight is `(code - zero point) * scale - min`. Its scale and min may in turn be multiples of a super-block's.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-Code = Literal["uint4", "int8", "fp8", "fp4"]  # the floats are E4M3 and E2M1
-UINT4_ZERO = 8  # the zero point where none is stored; int8's is 0
+# The floats are E4M3 and E2M1. "iq4" numbers one of IQ4_VALUES. With "blocks", rows are as a GGUF file has them.
+Code = Literal["uint4", "uint5", "uint6", "int8", "fp8", "fp4", "iq4", "blocks"]
+PLANES = ("codes", "scales", "zeros", "high", "super_scales")  # those of `Packed`'s tensors that have rows
+UINT4_ZERO = 8  # the zero point where none is stored
+IQ4_VALUES = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 # Small floats are decoded by putting their bits into a float16's, which on a CPU is ten times as fast as PyTorch's own
 # conversion. For each: the shift from a signed byte, the bits to keep, and how many times too small the result is.
 _AS_FLOAT16 = {"fp8": (7, ~0x4000, 2**8), "fp4": (5, ~0x7000, 2**14)}
@@ -18,29 +25,65 @@ _AS_FLOAT16 = {"fp8": (7, ~0x4000, 2**8), "fp4": (5, ~0x7000, 2**14)}
 class Packing:
     code: Code
     group: int = 0  # the columns that share a scale; 0 for a whole row. The last group may be shorter
-    scale_dtype: torch.dtype = torch.bfloat16  # uint8 for powers of two, as float32's exponent
+    # Beside the floats of 16 and 32 bits: uint8 for powers of two, as float32's exponent; and under super-scales, int8
+    # for integers, or float8_e4m3fn, which is held as uint8.
+    scale_dtype: torch.dtype = torch.bfloat16
     block_rows: int = 1  # the rows that share a scale
     zeros: bool = False  # each scale has a zero point
-    reordered: bool = False  # the columns are sorted by group, for GPTQ's act-order
+    reordered: bool = False  # the columns are not in the inputs' order, as with GPTQ's act-order
+    mins: bool = False  # each scale is followed by a min, and so is each super-scale
+    super_dtype: torch.dtype | None = None  # of the super-scales, if there are any. They multiply the scales
+    super_group: int = 0  # the columns that share a super-scale; 0 for a whole row
 
     @property
     def bits(self) -> int:
-        return 4 if self.code in ("uint4", "fp4") else 8
+        """Of a weight in the plane `codes`."""
+        return 8 if self.code in ("int8", "fp8") else 4
+
+    @property
+    def high_bits(self) -> int:
+        """Of a weight in the plane `high`."""
+        return {"uint5": 1, "uint6": 2}.get(self.code, 0)
+
+    @property
+    def zero(self) -> int:
+        """The zero point where none is stored."""
+        return UINT4_ZERO << self.high_bits if self.code.startswith("uint") and not self.mins else 0
+
+    @cached_property
+    def name(self) -> str:
+        """All its fields in a string, which a PyTorch op can take. `named` reads it."""
+        return ",".join(str(getattr(self, field)) for field in self.__dataclass_fields__)
+
+    @staticmethod
+    @cache
+    def named(name: str) -> "Packing":
+        def value(word: str) -> Any:
+            if word.startswith("torch."):
+                return getattr(torch, word.removeprefix("torch."))
+            return int(word) if word.isdigit() else {"True": True, "False": False, "None": None}.get(word, word)
+
+        return Packing(*map(value, name.split(",")))
 
     def empty(self, shape: tuple[int, ...], device: torch.device) -> "Packed":
         """Room for a matrix of (outputs, inputs), or for a stack of (experts, outputs, inputs)."""
         *stack, rows, columns = shape
-        groups = -(-rows // self.block_rows), -(-columns // (self.group or columns))
 
         def new(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             return torch.empty(*stack, *shape, dtype=dtype, device=device)
 
+        def for_groups(group: int, dtype: torch.dtype) -> Tensor:
+            groups = -(-rows // self.block_rows), -(-columns // (group or columns)) * (1 + self.mins)
+            return new(groups, torch.uint8 if dtype == torch.float8_e4m3fn else dtype)
+
         return Packed(
             self,
             new((rows, columns * self.bits // 8), torch.uint8),
-            new(groups, self.scale_dtype),
-            new(groups, torch.int8) if self.zeros else None,
+            for_groups(self.group, self.scale_dtype),
+            for_groups(self.group, torch.int8) if self.zeros else None,
             new((columns,), torch.int32) if self.reordered else None,
+            high=new((rows, columns * self.high_bits // 8), torch.uint8) if self.high_bits else None,
+            super_scales=for_groups(self.super_group, self.super_dtype) if self.super_dtype else None,
         )
 
 
@@ -54,6 +97,18 @@ class Packed(NamedTuple):
     zeros: Tensor | None = None
     order: Tensor | None = None  # the input that each column belongs to
     table: Tensor | None = None  # the scales as a fast kernel wants them
+    # The bits above the fourth. A 32-bit word of them serves four words of codes that have 5 bits, or two that have 6,
+    # nibble by nibble: `word >> n * high_bits` has those of the nth word of codes at the bottom of its nibbles.
+    high: Tensor | None = None
+    super_scales: Tensor | None = None  # (rows, super-groups)
+
+    @classmethod
+    def of(cls, packing: Packing, planes: Sequence[Any], order: Tensor | None = None) -> "Packed":
+        return cls(packing, **dict(zip(PLANES, planes, strict=True)), order=order)
+
+    @property
+    def planes(self) -> list[Tensor | None]:
+        return [self.codes, self.scales, self.zeros, self.high, self.super_scales]
 
     @property
     def tile_rows(self) -> int:
@@ -85,14 +140,19 @@ class Packed(NamedTuple):
         tile, block = self.tile_rows, self.packing.block_rows
         codes = self.codes[..., start // tile : stop // tile, :, :] if tile else self.codes[..., start:stop, :]
         blocks = ..., slice(start // block, -(-stop // block)), slice(None)
-        zeros = None if self.zeros is None else self.zeros[blocks]
-        return Packed(self.packing, codes, self.scales[blocks], zeros, self.order)
+        others = (None if plane is None else plane[blocks] for plane in self.planes[1:])
+        return Packed.of(self.packing, [codes, *others], self.order)
 
     def unpacked_codes(self) -> Tensor:
         """One byte for each weight."""
         if self.tile_rows:
             return torch.cat((self.codes & 15, self.codes >> 4), -1).mT.flatten(-3, -2)
-        return split_nibbles(self.codes) if self.packing.bits == 4 else self.codes
+        codes = split_nibbles(self.codes) if self.packing.bits == 4 else self.codes
+        if self.high is not None:
+            bits, nibbles = self.packing.high_bits, split_nibbles(self.high).view(torch.int64)
+            for word, octets in enumerate(codes.view(torch.int64).unflatten(-1, (-1, 4 // bits)).unbind(-1)):
+                octets |= nibbles << 4 - word * bits & 0x1010101010101010 * (2**bits - 1)
+        return codes
 
     def in_rows(self) -> "Packed":
         """Without tiles."""
@@ -103,9 +163,7 @@ class Packed(NamedTuple):
 
     def expand(self, dtype: torch.dtype) -> Tensor:
         """The weights, with their columns still in `order`. Each is rounded only once."""
-        values, scales, zeros = self._values(dtype), self.scales, self.zeros
-        if scales.dtype == torch.uint8:
-            scales = (scales.short() << 7).view(torch.bfloat16)
+        values, (scales, mins), zeros = self._values(dtype), self.scales_and_mins(), self.zeros
         if self.packing.code in _AS_FLOAT16:
             scales = (scales.float() if scales.dtype == torch.float16 else scales) * _AS_FLOAT16[self.packing.code][2]
         if (block := self.packing.block_rows) > 1:
@@ -115,18 +173,47 @@ class Packed(NamedTuple):
         if self.columns % self.group:
             parts.append((values[..., None, whole * self.group :], slice(whole, None)))
         for part, groups in parts:
-            if zeros is not None or self.packing.code == "uint4":
-                part.sub_(UINT4_ZERO if zeros is None else zeros[..., groups, None])
-            part.mul_(scales[..., groups, None])
+            if zeros is not None or self.packing.zero:
+                part.sub_(self.packing.zero if zeros is None else zeros[..., groups, None])
+            if mins is None:
+                part.mul_(scales[..., groups, None])
+            else:
+                torch.addcmul(-mins[..., groups, None], part, scales[..., groups, None], out=part)
         return values
 
+    def scales_and_mins(self) -> tuple[Tensor, Tensor | None]:
+        """Those of each group, as floats."""
+        scales, each = self.scales, 1 + self.packing.mins
+        if scales.dtype == torch.uint8 and self.packing.scale_dtype == torch.float8_e4m3fn:
+            scales = _too_small(scales.view(torch.int8), "fp8") * _AS_FLOAT16["fp8"][2]
+        elif scales.dtype == torch.uint8:
+            scales = (scales.short() << 7).view(torch.bfloat16)
+        if self.super_scales is not None:
+            supers = self.super_scales.float().unflatten(-1, (-1, 1, each))
+            scales = (scales.unflatten(-1, (supers.shape[-3], -1, each)) * supers).flatten(-3)
+        return (scales[..., ::2].float(), scales[..., 1::2].float()) if self.packing.mins else (scales, None)
+
     def _values(self, dtype: torch.dtype) -> Tensor:
-        code, codes = self.packing.code, self.unpacked_codes().view(torch.int8)
-        if code not in _AS_FLOAT16:
-            return codes.to(dtype)
-        shift, kept, _ = _AS_FLOAT16[code]
-        codes = (codes.bitwise_left_shift_(4) if code == "fp4" else codes).short()
-        return codes.bitwise_left_shift_(shift).bitwise_and_(kept).view(torch.float16).to(dtype)
+        code = self.packing.code
+        if code == "iq4":
+            pairs = _iq4_pairs(self.codes.device).index_select(0, self.codes.int().flatten())
+            return pairs.view(torch.int8).view(*self.codes.shape[:-1], -1).to(dtype)
+        codes = self.unpacked_codes().view(torch.int8)
+        return (_too_small(codes, code) if code in _AS_FLOAT16 else codes).to(dtype)
+
+
+def _too_small(codes: Tensor, code: str) -> Tensor:
+    """Small floats as float16, see `_AS_FLOAT16`. Those of 4 bits are overwritten."""
+    shift, kept, _ = _AS_FLOAT16[code]
+    codes = (codes.bitwise_left_shift_(4) if code == "fp4" else codes).short()
+    return codes.bitwise_left_shift_(shift).bitwise_and_(kept).view(torch.float16)
+
+
+def _iq4_pairs(device: torch.device) -> Tensor:
+    """For each byte of codes, its two values in an int16. Nothing is copied from the host, which a graph forbids."""
+    halves = (int.from_bytes(bytes(v & 255 for v in IQ4_VALUES[n : n + 8]), "little", signed=True) for n in (0, 8))
+    values = torch.cat([torch.full((1,), half, device=device) for half in halves]).view(torch.int8)
+    return torch.stack((values.expand(16, 16), values[:, None].expand(16, 16)), -1).view(torch.int16).flatten()
 
 
 def split_nibbles(data: Tensor) -> Tensor:

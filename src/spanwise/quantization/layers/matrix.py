@@ -1,6 +1,7 @@
 """The module that holds a packed matrix, or a stack of them, and multiplies by it."""
 
 from dataclasses import dataclass
+from operator import attrgetter, is_, itemgetter
 from typing import Any
 
 import torch
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.fast import FastKernel, Linear
-from spanwise.kernels.packed.layout import Packed, Packing
+from spanwise.kernels.packed.layout import PLANES, Packed, Packing
 from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.layers.weight import write_count
 
 # The first is empty, and has the dtype that the weights would have. transformers takes a model's from its first float.
-PARTS = ("dtype_marker", "codes", "scales", "zeros", "order")
+PARTS = ("dtype_marker", *PLANES, "order")
+_in_module, _in_matrix = itemgetter(*PARTS[1:]), attrgetter(*PARTS[1:])
 
 
 @dataclass(slots=True)
@@ -34,7 +36,7 @@ class PackedMatrix(nn.Module):
 
     def hold(self, matrix: Packed, dtype: torch.dtype) -> None:
         self.packing, marker = matrix.packing, matrix.codes.new_empty(0, dtype=dtype)
-        for name, tensor in zip(PARTS, (marker, matrix.codes, matrix.scales, matrix.zeros, matrix.order), strict=True):
+        for name, tensor in zip(PARTS, (marker, *matrix.planes, matrix.order), strict=True):
             self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
 
     @property
@@ -49,7 +51,8 @@ class PackedMatrix(nn.Module):
     @property
     def packed(self) -> Packed:
         held, table = self._held, self.fast_path.table if self.fast_path else None
-        return Packed(self.packing, held["codes"], held["scales"], held["zeros"], held["order"], table)
+        later = held["high"], held["super_scales"]
+        return Packed(self.packing, held["codes"], held["scales"], held["zeros"], held["order"], table, *later)
 
     @property
     def writes_to_scales(self) -> int:
@@ -80,15 +83,8 @@ class PackedMatrix(nn.Module):
 
     def _bound(self, path: FastPath) -> Linear:
         """The kernel's call for this matrix. It is bound anew if a parameter has been replaced."""
-        if bound := path.bound:
-            held, (_, codes, scales, zeros, order, _) = self._held, bound[0]
-            if (
-                held["codes"] is codes
-                and held["scales"] is scales
-                and held["zeros"] is zeros
-                and held["order"] is order
-            ):
-                return bound[1]
+        if (bound := path.bound) and all(map(is_, _in_module(self._held), _in_matrix(bound[0]))):
+            return bound[1]
         matrix = self.packed
         path.bound = bound = matrix, path.kernel.bind(matrix)
         return bound[1]
@@ -110,6 +106,11 @@ class PackedMatrix(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         """A proof holds only on the machine that made it."""
         return super().__getstate__() | {"fast_path": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier releases had fewer planes."""
+        super().__setstate__(state)
+        self._parameters.update({name: None for name in PARTS if name not in self._parameters})
 
 
 class _Differentiable(torch.autograd.Function):
