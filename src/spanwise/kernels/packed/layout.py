@@ -11,6 +11,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from spanwise.kernels.packed.blocks_decoders import BLOCK_TYPES
+
 # The floats are E4M3 and E2M1. "iq4" numbers one of IQ4_VALUES. With "blocks", rows are as a GGUF file has them.
 Code = Literal["uint4", "uint5", "uint6", "int8", "fp8", "fp4", "iq4", "blocks"]
 PLANES = ("codes", "scales", "zeros", "high", "super_scales")  # those of `Packed`'s tensors that have rows
@@ -34,6 +36,7 @@ class Packing:
     mins: bool = False  # each scale is followed by a min, and so is each super-scale
     super_dtype: torch.dtype | None = None  # of the super-scales, if there are any. They multiply the scales
     super_group: int = 0  # the columns that share a super-scale; 0 for a whole row
+    block_type: str = ""  # for "blocks", one of BLOCK_TYPES. Those have their scales in them, so `scales` is empty
 
     @property
     def bits(self) -> int:
@@ -76,12 +79,16 @@ class Packing:
             groups = -(-rows // self.block_rows), -(-columns // (group or columns)) * (1 + self.mins)
             return new(groups, torch.uint8 if dtype == torch.float8_e4m3fn else dtype)
 
+        order = new((columns,), torch.int32) if self.reordered else None
+        if kind := BLOCK_TYPES.get(self.block_type):
+            blocks = new((rows, columns // kind.columns * kind.size), torch.uint8)
+            return Packed(self, blocks, new((rows, 0), self.scale_dtype), order=order)
         return Packed(
             self,
             new((rows, columns * self.bits // 8), torch.uint8),
             for_groups(self.group, self.scale_dtype),
             for_groups(self.group, torch.int8) if self.zeros else None,
-            new((columns,), torch.int32) if self.reordered else None,
+            order,
             high=new((rows, columns * self.high_bits // 8), torch.uint8) if self.high_bits else None,
             super_scales=for_groups(self.super_group, self.super_dtype) if self.super_dtype else None,
         )
@@ -121,6 +128,8 @@ class Packed(NamedTuple):
 
     @property
     def columns(self) -> int:
+        if kind := BLOCK_TYPES.get(self.packing.block_type):
+            return self.codes.shape[-1] // kind.size * kind.columns
         return self.codes.shape[-2] if self.tile_rows else self.codes.shape[-1] * 8 // self.packing.bits
 
     @property
@@ -163,6 +172,8 @@ class Packed(NamedTuple):
 
     def expand(self, dtype: torch.dtype) -> Tensor:
         """The weights, with their columns still in `order`. Each is rounded only once."""
+        if kind := BLOCK_TYPES.get(self.packing.block_type):
+            return kind.expand(self.codes, dtype)
         values, (scales, mins), zeros = self._values(dtype), self.scales_and_mins(), self.zeros
         if self.packing.code in _AS_FLOAT16:
             scales = (scales.float() if scales.dtype == torch.float16 else scales) * _AS_FLOAT16[self.packing.code][2]
