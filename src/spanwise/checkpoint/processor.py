@@ -8,6 +8,10 @@ import transformers
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerFast
 
 from spanwise.checkpoint.chat_template import ChatTemplate, read_chat_template, set_chat_template, settle_chat_template
+from spanwise.checkpoint.gguf.header import read_header
+from spanwise.checkpoint.gguf.model import Projector
+from spanwise.checkpoint.gguf.tokenizer import chat_template_from, tokenizer_from
+from spanwise.checkpoint.gguf.vocabulary import Vocabulary
 from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.newer import too_new, unless_too_new
 from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source
@@ -24,14 +28,17 @@ _OPTIONAL_FILES = ("added_tokens.json", "special_tokens_map.json", "chat_templat
 _FIX = "copy its files again, or name another: --tokenizer PATH"
 
 
-def load_processor(candidates: list[Source], model: Source, takes_images: bool, options: LoadOptions) -> Any:
+def load_processor(
+    candidates: list[Source], model: Source, takes_images: bool, options: LoadOptions, projector: Projector | None
+) -> Any:
     """Load the tokenizer of the first candidate that has one, with the chat template of the first that has one.
 
     A processor is the model's own, with an adapter's settings for pictures if that has any.
     """
-    if takes_images:
+    vocabulary = gguf_vocabulary(model, options)
+    if takes_images and not vocabulary:
         _settle_processor(model)
-    in_gguf = model if "gguf_file" in options.from_pretrained else None
+    in_gguf = model if vocabulary else None
     source = next(
         (each for each in candidates if each is in_gguf or _has_tokenizer(each, each is candidates[-1])), None
     )
@@ -39,10 +46,12 @@ def load_processor(candidates: list[Source], model: Source, takes_images: bool, 
         if options.tokenizer:
             raise refusal("model-missing", f"there is no tokenizer in {options.tokenizer}.", _FIX)
         return None
-    sees = takes_images and bool(_PROCESSOR_FILES & model.filenames)
-    processor: Any = _load(AutoProcessor, model, model, options) if sees else None
-    if not sees or source is not model:
-        tokenizer = _load(AutoTokenizer, source, model, options)
+    sees = takes_images and not vocabulary and bool(_PROCESSOR_FILES & model.filenames)
+    processor: Any = _load(AutoProcessor, model, options) if sees else None
+    if vocabulary and source is model:
+        processor = tokenizer_from(vocabulary.metadata, vocabulary.name)
+    elif not sees or source is not model:
+        tokenizer = _load(AutoTokenizer, source, options)
         if hasattr(processor, "tokenizer"):
             processor.tokenizer = tokenizer
         else:
@@ -50,16 +59,27 @@ def load_processor(candidates: list[Source], model: Source, takes_images: bool, 
     tokenizer, adapter = tokenizer_of(processor), None if options.tokenizer or len(candidates) < 2 else candidates[0]
     if adapter and adapter is not source and adapter.file("tokenizer_config.json"):
         _require_same_tokens(adapter, tokenizer, options)
-    if tokenizer is not processor and adapter and _has_image_settings(adapter):
-        processor.image_processor = _load(type(processor.image_processor), adapter, model, options)
     if template := tuned_template(candidates, model, sees):
         set_chat_template(processor, template)
     elif not options.tokenizer:
         # An adapter's tokenizer may have none, and transformers loses the named ones if it can't list them on the Hub.
-        own = read_chat_template(model, for_processor=False)
-        if own and (isinstance(own, dict) or (source is not model and not tokenizer.chat_template)):
+        own = chat_template_from(vocabulary.metadata) if vocabulary else read_chat_template(model, for_processor=False)
+        may_be_lost = isinstance(own, dict) and not vocabulary
+        if own and (may_be_lost or (source is not model and not tokenizer.chat_template)):
             set_chat_template(tokenizer, own)
+    if projector:
+        processor = projector.processor(tokenizer)
+    if tokenizer is not processor and adapter and _has_image_settings(adapter):
+        processor.image_processor = _load(type(processor.image_processor), adapter, options)
     return processor
+
+
+def gguf_vocabulary(model: Source, options: LoadOptions) -> Vocabulary | None:
+    """That of the model's GGUF file, if it is one and has a tokenizer."""
+    if filename := options.from_pretrained.get("gguf_file"):
+        vocabulary = Vocabulary(read_header(model, filename).metadata, filename)
+        return vocabulary if vocabulary.model else None
+    return None
 
 
 def tuned_template(candidates: list[Source], model: Source, sees: bool) -> ChatTemplate | None:
@@ -114,8 +134,7 @@ def tokenizer_of(processor: Any) -> Any:
     return processor.tokenizer if hasattr(processor, "image_processor") else processor
 
 
-def _load(loader: Any, source: Source, model: Source, options: LoadOptions) -> Any:
-    gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file" and source is model}
+def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
     settings = (source.json("tokenizer_config.json") if "tokenizer_config.json" in source.filenames else None) or {}
     has_own_code = "config.json" in source.filenames and "auto_map" in (source.json("config.json") or {})
     backend = None if TRANSFORMERS_5 else _backend_of(settings)
@@ -125,7 +144,7 @@ def _load(loader: Any, source: Source, model: Source, options: LoadOptions) -> A
         # Also where transformers' code runs in place of the model's own, the tokenizer is as it was saved.
         with own_code_support.held() if has_own_code else nullcontext():
             trust = options.trust_remote_code
-            return loader.from_pretrained(source.location, trust_remote_code=trust, **source.hub, **gguf)
+            return loader.from_pretrained(source.location, trust_remote_code=trust, **source.hub)
     except SpanwiseError:
         raise
     except Exception as error:  # each tokenizer format fails in its own way

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
+from spanwise.checkpoint.gguf.tokenizer import check_tokenizer
 from spanwise.checkpoint.model import Checkpoint
-from spanwise.checkpoint.processor import tokenizer_of
+from spanwise.checkpoint.processor import gguf_vocabulary, tokenizer_of
 from spanwise.findings import Finding
 
 _RESERVED = re.compile(r"<\|.*\|>")  # tiktoken's tokenizers list these among the ordinary tokens
@@ -21,6 +22,11 @@ def embedding_rows(model: Any) -> int | None:
 
 def check_tokens(checkpoint: Checkpoint, model: Any) -> Iterator[Finding]:
     """Find ids beyond the embedding table. A pad token or an image placeholder is fine: neither is looked up."""
+    vocabulary = gguf_vocabulary(checkpoint.source, checkpoint.options)
+    if vocabulary and not (checkpoint.options.tokenizer or checkpoint.adapter):
+        yield from check_tokenizer(vocabulary)
+        if len(vocabulary.tokens) <= (embedding_rows(model) or 0):
+            return  # all its ids fit, so it needn't be built
     if checkpoint.processor is None:
         if checkpoint.headers.files:
             yield Finding("token-range", f"{checkpoint.name} has no tokenizer.", "--tokenizer PATH", "note")
