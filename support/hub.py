@@ -4,8 +4,13 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
+
+import huggingface_hub
+from huggingface_hub import constants
 
 _ADDRESS = re.compile(
     r"(/api/models)?/(?P<name>[^/]+/[^/]+)(/(?P<kind>tree|resolve|revision)/(?P<revision>[^/]+)/?(?P<path>.*))?"
@@ -20,12 +25,25 @@ class Hub(ThreadingHTTPServer):
         self.token = None  # that every request needs
         self.failures = {}  # from a pattern of "METHOD /path" to a status, or to None for no answer
         self.requests = []
+        self.sent = Counter()  # bytes, by file
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add(self, name, folder, revision="main"):
         self.folders[name, revision] = self.folders[name, _commit(name, revision)] = folder
         return name
+
+    def stand_in(self, monkeypatch, cache):
+        """Take the Hub's place in this process."""
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for module in (constants, huggingface_hub.file_download):
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
+        monkeypatch.setattr(constants, "ENDPOINT", self.url)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", self.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None), raising=False)
 
     def close(self):
         self.closing.set()
@@ -79,6 +97,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
+            self.server.sent[unquote(urlparse(self.path).path).rpartition("/")[2]] += len(body)
             self.wfile.write(body)
 
     def log_message(self, *_):

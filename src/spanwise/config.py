@@ -23,6 +23,7 @@ DTYPES = ("auto", "bfloat16", "float16", "float32")
 ATTENTIONS = ("auto", "flash", "sdpa", "eager")
 QUANTIZATIONS = ("8bit", "4bit")
 NGRAM = "ngram"
+NO_PROJECTOR = "none"
 TASKS = ("generate", "embed", "rerank")
 
 PLACEMENT, MODEL, SAMPLING = "Placement", "Model", "Sampling"  # headings in --help
@@ -197,6 +198,17 @@ class LoadOptions:
             when_unset="a quarter of what is available",
         ),
     ] = None
+    mmproj: Annotated[
+        str | PathLike[str] | None,
+        Option(
+            "A GGUF model's projector, for pictures.",
+            MODEL,
+            f"FILE|{NO_PROJECTOR}",
+            when_unset="the one beside it",
+            one_model=True,
+            changes_answers=True,
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         _check_gpus(self.gpus)
@@ -207,6 +219,8 @@ class LoadOptions:
             raise refusal("usage", message, "write a number and a unit, such as 24GiB, or 0 to turn it off")
         if not isinstance(self.speculate, str | PathLike | None) or self.speculate == "":
             raise refusal("usage", f'speculate must be "{NGRAM}" or a draft model, not {self.speculate!r}.')
+        if not isinstance(self.mmproj, str | PathLike | None) or self.mmproj == "":
+            raise refusal("usage", f'mmproj must be "{NO_PROJECTOR}" or a file, not {self.mmproj!r}.')
 
     @classmethod
     def of(cls, **keywords: Any) -> "LoadOptions":

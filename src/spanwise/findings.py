@@ -110,12 +110,17 @@ def listing(names: Iterable[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def closest(name: str, choices: Iterable[str], likeness: float = 0.6) -> str | None:
+    """The choice that a mistyped name was probably meant to be, whatever its case."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    return next((by_lower[close] for close in get_close_matches(name.lower(), by_lower, 1, likeness)), None)
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> SpanwiseError:
     """The error for a name that isn't one of the choices, with the closest choice as a hint."""
-    by_lower = {choice.lower(): choice for choice in choices}
-    close = get_close_matches(str(name).lower(), by_lower, n=1)
-    hint = f" Did you mean {by_lower[close[0]]}?" if close else ""
-    return refusal("usage", f"there is no {kind} called {name!r}.{hint}", f"use one of: {', '.join(by_lower.values())}")
+    choices = [*dict.fromkeys(choices)]
+    hint = f" Did you mean {close}?" if (close := closest(str(name), choices)) else ""
+    return refusal("usage", f"there is no {kind} called {name!r}.{hint}", f"use one of: {', '.join(choices)}")
 
 
 def findings_of(error: Exception) -> list[Finding]:

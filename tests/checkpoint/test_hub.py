@@ -38,15 +38,7 @@ def folder(tmp_path_factory):
 def hub(folder, tmp_path, monkeypatch):
     server = Hub()
     server.add(NAME, folder)
-    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-    for module in (constants, huggingface_hub.file_download):
-        monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-    monkeypatch.setattr(constants, "ENDPOINT", server.url)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-    monkeypatch.setattr("transformers.utils.hub._hf_api", None, raising=False)
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "default"))
-    monkeypatch.setattr("huggingface_hub.utils._http.time", SimpleNamespace(sleep=lambda _: None), raising=False)
+    server.stand_in(monkeypatch, tmp_path / "default")
     yield server
     server.close()
 

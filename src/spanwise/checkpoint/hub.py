@@ -19,7 +19,7 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
 from spanwise.utils.units import format_size
 
-_NOT_FOUND_FIX = "check the name; for a private or gated model, log in with `hf auth login`"
+NOT_FOUND_FIX = "check the name; for a private or gated model, log in with `hf auth login`"
 _ELSEWHERE = "or put the cache elsewhere with HF_HOME or cache_dir"
 _HTTP_LIBRARY = re.compile(r"httpx|httpcore|requests|urllib3")  # each release of huggingface_hub has its own
 _PATIENCE = 6  # a question may take several requests, each within HF_HUB_DOWNLOAD_TIMEOUT
@@ -216,7 +216,7 @@ def access_failure(error: BaseException, name: str) -> Finding | None:
             message = f"this user has no permission for a file or folder of {name}. {summary(each)}"
             return Finding("disk", message, f"change its permissions, {_ELSEWHERE}")
         if isinstance(each, errors.HFValidationError):
-            return Finding("model-missing", f"{_not_found(name)}\n{summary(each)}", _NOT_FOUND_FIX)
+            return Finding("model-missing", f"{_not_found(name)}\n{summary(each)}", NOT_FOUND_FIX)
         if status := getattr(getattr(each, "response", None), "status_code", None):
             return _refused(each, status, name)
     lost = (each for each in causes if _HTTP_LIBRARY.match(type(each).__module__))
@@ -234,7 +234,7 @@ def _refused(error: BaseException, status: int, name: str) -> Finding:
     elif isinstance(error, errors.EntryNotFoundError):
         message, fix = f"{name} lacks a file on the Hub.", "use another revision"
     elif status in (401, 404):
-        message, fix = _not_found(name), _NOT_FOUND_FIX
+        message, fix = _not_found(name), NOT_FOUND_FIX
     elif status == 429:
         message = f"the Hub's rate limit was reached (HTTP 429) while fetching {name}."
         fix = "try again in a few minutes; logging in with `hf auth login` raises the limit"

@@ -12,10 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spanwise.checkpoint.hub import Repository
-from spanwise.findings import refusal
+from spanwise.checkpoint.hub import NOT_FOUND_FIX, Repository
+from spanwise.findings import SpanwiseError, refusal
 from spanwise.utils.hub_cache import current_snapshot
-from spanwise.utils.textfiles import decode
+from spanwise.utils.near_paths import absence_of, near_path
+from spanwise.utils.textfiles import decode, expanded
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_FIX = "run `git lfs pull` in that folder, or download the model with `hf download`"
@@ -54,16 +55,20 @@ class Source:
             self.stamps.update((path.name, stamp_of(path)) for path in self.folder.glob("*"))
 
     @classmethod
-    def locate(cls, name_or_path: str | os.PathLike[str], hub: dict[str, Any]) -> "Source":
+    def locate(cls, name_or_path: str | os.PathLike[str], hub: dict[str, Any], written: str = "") -> "Source":
+        """`written` is what the user wrote, if that was more than the folder or the repository."""
         name = os.fspath(name_or_path)
-        path = Path(name).expanduser()
+        path = expanded(name)
         if name and path.is_dir():
             return cls(name, str(_readable(current_snapshot(path) or path)), hub)
         if path.is_file():
             raise refusal("model-missing", f"{name} is a file.", f"give the model's folder: {path.parent}")
         if not name or name.strip("/").count("/") > 1 or name.startswith((".", "/", "~")) or "\\" in name:
-            raise refusal("model-missing", f"there is no folder {name!r}.", "give a model's folder or its Hub name")
-        repository = Repository(name.rstrip("/"), hub)
+            raise no_such_path(name)
+        try:
+            repository = Repository(name.rstrip("/"), hub)
+        except SpanwiseError as error:
+            raise _as_mistyped(error, written if written.startswith(f"{name}/") else name) from error.__cause__
         offline = {"local_files_only": True} if repository.is_offline else {}  # so that no library asks again
         return cls(name, repository.name, hub | offline, repository)
 
@@ -153,6 +158,20 @@ class Source:
 def access_options(hub: Mapping[str, Any]) -> dict[str, Any]:
     """Those of a model's Hub options that hold for any other repository too, unlike its revision and its subfolder."""
     return {name: value for name, value in hub.items() if name in _ACCESS_OPTIONS}
+
+
+def no_such_path(name: str) -> SpanwiseError:
+    return refusal("model-missing", absence_of(name), "give a model's folder, its GGUF file or its Hub name")
+
+
+def _as_mistyped(error: SpanwiseError, name: str) -> SpanwiseError:
+    """The Hub's refusal of a name that was more likely meant as a path. Logging in wouldn't help with that."""
+    [finding], path = error.findings, Path(name)
+    near = near_path(path)
+    if finding.fix == NOT_FOUND_FIX and (near or len(path.parts) == 1 or Path(path.parts[0]).is_dir()):
+        [local] = no_such_path(name).findings
+        return SpanwiseError(replace(local, message=f"{local.message}\nThe Hub has no such model either."))
+    return SpanwiseError(replace(finding, message=f"{finding.message}\nDid you mean {near}?") if near else finding)
 
 
 def _readable(folder: Path) -> Path:

@@ -1,9 +1,9 @@
 """Settles a model's task, before the rest of its files are read."""
 
 from dataclasses import replace
-from pathlib import Path
 
-from spanwise.checkpoint.source import Source
+from spanwise.checkpoint.gguf.contents import Contents
+from spanwise.checkpoint.gguf.naming import locate_place
 from spanwise.config import LoadOptions
 from spanwise.findings import refusal
 from spanwise.utils.tasks import default_task
@@ -13,9 +13,11 @@ _KINDS = {"embed": "an embedding model", "rerank": "a reranker"}
 
 def with_task(name: str, options: LoadOptions) -> LoadOptions:
     """The options with the task that the model's files call for, unless one was asked for."""
-    if options.task or Path(name).expanduser().is_file():
+    if options.task:
         return options
-    return replace(options, task=default_task(Source.locate(name, options.hub).json))
+    source, filename, tag = locate_place(name, options)
+    is_gguf = filename or tag or Contents(source).are_the_weights
+    return replace(options, task="generate" if is_gguf else default_task(source.json))
 
 
 def require_generation(name: str, options: LoadOptions, why: str = "writes no text") -> None:

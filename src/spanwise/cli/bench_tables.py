@@ -29,16 +29,17 @@ def for_terminal(report: Report) -> Group:
 
 
 def as_markdown(report: Report) -> str:
-    """A model's folder is named without those above it, since reports get pasted in public."""
-    folder = Path(report.model).expanduser()
-    name = folder.resolve().name if folder.is_dir() else report.model
+    """A model's folder or file is named without the folders above it, since reports get pasted in public."""
+    path = Path(report.model).expanduser()
+    is_local = path.is_absolute() or path.exists()  # a folder may have a tag after it
+    name = path.resolve().name if path.is_dir() else path.name if is_local else report.model
     sections = [
         section if isinstance(section, str) else markdown_table(section)
         for section in _sections(replace(report, model=name))
     ]
     if findings := report.findings:
         text = markdown_findings(findings)
-        sections.append(text.replace(report.model, name) if len(folder.parts) > 1 else text)
+        sections.append(text.replace(report.model, name) if len(path.parts) > 1 else text)
     return "\n\n".join(["### spanwise bench", *sections])
 
 

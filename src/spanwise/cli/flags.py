@@ -16,7 +16,9 @@ from spanwise.utils.terminal import tell
 
 
 def _model_if_any(
-    model: Annotated[str | None, typer.Argument(help="A Hub name or a local folder.", metavar="MODEL")] = None,
+    model: Annotated[
+        str | None, typer.Argument(help="A Hub name, a folder, a GGUF file or REPO:Q4_K_M.", metavar="MODEL")
+    ] = None,
     model_path: Annotated[str | None, flag("From FastChat", "The same as MODEL.", metavar="MODEL")] = None,
 ) -> str | None:
     if model is not None and model_path is not None:
@@ -32,7 +34,9 @@ def _model(**given: str | None) -> str:
 
 
 def _not_one_model() -> SpanwiseError:
-    return refusal("usage", "name one model.", "give a Hub name or a folder, as MODEL or with --model-path")
+    return refusal(
+        "usage", "name one model.", "give a Hub name, a folder or a GGUF file, as MODEL or with --model-path"
+    )
 
 
 def _template(

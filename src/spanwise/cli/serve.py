@@ -50,7 +50,9 @@ def serve(
             envvar="SPANWISE_API_KEY", metavar="KEY", help="What clients must send.", rich_help_panel="Server"
         ),
     ] = None,
-    name: Annotated[str | None, flag("Server", "What clients call the model. Default: MODEL.", metavar="NAME")] = None,
+    name: Annotated[
+        str | None, flag("Server", "What clients call the model. Default: MODEL, or a file's stem.", metavar="NAME")
+    ] = None,
     max_queue: Annotated[int, flag("Server", "Answers that may wait. Default: 256.", metavar="N")] = 256,
     fetch_images: Annotated[bool, flag("Server", "Fetch pictures from public URLs.", "--fetch-images")] = False,
     separate_reasoning: Annotated[
@@ -102,11 +104,11 @@ def serve(
             paths = models_dir, config, state or (models_dir and models_dir / _STATE)
             serve_catalog(server, engine, *(path and path.expanduser() for path in paths))
         elif idle_unload:
-            serve_when_asked(server, engine, name or engine.model)
+            serve_when_asked(server, engine, name)
         elif rank is None:
-            serve_model(server, engine, name or engine.model)
+            serve_model(server, engine, name)
         elif rank.number == 0:
-            serve_model(server, as_rank(engine, rank), name or engine.model)  # torchrun starts the others
+            serve_model(server, as_rank(engine, rank), name)  # torchrun starts the others
         else:
             serve_stage(as_rank(engine, rank))
 

@@ -21,7 +21,7 @@ from spanwise.server.launching.config_file import read_config
 from spanwise.server.launching.launcher import Launcher
 from spanwise.server.launching.on_demand import OnDemand
 from spanwise.server.launching.state import StateFile
-from spanwise.server.names import aliases_of
+from spanwise.server.names import names_of
 from spanwise.server.origins import as_host, as_origin
 from spanwise.server.planner_client import PlannerClient
 from spanwise.server.registry import ModelRegistry
@@ -47,10 +47,10 @@ class ServerConfig:
     idle_unload: float | None  # seconds
 
 
-def serve_model(server: ServerConfig, config: EngineConfig, name: str) -> None:
+def serve_model(server: ServerConfig, config: EngineConfig, name: str | None) -> None:
     """Serve one model, until the server is told to stop or the load fails."""
     with fork_server(_PRELOADED) as fork, _listening(server, config.debug, fork) as state:
-        model = _start(config, Listing(aliases_of(name), config), server.max_queue, fork, show)
+        model = _start(config, Listing(names_of(config.model, name), config), server.max_queue, fork, show)
         state.registry.add(model)
         announce(model, on_failure=lambda error: state.closing.set())
         run(state)
@@ -58,19 +58,20 @@ def serve_model(server: ServerConfig, config: EngineConfig, name: str) -> None:
         raise SpanwiseError(*model.engine.failure.findings)
 
 
-def serve_when_asked(server: ServerConfig, config: EngineConfig, name: str) -> None:
+def serve_when_asked(server: ServerConfig, config: EngineConfig, name: str | None) -> None:
     """Serve one model that is unloaded when idle. It is loaded at the start, so that a refusal ends the server."""
-    listing = Listing(aliases_of(name), config, is_alone=True)
+    listing = Listing(names_of(config.model, name), config, is_alone=True)
+    listed_as = listing.names[0]
     failures: list[SpanwiseError] = []
 
     async def load() -> None:
         try:
             with closing(Exchange()) as exchange:
-                await state.lease(name, None, exchange)
+                await state.lease(listed_as, None, exchange)
         except SpanwiseError as error:
             _, *reported = error.findings  # a worker's own are in the log already
             failures.append(
-                refusal(reported[0].cause, f"{name} didn't load, so the server stops.") if reported else error
+                refusal(reported[0].cause, f"{listed_as} didn't load, so the server stops.") if reported else error
             )
             state.closing.set()
 

@@ -4,7 +4,6 @@ The format is described in https://github.com/ggml-org/ggml/blob/master/docs/ggu
 """
 
 import math
-import re
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,13 +14,13 @@ from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType, Keys
 
+from spanwise.checkpoint.gguf.filenames import part_names
 from spanwise.checkpoint.hub import access_failure
-from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source, stamp_of
+from spanwise.checkpoint.source import LFS_FIX, LFS_POINTER, Source, no_such_path, stamp_of
 from spanwise.checkpoint.zeros import Extent, find_unwritten
 from spanwise.findings import SpanwiseError, listing, refusal, summary
 from spanwise.utils.units import format_size
 
-PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)  # as llama-gguf-split names a file's parts
 _FORMATS = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -35,7 +34,7 @@ _FORMATS = {
     GGUFValueType.FLOAT64: "d",
     GGUFValueType.BOOL: "?",
 }
-_FIRST_READ = 2**16
+_FIRST_READ, _MOST_AHEAD = 2**14, 2**22
 _LONGEST_HEADER = 2**27  # the largest vocabularies take 16 MiB
 _MOST_DIMENSIONS = 4
 _COPY_AGAIN = "copy or download that file again"
@@ -72,20 +71,12 @@ class Header:
         return str(self.metadata.get(Keys.General.ARCHITECTURE, ""))
 
 
-def part_names(filename: str) -> tuple[str, ...]:
-    """All the parts of a file, given the name of any."""
-    if not (part := PART.search(filename)) or not 0 < int(part[1]) <= int(part[2]):
-        return (filename,)
-    return tuple(PART.sub(f"-{number:05}-of-{part[2]}", filename) for number in range(1, int(part[2]) + 1))
-
-
 def read_header(source: Source, filename: str) -> Header:
     """The header of a file, joined over its parts. One that is missing, cut short or damaged is refused."""
     names = part_names(filename)
     if absent := [name for name in names if source.size(name) is None]:
         raise _missing(source, absent, names)
-    version = tuple(stamp_of(source.file(name, download=False)) or source.repository for name in names)
-    return _read_parts(_Parts(names, version, source))
+    return _read_parts(_Parts.of(source, names))
 
 
 def read_tensor(source: Source, tensor: TensorInfo) -> bytes:
@@ -96,9 +87,7 @@ def read_tensor(source: Source, tensor: TensorInfo) -> bytes:
 def peek(source: Source, filename: str) -> dict[str, Any]:
     """The `general.` keys with which a file begins. They tell what it is, for a fraction of the header's cost."""
     try:
-        reader = _Reader(source, filename)
-        keys = takewhile(lambda key: key.startswith("general."), reader.keys(reader.counts()[1]))
-        return {key: reader.value() for key in keys}
+        return _peek(_Parts.of(source, (filename,)))
     except (SpanwiseError, OSError, EOFError, ValueError):  # whoever loads it is told why
         return {}
 
@@ -108,6 +97,19 @@ class _Parts:
     names: tuple[str, ...]
     version: tuple[object, ...]  # changes whenever a part may have
     source: Source = field(compare=False)
+
+    @classmethod
+    def of(cls, source: Source, names: tuple[str, ...]) -> "_Parts":
+        """A repository is listed anew for each load, so it stands for the version of a file that isn't cached."""
+        stamps = (stamp_of(source.file(name, download=False)) for name in names)
+        return cls(names, tuple(stamp or (source.repository, source.in_repository("")) for stamp in stamps), source)
+
+
+@lru_cache(1024)  # a server lists its folder for every request
+def _peek(parts: _Parts) -> dict[str, Any]:
+    reader = _Reader(parts.source, parts.names[0])
+    keys = takewhile(lambda key: key.startswith("general."), reader.keys(reader.counts()[1]))
+    return {key: reader.value() for key in keys}
 
 
 @lru_cache(4)
@@ -159,6 +161,8 @@ def _missing(source: Source, absent: list[str], names: tuple[str, ...]) -> Spanw
         message = f"{absent[0]} in {source.name} is a link whose target is gone, as after copying it out of a cache."
         return refusal("checkpoint-damaged", message, f"{_COPY_AGAIN} (cp -L follows links)")
     if len(absent) == len(names):
+        if source.folder:
+            return no_such_path(str(source.folder / names[0]))
         return refusal("model-missing", f"{source.name} has no {names[0]}.")
     message = f"{source.name} lacks {listing(absent)}, of the model's {len(names)} parts."
     return refusal("checkpoint-damaged", message, "put all the parts in one folder")
@@ -267,7 +271,7 @@ class _Reader:
             if stop > _LONGEST_HEADER:
                 raise ValueError("a length in its header is beyond reason")
             if stop <= self._size:
-                ahead = min(max(2 * stop, _FIRST_READ), self._size)
+                ahead = min(max(8 * stop, _FIRST_READ), stop + _MOST_AHEAD, self._size)
                 self._data += self._source.read(self._filename, len(self._data), ahead)
             if stop > len(self._data):
                 raise EOFError(f"it ends inside its header, after {format_size(self._size)}")

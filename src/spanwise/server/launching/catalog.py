@@ -8,7 +8,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import raise_errors, refusal
 from spanwise.protocol.requests import API_DEFAULTS
-from spanwise.server.launching.folders import Folder, describe_folder, find_models
+from spanwise.server.launching.folders import Folder, describe_model, find_models
 from spanwise.server.launching.settings import LaunchSettings
 from spanwise.server.names import aliases_of, uid_of
 
@@ -45,7 +45,9 @@ class Catalog:
         taken = {name for listing in self.configured for name in listing.names}
         for uid, folder in find_models(self._root).items() if self._root else ():
             if uid not in taken:
-                aliases = (name for name in aliases_of(folder.name) if name not in taken)
+                of_holder = aliases_of(folder.holder) if folder.holder else ()
+                spellings = *aliases_of(folder.name), *folder.aliases, *of_holder
+                aliases = (name for name in spellings if name not in taken)
                 config = replace(self.defaults, model=str(folder.path))
                 listings[uid] = Listing([*dict.fromkeys([uid, *aliases])], config, folder=folder)
         return listings
@@ -54,6 +56,12 @@ class Catalog:
         if listing := self.listings().get(uid):
             return listing
         raise refusal("model-missing", f"this server has no model {uid!r}.")
+
+    def renamed(self) -> dict[str, str]:
+        """Earlier releases listed a GGUF file as its folder. This has each such uid, with the file's."""
+        listings = self.listings()
+        holders = {uid: each.folder.holder for uid, each in listings.items() if each.folder and each.folder.holder}
+        return {uid_of(holder): uid for uid, holder in holders.items() if uid_of(holder) not in listings}
 
     def config_for(self, listing: Listing, settings: LaunchSettings) -> EngineConfig:
         """Raises if the model can't be launched whatever the GPUs."""
@@ -74,5 +82,4 @@ class Catalog:
 
 
 def _with_folder(listing: Listing) -> Listing:
-    path = Path(listing.config.model).absolute()
-    return replace(listing, folder=describe_folder(listing.names[0], path)) if path.is_dir() else listing
+    return replace(listing, folder=describe_model(listing.names[0], listing.config.model, listing.config.options))

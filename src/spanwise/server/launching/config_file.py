@@ -13,6 +13,7 @@ import yaml
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model, field_validator
 
+from spanwise.checkpoint.gguf.filenames import is_gguf, parse_name
 from spanwise.config import SAMPLING_OPTIONS
 from spanwise.engine.config import EngineConfig, Template
 from spanwise.findings import SpanwiseError, refusal, unknown
@@ -22,6 +23,7 @@ from spanwise.protocol.requests import API_DEFAULTS, MaxTokens, SamplingFields
 from spanwise.server.launching.catalog import Listing
 from spanwise.server.launching.settings import Settings
 from spanwise.server.names import uid_of
+from spanwise.utils.near_paths import absence_of
 from spanwise.utils.placement_text import parse_gpus, parse_limits, read_device_map
 from spanwise.utils.textfiles import expanded, read_text
 
@@ -87,6 +89,9 @@ def _listing(name: str, fields: Any, folder: Path, defaults: EngineConfig) -> Li
         with _naming(f"{key}.{setting}"):
             if setting == "chat_template" and value:
                 config = replace(config, template=_template(folder, value))
+            elif setting == "mmproj" and value and (folder / expanded(value)).is_file():  # or else it is the model's
+                path = (folder / expanded(value)).absolute()
+                config = replace(config, options=replace(config.options, mmproj=str(path)))
             elif setting != "stages":  # which may clash with another
                 config = Settings(**{setting: value}).applied_to(config, lambda _, name: _locate(folder, name))
     with _naming(key):
@@ -132,14 +137,14 @@ def _template(folder: Path, value: str) -> Template:
 
 def _locate(folder: Path, value: str) -> str:
     """A path is relative to the config file. Anything else must have the form of a name on the Hub."""
-    path = expanded(value)
-    if (folder / path).exists():
+    path, name = expanded(value), parse_name(value)
+    if (folder / path).exists() or (not name.file and (folder / expanded(name.place)).is_dir()):
         return str((folder / path).absolute())
     with suppress(HFValidationError):
-        validate_repo_id(value)
-        if not (folder / path.parts[0]).is_dir():
+        validate_repo_id(name.place)
+        if not (folder / path.parts[0]).is_dir() and ("/" in value or not is_gguf(value)):
             return value
-    raise refusal("usage", f"there is no folder {folder / path}.", "give a folder, or a name on the Hub")
+    raise refusal("usage", absence_of(folder / path), "give a folder, a GGUF file, or a name on the Hub")
 
 
 def _validated(schema: type[BaseModel], fields: Any, key: str) -> Any:

@@ -49,6 +49,10 @@ class DamageRecord:
 
 
 def _quick_check(folder: Folder) -> str | None:
+    if folder.is_gguf:
+        from spanwise.server.launching.gguf_files import damage_of
+
+        return damage_of(folder.path)
     if folder.model_type is None and folder.task == "generate":
         return "config.json is missing, or can't be read."
     if not folder.size:

@@ -5,24 +5,32 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from spanwise.checkpoint.gguf.filenames import is_gguf, is_quantization, parse_name, stem_of, tag_of
+from spanwise.config import LoadOptions
 from spanwise.findings import Finding, listing
 from spanwise.server.names import uid_of
 from spanwise.utils.hub_cache import REPOSITORY_PREFIX, current_snapshot
 from spanwise.utils.tasks import MODULES_FILE, default_task
 
+if TYPE_CHECKING:
+    from spanwise.server.launching.gguf_files import GgufFile
+
 MAX_DEPTH = 5
-_WEIGHTS = re.compile(r".*\.(safetensors|gguf)|(pytorch|adapter)_model.*\.bin")
+_WEIGHTS = re.compile(r".*\.safetensors|(pytorch|adapter)_model.*\.bin")
+_READ_BESIDE_GGUF = (".json", ".jinja", ".model", ".txt")  # a file that has no tokenizer takes its folder's
 
 
 @dataclass(frozen=True)
 class Folder:
+    """A model's files: a folder, or a GGUF file with its other parts and its projector."""
+
     name: str  # its path under the root, or the Hub name of a folder from the Hub's cache
     path: Path
     size: int = 0  # of its weight files
@@ -32,6 +40,9 @@ class Folder:
     findings: tuple[Finding, ...] = ()  # why it can't be launched
     task: str = "generate"  # unless a launch asks for another
     is_adapter: bool = False
+    is_gguf: bool = False
+    holder: str | None = None  # the name of a GGUF file's folder, if that has no other model
+    aliases: tuple[str, ...] = ()
 
     @property
     def unreadable(self) -> list[Finding]:
@@ -39,10 +50,20 @@ class Folder:
         return [finding for finding in self.findings if finding.cause == "model-missing"]
 
 
-def describe_folder(name: str, path: Path) -> Folder:
-    """A folder that the operator has named. Its links may lead anywhere, and so may an adapter's base model."""
+def describe_model(name: str, model: str, options: LoadOptions) -> Folder | None:
+    """A model that the operator has named, if it is local. Its links and an adapter's base may lead anywhere."""
+    path = Path(model).absolute()
     try:
-        return replace(_describe(Path(path.anchor), name, path), findings=())
+        if not (path.exists() or Path(parse_name(model).place).is_dir()):
+            return None
+        if path.is_dir() and not _has_gguf(path):
+            return replace(_describe(Path(path.anchor), name, path), findings=())
+        from spanwise.server.launching.gguf_files import file_named
+
+        if file := file_named(model, options):
+            return _describe_gguf(Path(path.anchor), name, file, ())
+        folder = _describe(Path(path.anchor), name, path) if path.is_dir() else None
+        return replace(folder, findings=()) if folder and folder.size else None
     except OSError as error:
         return _unreadable(name, path, error)
 
@@ -68,19 +89,53 @@ def _search(root: Path, path: Path) -> Iterator[Folder]:
         return
     try:
         entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
-        if path.name.startswith(REPOSITORY_PREFIX) and (cached := current_snapshot(path)):
-            yield _describe(root, path.name.removeprefix(REPOSITORY_PREFIX).replace("--", "/"), cached)
-            return
-        folder = _describe(root, name, path)
+        if cached := current_snapshot(path) if path.name.startswith(REPOSITORY_PREFIX) else None:
+            name = path.name.removeprefix(REPOSITORY_PREFIX).replace("--", "/")
+        folder = _describe(root, name, cached or path)
+        is_last = bool(cached or (folder.model_type and parts))
+        files = _gguf_models(root, folder, bool(cached), is_last) if _has_gguf(folder.path) else []
     except OSError as error:
         yield _unreadable(name, path, error)
         return
-    if folder.model_type or any(_WEIGHTS.fullmatch(entry.name) for entry in entries):
+    has_weights = bool(folder.size) or any(_WEIGHTS.fullmatch(entry.name) for entry in entries)
+    if has_weights or (not files and (cached or folder.model_type)):  # GGUF files may have a config.json beside them
         yield folder
-    if len(parts) < MAX_DEPTH and not (folder.model_type and parts):
+    elif len(files) == 1:
+        files = [replace(files[0], holder=name)]
+    yield from files
+    if len(parts) < MAX_DEPTH and not is_last:
         for entry in entries:
             if entry.is_dir() and not _is_within(entry.resolve(), path):  # a link to an ancestor would never end
                 yield from _search(root, entry)
+
+
+def _has_gguf(folder: Path) -> bool:
+    return any(is_gguf(path.name) for pattern in ("*", "*/*") for path in folder.glob(pattern))
+
+
+def _gguf_models(root: Path, folder: Folder, is_repository: bool, with_subfolders: bool) -> list[Folder]:
+    """A download is named as llama.cpp's -hf has it, and any other file by its path. No name depends on other files."""
+    from spanwise.server.launching.gguf_files import files_in, name_in_older_cache
+
+    if is_quantization(folder.path.name) and folder.path != root:  # the folder above has listed its files
+        return []
+    beside = [path for path in folder.path.iterdir() if path.suffix in _READ_BESIDE_GGUF]
+    found = []
+    for file in files_in(folder.path, with_subfolders):
+        stem, tagged = stem_of(file.path.name), f"{folder.name}:{tag_of(str(file.path.relative_to(folder.path)))}"
+        by_path = "/".join([*file.path.parent.relative_to(root).parts, stem])
+        name = tagged if is_repository else name_in_older_cache(file.path) or by_path
+        aliases = (stem, file.path.name, *([tagged] if folder.path != root else []))
+        found.append(replace(_describe_gguf(root, name, file, beside), aliases=aliases))
+    return found
+
+
+def _describe_gguf(root: Path, name: str, file: "GgufFile", beside: Iterable[Path]) -> Folder:
+    if outside := [path.name for path in (file.path, *file.files, *beside) if not _is_within(root, path)]:
+        return Folder(name, file.path, findings=(_leads_outside(f"{listing(outside)} of {name}"),), is_gguf=True)
+    states = [path.stat() for path in file.files if path.exists()]
+    size, changed = sum(each.st_size for each in states), max((each.st_ctime for each in states), default=0)
+    return Folder(name, file.path, size, file.architecture, file.has_projector, changed, is_gguf=True)
 
 
 def _describe(root: Path, name: str, path: Path) -> Folder:

@@ -127,6 +127,8 @@ class Launcher:
         """Each model returns to its place. Only then are those that can't planned afresh, with named GPUs first."""
         with self._lock:
             kept = self._state.read() if self._state else {}
+            renamed = self.catalog.renamed() if kept else {}
+            kept = {renamed.get(uid, uid): entry for uid, entry in kept.items()}
             configured = [each.uid for each in self.catalog.configured if each.stays and each.uid not in kept]
             kept |= dict.fromkeys(configured, Entry(LaunchSettings()))
             returning = [(uid, entry.place) for uid, entry in kept.items() if entry.place]

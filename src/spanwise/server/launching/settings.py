@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, create_model, model_validator
 
-from spanwise.config import LOAD_OPTIONS, NGRAM
+from spanwise.config import LOAD_OPTIONS, NGRAM, NO_PROJECTOR
 from spanwise.engine.config import ENGINE_OPTIONS, EngineConfig
 from spanwise.frontend.templates import BUILT_IN, find_template
 from spanwise.protocol.fields import field_type
@@ -68,9 +68,11 @@ class LaunchSettings(Settings):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_remote_code(cls, given: Any) -> Any:
+    def _refuse_code_and_paths(cls, given: Any) -> Any:
         if isinstance(given, dict) and "trust_remote_code" in given:
             raise ValueError("trust_remote_code can't be set over HTTP; the operator passes --trust-remote-code")
+        if isinstance(given, dict) and given.get("mmproj") not in (None, NO_PROJECTOR):
+            raise ValueError(f'over HTTP mmproj can only be "{NO_PROJECTOR}"; a --config file can name a file')
         return given
 
 
