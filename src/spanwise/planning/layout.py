@@ -116,7 +116,7 @@ class PlacementProblem:
             parts = graphs, draft, buffer, streams_from
             allocations.append(GpuAllocation(gpu.index, gpu.name, *sizes, *capacity, names, None, *parts))
         table = needs.embedding if needs.can_offload else None
-        embedding = needs.host_weights.by_name[table] if table and place_of(table, device_map) == "cpu" else 0
+        embedding = needs.host_weights.under(table) if table and place_of(table, device_map) == "cpu" else 0
         return Layout(dict(device_map), tuple(allocations), on_cpu - embedding, tuple(sorted(caveats)), embedding)
 
     def without_full_gpus(self, layout: Layout) -> tuple["PlacementProblem", Layout]:
@@ -186,7 +186,7 @@ class PlacementProblem:
             weights[block] -= sum(needs.experts[block].values())
             on_cpu |= dict.fromkeys(needs.experts[block], "cpu")
         if host_embedding and needs.host_embedding:
-            capacity[0] += needs.weights.by_name[needs.host_embedding]
+            capacity[0] += needs.weights.under(needs.host_embedding)
             on_cpu[needs.host_embedding] = "cpu"
         capacity[0] = max(capacity[0] - self.draft, 0)
         offloaded = [each for block in without_experts if block < count for each in needs.experts[block].items()]

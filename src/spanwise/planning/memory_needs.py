@@ -26,7 +26,7 @@ from spanwise.planning.tracing.profiler import MemoryProfiler
 from spanwise.planning.tracing.split_points import SplitPoints
 from spanwise.planning.weight_sizes import WeightSizes, table_sizes, tensor_sizes
 from spanwise.quantization.layers.experts import is_experts
-from spanwise.quantization.layers.linear import PackedLinear
+from spanwise.quantization.layers.linear import JoinedLinear, PackedLinear
 from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.linear import is_linear, widths
 from spanwise.quantization.loading import scratch_to_load
@@ -75,7 +75,7 @@ class MemoryNeeds:
         self.split_points: SplitPoints | None = None  # for a pipeline
         self.whole_profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
         self.profiler: MemoryProfiler | EngineProfiler = self.whole_profiler
-        self.embedding = movable_embedding(checkpoint, model)  # the name of a weight that can be in host memory
+        self.embedding = movable_embedding(checkpoint, model)  # the name of a table that can be in host memory
         self._of_load: MemoryNeeds | None = None
 
     def in_engine(self, checkpoint: Checkpoint, profiler: EngineProfiler, of_load: "MemoryNeeds") -> "MemoryNeeds":
@@ -108,7 +108,7 @@ class MemoryNeeds:
     @property
     def least_weights(self) -> int:
         """The bytes that must be on GPUs, unless some are offloaded."""
-        return self.weights.total - self.weights.by_name.get(self.host_embedding or "", 0)
+        return self.weights.total - (self.weights.under(self.host_embedding) if self.host_embedding else 0)
 
     def not_chunked(self, context: int, capability: Capability) -> NotChunked | None:
         """Why prompts are read in one piece, or None if they are chunked."""
@@ -206,4 +206,4 @@ def _adapted_layers(adapter_weights: Iterable[str], model: nn.Module) -> set[nn.
     for name in adapter_weights:
         with suppress(AttributeError):
             layers.add(model.get_submodule(name.partition(".lora_")[0]))
-    return {layer for layer in layers if is_linear(layer) or isinstance(layer, PackedLinear)}
+    return {layer for layer in layers if is_linear(layer) or isinstance(layer, PackedLinear | JoinedLinear)}

@@ -32,6 +32,10 @@ class WeightSizes:
     def total(self) -> int:
         return sum(self.by_name.values())
 
+    def under(self, name: str) -> int:
+        """The bytes of a tensor, or of a module's."""
+        return sum(size for each, size in self.by_name.items() if each == name or each.startswith(f"{name}."))
+
     @property
     def non_block(self) -> int:
         return self.total - sum(self.blocks)

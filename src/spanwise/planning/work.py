@@ -14,6 +14,7 @@ from torch import nn
 from spanwise.hardware.attention import AMPERE, Capability
 from spanwise.hardware.roofline import CPU_PEAKS, Peaks
 from spanwise.kernels.packed import cuda
+from spanwise.kernels.packed.blocks import CudaBlocks
 from spanwise.kernels.packed.gpu import rows_to_expand
 from spanwise.kernels.packed.layout import Packing
 from spanwise.kernels.packed.tiling import TILES, Tiling, tile_product
@@ -21,7 +22,7 @@ from spanwise.kernels.paged.ranked import MOST_DECODED
 from spanwise.quantization.layers.matrix import PackedMatrix
 
 # What the plain path moves for each packed weight, by its code: bytes while it widens the code, and passes over the
-# expanded value.
+# expanded value. The costliest stands for GGUF's other codes, which take several steps too.
 _EXPANSION = {"int8": (1, 3), "uint4": (9.5, 5), "fp8": (13, 3), "fp4": (23.5, 3)}
 _NEVER_EXPANDED = 2**20  # weights, up to which the Triton kernel takes any number of inputs
 _MULTIPROCESSORS = 80  # of a typical card. Only a small matrix's splits depend on it
@@ -107,7 +108,7 @@ class Matrix:
             if kernels.fast and cuda.takes(self.packing, self.columns):  # in one pass
                 expanding = self.size / self.stack + weights * kernels.itemsize
             else:
-                widening, passes = _EXPANSION[self.packing.code]
+                widening, passes = _EXPANSION.get(self.packing.code, _EXPANSION["fp4"])
                 expanding = weights * (widening + passes * kernels.itemsize)
             matrices = inputs if self.stack > 1 and tokens <= _GATHERED_TOKENS else used
             yield Work(matrices * expanding, 0, kernels.dtype)
@@ -120,6 +121,8 @@ class Matrix:
         """Whether a product of this many inputs reads the matrix as it is stored. Otherwise that is expanded first."""
         if not (self.packing and kernels.capability):  # the CPU expands a piece that stays in its cache
             return True
+        if self.packing.block_type:
+            return kernels.fast and (self.stack > 1 or inputs <= CudaBlocks.most_fused)
         has_cuda = kernels.fast and cuda.takes(self.packing, self.columns)
         if kernels.has_triton:
             is_many = inputs > TILES[-1].inputs and inputs >= rows_to_expand(kernels.peaks, kernels.itemsize)
@@ -163,12 +166,14 @@ def matrices_of(module: nn.Module, path: str, sizes: Mapping[str, int], share: f
     """By name. `sizes` has the bytes of the weights that a library will quantize. `share` is that of routed experts."""
     found = {}
     for name, layer in module.named_modules(prefix=path):
+        if isinstance(layer, nn.Embedding):
+            continue
         if isinstance(layer, PackedMatrix):
             packed = layer.packed
-            size = sum(part.nbytes for part in (packed.codes, packed.scales, packed.zeros) if part is not None)
+            size = sum(part.nbytes for part in packed.planes if part is not None)
             stack = len(packed.scales) if packed.scales.dim() == 3 else 1
             found[name] = Matrix(packed.rows, packed.columns, size, packed.packing, stack, share)
-        elif not isinstance(layer, nn.Embedding):
+        else:
             for key, weight in layer.named_parameters(name, recurse=False):
                 if weight.dim() > 1 and weight.numel() and not key.endswith("bias"):
                     stack = len(weight) if weight.dim() == 3 and share < 1 else 1

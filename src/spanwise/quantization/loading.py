@@ -2,8 +2,9 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,10 +14,11 @@ from transformers.utils import logging
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.plain import expand_whole
 from spanwise.patches import layers_for_training
-from spanwise.quantization.formats.base import StoredMatrix, Tensors
+from spanwise.quantization.formats.base import StoredMatrix, Tensors, by_name
+from spanwise.quantization.layers.embedding import keep_ties
 from spanwise.quantization.layers.experts import is_experts, unpack_experts, weight_names
 from spanwise.quantization.layers.fast_paths import scratch_to_prove
-from spanwise.quantization.layers.linear import PackedLinear
+from spanwise.quantization.layers.linear import PackedLayer
 from spanwise.quantization.recipe import Part, Recipe
 from spanwise.quantization.rounding import round_into, scratch_for
 from spanwise.quantization.saving import make_saveable
@@ -26,7 +28,7 @@ _META = torch.device("meta")
 
 def pack_skeleton(model: nn.Module, recipe: Recipe) -> None:
     for name in recipe.layers.keys() - recipe.unpacked:
-        recipe.pack(model.get_submodule(name), name, _META)
+        recipe.pack(model, name, _META)
 
 
 def scratch_to_load(recipe: Recipe, itemsize: int) -> int:
@@ -55,12 +57,13 @@ class PackedLoading:
     def divert(self, model: nn.Module, tensors: Tensors) -> dict[str, Callable[[], Tensor]]:
         """Returns what transformers is to load. A packed layer's weights become attributes that it doesn't see."""
         self._recipe = self._recipe_for(model, tensors)
-        for name in self._recipe.layers:
+        for name in chain(self._recipe.layers, *self._recipe.tied.values()):
             layer = model.get_submodule(name)
             for leaf in weight_names(layer) if is_experts(layer) else ["weight"]:
                 vars(layer)[leaf] = layer._parameters.pop(leaf)
         rest = {name: partial(tensors.__getitem__, name) for name in tensors if name not in self._recipe.skipped}
-        return rest | {matrix.name: partial(_expanded, matrix, tensors) for matrix in self._recipe.expanded}
+        expanded = by_name(self._recipe.expanded)
+        return rest | {name: partial(_expanded, parts, tensors) for name, parts in expanded.items()}
 
     @torch.no_grad()
     def finish(self, model: nn.Module, tensors: Tensors) -> None:
@@ -68,12 +71,14 @@ class PackedLoading:
         for name in logging.tqdm(list(recipe.layers), desc="Loading packed weights"):
             layer: Any = model.get_submodule(name)
             device = self._device_of(name)
-            holders = recipe.pack(layer, name, device)
+            holders = recipe.pack(model, name, device)
             for holder, part in zip(holders, recipe.layers[name], strict=True):
                 if device != _META:  # another process has it
                     self._fill(holder.packed, part, tensors)
             if name in recipe.unpacked:
-                (unpack_experts if is_experts(layer) else PackedLinear.unpack)(layer)
+                (unpack_experts if is_experts(layer) else PackedLayer.unpack)(layer)
+        if recipe.tied:
+            keep_ties(model)
         make_saveable(model)
         weakref.finalize(model, layers_for_training.hold())
 
@@ -92,5 +97,8 @@ class PackedLoading:
                     own.copy_(stored)
 
 
-def _expanded(matrix: StoredMatrix, tensors: Tensors) -> Tensor:
-    return expand_whole(matrix.read(tensors), torch.float32)
+def _expanded(parts: Sequence[StoredMatrix], tensors: Tensors) -> Tensor:
+    values = [expand_whole(part.read(tensors), torch.float32) for part in parts]
+    if not (rows := [row for part in parts for row in part.rows]):
+        return values[0]
+    return torch.cat(values, -2).index_select(-2, torch.tensor(rows, device="cpu").argsort())

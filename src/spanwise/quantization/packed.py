@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,8 @@ from spanwise.checkpoint.weights import WeightMatch, match_weights
 from spanwise.findings import Finding
 from spanwise.hardware.gpus import Gpu
 from spanwise.kernels.packed.layout import Packing
-from spanwise.quantization.formats.base import Contents, Format, StoredMatrix, Tensors
+from spanwise.quantization.formats.base import Contents, Format, StoredMatrix, Tensors, by_name, whole_shape
+from spanwise.quantization.layers.embedding import is_packable_embedding
 from spanwise.quantization.layers.experts import is_experts
 from spanwise.quantization.linear import is_linear
 from spanwise.quantization.recipe import Part, Recipe, as_matched, assign, can_pack, shapes_of
@@ -52,13 +53,15 @@ class PackedCheckpoint(Quantization):
 
     def recipe(self, checkpoint: Checkpoint, model: Any, blocks: Blocks) -> tuple[Recipe, list[WeightMatch]]:
         """Also returns the matches of the unquantized checkpoint that this one stands for."""
-        matrices = {matrix.name: matrix for matrix in self.contents.matrices}
-        tensors = {name: StoredTensor(matrix.shape, checkpoint.dtype, 0) for name, matrix in matrices.items()}
+        matrices = by_name(self.contents.matrices)
+        tensors = {name: StoredTensor(whole_shape(parts), checkpoint.dtype, 0) for name, parts in matrices.items()}
         expected = model.state_dict()
         matches = match_weights(checkpoint, model, tensors | self.contents.others)
+        tied = _embeddings(model, {match.names[0] for match in matches})
         if matches:
-            pairs = [(match, matrices[match.stored_name]) for match in matches if match.stored_name in matrices]
-            layers = assign(layers_in(model, {"": model}, _is_packable), pairs)
+            pairs = [(match, matrix) for match in matches for matrix in matrices.get(match.stored_name, ())]
+            embeddings = {name: model.get_submodule(name) for name in tied}
+            layers = assign(layers_in(model, {"": model}, _is_packable) | embeddings, pairs)
         else:
             layers = _from_config(model, blocks, self.format.expected)
         # Files may have matrices that the model has no use for, such as those of a head for speculation.
@@ -68,9 +71,10 @@ class PackedCheckpoint(Quantization):
         plain -= {m.stored_name for m in matches if m.names[0].endswith(".bias") and m.names[0] not in expected}
         recipe = Recipe(
             layers,
-            expanded=[matrix for name, matrix in matrices.items() if name in wanted],
+            expanded=[matrix for matrix in self.contents.matrices if matrix.name in wanted],
             unpacked=frozenset(layers) if self.expands else _adapted(checkpoint, model, layers),
             skipped=frozenset(checkpoint.headers.tensors.keys() - plain),
+            tied={name: others for name, others in tied.items() if others and name in layers},
         )
         return recipe, as_matched(recipe, model, matches)
 
@@ -111,6 +115,26 @@ def _as_stored(matrix: StoredMatrix, parts: Tensors) -> Tensor:
 
 def _is_packable(module: nn.Module) -> bool:
     return is_linear(module) or is_experts(module)
+
+
+def _embeddings(model: nn.Module, stored: Container[str]) -> dict[str, list[str]]:
+    """The embeddings that can stay packed, each with the layers that are tied to it and have no `stored` weight."""
+    names_of = defaultdict(list)
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        names_of[weight].append(name)
+
+    def can_share(name: str) -> bool:
+        layer = model.get_submodule(name.rpartition(".")[0])
+        return name.endswith(".weight") and (type(layer) is nn.Linear or is_packable_embedding(layer))
+
+    found = {}
+    for path, layer in model.named_modules():
+        if is_packable_embedding(layer) and (names := names_of[layer.weight]):
+            others = [name for name in names if name != f"{path}.weight"]
+            is_alias = any(model.get_submodule(name.rpartition(".")[0]) is layer for name in others)
+            if not is_alias and all(can_share(name) and name not in stored for name in others):
+                found[path] = [name.removesuffix(".weight") for name in others]
+    return found
 
 
 def _from_config(model: Any, blocks: Blocks, packing_of: Callable[[str], Packing | None]) -> dict[str, Sequence[Part]]:
@@ -154,8 +178,11 @@ def _adapted(checkpoint: Checkpoint, model: Any, layers: Mapping[str, object]) -
         return frozenset()
     experts = [name for name in layers if is_experts(model.get_submodule(name))]
     adapted = {name for name in experts if checkpoint.adapter_weights(name)}
-    for head in layers.keys() & heads_of(model).keys():
-        embedding = next((name for name, each in model.named_modules() if each is model.get_input_embeddings()), head)
-        if not all(map(_LOW_RANK.search, checkpoint.adapter_weights(head) + checkpoint.adapter_weights(embedding))):
-            adapted.add(head)
+    tables = layers.keys() & heads_of(model).keys()
+    tables |= {name for name in layers if isinstance(model.get_submodule(name), nn.Embedding)}
+    if tables:
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        names = tables | {name for name, each in model.named_modules() if each in ends}
+        if not all(_LOW_RANK.search(weight) for name in names for weight in checkpoint.adapter_weights(name)):
+            adapted |= tables
     return frozenset(adapted)

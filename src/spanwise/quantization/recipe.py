@@ -3,17 +3,18 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from spanwise.checkpoint.weights import WeightMatch
-from spanwise.kernels.packed.layout import Packing
+from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.quantization.formats.base import StoredMatrix
-from spanwise.quantization.layers.experts import is_experts, pack_experts, stack_shapes, weight_names
-from spanwise.quantization.layers.linear import PackedLinear
+from spanwise.quantization.layers.embedding import PackedEmbedding
+from spanwise.quantization.layers.experts import is_experts, is_interleaved, pack_experts, stack_shapes, weight_names
+from spanwise.quantization.layers.linear import JoinedLinear, PackedLinear
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.quantization.linear import widths
 
@@ -38,15 +39,36 @@ class Recipe:
     unpacked: frozenset[str] = frozenset()  # layers that end up full-size, on request or for an adapter
     skipped: frozenset[str] = frozenset()  # stored tensors that aren't loaded as they are
     rounds: bool = False  # the sources are full-size
+    tied: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for an embedding, the layers that share its table
 
-    def pack(self, layer: Any, name: str, device: torch.device) -> list[PackedMatrix]:
-        """Give a layer empty packed matrices in place of its weights, and return them."""
-        rooms = [part.packing.empty(part.shape, device) for part in self.layers[name]]
-        return pack_experts(layer, rooms) if is_experts(layer) else [PackedLinear.convert(layer, rooms[0])]
+    def pack(self, model: nn.Module, name: str, device: torch.device) -> list[PackedMatrix]:
+        """Give a layer empty packed matrices in place of its weights, and return them. Those tied to it follow."""
+        layer, parts = model.get_submodule(name), self.layers[name]
+        rooms = [part.packing.empty(part.shape, device) for part in parts]
+        if is_experts(layer):
+            return pack_experts(layer, rooms)
+        if len(parts) > 1:
+            return JoinedLinear.convert(layer, rooms, _rows_of(parts))
+        holder = _converted(layer, rooms[0])
+        if others := self.tied.get(name):
+            layers = holder, *(_converted(model.get_submodule(other), holder.packed) for other in others)
+            for each in layers:
+                each.tied = layers
+        return [holder]
+
+
+def _converted(layer: nn.Module, matrix: Packed) -> PackedEmbedding | PackedLinear:
+    return (PackedEmbedding if isinstance(layer, nn.Embedding) else PackedLinear).convert(layer, matrix)
+
+
+def _rows_of(parts: Sequence[Part]) -> list[int]:
+    return [row for part in parts for row in part.sources[0].rows]
 
 
 def shapes_of(layer: nn.Module) -> list[tuple[int, ...]]:
     """Of a layer's weights, with the inputs last."""
+    if isinstance(layer, nn.Embedding):
+        return [tuple(layer.weight.shape)]
     return stack_shapes(layer) if is_experts(layer) else [widths(layer)[::-1]]
 
 
@@ -77,8 +99,10 @@ def _place(
         return next(((*place, matrix) for place in places if place), None)
     if leaf not in (weight_names(layer) if is_experts(layer) else ["weight"]):
         return None
-    inputs_first = layer.is_transposed if is_experts(layer) else not isinstance(layer, nn.Linear)
+    inputs_first = layer.is_transposed if is_experts(layer) else not isinstance(layer, nn.Linear | nn.Embedding)
     part = _SECOND if leaf == "down_proj" else 0
+    if matrix.rows:  # experts have only the gate and the up projection for parts
+        return name, min(matrix.rows[0], 1) if is_experts(layer) else matrix.rows[0], None, matrix
     if match.expert is not None and is_experts(layer) and not inputs_first:
         return name, part + match.part, match.expert, matrix
     if match.converted and not match.transposed:
@@ -110,7 +134,13 @@ def _if_whole(layer: nn.Module, given: Sequence[Part | None]) -> list[Part]:
     """The parts if they make up the layer's weights, and otherwise none."""
     parts = [part for part in given if part and can_pack(part.packing, layer)]
     shapes = [part.shape for part in parts]
-    if len(shapes) == 3 and shapes[0] == shapes[1]:  # gate and up
+    rows = _rows_of(parts)
+    if rows and not is_experts(layer):
+        is_whole = len(parts) > 1 and sorted(rows) == list(range(len(rows)))
+        shapes = [(len(rows), columns) for columns in {shape[-1] for shape in shapes} if is_whole]
+    elif rows != sorted(range(len(rows)), key=lambda row: row % 2 * is_interleaved(layer)):
+        return []
+    elif len(shapes) == 3 and shapes[0] == shapes[1]:  # gate and up
         shapes[:2] = [(*shapes[0][:-2], 2 * shapes[0][-2], shapes[0][-1])]
     return parts if len(parts) == len(given) and shapes == shapes_of(layer) else []
 

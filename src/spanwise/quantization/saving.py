@@ -1,10 +1,13 @@
-"""`save_pretrained` for a model with packed layers. It writes compressed-tensors, which can hold every packing.
+"""`save_pretrained` for a model with packed layers. It writes compressed-tensors, where that can hold them.
+
+It can't hold most of GGUF's types, so a model with those is written at full size. A packed embedding always is.
 
 transformers reads only some of that rightly, and leaves the other weights random. Such a folder is marked so that it
 refuses. An unknown `quant_method` wouldn't do for that: transformers 5 passes over it, with a warning.
 """
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -19,8 +22,15 @@ from spanwise.kernels.packed.layout import UINT4_ZERO, Packed, Packing
 from spanwise.quantization.formats.compressed_tensors import CODES, NVFP4
 from spanwise.quantization.formats.integers import words_of
 from spanwise.quantization.formats.mxfp4 import MXFP4
-from spanwise.quantization.layers.experts import is_experts, is_packed, unpack_if_assigned, weight_names
-from spanwise.quantization.layers.linear import PackedLinear
+from spanwise.quantization.layers.embedding import PackedEmbedding
+from spanwise.quantization.layers.experts import (
+    expanded_weights,
+    is_experts,
+    is_packed,
+    unpack_if_assigned,
+    weight_names,
+)
+from spanwise.quantization.layers.linear import JoinedLinear, PackedLayer, PackedLinear
 from spanwise.quantization.layers.matrix import PARTS, PackedMatrix
 from spanwise.utils.override import Override
 from spanwise.utils.scoped import patched
@@ -46,12 +56,15 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
         unpack_if_assigned(module)
     holders = [name for name, module in model.named_modules() if isinstance(module, PackedMatrix)]
     packed = {f"{name}.{part}" for name in holders for part in PARTS}
+    packed |= {f"{name}.places" for name, module in model.named_modules() if isinstance(module, JoinedLinear)}
     given = options.pop("state_dict", None) or model.state_dict()
     tensors = {name: tensor for name, tensor in given.items() if name not in packed}
+    stays_packed = all(map(_fits_compressed_tensors, model.modules()))
+    tensors |= _at_full_size(model, everything=not stays_packed)
     for name, module in model.named_modules():
-        if _was_conv1d(module) and (key := f"{name}.weight") in tensors:  # it has been unpacked since
+        if _was_conv1d(module) and (key := f"{name}.weight") in tensors:  # it has been expanded since
             tensors[key] = tensors[key].T.contiguous()
-    matrices = dict(_matrices(model))
+    matrices = dict(_matrices(model)) if stays_packed else {}
     settings: dict[str, Any] | None = None
     if matrices and _is_as_gpt_oss(model, matrices) and all(map(is_packed, experts)):
         settings = {"quant_method": "mxfp4"}
@@ -70,6 +83,33 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
             del model.config.quantization_config
             stack.callback(setattr, model.config, "quantization_config", None)
         return save(state_dict=tensors, **options)
+
+
+def _is_table(module: nn.Module) -> bool:
+    """Whether it is a packed embedding, or is tied to one."""
+    return isinstance(module, PackedEmbedding) or (isinstance(module, PackedLayer) and bool(module.tied))
+
+
+def _fits_compressed_tensors(module: nn.Module) -> bool:
+    if not isinstance(module, PackedMatrix) or _is_table(module):
+        return not isinstance(module, JoinedLinear)
+    packing = module.packing
+    has_usual_scales = not packing.mins and (not packing.super_dtype or packing.code == "fp4")
+    return packing.code in CODES.values() and has_usual_scales and not (packing.reordered and packing.code[:2] == "fp")
+
+
+def _at_full_size(model: nn.Module, everything: bool) -> dict[str, Tensor]:
+    """In host memory, the weights of the packed embeddings, or of all packed layers. A tied one is there once."""
+    weights, modules, host = {}, dict(model.named_modules()), torch.device("cpu")
+    if everything:
+        warnings.warn("safetensors have no format for this model's packing, so it is saved at full size.", stacklevel=4)
+    for name, module in modules.items():
+        if isinstance(module, PackedLayer) and (everything or _is_table(module)):
+            if module is next((each for each in module.tied if each in modules.values()), module):
+                weights[f"{name}.weight"] = module.expanded(host)
+        elif everything and is_experts(module) and is_packed(module):
+            weights |= {f"{name}.{leaf}": weight for leaf, weight in expanded_weights(module, host)}
+    return weights
 
 
 def _was_conv1d(module: nn.Module) -> bool:
@@ -114,7 +154,7 @@ def _is_plain(matrix: Packed) -> bool:
 def _matrices(model: nn.Module) -> Iterator[tuple[str, Packed]]:
     """Each packed matrix on the CPU, under its module's name. Experts are named one by one, where they can be."""
     for name, module in model.named_modules():
-        if isinstance(module, PackedLinear):
+        if isinstance(module, PackedLinear) and not _is_table(module):
             yield name, _on_cpu(module)
         elif is_experts(module) and is_packed(module):
             yield from _expert_matrices(name, module)
@@ -143,8 +183,11 @@ def _on_cpu(holder: PackedMatrix) -> Packed:
 
 def _tensors(matrix: Packed) -> Iterator[tuple[str, Tensor]]:
     packing = matrix.packing
-    yield "weight_scale", matrix.scales
-    if _layout(packing) == NVFP4:
+    is_fp8 = packing.scale_dtype == torch.float8_e4m3fn
+    yield "weight_scale", matrix.scales.view(packing.scale_dtype) if is_fp8 else matrix.scales
+    if matrix.super_scales is not None:  # a multiplier for each row, which the usual divisor couldn't be exactly
+        yield "weight_scale_2", matrix.super_scales
+    elif _layout(packing) == NVFP4:
         yield "weight_global_scale", torch.ones(1)
     if packing.code in ("fp8", "fp4"):
         yield (

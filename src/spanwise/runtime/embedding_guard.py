@@ -1,6 +1,7 @@
 """Refuses an id beyond its embedding table. On a GPU that would be a device-side assert, which kills the process."""
 
 import re
+from itertools import chain
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ def check_lookup(model: nn.Module, *args: Any, **kwargs: Any) -> None:
         return
     culprit = int(ids[outside][0])
     names = (name for name, weight in model.named_parameters() if weight is table and name != "weight")
-    name = next(names, "an embedding table").removesuffix(".weight")
+    packed = (name for name, module in model.named_modules() if name and module is getattr(table, "layer", None))
+    name = next(chain(names, packed), "an embedding table").removesuffix(".weight")
     if re.search(r"pos|wpe", name.rpartition(".")[2]):
         raise refusal(
             "context-overflow",

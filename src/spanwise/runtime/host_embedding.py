@@ -12,12 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from spanwise.planning.blocks import find_blocks, place_of
+from spanwise.quantization.layers.weight import LazyWeight
 from spanwise.runtime.embedding_guard import check_lookup, table_and_ids
 from spanwise.utils.nested import map_leaves
 from spanwise.utils.scoped import scoped_value
 
 # For each table, the ids that the model is expected to look up, and their rows. Both are on the GPU.
-_prefetched: ContextVar[dict[Tensor, tuple[Tensor, Tensor]] | None] = ContextVar("prefetched", default=None)
+_prefetched: ContextVar[dict[object, tuple[Tensor, Tensor]] | None] = ContextVar("prefetched", default=None)
 
 
 def host_embeddings(model: nn.Module, main_device: torch.device) -> dict[str, nn.Embedding]:
@@ -38,11 +39,11 @@ def _embeddings(model: nn.Module) -> Iterator[tuple[str, nn.Embedding]]:
 def look_up(model: nn.Module, embedding: Callable[..., Tensor], args: Any, kwargs: Any, device: torch.device) -> Tensor:
     """A call of `F.embedding` whose table is on the host. The ids are downloaded, unless their rows were prefetched."""
     table, ids = table_and_ids(args, kwargs)
-    if prefetched := (_prefetched.get() or {}).get(table):
+    if prefetched := (_prefetched.get() or {}).get(_identity(table)):
         expected, rows = prefetched
         if (ids.shape, ids.device) == (expected.shape, expected.device) and (ids == expected).all():
             return rows.clone()
-    args, kwargs = map_leaves((args, kwargs), lambda tensor: tensor.cpu())
+    args, kwargs = map_leaves((args, kwargs), lambda tensor: tensor if tensor is table else tensor.cpu())
     check_lookup(model, *args, **kwargs)
     return embedding(*args, **kwargs).to(device, non_blocking=True)
 
@@ -59,7 +60,12 @@ def prefetching(tables: Sequence[Tensor], ids: Tensor, rows: Sequence[Tensor]) -
     fails that check, so the step is repeated eagerly, where the guard refuses it.
     """
     pairs = zip(tables, rows, strict=True)
-    return scoped_value(_prefetched, {table: (_within(table, ids), own) for table, own in pairs})
+    return scoped_value(_prefetched, {_identity(table): (_within(table, ids), own) for table, own in pairs})
+
+
+def _identity(table: Tensor) -> object:
+    """A packed embedding makes a new `weight` each time that it is asked for one."""
+    return table.layer if isinstance(table, LazyWeight) else table
 
 
 def _within(table: Tensor, ids: Tensor) -> Tensor:

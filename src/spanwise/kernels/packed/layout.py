@@ -4,7 +4,7 @@ A weight is `(code - zero point) * scale - min`. Its scale and min may in turn b
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal, NamedTuple
 
@@ -152,6 +152,19 @@ class Packed(NamedTuple):
         others = (None if plane is None else plane[blocks] for plane in self.planes[1:])
         return Packed.of(self.packing, [codes, *others], self.order)
 
+    def take(self, rows: Tensor) -> "Packed":
+        """Copies of some rows of one matrix, each with scales of its own."""
+        if tile := self.tile_rows:
+            both = self.codes[rows // tile, :, rows % (tile // 2)]
+            codes = join_nibbles(torch.where(rows[:, None] % tile < tile // 2, both & 15, both >> 4))
+        else:
+            codes = self.codes.index_select(0, rows)
+        packing, blocks = self.packing, rows
+        if packing.block_rows > 1:
+            packing, blocks = replace(packing, block_rows=1), rows // packing.block_rows
+        others = (None if plane is None else plane.index_select(0, blocks) for plane in self.planes[1:])
+        return Packed.of(packing, [codes, *others], self.order)
+
     def unpacked_codes(self) -> Tensor:
         """One byte for each weight."""
         if self.tile_rows:
@@ -208,7 +221,7 @@ class Packed(NamedTuple):
         code = self.packing.code
         if code == "iq4":
             pairs = _iq4_pairs(self.codes.device).index_select(0, self.codes.int().flatten())
-            return pairs.view(torch.int8).view(*self.codes.shape[:-1], -1).to(dtype)
+            return pairs.view(torch.int8).view(*self.codes.shape[:-1], self.columns).to(dtype)
         codes = self.unpacked_codes().view(torch.int8)
         return (_too_small(codes, code) if code in _AS_FLOAT16 else codes).to(dtype)
 
@@ -229,7 +242,9 @@ def _iq4_pairs(device: torch.device) -> Tensor:
 
 def split_nibbles(data: Tensor) -> Tensor:
     pairs = data.to(torch.int16, memory_format=torch.contiguous_format).flatten()
-    return pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8).view(*data.shape[:-1], -1)
+    return (
+        pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F).view(torch.uint8).view(*data.shape[:-1], 2 * data.shape[-1])
+    )
 
 
 def join_nibbles(codes: Tensor) -> Tensor:

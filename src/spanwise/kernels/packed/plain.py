@@ -1,7 +1,7 @@
 """Products that expand a packed matrix a piece at a time. They need no compiler, and run wherever PyTorch does."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -11,21 +11,22 @@ from spanwise.kernels.packed.routing import ByExpert, Routing
 
 PIECE = 2**23  # weights
 _SMALLER_ON_A_CPU = 16  # times, for a piece to stay in its cache
+_SMALLER_IN_BLOCKS = 2  # times, since decoding those takes more memory
 _ROWS_TOGETHER = 64  # the largest tile
 _MOST_OF_A_STACK = 1 / 8  # in one piece
 _CODE_BYTES = 3  # that a weight takes beside its value while it is expanded: its code, copied and widened
 
 
-def product(inputs: Tensor, matrix: Packed) -> Tensor:
+def product(inputs: Tensor, matrix: Packed, expand: Callable[[Packed, torch.dtype], Tensor] = Packed.expand) -> Tensor:
     """`inputs @ matrix.T`, for inputs of (rows, columns)."""
     inputs, spans = matrix.in_column_order(inputs), list(_spans(matrix))
     if inputs.is_meta:
         return _traced(inputs, matrix, matrices=1)
     if len(spans) == 1:
-        return inputs @ matrix.expand(inputs.dtype).T
+        return inputs @ expand(matrix, inputs.dtype).T
     output = inputs.new_empty(len(inputs), matrix.rows)
     for start, stop in spans:
-        output[:, start:stop] = inputs @ matrix.narrow(start, stop).expand(inputs.dtype).T
+        output[:, start:stop] = inputs @ expand(matrix.narrow(start, stop), inputs.dtype).T
     return output
 
 
@@ -34,7 +35,9 @@ def experts_product(inputs: Tensor, stack: Packed | Tensor, routing: Routing) ->
     return sorted_product(inputs, stack, routing.by_expert)
 
 
-def sorted_product(inputs: Tensor, stack: Packed | Tensor, routed: ByExpert) -> Tensor:
+def sorted_product(
+    inputs: Tensor, stack: Packed | Tensor, routed: ByExpert, product: Callable[[Tensor, Packed], Tensor] = product
+) -> Tensor:
     pairs, starts = routed
     output = inputs.new_empty(len(pairs), stack.rows if isinstance(stack, Packed) else stack.shape[1])
     for expert, own in enumerate(pairs.split(starts.diff().tolist())):
@@ -87,6 +90,7 @@ def _in_input_order(values: Tensor, matrix: Packed) -> Tensor:
 def _spans(matrix: Packed) -> Iterator[tuple[int, int]]:
     together = math.lcm(_ROWS_TOGETHER, matrix.packing.block_rows)
     piece = PIECE // _SMALLER_ON_A_CPU if matrix.codes.is_cpu else PIECE
+    piece //= _SMALLER_IN_BLOCKS if matrix.packing.block_type else 1
     step = max(piece // matrix.columns // together, 1) * together
     return ((start, min(start + step, matrix.rows)) for start in range(0, matrix.rows, step))
 

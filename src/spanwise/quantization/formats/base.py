@@ -1,7 +1,7 @@
 """What a format's reader has to offer. It finds the matrices from the headers alone, and decodes them when loading."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ class StoredMatrix:
     parts: Mapping[str, str]  # the names of its stored tensors, by what `decode` calls them
     decode: Callable[["StoredMatrix", Tensors], Any]  # gives a `Packed`, or a tensor that is still to be quantized
     oriented: bool = True  # as (outputs, inputs), and not just as the unquantized checkpoint has it
+    rows: tuple[int, ...] = ()  # if it is only a part of the weight of that name, the outputs that its rows are
 
     def read(self, tensors: Tensors) -> Any:
         return self.decode(self, {part: tensors[name] for part, name in self.parts.items()})
@@ -44,6 +45,18 @@ class StoredMatrix:
         *stack, rows, columns = self.shape
         packing = replace(self.packing, group=self.packing.block_rows, block_rows=self.packing.group or columns)
         return replace(self, shape=(*stack, columns, rows), packing=packing, decode=decode)
+
+
+def by_name(matrices: Iterable[StoredMatrix]) -> dict[str, list[StoredMatrix]]:
+    """Each weight's matrix, or its parts."""
+    found = defaultdict(list)
+    for matrix in matrices:
+        found[matrix.name].append(matrix)
+    return dict(found)
+
+
+def whole_shape(parts: Sequence[StoredMatrix]) -> tuple[int, ...]:
+    return (*parts[0].shape[:-2], sum(part.shape[-2] for part in parts), parts[0].shape[-1])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Its weights are packed, or else they are full-size and go to a fast kernel as th
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from spanwise.kernels.packed.fast import FastKernel
 from spanwise.kernels.packed.layout import Packed
-from spanwise.kernels.packed.plain import expand_whole
 from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.utils.override import Override, overrides_of
@@ -100,17 +99,30 @@ def pack_experts(experts: Any, stacks: Sequence[Packed]) -> list[PackedMatrix]:
     return holders
 
 
-def unpack_experts(experts: Any) -> None:
+def expanded_weights(experts: Any, device: torch.device) -> Iterator[tuple[str, Tensor]]:
+    """By name, the weights of packed experts as an unquantized model has them, but for any that has been assigned."""
     *first, second = experts.stacks
     for name, stacks in zip(weight_names(experts), (first, [second]), strict=True):
-        if _is_assigned(experts, name):
-            continue
-        weight = torch.cat([expand_whole(stack.packed, stack.dtype) for stack in stacks], 1)
-        setattr(
-            experts,
-            name,
-            nn.Parameter(weight.mT.contiguous() if experts.is_transposed else weight, requires_grad=False),
-        )
+        if not _is_assigned(experts, name):
+            weight = _joined(experts, [stack.expand_on(device) for stack in stacks])
+            yield name, weight.mT.contiguous() if experts.is_transposed else weight
+
+
+def is_interleaved(experts: Any) -> bool:
+    """Whether the outputs of the gate and of the up projection take turns, as in gpt-oss."""
+    return not getattr(experts, "is_concatenated", True)
+
+
+def _joined(experts: Any, parts: list[Tensor]) -> Tensor:
+    """The weights or the results of the gate and the up projection as one, joined on their second axis."""
+    if len(parts) == 1:
+        return parts[0]
+    return torch.stack(parts, 2).flatten(1, 2) if is_interleaved(experts) else torch.cat(parts, 1)
+
+
+def unpack_experts(experts: Any) -> None:
+    for name, weight in expanded_weights(experts, experts.stacks[0].packed.codes.device):
+        setattr(experts, name, nn.Parameter(weight, requires_grad=False))
     del experts.stacks, experts.unpack_if_targeted
     for override in overrides_of(experts):
         if type(override) is Override:  # a placement's hooks stay
@@ -196,7 +208,7 @@ def _run(
 ) -> Tensor:
     """A row of results for each of `ids`, from the expert that it names."""
     *first, second = stacks
-    inner = torch.cat([product(stack, inputs) for stack in first], 1) if first[1:] else product(first[0], inputs)
+    inner = _joined(experts, [product(stack, inputs) for stack in first])
     if experts.has_bias:
         inner = inner + getattr(experts, f"{weight_names(experts)[0]}_bias")[ids]
     outputs = product(second, experts._apply_gate(inner) if experts.has_gate else experts.act_fn(inner))

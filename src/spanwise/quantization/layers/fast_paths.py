@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from spanwise import verify
 from spanwise.findings import Finding
 from spanwise.kernels.packed import plain
+from spanwise.kernels.packed.blocks import CpuBlocks, CudaBlocks
 from spanwise.kernels.packed.cpu import CpuFloat32, CpuInt4, CpuInt8
 from spanwise.kernels.packed.cpu_product import IN_16_BITS, IN_FLOAT32
 from spanwise.kernels.packed.cuda import ON_FLOAT32_CORES, ON_TENSOR_CORES
@@ -23,6 +24,8 @@ from spanwise.quantization.layers.experts import FullSizeForward, full_size_stac
 from spanwise.quantization.layers.matrix import FastPath, PackedMatrix
 
 KERNELS = (
+    CudaBlocks(),
+    CpuBlocks(),
     TritonProduct(),
     ON_TENSOR_CORES,
     ON_FLOAT32_CORES,
@@ -48,7 +51,7 @@ def enable_fast_paths(model: nn.Module) -> list[Finding]:
 def _enable_for_packed(model: nn.Module, verifier: verify.Verifier) -> None:
     alike = defaultdict(list)
     for holder in model.modules():
-        if isinstance(holder, PackedMatrix):
+        if isinstance(holder, PackedMatrix) and not isinstance(holder, nn.Embedding):
             codes, path = holder.packed.codes, holder.fast_path
             if path and (path.device, path.dtype) == (codes.device, holder.dtype):
                 continue

@@ -37,7 +37,8 @@ class PackedMatrix(nn.Module):
     def hold(self, matrix: Packed, dtype: torch.dtype) -> None:
         self.packing, marker = matrix.packing, matrix.codes.new_empty(0, dtype=dtype)
         for name, tensor in zip(PARTS, (marker, *matrix.planes, matrix.order), strict=True):
-            self.register_parameter(name, None if tensor is None else nn.Parameter(tensor, requires_grad=False))
+            is_ready = tensor is None or isinstance(tensor, nn.Parameter)  # another layer's stays shared
+            self.register_parameter(name, tensor if is_ready else nn.Parameter(tensor, requires_grad=False))  # type: ignore[arg-type]
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,6 +59,10 @@ class PackedMatrix(nn.Module):
     def writes_to_scales(self) -> int:
         """How often the scales and zero points have been changed in place, as through `state_dict()`."""
         return sum(write_count(self._held[name]) for name in ("scales", "zeros") if self._held[name] is not None)
+
+    def expand_on(self, device: torch.device) -> Tensor:
+        """The matrix or the stack as an unquantized model has it."""
+        return plain.expand_whole(self.packed.map(lambda tensor: tensor.detach().to(device)), self.dtype)
 
     def product(self, inputs: Tensor, expert: int | None = None) -> Tensor:
         """`inputs @ matrix.T`, for inputs of (rows, columns). In a stack, the matrix is that of `expert`."""
@@ -95,7 +100,8 @@ class PackedMatrix(nn.Module):
         return super()._apply(*args, **kwargs)
 
     def extra_repr(self) -> str:
-        return f"{self.packed.columns} to {self.packed.rows}, {self.packing.code} in groups of {self.packed.group}"
+        kind = self.packing.block_type or f"{self.packing.code} in groups of {self.packed.group}"
+        return f"{self.packed.columns} to {self.packed.rows}, {kind}"
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         codes, own = state_dict.get(f"{prefix}codes"), self.packed.codes

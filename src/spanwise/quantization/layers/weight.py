@@ -1,4 +1,4 @@
-"""The `weight` of a packed linear layer. Reading it expands it, and a write to it or to a view unpacks the layer.
+"""The `weight` of a packed layer. Reading it expands it, and a write to it or to a view unpacks the layer.
 
 All of a layer's views that are alive share one expansion. A write goes to that, which then becomes the layer's weight.
 """
@@ -38,6 +38,8 @@ class LazyWeight(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name, attribute = kwargs or {}, describe_op(func)[0], _attribute(func)
         first: Any = args[0] if args else None
+        if name in ("embedding", "__getitem__") and (rows := _looked_up(name, args, kwargs)) is not None:
+            return rows
         if isinstance(first, cls):
             if name == "detach" or (name, attribute) == ("__get__", "data"):
                 return cls(first.layer, (first.shape, first.dtype, first.device), is_detached=True)
@@ -116,6 +118,20 @@ def _run_watching(func: Any, args: Any, kwargs: dict[str, Any], resolve: Callabl
         return tensor
 
     return map_leaves(result, marked, within=(tuple, list))
+
+
+def _looked_up(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """The rows of a packed embedding that a call asks for, if that is all it does. No other row is expanded."""
+    table = next(leaves((args, kwargs), LazyWeight))
+    if not hasattr(table.layer, "look_up") or table.kept is not None or kwargs.get("max_norm") is not None:
+        return None
+    if name == "embedding":
+        return table.layer.look_up(next(each for each in leaves((args, kwargs)) if each is not table))
+    row, *columns = args[1] if isinstance(args[1], tuple) and args[1] else [args[1]]
+    if table.is_detached or type(row) is not int:
+        return None
+    with torch.inference_mode():  # it is no view, so PyTorch is to refuse a write to it
+        return table.layer.look_up(torch.full((), range(len(table))[row], device=table.device))[tuple(columns)]
 
 
 def _is_packed(layer: Any) -> bool:
