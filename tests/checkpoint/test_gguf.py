@@ -1,8 +1,11 @@
 """GGUF files that are written as llama.cpp writes them, against the model that they were written from."""
 
+import itertools
+
 import gguf
 import pytest
 import torch
+from gguf import GGMLQuantizationType as Type
 
 import spanwise
 import tiny
@@ -16,13 +19,15 @@ LLAMA_3 = {"factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "ori
 SHORT, LONG = [1.0, 1.25, 1.5, 2.0], [1.0, 2.0, 4.0, 8.0]
 
 
-def write(folder, model, keys=None, tensors=None):
-    """A tensor that is None in `tensors` is left out."""
+def write(folder, model, keys=None, tensors=None, types=None):
+    """A tensor that is None in `tensors` is left out. Matrices are rounded to the `types` in turn, the model's too."""
     config = model.config
     kind = config.model_type.removesuffix("_text").replace("_", "")
     writer = gguf.GGUFWriter(folder / "model.gguf", kind)
-    sizes = {"context_length": 256, "embedding_length": 32, "block_count": 2, "feed_forward_length": 64}
-    sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, "rope.dimension_count": 8}
+    width, kinds = config.hidden_size // 4, itertools.cycle(types or [Type.F32])
+    sizes = {"context_length": 256, "embedding_length": config.hidden_size, "block_count": 2}
+    sizes |= {"feed_forward_length": config.intermediate_size}
+    sizes |= {"attention.head_count": 4, "attention.head_count_kv": 2, "rope.dimension_count": width}
     sizes |= {"attention.layer_norm_rms_epsilon": config.rms_norm_eps, "rope.freq_base": 1e4, "vocab_size": 260}
     for key, value in (sizes | (keys or {})).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, bool: writer.add_bool}
@@ -36,19 +41,26 @@ def write(folder, model, keys=None, tensors=None):
         add(token)
     writer.add_pad_token_id(0)
     names = gguf.get_tensor_name_map({name: each for each, name in gguf.MODEL_ARCH_NAMES.items()}[kind], 2)
-    stored = {}
+    stored, stored_types = {}, {}
     for name, weight in model.named_parameters():
+        rounding = next(kinds) if weight.dim() == 2 else Type.F32
+        weight.data = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.detach().numpy(), rounding), rounding))
         if kind == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):  # it turns neighbours, not halves
-            weight = weight.unflatten(0, (-1, 2, 4)).transpose(1, 2).flatten(0, 2)
+            weight = weight.unflatten(0, (-1, 2, width // 2)).transpose(1, 2).flatten(0, 2)
         if name.endswith("experts.gate_up_proj"):
             block = f"blk.{name.split('.')[2]}"
             stored[f"{block}.ffn_gate_exps.weight"], stored[f"{block}.ffn_up_exps.weight"] = weight.chunk(2, 1)
             continue
         target = names.get_name(name if name.endswith((".weight", ".bias")) else f"{name}.weight", (".weight", ".bias"))
         stored[target] = weight + 1 if kind.startswith("gemma") and "norm" in name else weight
+        stored_types[target] = rounding
     for name, tensor in (stored | (tensors or {})).items():
         if tensor is not None:
-            writer.add_tensor(name, torch.as_tensor(tensor).detach().contiguous().numpy())
+            values, stored_type = (
+                torch.as_tensor(tensor).detach().contiguous().numpy(),
+                stored_types.get(name, Type.F32),
+            )
+            writer.add_tensor(name, gguf.quantize(values, stored_type), raw_dtype=stored_type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -98,11 +110,12 @@ def test_experts_and_scaling_that_spares_the_sliding_layers(tmp_path):
     sizes = {"attention.key_length": 8, "expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 768}
     model = model_of("qwen3_moe", head_dim=8, num_experts=4, num_experts_per_tok=2, norm_topk_prob=True)
     assert_same(write(tmp_path, model, sizes), model)
-    with pytest.raises(spanwise.SpanwiseError, match="98,304 fewer weights"):  # transformers would leave zeros
+    with pytest.raises(spanwise.SpanwiseError, match=r"checkpoint-damaged.*(up|experts)"):
         spanwise.load(write(tmp_path, model, sizes, {"blk.1.ffn_up_exps.weight": None}))
 
     model = model_of("gemma3_text", head_dim=8, query_pre_attn_scalar=8, final_logit_softcapping=2.0)
     keys = {"attention.key_length": 8, "rope.freq_base": 1e6, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    keys["attention.sliding_window"] = 4096  # without it, llama.cpp takes every layer for a global one
     assert_same(write(tmp_path, model, keys | {"final_logit_softcapping": 2.0}), model)
     rope = spanwise.load(tmp_path, device_map="cpu")[0].config.rope_parameters
     assert (rope["full_attention"]["factor"], rope["sliding_attention"]["rope_type"]) == (8, "default")
@@ -117,7 +130,11 @@ def test_experts_and_scaling_that_spares_the_sliding_layers(tmp_path):
         ({"rope.scaling.type": "newer", "rope.scaling.factor": 2.0}, None, "unread.*llama.rope.scaling.type"),
         (None, {"rope_freqs.weight": [3.0, 1.0, 2.0, 1.0]}, "unread.*rope_freqs.weight"),
         (None, {"blk.1.attn_q.bias": [0.5] * 32}, "unread.*blk.1.attn_q.bias"),
-        (None, {"blk.1.ffn_up.weight": None}, "checkpoint-damaged.*2,048 fewer weights"),
+        (None, {"blk.1.ffn_up.weight": None}, "checkpoint-damaged.*no file has.*layers.1.mlp.up_proj"),
+        (None, {"blk.1.ffn_up.weight": [[0.5] * 32] * 63}, "checkpoint-damaged.*blk.1.ffn_up.weight is stored as"),
+        (None, {"blk.1.newer.weight": [0.5] * 32}, "unread.*blk.1.newer.weight"),
+        (None, {"blk.2.attn_norm.weight": [0.5] * 32}, "unread.*blk.2.attn_norm.weight"),
+        (None, {"output.bias": [0.5] * 260}, "unread.*output.bias"),
     ],
 )
 def test_what_cannot_be_applied_is_an_error_of_the_plan(tmp_path, keys, tensors, said):

@@ -3,7 +3,6 @@
 import copy
 import json
 import pickle
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,13 +12,11 @@ from transformers import AutoModelForCausalLM
 
 import spanwise
 import tiny
-from spanwise.config import LoadOptions
 from spanwise.kernels.packed import cpu_product
 from spanwise.kernels.packed.plain import expand_whole
 from spanwise.quantization.layers.experts import is_experts, unpack_experts
 from spanwise.quantization.layers.linear import PackedLinear
 from spanwise.quantization.rounding import PACKINGS, round_into
-from spanwise.runtime.loader import Loader
 from spanwise.utils.versions import TRANSFORMERS_5
 from support import peaks, shrunken
 
@@ -220,9 +217,3 @@ def test_the_cpu_kernel_s_layout_is_planned_and_can_be_exchanged(compiler, tmp_p
 def test_layers_that_have_no_packed_form_are_named(tmp_path):
     shrunken.build("falcon", "text")[0].save_pretrained(tmp_path)
     assert "have no packed form" in spanwise.plan(tmp_path, quantize="4bit").findings[0].message
-
-
-def test_a_gguf_file_is_not_quantized_again(llama_folder):
-    checkpoint = Loader.read(llama_folder, LoadOptions(quantize="4bit"))
-    with pytest.raises(spanwise.SpanwiseError, match="GGUF file can't be quantized"):
-        Loader.for_gpus(replace(checkpoint, model_arguments={"gguf_file": "model.gguf"}), ()).check()

@@ -10,7 +10,8 @@ from typing import Any
 
 from transformers.utils import hub
 
-from spanwise.checkpoint.gguf import with_gguf_settings
+from spanwise.checkpoint.gguf.config import complete_config
+from spanwise.checkpoint.gguf.model import read_gguf
 from spanwise.checkpoint.headers import ADAPTER_FILES, read_headers
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import translate_config
@@ -26,7 +27,7 @@ from spanwise.runtime.load_report import checking_keys
 from spanwise.utils.versions import TRANSFORMERS_5
 
 # The keywords that say which files are read, and how. A skeleton's constructor must not get the others.
-_ABOUT_FILES = ("variant", "gguf_file", "key_mapping", "ignore_mismatched_sizes")
+_ABOUT_FILES = ("variant", "key_mapping", "ignore_mismatched_sizes")
 
 
 def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[str, Any]) -> tuple[Any, list[Finding]]:
@@ -44,9 +45,10 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
         if started or threading.get_ident() != thread:
             return
         source = _source(config.name_or_path, options)
-        with_gguf_settings(config, source, options)
-        findings = tuple(translate_config(config))
-        checkpoint = Checkpoint(source, config, cls, options, wanted, config_findings=findings, class_is_given=True)
+        if gguf := read_gguf(source, given["gguf_file"]) if "gguf_file" in given else None:
+            complete_config(config, gguf, given)
+        findings = tuple(translate_config(config, is_newest=gguf is not None))
+        checkpoint = Checkpoint(source, config, cls, options, wanted, None, findings, class_is_given=True, gguf=gguf)
         check = stack.enter_context(checking_keys(checkpoint, model, (), lambda weight: _is_on_meta(model, weight)))
         started.append((model, checkpoint, check))
 

@@ -135,6 +135,8 @@ def _is_packed_checkpoint(name: Any, kwargs: dict[str, Any]) -> bool:
     """transformers would need another library for it, or expand it, before the program could move it anywhere."""
     if kwargs.get("device_map") is not None:
         return False
+    if kwargs.get("gguf_file"):
+        return True
     if isinstance(config := kwargs.get("config"), PretrainedConfig):
         return has_reader(vars(config))
     try:

@@ -7,7 +7,8 @@ import transformers
 from transformers import AutoConfig
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from spanwise.checkpoint.gguf import with_gguf_settings
+from spanwise.checkpoint.gguf.config import complete_config, gguf_config
+from spanwise.checkpoint.gguf.model import GgufModel
 from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.imports import missing_packages
 from spanwise.checkpoint.newer import unless_too_new
@@ -21,13 +22,16 @@ _AUTO_CLASSES = ("AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoMo
 _COUNTS = {"num_hidden_layers": 10_000, "hidden_size": 2**20, "num_attention_heads": 2**16, "vocab_size": 2**28}
 
 
-def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple[Any, dict[str, Any]]:
+def read_config(
+    source: Source, options: LoadOptions, given_class: Any, gguf: GgufModel | None = None
+) -> tuple[Any, dict[str, Any]]:
     """The config with the user's overrides, and those of the `from_pretrained` options that weren't overrides."""
     rest = dict(options.from_pretrained)
     given = rest.pop("config", None)
+    rest.pop("gguf_file", None)
     if isinstance(given, transformers.PretrainedConfig):
-        return with_gguf_settings(given, source, options), rest
-    if "gguf_file" not in rest and given_class is None:
+        return complete_config(given, gguf, rest) if gguf else given, rest
+    if gguf is None and given_class is None:
         _check_fields(source, options)
     if options.max_pixels:  # some models' own code takes it too. `checked_keywords` drops it for the others
         rest["max_pixels"] = options.max_pixels
@@ -35,7 +39,11 @@ def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple
     try:
         reader = given_class.config_class if given_class else AutoConfig
         trust = {"trust_remote_code": options.trust_remote_code} if reader is AutoConfig else {}
-        config, rest = reader.from_pretrained(given or source.location, return_unused_kwargs=True, **trust, **rest)
+        if gguf and not given:
+            overrides = {name: value for name, value in rest.items() if name not in options.hub}
+            config, rest = gguf_config(gguf, overrides, given_class and reader)
+        else:
+            config, rest = reader.from_pretrained(given or source.location, return_unused_kwargs=True, **trust, **rest)
     except SpanwiseError:
         raise
     except Exception as error:  # configs validate themselves, each in its own way
@@ -43,7 +51,7 @@ def read_config(source: Source, options: LoadOptions, given_class: Any) -> tuple
     config.name_or_path = given or source.location  # where a constructor looks for the model's other files
     for name in ("name_or_path", "_from_auto", "_commit_hash", "trust_remote_code"):
         rest.pop(name, None)
-    return with_gguf_settings(config, source, options), rest | quantization
+    return config, rest | quantization
 
 
 def model_class(source: Source, config: Any, options: LoadOptions) -> Any:

@@ -37,13 +37,18 @@ def memo_of(checkpoint: Checkpoint) -> Memo:
 
 def _code(checkpoint: Checkpoint) -> Iterator[str]:
     """Digests of the model's Python files as they were imported. Its own code may come from another repository."""
-    processor = None if checkpoint.has_damaged_processor else checkpoint.processor
+    processor = None if _has_only_data(checkpoint) or checkpoint.has_damaged_processor else checkpoint.processor
     parts = checkpoint.config, processor, *(getattr(processor, name, None) for name in ("tokenizer", "image_processor"))
     own = [kind.__module__ for kind in (checkpoint.model_class, *map(type, parts)) if is_own_code(kind)]
     packages = tuple(f"{name.rpartition('.')[0]}." for name in own)
     for name in {checkpoint.model_class.__module__, *own, *(n for n in list(sys.modules) if n.startswith(packages))}:
         if file := getattr(sys.modules.get(name), "__file__", None):
             yield hashlib.sha256(Path(file).read_bytes()).hexdigest()
+
+
+def _has_only_data(checkpoint: Checkpoint) -> bool:
+    """A GGUF file's tokenizer brings no code, and takes seconds to build."""
+    return checkpoint.gguf is not None and not checkpoint.options.trust_remote_code
 
 
 def _hardware() -> list[Any]:

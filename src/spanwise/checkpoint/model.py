@@ -15,6 +15,9 @@ import transformers
 
 from spanwise.checkpoint.chat_template import ChatTemplate
 from spanwise.checkpoint.config import class_with_twin_config, model_class, read_config, unbuildable
+from spanwise.checkpoint.gguf.model import GgufModel, Projector, read_gguf
+from spanwise.checkpoint.gguf.naming import find_projector, locate_model
+from spanwise.checkpoint.gguf.projector import with_projector
 from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, describe, model_files, read_headers
 from spanwise.checkpoint.keywords import checked_keywords
 from spanwise.checkpoint.newer import translate_config
@@ -28,7 +31,7 @@ from spanwise.compat.failures import own_line
 from spanwise.compat.families import family_of
 from spanwise.compat.families.family import Family
 from spanwise.compat.own_code import is_own_code
-from spanwise.config import DEFAULT_CONTEXT, DTYPES, LoadOptions
+from spanwise.config import DEFAULT_CONTEXT, DTYPES, NO_PROJECTOR, LoadOptions
 from spanwise.findings import Finding, SpanwiseError, refusal, summary
 from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
 
@@ -54,10 +57,11 @@ class Checkpoint:
     config_findings: tuple[Finding, ...] = ()
     pooling: PoolingConfig | None = None  # for the tasks "embed" and "rerank"
     class_is_given: bool = False  # by a script under `protect`, which may mean to train weights that the files lack
+    gguf: GgufModel | None = None
 
     @property
     def name(self) -> str:
-        return self.source.name
+        return f"{self.source.name.rstrip('/')}/{self.gguf.files[0]}" if self.gguf else self.source.name
 
     @property
     def text_config(self) -> Any:
@@ -65,6 +69,10 @@ class Checkpoint:
         return (
             next((config for config in inner if hasattr(config, "model_type")), None) or self.config.get_text_config()
         )
+
+    @property
+    def projector(self) -> Projector | None:
+        return self.gguf.projector if self.gguf else None
 
     @property
     def takes_images(self) -> bool:
@@ -80,8 +88,8 @@ class Checkpoint:
 
     @cached_property
     def headers(self) -> Headers:
-        if "gguf_file" in self.model_arguments:
-            return Headers(files=(self.model_arguments["gguf_file"],))
+        if self.gguf:
+            return self.gguf.headers
         return read_headers(
             self.source, model_files(self.config, self.model_arguments), self.model_arguments.get("variant")
         )
@@ -114,12 +122,13 @@ class Checkpoint:
 
     def download(self) -> None:
         """Fetch what loading needs from the Hub, if the disk has room for it."""
-        if not (self.pooling or {"gguf_file", "generation_config"} & self.model_arguments.keys()):
+        if not (self.pooling or self.gguf or "generation_config" in self.model_arguments):
             self.source.settle("generation_config.json", is_expected=self.model_class.can_generate())
         if not self.headers.files:
             self.source.settle("model.safetensors")
-        if "gguf_file" not in self.model_arguments:  # it came with the config
-            self.source.download(self.headers.files)
+        self.source.download(self.headers.files)
+        if self.projector:
+            self.projector.source.download(self.projector.files)
         if self.adapter:
             self.adapter.download(self.adapter_headers.files)
 
@@ -136,7 +145,7 @@ class Checkpoint:
 
     @cached_property
     def _processor(self) -> tuple[Any, list[Finding]]:
-        processor = load_processor(self._prompt_sources, self.source, self.takes_images, self.options)
+        processor = load_processor(self._prompt_sources, self.source, self.takes_images, self.options, self.projector)
         return processor, limit_pictures(processor, self.options) if hasattr(processor, "image_processor") else []
 
     @property
@@ -181,7 +190,7 @@ class Checkpoint:
     @property
     def _picture_builder(self) -> Any:
         """The processor or the family that turns pictures into inputs, if there is one."""
-        if self.has_damaged_processor:
+        if self._is_text_gguf or self.has_damaged_processor:
             return None
         return self.processor if hasattr(self.processor, "image_processor") else self.family
 
@@ -196,9 +205,14 @@ class Checkpoint:
         """The builder of its prompts, if it is a vision model that has only a tokenizer."""
         return self._family[0]
 
+    @property
+    def _is_text_gguf(self) -> bool:
+        """Its tokenizer takes seconds to build, and a plan has no need of it."""
+        return self.gguf is not None and not (self.takes_images or self.options.tokenizer or self.adapter)
+
     @cached_property
     def _family(self) -> tuple[Family | None, list[Finding]]:
-        if self.processor is None or hasattr(self.processor, "image_processor"):
+        if self._is_text_gguf or self.processor is None or hasattr(self.processor, "image_processor"):
             return None, []
         family = family_of(self.model_class, self.config, self.processor, self.options.max_tiles)
         return family, limit_pictures(family, self.options) if family else []
@@ -206,6 +220,8 @@ class Checkpoint:
     @property
     def dtype(self) -> str:
         """The dtype that it was saved in."""
+        if self.gguf:
+            return self.gguf.dtype
         if switched_on := precision_switch(self.config):
             return switched_on
         for config in (self.config, self.text_config):
@@ -252,7 +268,7 @@ class Checkpoint:
     @property
     def _has_own_head(self) -> bool:
         """transformers 5 calls every T5's head tied, and unties it only when it sees that the weights differ."""
-        said = (self.source.json("config.json") or {}).get("tie_word_embeddings")
+        said = (self.gguf.fields if self.gguf else self.source.json("config.json") or {}).get("tie_word_embeddings")
         return said is False and self.config.is_encoder_decoder and "lm_head.weight" in self.headers.tensors
 
     def skeleton(self, dtype: str, attention: str | None = None, device: str = "meta") -> Any:
@@ -279,37 +295,31 @@ class Checkpoint:
 
 
 def read_checkpoint(name_or_path: str | os.PathLike[str], options: LoadOptions, given_class: Any = None) -> Checkpoint:
-    path = Path(name_or_path).expanduser()
-    if path.suffix == ".gguf" and path.is_file():
-        name_or_path, options = path.parent, _with_gguf(options, path.name)
-    source = Source.locate(name_or_path, options.hub)
+    source, options = locate_model(name_or_path, options)
     pooling = read_pooling(source, options) if options.pools else None
     adapter, source, options = _adapter_and_base(source, options)
-    if "gguf_file" in options.from_pretrained:
-        options = _with_gguf(options, options.from_pretrained["gguf_file"])
-    elif source.file("config.json") is None and (
-        ggufs := [name for name in source.filenames if name.endswith(".gguf")]
-    ):
-        options = _with_gguf(options, min(ggufs))
-    source.download(source.filenames & {options.from_pretrained.get("gguf_file")})
-    config, rest = read_config(source, options, given_class)
+    if options.mmproj not in (None, NO_PROJECTOR) and "gguf_file" not in options.from_pretrained:
+        raise refusal("usage", f"--mmproj is for a GGUF file, which {source.name} is not.", "leave it out")
+    gguf = read_gguf(source, filename) if (filename := options.from_pretrained.get("gguf_file")) else None
+    if gguf and not (pooling or given_class) and (projector := find_projector(source, gguf.name, options)):
+        gguf = with_projector(gguf, *projector, is_named=options.mmproj is not None)
+    config, rest = read_config(source, options, given_class, gguf)
     if twin := None if given_class or pooling else class_with_twin_config(source, config, options):
-        config, rest = read_config(source, options, twin)
+        config, rest = read_config(source, options, twin, gguf)
     if str(config._attn_implementation).startswith("flash_attention") and not options.trust_remote_code:
         config._attn_implementation = None  # the plan decides that
-    config_findings = tuple(translate_config(config))
+    config_findings = tuple(translate_config(config, is_newest=gguf is not None))
     _unset_config_pad_token(config)
-    gguf = {name: value for name, value in options.from_pretrained.items() if name == "gguf_file"}
     found = (
         pooling_class(source, config, options, pooling)
         if pooling
         else given_class or model_class(source, config, options)
     )
-    arguments = checked_keywords(rest, found, config) | gguf
+    arguments = checked_keywords(rest, found, config)
     if adapter:
         arguments.pop("adapter_kwargs", None)  # or `from_pretrained` would load it too
     checkpoint = Checkpoint(
-        source, config, found, options, arguments, adapter, config_findings, pooling, given_class is not None
+        source, config, found, options, arguments, adapter, config_findings, pooling, given_class is not None, gguf
     )
     return _for_pooling(checkpoint) if pooling else checkpoint
 
@@ -331,7 +341,8 @@ def _adapter_and_base(source: Source, options: LoadOptions) -> tuple[Source | No
     adapters = [Source.locate(options.adapter, access)] if options.adapter else []
     if name := found.get("_adapter_model_path"):  # an auto class has followed the adapter to its base model already
         adapters.append(Source.locate(name, options.hub | LoadOptions(from_pretrained=found).hub))
-    settings = source.json("adapter_config.json")
+    has_file = (file := options.from_pretrained.get("gguf_file")) and source.size(file) is not None
+    settings = None if has_file else source.json("adapter_config.json")
     adapters += [] if settings is None else [source]
     if len(set(map(_place, adapters))) > 1:
         message = f"{adapters[-1].name} is or has an adapter itself, so it can't take another."
@@ -345,10 +356,10 @@ def _adapter_and_base(source: Source, options: LoadOptions) -> tuple[Source | No
     keywords = {name: value for name, value in options.from_pretrained.items() if name not in ("revision", "subfolder")}
     revision = {"revision": settings["revision"]} if settings.get("revision") else {}
     given, options = options, replace(options, from_pretrained=keywords | revision)
-    under = Source.locate(base, options.hub)
+    under, options = locate_model(base, options)
     if _place(under) == _place(source):
         return source, source, given
-    if under.file("adapter_config.json"):
+    if "gguf_file" not in options.from_pretrained and under.file("adapter_config.json"):
         message = f"the adapter {source.name} is for {under.name}, which is or has an adapter itself."
         raise refusal("model-unsupported", message, "merge that one into its base model with PEFT, and name the result")
     return source, under, options
@@ -356,10 +367,6 @@ def _adapter_and_base(source: Source, options: LoadOptions) -> tuple[Source | No
 
 def _place(source: Source) -> Path | str:
     return source.folder.resolve() if source.folder else source.location
-
-
-def _with_gguf(options: LoadOptions, filename: str) -> LoadOptions:
-    return replace(options, from_pretrained={**options.from_pretrained, "gguf_file": filename})
 
 
 def _unset_config_pad_token(config: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from spanwise.checkpoint.gguf.config import gguf_config
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import translate_config
 from spanwise.findings import SpanwiseError
@@ -66,8 +67,9 @@ def skeleton_as_saved(checkpoint: Checkpoint, model_class: Any) -> Any:
     """A model without weights, by config.json as it is on disk. None if there is no such file, or it can't be built."""
     source = checkpoint.source
     with suppress(SpanwiseError):
-        if source.file("config.json"):
-            config = type(checkpoint.config).from_pretrained(source.location, **source.hub)
+        if (gguf := checkpoint.gguf) or source.file("config.json"):
+            kind = type(checkpoint.config)
+            config = gguf_config(gguf, {}, kind)[0] if gguf else kind.from_pretrained(source.location, **source.hub)
             translate_config(config)
             return replace(checkpoint, config=config, model_class=model_class).skeleton(checkpoint.dtype)
     return None

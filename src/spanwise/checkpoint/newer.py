@@ -51,15 +51,18 @@ def unless_too_new(finding: Finding, saved_with: object) -> Finding:
     return replace(mismatch, fix=f"{mismatch.fix}; if that doesn't help, {finding.fix}")
 
 
-def translate_config(config: Any) -> list[Finding]:
-    """Rewrite a config and its parts in place, as the installed release spells them. Returns what can't be."""
+def translate_config(config: Any, is_newest: bool = False) -> list[Finding]:
+    """Rewrite a config and its parts in place, as the installed release spells them. Returns what can't be.
+
+    `is_newest`: it is spelled as the newest release would, though no release saved it.
+    """
     saved_with = config.transformers_version
     problems: list[str] = []
     for part in parts_of(config):
         _translate_names(part)
         problems += _translate_rope(part)
         _translate_attn_factor(part)
-        problems += translate_rope_scaling(part) if is_newer(saved_with) else ()
+        problems += translate_rope_scaling(part) if is_newest or is_newer(saved_with) else ()
         problems += _check_layer_types(part)
     return [too_new(problem, saved_with) for problem in problems]
 

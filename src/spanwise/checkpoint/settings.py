@@ -10,7 +10,6 @@ from typing import Any
 
 from transformers import GenerationConfig, PretrainedConfig, modeling_rope_utils
 
-from spanwise.checkpoint.gguf import check_gguf
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import is_newer, parts_of, too_new
 from spanwise.compat.own_code import is_own_code
@@ -48,8 +47,8 @@ _ROPE_NOTES = re.compile(r"finetuned|mrope_\w+|interleaved|\w*max_position_embed
 def check_settings(checkpoint: Checkpoint, model: Any) -> Iterator[Finding]:
     """`model` is a skeleton. A model's own code is the authority on its config, so that isn't checked."""
     config, options = checkpoint.config, checkpoint.options
-    if options.from_pretrained.get("gguf_file"):
-        yield from check_gguf(checkpoint.source, options, model)
+    if checkpoint.gguf:
+        yield from checkpoint.gguf.check(options)
     if is_own_code(type(model)) or is_own_code(type(config)):
         return
     if (start := checkpoint.dual_chunk_start) and (options.requested_context or 0) > start:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from transformers.modeling_utils import load_state_dict
 
+from spanwise.checkpoint.gguf.model import OTHER_RELEASE
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.new_weights import new_weights, skeleton_as_saved
 from spanwise.checkpoint.newer import is_newer
@@ -37,6 +38,15 @@ _OTHER_PART = re.compile(
 )
 
 
+def other_config(checkpoint: Checkpoint) -> str:
+    """The fix for weights and a config that disagree."""
+    return OTHER_RELEASE if checkpoint.gguf else OWN_CONFIG
+
+
+def name_in_file(checkpoint: Checkpoint, stored_name: str) -> str:
+    return checkpoint.gguf.stored_names.get(stored_name, stored_name) if checkpoint.gguf else stored_name
+
+
 def check_unfilled(checkpoint: Checkpoint, model: Any, missing: Collection[str]) -> Iterator[Finding]:
     """`missing` names the parameters and buffers that no file has, of those that aren't tied to one that is stored."""
     buffers = dict(model.named_buffers(remove_duplicate=False))
@@ -45,7 +55,8 @@ def check_unfilled(checkpoint: Checkpoint, model: Any, missing: Collection[str])
     new = new_weights(checkpoint, model, names) if names else set()
     if lost := [name for name in names if name not in new]:
         message = f"{counted(len(lost), 'weight')} would be left random, since no file has them: {listing(lost)}."
-        yield Finding("checkpoint-damaged", message, f"copy the weights again, or {OWN_CONFIG}", severity(checkpoint))
+        fix = f"copy the weights again, or {other_config(checkpoint)}"
+        yield Finding("checkpoint-damaged", message, fix, severity(checkpoint))
     if new:
         message = f"these weights are new, and are random until they are trained: {listing(sorted(new))}."
         yield Finding("checkpoint-damaged", message, severity="warning")
@@ -78,9 +89,10 @@ def check_unused(checkpoint: Checkpoint, model: Any, stored_names: Mapping[str, 
         return
     dropped = _dropped_on_request(checkpoint, model)
     if unread := [stored_names[name] for name in unused if dropped.isdisjoint({name, *parents_of([name])})]:
-        message = f"the files have tensors that this model doesn't read: {listing(unread)}."
+        names = listing(name_in_file(checkpoint, name) for name in unread)
+        message = f"the files have tensors that this model doesn't read: {names}."
         has_code = getattr(checkpoint.config, "auto_map", None) and not checkpoint.options.trust_remote_code
-        fix = "read the model's own .py files, then pass --trust-remote-code" if has_code else OWN_CONFIG
+        fix = "read the model's own .py files, then pass --trust-remote-code" if has_code else other_config(checkpoint)
         newer = is_newer(checkpoint.config.transformers_version)
         yield checkpoint.options.unread(message, "pip install --upgrade transformers" if newer else fix)
     else:
@@ -168,6 +180,8 @@ def _stored_tensors(checkpoint: Checkpoint, names: Collection[str]) -> dict[str,
     paths = [checkpoint.source.file(name, download=False) for name in checkpoint.headers.files] if names else []
     if None in paths:
         return None
+    if checkpoint.gguf:
+        return {name: checkpoint.gguf.weights[name].floats() for name in checkpoint.gguf.weights.keys() & names}
     return {name: tensor for path in paths for name, tensor in load_state_dict(str(path)).items() if name in names}
 
 

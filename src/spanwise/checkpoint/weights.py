@@ -9,7 +9,7 @@ from typing import Any
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import unless_too_new
-from spanwise.checkpoint.unmatched import OWN_CONFIG, check_unfilled, check_unused, severity, unfilled
+from spanwise.checkpoint.unmatched import check_unfilled, check_unused, name_in_file, other_config, severity, unfilled
 from spanwise.findings import Finding
 from spanwise.utils.dotted_names import parents_of
 from spanwise.utils.units import counted
@@ -129,11 +129,12 @@ def _check_shapes(
     ]
     if misshapen:
         first = misshapen[0]
+        name, config = name_in_file(checkpoint, first.stored_name), "the metadata" if checkpoint.gguf else "config.json"
         message = (
-            f"{first.stored_name} is stored as {list(first.stored.shape)}, but config.json makes it "
+            f"{name} is stored as {list(first.stored.shape)}, but {config} makes it "
             f"{list(expected[first.names[0]].shape)}. Shapes disagree in {counted(len(misshapen), 'tensor')}."
         )
-        yield Finding("checkpoint-damaged", message, OWN_CONFIG, severity(checkpoint))
+        yield Finding("checkpoint-damaged", message, other_config(checkpoint), severity(checkpoint))
 
 
 def _check_experts(checkpoint: Checkpoint, expected: dict[str, Any], matches: list[WeightMatch]) -> Iterator[Finding]:
@@ -149,7 +150,7 @@ def _check_experts(checkpoint: Checkpoint, expected: dict[str, Any], matches: li
                 f"the files have {counted(len(experts), 'expert')} for {name}, numbered up to {max(experts)}, "
                 f"but config.json makes it {wanted}."
             )
-            fix = f"copy the weights again, or {OWN_CONFIG}"
+            fix = f"copy the weights again, or {other_config(checkpoint)}"
             yield Finding("checkpoint-damaged", message, fix, severity(checkpoint))
             return
 

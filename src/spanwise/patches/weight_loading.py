@@ -3,7 +3,7 @@
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any
@@ -121,14 +121,21 @@ class _Lazy:
         return self._read()[index]
 
 
+def _mapped(files: str | list[str]) -> dict[str, Tensor]:
+    contents = map(modeling_utils.load_state_dict, [files] if isinstance(files, str) else files)
+    return {name: tensor for content in contents for name, tensor in content.items()}
+
+
 def diverting(
     model_class: Any,
-    divert: Callable[[Any, dict[str, Tensor]], dict[str, Callable[[], Tensor]]],
-    finish: Callable[[Any, dict[str, Tensor]], None],
+    divert: Callable[[Any, Mapping[str, Tensor]], dict[str, Callable[[], Tensor]]],
+    finish: Callable[[Any, Mapping[str, Tensor]], None],
+    stored: Mapping[str, Tensor] | None = None,
 ) -> AbstractContextManager[None]:
     """`divert` chooses which of the stored tensors, mapped from their files, transformers loads into the model.
 
     `finish` runs when it has done so, and before it adds an adapter. In every release, `eval()` is called just there.
+    `stored` has the tensors if they are in files that transformers isn't given.
     """
     load = model_class._load_pretrained_model
     waiting = {threading.get_ident()}  # only for this thread's first call: a later one loads an adapter
@@ -139,10 +146,7 @@ def diverting(
         if type(model) is not model_class or threading.get_ident() not in waiting:
             return load(*args, **kwargs)
         waiting.clear()
-        files = given.get("checkpoint_files") or given["resolved_archive_file"]
-        tensors: dict[str, Tensor] = {}
-        for file in [files] if isinstance(files, str) else files:
-            tensors |= modeling_utils.load_state_dict(file)
+        tensors = _mapped(given.get("checkpoint_files") or given["resolved_archive_file"]) if stored is None else stored
         rest = divert(model, tensors)
         given["state_dict"] = {name: _Lazy(read) if TRANSFORMERS_5 else read() for name, read in rest.items()}
         if not TRANSFORMERS_5:

@@ -40,12 +40,6 @@ def check_checkpoint(
     if quantization and options.quantize:
         message = f"--quantize {options.quantize} is ignored: the model is in {quantization.title} already."
         yield Finding("quantization", message, severity="warning")
-    if "gguf_file" in checkpoint.model_arguments:
-        message = "transformers expands a GGUF file to full size, and it is planned so."
-        yield Finding("quantization", message, "llama.cpp keeps it quantized", "warning")
-        if options.quantize or quantization:
-            fix = "quantize the model's safetensors release, or use llama.cpp"
-            yield Finding("quantization", "a GGUF file can't be quantized again.", fix)
     context, limit = options.requested_context, checkpoint.context_limit
     if context and limit and context > limit:
         message = f"the context of {context:,} tokens is beyond the {limit:,} that the model was made for."

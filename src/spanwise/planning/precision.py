@@ -29,11 +29,17 @@ class Decision:
 
 
 def overflows_float16(checkpoint: Checkpoint) -> bool:
-    return checkpoint.text_config.model_type.startswith(_OVERFLOWS) and checkpoint.dtype != "float16"
+    return checkpoint.text_config.model_type.startswith(_OVERFLOWS) and _trained_in(checkpoint) != "float16"
+
+
+def _trained_in(checkpoint: Checkpoint) -> str:
+    """llama.cpp's converter writes float16 whatever the original was, so that doesn't show that a model can bear it."""
+    is_at_risk = checkpoint.gguf and checkpoint.text_config.model_type.startswith(_OVERFLOWS + _MAY_OVERFLOW)
+    return "bfloat16" if is_at_risk and checkpoint.dtype == "float16" else checkpoint.dtype
 
 
 def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Decision:
-    asked, saved = checkpoint.options.dtype, checkpoint.dtype
+    asked, saved = checkpoint.options.dtype, _trained_in(checkpoint)
     family, overflows = checkpoint.text_config.model_type, overflows_float16(checkpoint)
     old = listing(f"GPU {gpu.index} ({gpu.name})" for gpu in gpus if gpu.capability < AMPERE)
     if asked == "bfloat16" and old:
@@ -44,12 +50,16 @@ def choose_dtype(checkpoint: Checkpoint, gpus: Sequence[Gpu]) -> Decision:
         return Decision(asked, "as asked", (Finding("fp16-overflow", message, "leave out the dtype", "warning"),))
     if asked != "auto":
         return Decision(asked, "as asked")
+    is_assumed = checkpoint.gguf and (checkpoint.gguf.is_quantized or saved != checkpoint.dtype)
     if saved != "bfloat16" or not old:
-        return Decision(saved, "as saved")
-    reason = f"saved in bfloat16, which {old} can't compute in"
+        return Decision(
+            saved, "a GGUF file doesn't say, and most models are trained in it" if is_assumed else "as saved"
+        )
+    reason = f"{'presumably trained' if is_assumed else 'saved'} in bfloat16, which {old} can't compute in"
     if overflows:
         message = f"{reason}, and {family} overflows in float16. float32 takes twice the memory, and is slower."
-        is_full_size = not (checkpoint.options.quantize or getattr(checkpoint.config, "quantization_config", None))
+        is_stored = getattr(checkpoint.config, "quantization_config", checkpoint.gguf and checkpoint.gguf.is_quantized)
+        is_full_size = not (checkpoint.options.quantize or is_stored)
         has_newer = any(gpu.capability >= AMPERE for gpu in gpus)
         fixes = ["--quantize 4bit saves most of it"] * is_full_size + [
             "leave out the old cards with --gpus"

@@ -54,7 +54,7 @@ class Sizer:
 
     @property
     def is_quantized_already(self) -> bool:
-        return bool(self._stored) or "gguf_file" in self.checkpoint.model_arguments
+        return bool(self._stored)
 
     @property
     def traces(self) -> int:

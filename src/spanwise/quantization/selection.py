@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from enum import Enum
 from typing import Any
 
+from spanwise.checkpoint.gguf.model import GgufModel
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.findings import raise_errors, refusal, summary
@@ -14,6 +15,7 @@ from spanwise.quantization.formats.compressed_tensors import CompressedTensors
 from spanwise.quantization.formats.fp8 import Fp8
 from spanwise.quantization.formats.gptq import Gptq
 from spanwise.quantization.formats.mxfp4 import Mxfp4
+from spanwise.quantization.gguf import Gguf
 from spanwise.quantization.library import LibraryQuantization
 from spanwise.quantization.packed import Blocks, PackedCheckpoint, PackedWhileLoading
 from spanwise.quantization.recipe import Recipe
@@ -34,12 +36,14 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
     """The checkpoint's own quantization, or else that of a `quantization_config` among the options."""
     stored = stored_settings(vars(checkpoint.config)) or stored_settings(vars(checkpoint.text_config))
     given = _as_dict(checkpoint.model_arguments.get("quantization_config"))
+    expands = bool(given.get("dequantize") or given.get("run_compressed") is False)
+    if checkpoint.gguf:
+        return _of_gguf(checkpoint.gguf, bool(given), expands)
     if not (settings := stored or given):
         return None
     if stored.get("spanwise_format", 0) > FORMAT_VERSION:
         raise refusal("version-mismatch", f"{checkpoint.name} was saved by a newer Spanwise.", "upgrade Spanwise")
     method = str(settings.get("quant_method") or "bitsandbytes").lower()
-    expands = bool(given.get("dequantize") or given.get("run_compressed") is False)
     if not stored or method not in _READERS:
         return LibraryQuantization.of(method, settings, bool(stored))
     try:
@@ -50,6 +54,16 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         message = f"the quantization_config of {checkpoint.name} isn't as {method} writes it. {summary(error)}"
         raise refusal("checkpoint-damaged", message, "copy config.json again") from error
+
+
+def _of_gguf(model: GgufModel, has_settings: bool, expands: bool) -> Quantization | None:
+    if has_settings and not expands:
+        fix = "leave out the quantization_config" + ", and use --quantize" * (not model.is_quantized)
+        raise refusal("quantization", "a GGUF file can't be quantized by another library.", fix)
+    if not model.is_quantized:
+        return None
+    reader = Gguf(model)
+    return PackedCheckpoint(reader.title, True, reader, reader.scan(model.headers.tensors), expands)
 
 
 def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, GenerationConfig
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.dtypes import config_in
@@ -27,6 +27,11 @@ def from_pretrained_arguments(checkpoint: Checkpoint, plan: Plan, needs: MemoryN
         "device_map": _device_map(plan),
     }
     arguments.pop("code_revision", None)
+    if checkpoint.gguf:  # transformers is given no file, and gets the tensors through `divert_weights`
+        arguments["state_dict"] = {}
+        arguments.pop("quantization_config", None)
+        if arguments.get("generation_config") is None:
+            arguments["generation_config"] = GenerationConfig(**checkpoint.gguf.generation)
     if plan.attention == "eager":
         arguments["attn_implementation"] = "eager"
     elif plan.attention == "flash" and not checkpoint.options.may_use_cpu and _supports_flash(checkpoint.model_class):

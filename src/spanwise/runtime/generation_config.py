@@ -116,7 +116,8 @@ def stored_config(checkpoint: Checkpoint) -> GenerationConfig:
     """The checkpoint's generation_config.json, for a check before the weights are read."""
     config = GenerationConfig()
     if "generation_config" not in checkpoint.options.from_pretrained:
-        vars(config).update(checkpoint.source.json("generation_config.json") or {})
+        stored = checkpoint.gguf.generation if checkpoint.gguf else checkpoint.source.json("generation_config.json")
+        vars(config).update(stored or {})
     return config
 
 

@@ -22,7 +22,7 @@ from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
 from spanwise.checkpoint.newer import is_newer, too_new
 from spanwise.checkpoint.tokens import embedding_rows
-from spanwise.checkpoint.unmatched import OWN_CONFIG
+from spanwise.checkpoint.unmatched import other_config
 from spanwise.compat.dtypes import building_in
 from spanwise.compat.failures import blaming_own_code, own_code_failure
 from spanwise.compat.own_code import is_own_code
@@ -46,6 +46,7 @@ from spanwise.patches import (
     skip_weights,
 )
 from spanwise.planning.blocks import blocks_by_name, named_tensors, place_of
+from spanwise.planning.choices import saying_which_fit
 from spanwise.planning.experts import automatic_experts
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import OTHER_RANK
@@ -106,8 +107,10 @@ class Loader:
         Without an `engine`, the plan is for the model's own `generate()`.
         """
         with _advising_built_in(name_or_path, options), _inspecting(options, model_class):
-            checkpoint = read_checkpoint(name_or_path, options, model_class)
-            return cls.for_gpus(checkpoint, describe_gpus() if gpus is None else gpus, with_remedies, engine)
+            machine = describe_gpus() if gpus is None else gpus
+            with saying_which_fit(machine, options):
+                checkpoint = read_checkpoint(name_or_path, options, model_class)
+            return cls.for_gpus(checkpoint, machine, with_remedies, engine)
 
     @staticmethod
     def read(name_or_path: str, options: LoadOptions) -> Checkpoint:
@@ -170,8 +173,11 @@ class Loader:
         with _advising_built_in(checkpoint.name, checkpoint.options), self._loading(), self._explaining_failures():
             arguments = from_pretrained_arguments(checkpoint, plan, self.needs)
             with checking_keys(checkpoint, self.needs.model, self.needs.matches, self._is_on_other_rank) as check:
-                loaded = checkpoint.model_class.from_pretrained(checkpoint.source.location, **arguments)
+                location = None if checkpoint.gguf else checkpoint.source.location
+                loaded = checkpoint.model_class.from_pretrained(location, **arguments)
             model, *loading_info = loaded if isinstance(loaded, tuple) else (loaded,)
+            if checkpoint.gguf:  # PEFT writes it into an adapter
+                model.name_or_path = model.config.name_or_path = checkpoint.source.location
             raise_errors(unmatched := check(model))
             wrapper = load_adapter(model, checkpoint) if checkpoint.adapter else None
             _detach_from_files(model)
@@ -257,7 +263,8 @@ class Loader:
                 raise SpanwiseError(too_new(f"it can't load the weights. {summary(error)}", saved_with)) from error
             if _MISSHAPEN.search(str(error)):
                 message = f"the weights of {name} don't have the shapes that its config calls for. {summary(error)}"
-                raise refusal("checkpoint-damaged", message, f"copy the weights again, or {OWN_CONFIG}") from error
+                fix = f"copy the weights again, or {other_config(self.checkpoint)}"
+                raise refusal("checkpoint-damaged", message, fix) from error
             raise
 
     def _out_of_memory_count(self) -> int:
@@ -281,16 +288,19 @@ class Loader:
 
     def _packing(self) -> AbstractContextManager[None]:
         checkpoint, planned, device_map = self.checkpoint, self.needs.recipe, self.plan.device_map
-        if planned is None:
+        stored = checkpoint.gguf.tensors if checkpoint.gguf else None
+        if planned is None and stored is None:
             return nullcontext()
+        if planned is None:
+            return divert_weights.applied(checkpoint.model_class, _all_tensors, lambda *_: None, stored)
 
         def recipe_for(model: Any, tensors: Tensors) -> Recipe:
-            if _shapes(tensors) == _shapes(checkpoint.headers.tensors):
+            if tensors is stored or _shapes(tensors) == _shapes(checkpoint.headers.tensors):
                 return planned
             return checked_recipe(checkpoint.holding(tensors), model, blocks_by_name(model))
 
         packing = PackedLoading(recipe_for, partial(device_in, device_map), main_device_of(device_map))
-        return divert_weights.applied(checkpoint.model_class, packing.divert, packing.finish)
+        return divert_weights.applied(checkpoint.model_class, packing.divert, packing.finish, stored)
 
     def _skipping_other_ranks(self) -> AbstractContextManager[None]:
         skipped = {match.stored_name for match in self.needs.library_tensors if self._is_on_other_rank(match.names[0])}
@@ -350,6 +360,10 @@ def _supporting_own_code(options: LoadOptions, model_class: Any) -> AbstractCont
 def _building_with(attention: str, options: LoadOptions) -> AbstractContextManager[None]:
     """Say which attention the model's constructors should choose. A block on the CPU can't use FlashAttention."""
     return scoped_value(requested_attention, "eager" if options.may_use_cpu else attention)
+
+
+def _all_tensors(model: Any, tensors: Tensors) -> dict[str, Callable[[], torch.Tensor]]:
+    return {name: partial(tensors.__getitem__, name) for name in tensors}
 
 
 def _shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

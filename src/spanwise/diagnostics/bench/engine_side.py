@@ -133,10 +133,11 @@ def _estimates(loader: Loader, workload: Workload) -> Iterator[Estimate]:
 def _stock_arguments(checkpoint: Checkpoint) -> StockArguments:
     found, source, options = checkpoint.model_class, checkpoint.source, checkpoint.options
     adapter = checkpoint.adapter and checkpoint.adapter.file("adapter_config.json")
+    arguments = checkpoint.model_arguments | ({"gguf_file": checkpoint.gguf.name} if checkpoint.gguf else {})
     return StockArguments(
         found._auto_class or found.__name__,  # only a model's own code has the first
         source.location,
-        checkpoint.model_arguments | source.hub | ({"trust_remote_code": True} if options.trust_remote_code else {}),
+        arguments | source.hub | ({"trust_remote_code": True} if options.trust_remote_code else {}),
         str(adapter.parent) if adapter and checkpoint.adapter is not source else None,
         None if quantization_of(checkpoint) else options.quantize,
     )

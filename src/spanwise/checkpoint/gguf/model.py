@@ -1,0 +1,170 @@
+"""A GGUF file, presented as the checkpoint that it was converted from: a config's fields, and named weights."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES
+from torch import Tensor
+
+from spanwise.checkpoint.gguf.families import FAMILIES, WITH_EXPERTS
+from spanwise.checkpoint.gguf.family import Family, Fields, Keys, Weights
+from spanwise.checkpoint.gguf.generation import check_sampling, generation_settings
+from spanwise.checkpoint.gguf.header import Header, read_header
+from spanwise.checkpoint.gguf.weight import FLOATS, Weight
+from spanwise.checkpoint.headers import Headers, StoredTensor
+from spanwise.checkpoint.source import Source
+from spanwise.config import LoadOptions
+from spanwise.findings import Finding, listing, refusal, summary
+
+ORDER = "_order"  # ends the name of the tensor that has a quantized matrix's `Weight.order`
+OTHER_RELEASE = "use the model's safetensors release, or llama.cpp"
+# What keys and tensors raise that don't fit together.
+MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# The first words of keys that describe the file, its making and its tokenizer.
+_NOTES = ("general", "tokenizer", "quantize", "imatrix", "split")
+_BLOCK = re.compile(r"blk\.(\d+)\.")
+
+
+@dataclass(frozen=True)
+class Projector:
+    """The file with a model's vision tower, which may come from another place."""
+
+    source: Source
+    files: tuple[str, ...]
+    processor: Callable[[Any], Any]  # makes the model's processor of its tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class GgufModel:
+    header: Header
+    files: tuple[str, ...]
+    fields: Fields
+    weights: Weights  # by the original's names
+    stored_names: Mapping[str, str]  # the file's name for each of those
+    predictors: Weights  # for multi-token prediction, by the original's names too. They aren't loaded
+    unread: tuple[str, ...]  # keys and tensors
+    projector: Projector | None = None
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.files[0]
+
+    @cached_property
+    def generation(self) -> dict[str, Any]:
+        """What it has in place of generation_config.json."""
+        return generation_settings(self.header.metadata, self.name)
+
+    @cached_property
+    def types(self) -> list[str]:
+        """Of its matrices, with the commonest first."""
+        counts: Counter[str] = Counter()
+        for weight in self.weights.values():
+            for part in [part for part, _ in weight.parts] or [weight]:
+                counts[part.type.name] += math.prod(part.shape)
+        return [name for name, _ in counts.most_common()]
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(weight.is_quantized for weight in self.weights.values())
+
+    @property
+    def dtype(self) -> str:
+        """A quantized file doesn't say what the model was trained in. Nearly all are in bfloat16."""
+        floats = {"F32": "float32", "F16": "float16"}
+        return "bfloat16" if self.is_quantized else floats.get(self.types[0], "bfloat16")
+
+    @cached_property
+    def headers(self) -> Headers:
+        """A quantized matrix has its type's name for a dtype."""
+        tensors = {name: _stored(weight) for name, weight in self.weights.items()}
+        orders = {name: weight.order for name, weight in self.weights.items() if weight.order is not None}
+        tensors |= {name + ORDER: StoredTensor((len(order),), "int64", order.nbytes) for name, order in orders.items()}
+        return Headers(self.files, tensors)
+
+    @property
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Those of `headers`. Each is read when it is looked up."""
+        return _Tensors(self.weights, list(self.headers.tensors))
+
+    def check(self, options: LoadOptions) -> Iterator[Finding]:
+        yield from self.findings
+        if unread := [name for name in self.unread if options.pools or not name.endswith(".pooling_type")]:
+            message = f"{self.name} has keys or tensors that can change answers, and aren't read: {listing(unread, 6)}."
+            yield options.unread(message, OTHER_RELEASE)
+        yield from check_sampling(self.header.metadata, self.name, options)
+
+
+def read_gguf(source: Source, filename: str) -> GgufModel:
+    header = read_header(source, filename)
+    keys = Keys(source, header, header.architecture)
+    family = (WITH_EXPERTS.get(header.architecture) if keys.peek("expert_count") else None) or _family(header)
+    try:
+        fields = family.config(keys)
+        weights = {name: Weight.stored(source, each) for name, each in header.tensors.items()}
+        weights = {name: weight for name, weight in weights.items() if name not in keys.taken_tensors}
+        last = range(keys.layers, keys.take("block_count"))
+        predictors = {name: weights.pop(name) for name in list(weights) if _block_of(name) in last}
+        for step in family.steps:
+            step(weights, fields)
+            if predictors:
+                step(predictors, fields)
+    except MISFITS as error:
+        message = f"the keys and tensors of {filename} don't make a {header.architecture} model. {summary(error)}"
+        raise refusal("checkpoint-damaged", message, f"download it again, or {OTHER_RELEASE}") from error
+    stored_names = {original: name for name in weights if (original := family.original_name(name))}
+    named = set(stored_names.values())
+    foreign = (key for key in header.metadata if key.partition(".")[0] not in (*_NOTES, header.architecture))
+    return GgufModel(
+        header,
+        header.files,
+        fields,
+        {original: weights[name] for original, name in stored_names.items()},
+        stored_names,
+        {family.predictor_name(name, last.start): weight for name, weight in predictors.items()},
+        unread=(*keys.unread(), *filter(_may_matter, foreign), *(name for name in weights if name not in named)),
+    )
+
+
+def _family(header: Header) -> Family:
+    if header.architecture not in FAMILIES:
+        message = f"{header.files[0]} has the architecture {header.architecture!r}, which isn't read from GGUF files."
+        raise refusal("model-unsupported", message, OTHER_RELEASE)
+    return FAMILIES[header.architecture]
+
+
+def _may_matter(key: str) -> bool:
+    """Publishers add notes under names of their own. One that rotates the activations would change every answer."""
+    return bool(re.search("hadamard|rotat", key))
+
+
+def _block_of(name: str) -> int | None:
+    return int(block[1]) if (block := _BLOCK.match(name)) else None
+
+
+def _stored(weight: Weight) -> StoredTensor:
+    elements, size = GGML_QUANT_SIZES[weight.type]
+    dtype = weight.type.name if weight.is_quantized else str(FLOATS[weight.type]).removeprefix("torch.")
+    parts = sum(_stored(part).size for part, _ in weight.parts)
+    return StoredTensor(weight.shape, dtype, parts or math.prod(weight.shape) // elements * size)
+
+
+class _Tensors(Mapping[str, Tensor]):
+    def __init__(self, weights: Weights, names: list[str]) -> None:
+        self._weights, self._names = weights, names
+
+    def __getitem__(self, name: str) -> Any:
+        return (
+            self._weights[name].read(None) if name in self._weights else self._weights[name.removesuffix(ORDER)].order
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

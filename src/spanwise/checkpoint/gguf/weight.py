@@ -1,0 +1,134 @@
+"""A weight of the original checkpoint, and how to get it back from a GGUF file's tensors. Nothing is read until then.
+
+A quantized tensor is a row of blocks for each output. So its rows can be picked, reordered and joined as bytes, and it
+stays quantized. Anything else is computed on floats.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from gguf import GGMLQuantizationType, dequantize
+from torch import Tensor
+
+from spanwise.checkpoint.gguf.header import TensorInfo
+from spanwise.checkpoint.source import Source
+
+FLOATS = {
+    GGMLQuantizationType.F32: torch.float32,
+    GGMLQuantizationType.F16: torch.float16,
+    GGMLQuantizationType.BF16: torch.bfloat16,
+    GGMLQuantizationType.F64: torch.float64,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    shape: tuple[int, ...]
+    type: GGMLQuantizationType
+    # Floats, or the blocks as bytes of (..., rows, a row's size). Given a number, only that matrix of a stack.
+    read: Callable[[int | None], Tensor]
+    order: Tensor | None = None  # the input that each column of the blocks belongs to
+    expanded_from: tuple[str, ...] = ()  # the quantized types that it was computed from
+    # If it is joined of several quantized types: each matrix, with the rows that it holds. They are loaded instead.
+    parts: tuple[tuple["Weight", Tensor], ...] = ()
+
+    @classmethod
+    def stored(cls, source: Source, tensor: TensorInfo) -> "Weight":
+        weight = cls(tensor.shape, tensor.type, partial(_read, source, tensor))
+        return computed(torch.clone, weight) if weight.is_quantized and len(tensor.shape) < 2 else weight
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.type not in FLOATS
+
+    @property
+    def row_axis(self) -> int:
+        """A bias has an element for each row of its matrix."""
+        return max(len(self.shape) - 2, 0)
+
+    @property
+    def rows(self) -> int:
+        return self.shape[self.row_axis]
+
+    def floats(self) -> Tensor:
+        data = self.read(None)
+        values = torch.from_numpy(dequantize(data.numpy(), self.type)) if self.is_quantized else data.float()
+        return values if self.order is None else values[..., self.order.argsort()]
+
+    def pick_rows(self, arrange: Callable[[Tensor], Tensor]) -> "Weight":
+        """`arrange` takes the rows' numbers, and returns those to keep, in their new order and in any shape."""
+        rows, axis = arrange(torch.arange(self.rows, device="cpu")).flatten(), self.row_axis - len(self.shape)
+        picked = replace(self._with_rows(len(rows)), read=lambda expert: self.read(expert).index_select(axis, rows))
+        if self.parts and len(rows) == self.rows:
+            return replace(picked, parts=tuple((part, rows.argsort()[held]) for part, held in self.parts))
+        return picked
+
+    def reorder_columns(self, arrange: Callable[[Tensor], Tensor]) -> "Weight":
+        """As `pick_rows`, but all must stay. Blocks can't be cut, so a quantized matrix reorders its inputs instead."""
+        columns = arrange(torch.arange(self.shape[-1], device="cpu")).flatten()
+        if self.is_quantized:
+            return replace(self, order=columns.argsort()[slice(None) if self.order is None else self.order])
+        return replace(self, read=lambda expert: self.read(expert).index_select(-1, columns), parts=())
+
+    def unstack(self) -> list["Weight"]:
+        """Each expert's matrix, which is read on its own."""
+
+        def select(expert: int) -> Weight:
+            return replace(self, shape=self.shape[1:], read=lambda _: self.read(expert), parts=())
+
+        return [select(expert) for expert in range(self.shape[0])]
+
+    def inputs_first(self) -> "Weight":
+        """For a layer whose weight is (inputs, outputs). Its packed form is (outputs, inputs) like any other's."""
+        if self.is_quantized or self.parts:
+            return self
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return replace(self, shape=shape, read=lambda expert: self.read(expert).mT.contiguous())
+
+    def _with_rows(self, rows: int) -> "Weight":
+        return replace(self, shape=(*self.shape[: self.row_axis], rows, *self.shape[self.row_axis + 1 :]), parts=())
+
+
+def joined(*weights: Weight) -> Weight:
+    """One's rows after another's. Blocks of different types don't make one matrix, so they stay its `parts`."""
+    first = weights[0]
+    axis = first.row_axis - len(first.shape)
+    if any(each.type != first.type or each.order is not None for each in weights):
+        whole = computed(lambda *values: torch.cat(values, axis), *weights)
+        rows = torch.arange(whole.rows, device="cpu").split([each.rows for each in weights])
+        can_stay = all(each.is_quantized and each.order is None for each in weights)
+        return replace(whole, parts=tuple(zip(weights, rows, strict=True))) if can_stay else whole
+    if len({each._with_rows(0).shape for each in weights}) > 1:
+        raise ValueError("tensors that belong together have different shapes")
+    return replace(
+        first._with_rows(sum(each.rows for each in weights)),
+        read=lambda expert: torch.cat([each.read(expert) for each in weights], axis),
+    )
+
+
+def computed(function: Callable[..., Tensor], *weights: Weight) -> Weight:
+    """A function of these weights in float32. It is first called on the meta device, for the result's shape."""
+
+    def read(expert: int | None) -> Tensor:
+        result = function(*(each.floats() for each in weights))
+        return (result if expert is None else result[expert]).contiguous()
+
+    shape = function(*(torch.empty(each.shape, dtype=torch.float32, device="meta") for each in weights)).shape
+    types = (name for each in weights for name in ((each.type.name,) if each.is_quantized else each.expanded_from))
+    return Weight(tuple(shape), GGMLQuantizationType.F32, read, expanded_from=tuple(dict.fromkeys(types)))
+
+
+def _read(source: Source, tensor: TensorInfo, expert: int | None) -> Tensor:
+    """The file isn't mapped, so only the tensor in hand takes memory."""
+    shape = tensor.shape if expert is None else tensor.shape[1:]
+    size = tensor.size if expert is None else tensor.size // tensor.shape[0]
+    data, path = torch.empty(size, dtype=torch.uint8, device="cpu"), source.file(tensor.file)
+    if path is None:
+        raise FileNotFoundError(tensor.file)
+    with path.open("rb") as file:
+        file.seek(tensor.offset + (expert or 0) * size)
+        if file.readinto(memoryview(data.numpy())) < size:
+            raise OSError(f"{tensor.file} ends inside {tensor.name}")
+    return data.view(FLOATS[tensor.type]).view(shape) if tensor.type in FLOATS else data.view(*shape[:-1], -1)
