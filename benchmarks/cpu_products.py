@@ -15,9 +15,11 @@ from torch import Tensor
 
 from spanwise.kernels.packed.cpu_product import IN_16_BITS, full_size_linear
 from spanwise.kernels.packed.layout import Packing
+from spanwise.quantization.formats import ggml
 from spanwise.quantization.rounding import PACKINGS
 
-_PACKINGS = PACKINGS | {"mxfp4": Packing("fp4", 32, torch.uint8), "fp8": Packing("fp8", 128, torch.float32, 128)}
+_PACKINGS = PACKINGS | {"fp8": Packing("fp8", 128, torch.float32, 128)}
+_PACKINGS |= {kind: packing for kind, packing in ggml.PACKINGS.items() if packing.code != "blocks"}
 _FULL_SIZE = {"bfloat16": full_size_linear, "float16": full_size_linear, "pytorch": torch.nn.functional.linear}
 
 
@@ -28,8 +30,10 @@ def random_layer(kind: str, rows: int, columns: int) -> tuple[Callable[[Tensor],
         return lambda inputs: _FULL_SIZE[kind](inputs, weight, None), weight.nbytes
     matrix = _PACKINGS[kind].empty((rows, columns), torch.device("cpu"))
     matrix.codes.copy_(torch.randint(8, 127, matrix.codes.shape[1:]))
-    matrix.scales.fill_(120)
-    return partial(IN_16_BITS.product, matrix=matrix), matrix.codes.nbytes + matrix.scales.nbytes
+    codes, *others = (plane for plane in matrix.planes if plane is not None)
+    for plane in others:
+        plane.fill_(120)
+    return partial(IN_16_BITS.product, matrix=matrix), codes.nbytes + sum(plane.nbytes for plane in others)
 
 
 def dtype_of(kind: str) -> torch.dtype:

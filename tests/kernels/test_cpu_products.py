@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from packings import PACKINGS, by_definition, random_packed
+from packings import GGUF_PACKINGS, PACKINGS, by_definition, random_packed
 from spanwise import verify
 from spanwise.kernels.packed import cpu, cpu_product
 from spanwise.kernels.packed.cpu_product import CpuProduct
@@ -36,7 +36,7 @@ def assert_products(stack, weights, dtype, tolerance):
     """`weights` is what the stack means. The counts take every variant, and more than one batch and round."""
     is_packed, bias = not torch.is_tensor(stack), torch.randn(ROWS).to(dtype)
     for count in (1, 2, 3, 7, 16, 41, 530):
-        inputs, chosen = torch.randn(count, COLUMNS).to(dtype), torch.randint(EXPERTS, (count, 2))
+        inputs, chosen = torch.randn(count, weights.shape[-1]).to(dtype), torch.randint(EXPERTS, (count, 2))
         expected = torch.einsum("tc,erc->ter", inputs.float(), weights)
         routed = KERNEL.experts_product(inputs, stack, Routing(chosen, EXPERTS))
         assert verify.relative_error(routed, expected[torch.arange(count)[:, None], chosen].flatten(0, 1)) < tolerance
@@ -57,11 +57,17 @@ def assert_products(stack, weights, dtype, tolerance):
         ("avx2", PACKINGS["mxfp4"], BF16),
         ("avx2", PACKINGS["8bit"], BF16),
         ("default", Packing("uint4", 16, FP16), FP32),
+        ("", GGUF_PACKINGS["Q5_K"], BF16),
+        ("", GGUF_PACKINGS["NVFP4"], BF16),
+        ("avx2", GGUF_PACKINGS["Q6_K"], BF16),
+        ("avx2", GGUF_PACKINGS["IQ4_XS"], BF16),
+        ("default", GGUF_PACKINGS["Q5_1"], FP32),
     ],
     indirect=["processor"],
 )
 def test_packed_weights(processor, packing, dtype):
-    stack = random_packed(packing, (EXPERTS, ROWS, COLUMNS))
+    block = packing.super_group or (32 if packing in GGUF_PACKINGS.values() else 1)
+    stack = random_packed(packing, (EXPERTS, ROWS, COLUMNS // block * block))
     assert KERNEL.runs(stack, dtype)
     assert_products(stack, by_definition(stack), dtype, 1e-5 if dtype == FP32 else 0.015)
 

@@ -112,5 +112,6 @@ def table_size(matrix: Packed) -> int:
 def _table_size(matrix: Packed) -> int:
     """Two bfloat16 numbers for each scale."""
     packing = matrix.packing
-    has_table = packing.code == "uint4" and packing.group in _GROUPS and packing.block_rows == 1
+    is_simple = packing.block_rows == 1 and not packing.mins and not packing.super_dtype
+    has_table = packing.code == "uint4" and packing.group in _GROUPS and is_simple
     return 4 * matrix.scales.numel() if has_table and matrix.rows * matrix.columns > SMALL else 0

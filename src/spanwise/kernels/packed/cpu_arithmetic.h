@@ -1,9 +1,13 @@
-// How the CPU's products multiply. cpu.py defines these macros:
+// How the CPU's products multiply. cpu_product.py defines these macros:
 //   DTYPE       of the inputs, the bias and the outputs
 //   CODE        how a weight is stored: FULL_SIZE, or a packing's code
-//   STORED      the dtype of full-size weights, or of a packing's scales, which may also be EXPONENT
+//   STORED      the dtype of full-size weights, or of a packing's scales, which may also be one of the bytes below
 //   GROUP       the columns that share a scale: a power of two from 16 on, or 0 for a whole row
 //   ZEROS       whether each scale has a zero point
+//   MINS        whether each scale, and each super-scale, is followed by a min
+//   SUPER       the dtype of the super-scales, or NONE
+//   SUPER_GROUP the columns that share one: a multiple of 128, or 0 for a whole row
+//   IQ4_VALUES  as in layout.py
 //   TRANSPOSED  whether full-size weights are stored as (columns, rows)
 //
 // Weights and inputs are both turned into 32-bit words, a chunk of columns at a time. A word holds one float, two
@@ -11,8 +15,8 @@
 #pragma once
 #include "vectors.h"
 
-enum { FULL_SIZE, UINT4, INT8, FP8, FP4 };
-enum { EXPONENT = FLOAT16 + 1 };
+enum { FULL_SIZE, UINT4, UINT5, UINT6, INT8, FP8, FP4, IQ4 };
+enum { EXPONENT = FLOAT16 + 1, INTEGER, E4M3, NONE };
 enum { FLOATS = 1, PAIRS = 2, BYTES = 4 };  // each is also the number of columns in a word
 // Without VNNI, products of bytes add up in 16 bits. Unsigned 8-bit codes would overflow those even in one step.
 enum { WIDE_SUMS, NARROW_SUMS, SIGNED_WEIGHTS };
@@ -24,11 +28,14 @@ enum { WIDE_SUMS, NARROW_SUMS, SIGNED_WEIGHTS };
 #endif
 
 enum {
-    FITS_BYTES = LANES > 4 && (CODE == UINT4 || CODE == FP4 || CODE == INT8),
+    HIGH_BITS = CODE == UINT5 ? 1 : CODE == UINT6 ? 2 : 0,
+    SIGNED_CODES = CODE == INT8 || CODE == IQ4,
+    OFFSETS_VARY = ZEROS || MINS,
+    FITS_BYTES = LANES > 4 && CODE != FULL_SIZE && CODE != FP8,
 #ifdef DOT_BYTES
     BYTE_SUMS = WIDE_SUMS,
 #else
-    BYTE_SUMS = CODE == INT8 ? SIGNED_WEIGHTS : NARROW_SUMS,
+    BYTE_SUMS = SIGNED_CODES ? SIGNED_WEIGHTS : NARROW_SUMS,
 #endif
 #if LANES == 16 && defined(__AVX512BF16__)
     FITS_PAIRS = CODE == FULL_SIZE && (int)STORED == BFLOAT16 && DTYPE == BFLOAT16 && !TRANSPOSED,
@@ -47,8 +54,8 @@ enum {
 typedef struct {
     ints parts[PARTS];
     floats scales[WORD == BYTES];
-    // For weights, the zero points. For inputs, minus each block's sum, in its first lane: as a float if there are
-    // ZEROS, and otherwise as an integer, times the zero point that all weights have.
+    // For weights, what is subtracted from a code times its scale. For inputs, minus each block's sum, in its first
+    // lane: as a float if OFFSETS_VARY, and otherwise as an integer, times the zero point that all weights have.
     floats offsets[WORD == BYTES];
 } Chunk;
 enum { CHUNK_WORDS = sizeof(Chunk) / 4 };
@@ -95,6 +102,9 @@ INLINE ints load_bytes(const void *from, int64_t count) {
 #if LANES == 16
     return (ints)_mm512_maskz_loadu_epi8((1ull << MAX(count, 0)) - 1, from);
 #else
+#if LANES == 8
+    if (count == 16) return (ints)_mm256_zextsi128_si256(_mm_loadu_si128(from));
+#endif
     ints some = {0};
     if (count > 0) memcpy(&some, from, count);
     return some;
@@ -111,6 +121,17 @@ INLINE floats leading(ints bytes, int dtype) {
 INLINE floats load_up_to(const void *array, int64_t index, int dtype, int64_t count) {
     if (count >= LANES) return load(array, index, dtype);
     return leading(load_bytes((const char *)array + index * size_of(dtype), count * size_of(dtype)), dtype);
+}
+
+// Up to LANES signed bytes, one in each lane.
+INLINE ints load_signed_bytes(const void *from, int64_t count) {
+    union { ints whole; int8_t bytes[LANES]; int64_t first __attribute__((vector_size(16))); } vector = {
+        load_bytes(from, count)};
+#ifdef X86
+    return (ints)X86(cvtepi8_epi32)((__m128i)vector.first);
+#else
+    return (ints){vector.bytes[0], vector.bytes[1], vector.bytes[2], vector.bytes[3]};
+#endif
 }
 
 // `sums + weights * inputs` for floats or pairs, where each lane adds up the columns of its word.
@@ -142,7 +163,7 @@ INLINE ints multiply_add_bytes(ints sums, ints weights, ints inputs) {
     return sums;
 }
 
-enum { BYTE_STEPS = CODE == FP4 ? 4 : 8 };  // a step adds up to 2 * 127 * 24, or 2 * 127 * 15, to a narrow sum
+enum { BYTE_STEPS = CODE == FP4 ? 4 : 8 >> HIGH_BITS };  // each adds up to 2 * 127 * the largest code to a narrow sum
 
 INLINE ints begin(ints total) { return (int)BYTE_SUMS == NARROW_SUMS ? (ints){0} : total; }
 
@@ -153,8 +174,8 @@ INLINE ints end(ints sums, ints total) {
     return sums;
 }
 
-// What a block's sum of bytes starts from, and what it comes to before it is scaled.
-INLINE ints block_start(floats input_offsets) { return ZEROS ? (ints){0} : (ints)input_offsets; }
-INLINE floats block_sum(ints total, floats zeros, floats input_offsets) {
-    return ZEROS ? to_floats(total) + zeros * input_offsets : to_floats(total);
+// What a block's sum of bytes starts from, and what it comes to in units of the inputs' scale.
+INLINE ints block_start(floats input_offsets) { return OFFSETS_VARY ? (ints){0} : (ints)input_offsets; }
+INLINE floats block_sum(ints total, floats scales, floats offsets, floats input_offsets) {
+    return OFFSETS_VARY ? to_floats(total) * scales + offsets * input_offsets : to_floats(total) * scales;
 }

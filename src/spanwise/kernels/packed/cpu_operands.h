@@ -3,33 +3,42 @@
 #include "cpu_arithmetic.h"
 
 enum {
-    BITS = CODE == FULL_SIZE ? ((int)STORED == FLOAT32 ? 32 : 16) : CODE == UINT4 || CODE == FP4 ? 4 : 8,
-    SCALE_BYTES = (int)STORED == EXPONENT ? 1 : (int)STORED == FLOAT32 ? 4 : 2,
-    INT8_SHIFT = CODE != INT8 || (WORD == BYTES && (int)BYTE_SUMS == SIGNED_WEIGHTS) ? 0 : 128,  // makes them unsigned
-    CODE_OF_ZERO = CODE == UINT4 ? 8 : CODE == FP4 ? 12 : INT8_SHIFT,  // as `byte_codes` gives them
-    SCALE_SPAN = GROUP && GROUP < CHUNK ? GROUP : CHUNK,               // of a chunk's columns
+    BITS = CODE == FULL_SIZE ? ((int)STORED == FLOAT32 ? 32 : 16) : CODE == INT8 || CODE == FP8 ? 8 : 4,
+    PER_GROUP = 1 + MINS,  // numbers in the planes of scales
+    SCALE_BYTES = (int)STORED >= EXPONENT ? 1 : (int)STORED == FLOAT32 ? 4 : 2,
+    SIGN_SHIFT = !SIGNED_CODES || (WORD == BYTES && (int)BYTE_SUMS == SIGNED_WEIGHTS) ? 0 : 128,  // to make unsigned
+    CODE_OF_ZERO = SIGNED_CODES ? SIGN_SHIFT : CODE == FP4 ? 12 : MINS ? 0 : 8 << HIGH_BITS,      // in `byte_codes`
+    SCALE_SPAN = GROUP && GROUP < CHUNK ? GROUP : CHUNK,  // of a chunk's columns
 };
 
-// A matrix, or a stack of them, as in layout.py. The codes of a full-size one are its weights.
+// The planes of layout.py, or their part for one row. The codes of a full-size matrix are its weights.
 typedef struct {
-    const char *codes, *scales, *zeros;
+    const char *codes, *scales, *zeros, *high, *super_scales;
+} Row;
+
+// A matrix, or a stack of them.
+typedef struct {
+    Row planes;
     int64_t rows, columns, block_rows;
 } Matrix;
-
-typedef struct {
-    const char *codes, *scales, *zeros;
-} Row;
 
 INLINE int64_t ceil_div(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 INLINE int64_t bytes_of(int64_t columns) { return BITS == 4 ? columns >> 1 : columns * (BITS / 8); }
 INLINE int64_t row_bytes(const Matrix *matrix) { return bytes_of(matrix->columns); }
+INLINE int64_t groups_in(int64_t columns, int group) { return group ? ceil_div(columns, MAX(group, 1)) : 1; }
+INLINE int64_t group_of(uint64_t column, int group) { return group ? column / MAX(group, 1) : 0; }
 
 INLINE Row row_of(const Matrix *matrix, int64_t expert, int64_t row) {
-    int64_t number = expert * matrix->rows + row, groups = GROUP ? ceil_div(matrix->columns, MAX(GROUP, 1)) : 1;
-    int64_t height = matrix->block_rows;
-    int64_t scale = groups * (height == 1 ? number : expert * ceil_div(matrix->rows, height) + row / height);
-    const char *codes = matrix->codes + number * row_bytes(matrix);
-    return (Row){codes, matrix->scales + scale * SCALE_BYTES, matrix->zeros + scale};
+    int64_t number = expert * matrix->rows + row, columns = matrix->columns, height = matrix->block_rows;
+    int64_t block = height == 1 ? number : expert * ceil_div(matrix->rows, height) + row / height;
+    int64_t group = block * groups_in(columns, GROUP);
+    Row own = matrix->planes;
+    own.codes += number * row_bytes(matrix);
+    own.scales += group * PER_GROUP * SCALE_BYTES;
+    own.zeros += group;
+    own.high += number * (columns >> 3) * HIGH_BITS;
+    own.super_scales += block * groups_in(columns, SUPER_GROUP) * PER_GROUP * size_of(SUPER);
+    return own;
 }
 
 // The byte of each word that `place` numbers.
@@ -53,10 +62,14 @@ INLINE ints look_up(ints codes, const uint8_t table[16]) {
 #endif
 }
 
+#define HIGH_WORD(lane) lane * HIGH_BITS / 4
+#define HIGH_PLACE(lane) lane * HIGH_BITS % 4
+
 // Where codes become numbers: a byte for each of `count` columns, which is CODE_OF_ZERO more than its weight in units
 // of the scale. FP8 stays as it is.
 INLINE void byte_codes(ints parts[2], Row row, int64_t column, int64_t count) {
     static const uint8_t fp4_in_halves[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    static const int8_t iq4[16] = {IQ4_VALUES};
     if (BITS == 4) {
         ints both = load_bytes(row.codes + bytes_of(column), bytes_of(count));
         parts[0] = both & 0x0f0f0f0f, parts[1] = both >> 4 & 0x0f0f0f0f;
@@ -65,9 +78,16 @@ INLINE void byte_codes(ints parts[2], Row row, int64_t column, int64_t count) {
             parts[n] = load_bytes(row.codes + column + n * CHUNK / 2, count - n * CHUNK / 2);
         deal(parts, 2);
     }
+    if (HIGH_BITS) {
+        ints words = load_bytes(row.high + (column >> 3) * HIGH_BITS, (count >> 3) * HIGH_BITS);
+        uints high = (uints)SHUFFLE(words, words, HIGH_WORD) >> (uints){EACH_LANE(HIGH_PLACE)};
+        uint32_t mask = 0x10101010 * ((1 << HIGH_BITS) - 1);
+        parts[0] |= (ints)(high << 4 & mask), parts[1] |= (ints)(high & mask);
+    }
     UNROLL for (int n = 0; n < 2; n++) {
-        if (INT8_SHIFT) parts[n] ^= (int32_t)0x80808080;
         if (CODE == FP4) parts[n] = look_up(parts[n], fp4_in_halves);
+        if (CODE == IQ4) parts[n] = look_up(parts[n], (const uint8_t *)iq4);
+        if (SIGN_SHIFT) parts[n] ^= (int32_t)0x80808080;
     }
 }
 
@@ -76,28 +96,40 @@ INLINE floats from_fp8(ints words, int place) {
     return (floats)((ints)((uints)words << (24 - 8 * place)) >> 4 & (int32_t)0x87f00000) * 0x1p120f;
 }
 
-#define GROUP_OF(lane) 8 * lane / SCALE_SPAN
-#define WORD_OF_GROUP(lane) 2 * lane / SCALE_SPAN
+#define SCALE_OF(lane) 8 * lane / SCALE_SPAN * PER_GROUP
+#define MIN_OF(lane) SCALE_OF(lane) + MINS
+#define SUPER_OF(lane) lane % PER_GROUP
 #define LISTED(lane) lane
 
-// For each lane, the byte of its group, from an array that has one for each.
-INLINE uints group_bytes(const char *from, int64_t groups) {
-    ints bytes = load_bytes(from, groups), places = (ints){EACH_LANE(GROUP_OF)} & 3;
-    return (uints)SHUFFLE(bytes, bytes, WORD_OF_GROUP) >> 8 * (uints)places & 255;
+// Those of each lane's group.
+typedef struct {
+    floats scales, zeros, mins;
+} Groups;
+
+// `count` numbers of a plane of scales, from `index` on.
+INLINE floats stored_scales(const char *scales, int64_t index, int64_t count) {
+    if ((int)STORED < EXPONENT) return load_up_to(scales, index, STORED, count);
+    ints bytes = load_signed_bytes(scales + index, count);
+    if ((int)STORED == EXPONENT) return (floats)((bytes & 255) << 23);
+    return (int)STORED == E4M3 ? from_fp8(bytes, 0) : to_floats(bytes);
 }
 
-// Where scales and zero points are found: those of each lane, for `count` columns.
-INLINE void find_scales(floats *scales, floats *zeros, Row row, int64_t column, int64_t count) {
-    int64_t first = GROUP ? (uint64_t)column / MAX(GROUP, 1) : 0, groups = ceil_div(count, SCALE_SPAN);
-    if ((int)STORED == EXPONENT) {
-        *scales = (floats)(group_bytes(row.scales + first, groups) << 23);
-    } else {
-        ints each = (ints)load_up_to(row.scales, first, STORED, groups);
-        *scales = (floats)SHUFFLE(each, each, GROUP_OF);
+// Where scales, zero points and mins are found, for `count` columns.
+INLINE Groups find_groups(Row row, int64_t column, int64_t count) {
+    int64_t first = group_of(column, GROUP), groups = ceil_div(count, SCALE_SPAN);
+    floats each = stored_scales(row.scales, first * PER_GROUP, groups * PER_GROUP);
+    if ((int)SUPER != NONE) {
+        floats super = load_up_to(row.super_scales, group_of(column, SUPER_GROUP) * PER_GROUP, SUPER, PER_GROUP);
+        each *= SHUFFLE(super, super, SUPER_OF);
     }
-    if (CODE == FP4) *scales *= 0.5f;
-    *zeros = splat(CODE_OF_ZERO);
-    if (ZEROS) *zeros = to_floats(((ints)(group_bytes(row.zeros + first, groups) << 24) >> 24) + INT8_SHIFT);
+    Groups found = {SHUFFLE(each, each, SCALE_OF), splat(CODE_OF_ZERO)};
+    if (CODE == FP4) found.scales *= 0.5f;
+    if (MINS) found.mins = SHUFFLE(each, each, MIN_OF);
+    if (ZEROS) {
+        floats zeros = to_floats(load_signed_bytes(row.zeros + first, groups) + SIGN_SHIFT);
+        found.zeros = SHUFFLE(zeros, zeros, SCALE_OF);
+    }
+    return found;
 }
 
 // Up to CHUNK numbers in their own order, with zeros after them.
@@ -116,17 +148,18 @@ INLINE Chunk weight_chunk(Row row, int64_t column, int64_t count) {
     if (CODE == FULL_SIZE) return full_size_chunk(row.codes, STORED, column, count);
     Chunk chunk;
     ints codes[2];
-    floats scales, zeros;
     byte_codes(codes, row, column, count);
-    find_scales(&scales, &zeros, row, column, count);
+    Groups groups = find_groups(row, column, count);
     if (WORD == BYTES) {
-        chunk.parts[0] = codes[0], chunk.parts[1] = codes[1], chunk.scales[0] = scales, chunk.offsets[0] = zeros;
+        chunk.parts[0] = codes[0], chunk.parts[1] = codes[1], chunk.scales[0] = groups.scales;
+        chunk.offsets[0] = MINS ? groups.mins : groups.zeros * groups.scales;
         return chunk;
     }
     UNROLL for (int n = 0; n < PARTS; n++) {
         int part = n / 4, place = n % 4;
-        floats values = CODE == FP8 ? from_fp8(codes[part], place) : to_floats(byte_at(codes[part], place)) - zeros;
-        chunk.parts[column_at(part, place)] = (ints)(values * scales);
+        floats values = to_floats(byte_at(codes[part], place)) - groups.zeros;
+        if (CODE == FP8) values = from_fp8(codes[part], place);
+        chunk.parts[column_at(part, place)] = (ints)(values * groups.scales - groups.mins);
     }
     return chunk;
 }
@@ -153,7 +186,7 @@ INLINE Chunk rounded_to_bytes(const ints columns[8]) {
     if (BLOCK_LANES == 4) sums += SHUFFLE(sums, sums, NEXT_PAIR);
     sums &= ((ints){EACH_LANE(LISTED)} & (BLOCK_LANES - 1)) == 0;
     chunk.scales[0] = (floats)largest * (1.0f / 127);
-    chunk.offsets[0] = ZEROS ? to_floats(sums) : (floats)(sums * CODE_OF_ZERO);
+    chunk.offsets[0] = OFFSETS_VARY ? to_floats(sums) : (floats)(sums * CODE_OF_ZERO);
     return chunk;
 }
 

@@ -87,14 +87,15 @@ INLINE floats add_chunk(floats sums, const Chunk *weights, const Chunk *inputs) 
     }
     ints start = block_start(inputs->offsets[0]), own = begin(start);
     UNROLL for (int n = 0; n < PARTS; n++) own = multiply_add_bytes(own, weights->parts[n], inputs->parts[n]);
-    floats scales = weights->scales[0] * inputs->scales[0];
-    return sums + block_sum(end(own, start), weights->offsets[0], inputs->offsets[0]) * scales;
+    floats sum = block_sum(end(own, start), weights->scales[0], weights->offsets[0], inputs->offsets[0]);
+    return sums + sum * inputs->scales[0];
 }
 
 INLINE void dot_chunk(floats *sums, Row row, int64_t column, int64_t count, const Chunk *inputs, int64_t chunks,
                       int tokens) {
     UNROLL for (int line = 0; line < bytes_of(CHUNK); line += 64)
         __builtin_prefetch(row.codes + bytes_of(column) + AHEAD + line);
+    if (HIGH_BITS) __builtin_prefetch(row.high + ((column + 2 * AHEAD) >> 3) * HIGH_BITS);
     Chunk weights = weight_chunk(row, column, count);
     UNROLL for (int t = 0; t < tokens; t++) sums[t] = add_chunk(sums[t], &weights, inputs + t * chunks);
 }
@@ -190,9 +191,9 @@ INLINE void multiply_bytes(floats (*results)[PANEL], const Strip *strip, int row
         }
         EACH_SUM {
             floats scales = (floats)weight_word(strip, r, block + SCALES);
-            scales *= (floats)input_words(strip, t, block + SCALES);
-            floats zeros = (floats)weight_word(strip, r, block + OFFSETS);
-            results[t][r] += block_sum(totals[r][t], zeros, (floats)input_words(strip, t, block + OFFSETS)) * scales;
+            floats offsets = (floats)weight_word(strip, r, block + OFFSETS);
+            floats sum = block_sum(totals[r][t], scales, offsets, (floats)input_words(strip, t, block + OFFSETS));
+            results[t][r] += sum * (floats)input_words(strip, t, block + SCALES);
         }
     }
 }
@@ -250,7 +251,7 @@ static void multiply_many(const Product *product, const Batch *batch, int64_t to
 static void multiply_transposed(const Product *product, const Batch *batch, int64_t top) {
     enum { AT_ONCE = MAX(LANES, 8) };
     int64_t rows = product->matrix.rows, columns = product->matrix.columns, height = MIN(rows - top, PANEL);
-    const char *stored = product->matrix.codes + (batch->expert * columns * rows + top) * size_of(STORED);
+    const char *stored = product->matrix.planes.codes + (batch->expert * columns * rows + top) * size_of(STORED);
     _Alignas(64) floats results[PANEL / LANES][BATCH];
     for (int n = 0; n < PANEL / LANES; n++) memset(results[n], 0, batch->count * sizeof(floats));
     for (int64_t column = 0; column < columns; column += AT_ONCE) {
@@ -325,16 +326,17 @@ static void run(Product product, const int64_t *starts, int64_t experts) {
 }
 
 // All tensors are contiguous. `inputs` is (tokens, columns), and `outputs` is (tokens, rows).
-KERNEL void linear(void *outputs, const void *inputs, int64_t tokens, const void *bias, const void *codes,
-                   int64_t rows, int64_t columns, const void *scales, const void *zeros, int64_t block_rows) {
-    Matrix matrix = {codes, scales, zeros, rows, columns, block_rows};
+KERNEL void linear(void *outputs, const void *inputs, int64_t tokens, const void *bias, int64_t rows, int64_t columns,
+                   int64_t block_rows, const void *codes, const void *scales, const void *zeros, const void *high,
+                   const void *super_scales) {
+    Matrix matrix = {{codes, scales, zeros, high, super_scales}, rows, columns, block_rows};
     run((Product){matrix, inputs, bias, outputs, .top_k = 1}, (int64_t[]){0, tokens}, 1);
 }
 
 // Row `n` of the outputs is row `n / top_k` of the inputs times the matrix of expert `ids[n]`.
 KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t top_k, const int64_t *ids,
-                   int64_t experts, const void *codes, int64_t rows, int64_t columns, const void *scales,
-                   const void *zeros, int64_t block_rows) {
+                   int64_t experts, int64_t rows, int64_t columns, int64_t block_rows, const void *codes,
+                   const void *scales, const void *zeros, const void *high, const void *super_scales) {
     int64_t *starts = calloc(experts + 2 + tokens, sizeof *starts);
     if (!starts) kernel_error = "there is not enough memory to sort tokens by expert";
     for (int64_t n = 0; n < tokens; n++)
@@ -344,7 +346,7 @@ KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t to
         for (int64_t n = 0; n < tokens; n++) starts[ids[n] + 2]++;
         for (int64_t expert = 0; expert < experts; expert++) starts[expert + 2] += starts[expert + 1];
         for (int64_t n = 0; n < tokens; n++) sorted[starts[ids[n] + 1]++] = n;
-        Matrix matrix = {codes, scales, zeros, rows, columns, block_rows};
+        Matrix matrix = {{codes, scales, zeros, high, super_scales}, rows, columns, block_rows};
         run((Product){matrix, inputs, NULL, outputs, .top_k = top_k, .sorted = sorted}, starts, experts);
     }
     free(starts);

@@ -8,7 +8,7 @@ import platform
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch import Tensor
 from spanwise.kernels import cc
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.fast import FastKernel, Linear, Stack, linear
-from spanwise.kernels.packed.layout import Packed
+from spanwise.kernels.packed.layout import IQ4_VALUES, Packed
 from spanwise.kernels.packed.routing import Routing
 from spanwise.utils.torch_internals import has_amx, is_transformed, onednn_has_bfloat16
 
@@ -24,19 +24,36 @@ NAME = "the CPU's product in C"
 SMALL = 2**16  # weights. Up to this many, the plain path costs little
 PROOF_ROWS = (1, 3, 7, 41)  # take dot products for 1, 2 and 4 tokens, and two tiles and one, on every processor
 _SOURCE = Path(__file__).with_suffix(".c")
-_STORED = cc.DTYPES | {torch.uint8: len(cc.DTYPES)}
+_STORED = {dtype: str(number) for dtype, number in cc.DTYPES.items()}
+_STORED |= {torch.uint8: "EXPONENT", torch.int8: "INTEGER", torch.float8_e4m3fn: "E4M3"}
+_WIDEST_CHUNK = 128  # columns
 _FEW_ROWS = 16
 
 
 class _Weights(NamedTuple):
     """The kernels' last arguments. The tensors are contiguous."""
 
-    codes: Tensor
     rows: int
     columns: int
+    block_rows: int
+    codes: Any
     scales: Tensor | None = None
     zeros: Tensor | None = None
-    block_rows: int = 1
+    high: Tensor | None = None
+    super_scales: Tensor | None = None
+
+
+class _Storage(NamedTuple):
+    """How weights are stored, for the macros of cpu_arithmetic.h."""
+
+    code: str
+    stored: torch.dtype
+    group: int = 0
+    zeros: bool = False
+    mins: bool = False
+    super: torch.dtype | None = None
+    super_group: int = 0
+    transposed: bool = False
 
 
 class CpuProduct(FastKernel):
@@ -55,6 +72,8 @@ class CpuProduct(FastKernel):
             and _is_readable(matrix)
             and matrix.rows * matrix.columns > SMALL
             and has_simple_groups
+            and matrix.packing.code != "blocks"
+            and not matrix.packing.super_group % _WIDEST_CHUNK
             and not (matrix.packing.zeros and matrix.packing.code.startswith("fp"))
         )
 
@@ -72,8 +91,8 @@ class CpuProduct(FastKernel):
             return plain.experts_product(inputs, stack, routing)
         if isinstance(stack, Tensor):
             is_transposed = not stack.is_contiguous()
-            kernels = _compiled(inputs.dtype, "full_size", stack.dtype, 0, False, is_transposed)
-            weights = _Weights(stack.mT.contiguous() if is_transposed else stack, stack.shape[1], stack.shape[2])
+            kernels = _compiled(inputs.dtype, _Storage("full_size", stack.dtype, transposed=is_transposed))
+            weights = _Weights(stack.shape[1], stack.shape[2], 1, stack.mT.contiguous() if is_transposed else stack)
         else:
             inputs = routing.in_column_order(inputs, stack.order)
             kernels, weights = _operands(stack, inputs.dtype)
@@ -90,8 +109,8 @@ IN_16_BITS, IN_FLOAT32 = CpuProduct(torch.bfloat16, torch.float16, rounds_to=tor
 
 def full_size_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` for tensors in host memory. The weight may have 16 bits where the inputs have 32."""
-    kernels = _compiled(inputs.dtype, "full_size", weight.dtype, 0, False, False)
-    return _launch(kernels, inputs, bias, _Weights(weight.contiguous(), weight.shape[0], weight.shape[1]))
+    kernels = _compiled(inputs.dtype, _Storage("full_size", weight.dtype))
+    return _launch(kernels, inputs, bias, _Weights(weight.shape[0], weight.shape[1], 1, weight.contiguous()))
 
 
 def pytorch_is_faster(inputs: Tensor) -> bool:
@@ -125,12 +144,14 @@ def _launch(kernels: SimpleNamespace, inputs: Tensor, bias: Tensor | None, weigh
 
 
 def _operands(matrix: Packed, dtype: torch.dtype) -> tuple[SimpleNamespace, _Weights]:
-    packing, codes, scales, zeros = matrix[:4]
-    shape = codes.shape
+    """Floats have their tensors' dtypes, since a cast of the model changes those."""
+    packing, scales, supers, shape = matrix.packing, matrix.scales, matrix.super_scales, matrix.codes.shape
     columns = shape[-1] * 8 // packing.bits
-    kernels = _compiled(dtype, packing.code, scales.dtype, _group(matrix, columns), zeros is not None, False)
-    zeros = None if zeros is None else zeros.contiguous()
-    return kernels, _Weights(codes.contiguous(), shape[-2], columns, scales.contiguous(), zeros, packing.block_rows)
+    groups = scales.dtype if scales.is_floating_point() else packing.scale_dtype, _group(matrix, columns)
+    super_groups = None if supers is None else supers.dtype, packing.super_group
+    storage = _Storage(packing.code, *groups, matrix.zeros is not None, packing.mins, *super_groups)
+    planes = (None if plane is None else plane.contiguous() for plane in matrix.planes)
+    return _compiled(dtype, storage), _Weights(shape[-2], columns, packing.block_rows, *planes)
 
 
 def _group(matrix: Packed, columns: int) -> int:
@@ -138,17 +159,26 @@ def _group(matrix: Packed, columns: int) -> int:
 
 
 def _is_readable(matrix: Packed) -> bool:
-    codes, scales = matrix.codes, matrix.scales
-    return codes.is_cpu and scales.is_cpu and scales.dtype in _STORED and not matrix.tile_rows
+    codes, scales, supers = matrix.codes, matrix.scales, matrix.super_scales
+    has_dtypes = scales.dtype in _STORED and (supers is None or supers.dtype in cc.DTYPES)
+    return codes.is_cpu and scales.is_cpu and has_dtypes and not matrix.tile_rows
 
 
 @cache
-def _compiled(
-    dtype: torch.dtype, code: str, stored: torch.dtype, group: int, zeros: bool, transposed: bool
-) -> SimpleNamespace:
-    """cpu_arithmetic.h says what each macro means."""
-    numbers = {"DTYPE": cc.DTYPES[dtype], "STORED": _STORED[stored], "GROUP": group}
-    return cc.load(_SOURCE, CODE=code.upper(), ZEROS=int(zeros), TRANSPOSED=int(transposed), **numbers)
+def _compiled(dtype: torch.dtype, storage: _Storage) -> SimpleNamespace:
+    return cc.load(
+        _SOURCE,
+        DTYPE=cc.DTYPES[dtype],
+        CODE=storage.code.upper(),
+        STORED=_STORED[storage.stored],
+        GROUP=storage.group,
+        ZEROS=int(storage.zeros),
+        MINS=int(storage.mins),
+        SUPER=_STORED[storage.super] if storage.super else "NONE",
+        SUPER_GROUP=storage.super_group,
+        IQ4_VALUES=",".join(map(str, IQ4_VALUES)),
+        TRANSPOSED=int(storage.transposed),
+    )
 
 
 @cache
