@@ -146,3 +146,40 @@ def test_full_size_experts_leave_the_kernel_to_train_or_when_told_to(tmp_path):
         with torch.no_grad():
             experts(*routed).cpu()
         assert "packed_product" not in rig.kernels[0]
+
+
+@pytest.mark.parametrize("part", ["codes", "scales", "zeros"])
+@torch.no_grad()
+def test_a_replaced_parameter_may_have_any_strides(part):
+    with spanwise.simulate("RTX3090"):
+        (layer, weights), inputs = packed_layer("cuda", PACKINGS["act-order"], (64, 256)), torch.randn(1, 256)
+        assert enable_fast_paths(layer) == []
+        setattr(layer, part, nn.Parameter(getattr(layer, part).T.contiguous().T, requires_grad=False))
+        torch.testing.assert_close(layer(inputs.cuda()).cpu(), inputs @ weights.T)
+
+
+@torch.no_grad()
+def test_a_layer_that_has_moved_refuses_inputs_on_its_old_gpu():
+    with spanwise.simulate("RTX3090,RTX3090"):
+        layer, _ = packed_layer("cuda:0")
+        enable_fast_paths(layer)
+        with pytest.raises(RuntimeError, match="on one GPU"):
+            layer.to("cuda:1")(torch.ones(1, 128, device="cuda:0"))
+
+
+def test_a_kernel_that_adds_the_bias_is_proved_with_one(monkeypatch):
+    right = CudaProduct.product
+    monkeypatch.setattr(CudaProduct, "product", lambda kernel, inputs, matrix, bias=None: right(kernel, inputs, matrix))
+    with spanwise.simulate("T4"):
+        assert ["wrong numbers" in note.message for note in enable_fast_paths(packed_layer("cuda")[0])] == [True]
+
+
+@torch.no_grad()
+def test_one_expert_of_a_stack_takes_only_the_product_that_was_proved(monkeypatch):
+    """As when a layer's other stack has no kernel."""
+    monkeypatch.setattr(TritonProduct, "product", no_compiler)
+    stack, holder, inputs = random_packed(PACKINGS["act-order"], (3, 64, 128)), PackedMatrix(), torch.randn(5, 128)
+    with spanwise.simulate("RTX3090"):
+        holder.hold(stack.map(torch.Tensor.cuda), torch.float32)
+        assert enable_fast_paths(holder) == []
+        torch.testing.assert_close(holder.product(inputs.cuda(), expert=1).cpu(), inputs @ by_definition(stack)[1].T)

@@ -76,13 +76,15 @@ def _multiply(
 ) -> Tensor:
     stored: tuple[Any, ...]
     if isinstance(matrix, Packed):
-        packing, columns = matrix.packing, matrix.columns
+        matrix, packing, columns = matrix.map(Tensor.contiguous), matrix.packing, matrix.columns
         stored = matrix.codes, matrix.scales, matrix.zeros, packing.code, packing.group, packing.block_rows
     else:
         whole, code = (matrix, "full-size") if matrix.is_contiguous() else (matrix.mT, "transposed")
         stored, columns = (whole, None, None, code, 0, 1), matrix.shape[-1]
     if inputs.shape[1] != columns:
         raise RuntimeError(f"inputs of {inputs.shape[1]} columns can't be multiplied by a matrix of {columns}")
+    if inputs.device != stored[0].device:  # Triton would follow a pointer into another GPU's memory
+        raise RuntimeError(f"inputs on {inputs.device} and a matrix on {stored[0].device} aren't on one GPU")
     processors = torch.cuda.get_device_properties(inputs.device).multi_processor_count
     output = _packed_product(inputs.contiguous(), ids, pairs, starts, *stored, processors)
     return output if output.dim() == 2 else _add_splits(output, inputs.dtype)

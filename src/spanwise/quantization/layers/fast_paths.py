@@ -119,6 +119,8 @@ def _results(kernel: FastKernel, matrix: Packed, dtype: torch.dtype) -> Iterator
     expected, linear = plain.product(inputs, single).cpu(), kernel.bind(_prepared(kernel, single))
     for rows in kernel.proof_rows:
         yield linear(inputs[:rows], None).cpu(), expected[:rows]
+    bias = expected[-1]  # which a kernel may add by itself
+    yield linear(inputs[:1], bias.to(inputs.device)).cpu(), expected[:1] + bias
     if product := kernel.for_many_rows(single):
         yield product(inputs, single).cpu(), expected
 

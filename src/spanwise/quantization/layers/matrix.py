@@ -62,6 +62,9 @@ class PackedMatrix(nn.Module):
         if inputs.requires_grad and torch.is_grad_enabled():
             return _Differentiable.apply(inputs, matrix)
         path = self.path_for(inputs)
+        if path and path.kernel.routes and expert is not None:  # for a stack, only this product has been proved
+            alone = self.packed.map(lambda tensor: tensor.narrow(0, expert, 1))
+            return path.kernel.experts_product(inputs, alone, Routing(inputs.new_zeros(len(inputs), 1), 1))
         return (path.kernel.product if path else plain.product)(inputs, matrix)
 
     def experts_product(self, inputs: Tensor, routing: Routing) -> Tensor:
