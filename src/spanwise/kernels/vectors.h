@@ -22,6 +22,7 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define VECTORS(size) (((size) + LANES - 1) / LANES)
 
 // A pointer to any of these may be unaligned. A cast from one to another keeps the bits.
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(1)));
@@ -36,10 +37,30 @@ typedef __m256i x86_ints;
 typedef __m128i x86_halves;
 #endif
 
+#if LANES == 16
+#define EACH_LANE(f) \
+    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
+#elif LANES == 8
+#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
+#else
+#define EACH_LANE(f) f(0), f(1), f(2), f(3)
+#endif
+
+// Lane `n` of the result is lane `source(n)` of the two vectors, laid end to end.
+#ifdef __clang__
+#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
+#else
+#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ints){EACH_LANE(source)})
+#endif
+#define EVEN(lane) 2 * lane
+#define ODD(lane) 2 * lane + 1
+#define SAME(lane) lane
+
 enum dtype { FLOAT32, BFLOAT16, FLOAT16 };  // as cc.DTYPES
 
 INLINE int size_of(int dtype) { return dtype == FLOAT32 ? 4 : 2; }
 INLINE floats splat(float value) { return value - (floats){0}; }
+INLINE ints lane_numbers(void) { return (ints){EACH_LANE(SAME)}; }
 INLINE floats to_floats(ints values) { return __builtin_convertvector(values, floats); }
 
 // `mask` is the result of a comparison.

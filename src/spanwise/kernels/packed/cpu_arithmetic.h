@@ -53,24 +53,6 @@ typedef struct {
 } Chunk;
 enum { CHUNK_WORDS = sizeof(Chunk) / 4 };
 
-#if LANES == 16
-#define EACH_LANE(f) \
-    f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7), f(8), f(9), f(10), f(11), f(12), f(13), f(14), f(15)
-#elif LANES == 8
-#define EACH_LANE(f) f(0), f(1), f(2), f(3), f(4), f(5), f(6), f(7)
-#else
-#define EACH_LANE(f) f(0), f(1), f(2), f(3)
-#endif
-
-// Lane `n` of the result is lane `source(n)` of the two vectors, laid end to end.
-#ifdef __clang__
-#define SHUFFLE(a, b, source) __builtin_shufflevector(a, b, EACH_LANE(source))
-#else
-#define SHUFFLE(a, b, source) __builtin_shuffle(a, b, (ints){EACH_LANE(source)})
-#endif
-#define EVEN(lane) 2 * lane
-#define ODD(lane) 2 * lane + 1
-
 // Deals the words of `count` vectors out like cards: word `n` goes to vector `n % count`. For LANES, it transposes.
 INLINE void deal(ints *vectors, int count) {
     UNROLL for (int round = 0; round < __builtin_ctz(count); round++) {

@@ -78,7 +78,6 @@ INLINE floats from_fp8(ints words, int place) {
 
 #define GROUP_OF(lane) 8 * lane / SCALE_SPAN
 #define WORD_OF_GROUP(lane) 2 * lane / SCALE_SPAN
-#define LISTED(lane) lane
 
 // For each lane, the byte of its group, from an array that has one for each.
 INLINE uints group_bytes(const char *from, int64_t groups) {
@@ -151,7 +150,7 @@ INLINE Chunk rounded_to_bytes(const ints columns[8]) {
     }
     sums += SHUFFLE(sums, sums, NEIGHBOUR);
     if (BLOCK_LANES == 4) sums += SHUFFLE(sums, sums, NEXT_PAIR);
-    sums &= ((ints){EACH_LANE(LISTED)} & (BLOCK_LANES - 1)) == 0;
+    sums &= (lane_numbers() & (BLOCK_LANES - 1)) == 0;
     chunk.scales[0] = (floats)largest * (1.0f / 127);
     chunk.offsets[0] = ZEROS ? to_floats(sums) : (floats)(sums * CODE_OF_ZERO);
     return chunk;

@@ -8,21 +8,6 @@
 #define FEWEST_KEYS 64      // in a split
 #define CACHE_LINE 64
 #define BOOLEAN -1          // a mask's dtype
-#define VECTORS(size) (((size) + LANES - 1) / LANES)
-
-#if LANES == 16
-#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14, \
-                       n + 16, n + 18, n + 20, n + 22, n + 24, n + 26, n + 28, n + 30
-#elif LANES == 8
-#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6, n + 8, n + 10, n + 12, n + 14
-#else
-#define EVERY_OTHER(n) n, n + 2, n + 4, n + 6
-#endif
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ints){__VA_ARGS__})
-#endif
 
 typedef struct {
     const char *data;
@@ -91,7 +76,7 @@ INLINE floats products(const floats *query, floats keys[][LANES], int vectors) {
         UNROLL for (int key = 0; key < LANES; key++) sums[key] += query[vector] * keys[vector][key];
     UNROLL for (int n = 0; n < LANES - 1; n++) {  // a tree, whose nodes take the places of the leaves that are done
         floats a = sums[2 * n % LANES], b = sums[(2 * n + 1) % LANES];
-        sums[n] = SHUFFLE(a, b, EVERY_OTHER(0)) + SHUFFLE(a, b, EVERY_OTHER(1));
+        sums[n] = SHUFFLE(a, b, EVEN) + SHUFFLE(a, b, ODD);
     }
     return sums[LANES - 2];
 }
@@ -99,8 +84,7 @@ INLINE floats products(const floats *query, floats keys[][LANES], int vectors) {
 // The scores of the keys from position `at` on, with minus infinity for those that the query doesn't see.
 INLINE floats masked(const Call *call, floats scores, int row, int token, int head, int at) {
     int start = call->starts[row], left = start + call->count - at;
-    ints lanes;
-    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
+    ints lanes = lane_numbers();
     if (!call->mask) {
         ints behind = start + token - at - lanes;
         return where((behind >= 0) & (behind < call->window), scores, splat(-INFINITY));

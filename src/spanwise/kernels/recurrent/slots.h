@@ -4,7 +4,6 @@
 
 #define PARALLEL_WORK 32768  // numbers, below which starting threads takes longer than the work
 #define FOR_EACH_VECTOR(size) UNROLL for (int v = 0, at = 0; at < (size); v++, at += LANES)
-#define VECTORS(size) (((size) + LANES - 1) / LANES)
 
 INLINE int has_earlier_twin(const int64_t *targets, int row) {
     for (int other = 0; other < row; other++)

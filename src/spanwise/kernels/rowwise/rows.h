@@ -33,9 +33,7 @@ INLINE void write_columns(void *tensor, int dtype, i64 first, int step, int colu
 
 // With zeros in the lanes that are beyond the loop's end.
 INLINE floats within(floats values, int column, int length) {
-    ints lanes;
-    UNROLL for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
-    return where(lanes < length - column, values, splat(0));
+    return where(lane_numbers() < length - column, values, splat(0));
 }
 
 INLINE floats sum_of_row(floats partial) { return splat(sum_lanes(partial)); }
