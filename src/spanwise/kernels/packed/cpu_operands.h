@@ -99,7 +99,6 @@ INLINE floats from_fp8(ints words, int place) {
 #define SCALE_OF(lane) 8 * lane / SCALE_SPAN * PER_GROUP
 #define MIN_OF(lane) SCALE_OF(lane) + MINS
 #define SUPER_OF(lane) lane % PER_GROUP
-#define LISTED(lane) lane
 
 // Those of each lane's group.
 typedef struct {
@@ -184,7 +183,7 @@ INLINE Chunk rounded_to_bytes(const ints columns[8]) {
     }
     sums += SHUFFLE(sums, sums, NEIGHBOUR);
     if (BLOCK_LANES == 4) sums += SHUFFLE(sums, sums, NEXT_PAIR);
-    sums &= ((ints){EACH_LANE(LISTED)} & (BLOCK_LANES - 1)) == 0;
+    sums &= (lane_numbers() & (BLOCK_LANES - 1)) == 0;
     chunk.scales[0] = (floats)largest * (1.0f / 127);
     chunk.offsets[0] = OFFSETS_VARY ? to_floats(sums) : (floats)(sums * CODE_OF_ZERO);
     return chunk;
