@@ -84,6 +84,8 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
 def _parts(checkpoint: Checkpoint) -> Iterator[tuple[Source, str, tuple[str, ...]]]:
     """The model and its adapter, each with the names of its config and of its weight files."""
     yield checkpoint.source, "config.json", checkpoint.headers.files
+    if checkpoint.projector:
+        yield checkpoint.projector.source, "config.json", checkpoint.projector.files
     if checkpoint.adapter:
         yield checkpoint.adapter, "adapter_config.json", checkpoint.adapter_headers.files
 
