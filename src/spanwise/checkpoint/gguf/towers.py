@@ -49,6 +49,7 @@ def _rename(weights: Weights, old: str, new: str) -> None:
 
 def _qwen(keys: Keys) -> Fields:
     keys.take("vision.attention.layer_norm_epsilon", None)  # the converter copies the text model's. No tower has one
+    keys.take("has_qwen2vl_merger", None)  # the first converter says the kind twice
     return _sizes(keys, "depth", "num_heads") | {
         "spatial_merge_size": keys.take("vision.spatial_merge_size", 2),
         "out_hidden_size": keys.take("vision.projection_dim"),
