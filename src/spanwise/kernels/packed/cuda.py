@@ -29,7 +29,8 @@ _PARTIALS_SHARE, _DECODE_ROWS = 0.18, 16  # of the codes' bytes, that partial su
 
 def takes(packing: Packing, columns: int) -> bool:
     """A lane loads 16 bytes of a row at once, and finds a scale for every 16 columns."""
-    return not packing.group % 16 and not columns * packing.bits % 128
+    is_new = packing.mins or packing.super_dtype or packing.code in ("uint5", "uint6", "iq4", "blocks")
+    return not is_new and not packing.group % 16 and not columns * packing.bits % 128
 
 
 def has_tensor_cores(name: str, capability: tuple[int, int], dtype: torch.dtype) -> bool:

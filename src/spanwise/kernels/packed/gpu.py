@@ -30,7 +30,9 @@ class TritonProduct(FastKernel):
     routes = True
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
-        return _takes(matrix.codes, dtype)
+        packing = matrix.packing
+        is_new = packing.mins or packing.super_dtype or packing.code in ("uint5", "uint6", "iq4", "blocks")
+        return not is_new and _takes(matrix.codes, dtype)
 
     def runs_full_size(self, stack: Tensor) -> bool:
         return _takes(stack, stack.dtype) and (stack.is_contiguous() or stack.mT.is_contiguous())
