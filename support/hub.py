@@ -30,7 +30,8 @@ class Hub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def add(self, name, folder, revision="main"):
-        self.folders[name, revision] = self.folders[name, _commit(name, revision)] = folder
+        """Another folder under the same name and revision is a new commit."""
+        self.folders[name, revision] = self.folders[name, _commit(folder, revision)] = folder
         return name
 
     def stand_in(self, monkeypatch, cache):
@@ -51,8 +52,8 @@ class Hub(ThreadingHTTPServer):
         self.server_close()
 
 
-def _commit(name, revision):
-    return revision if len(revision) == 40 else hashlib.sha1(f"{name}@{revision}".encode()).hexdigest()
+def _commit(folder, revision):
+    return revision if len(revision) == 40 else hashlib.sha1(f"{folder}@{revision}".encode()).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -73,7 +74,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(401, headers={"X-Error-Code": "RepoNotFound"})
         if (name, revision) not in hub.folders:
             return self._send(404, headers={"X-Error-Code": "RevisionNotFound"})
-        folder, commit = hub.folders[name, revision], _commit(name, revision)
+        commit = _commit(folder := hub.folders[name, revision], revision)
         if not (place := folder / (asked["path"] or "")).exists():
             return self._send(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if asked["kind"] == "resolve":

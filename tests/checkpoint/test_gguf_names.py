@@ -1,8 +1,10 @@
 """A GGUF file is found as people name it, with its own projector, and nothing else is downloaded."""
 
 import re
+from functools import partial
 from pathlib import Path
 
+import gguf
 import pytest
 import torch
 
@@ -210,9 +212,33 @@ def test_a_plan_reads_the_header_and_a_load_only_its_file(hub, tmp_path):
     assert "HTTP 503" in refused(name, spanwise.plan)
     hub.failures.clear()
     spanwise.load(name, device_map="cpu")
+    assert sum(request.startswith("HEAD") for request in hub.requests) < 5  # and not one for each tensor
     assert [each.name for each in tmp_path.glob("cache/*/snapshots/*/*")] == [path.name]
     hub.failures[""] = 503
     torch.testing.assert_close(spanwise.load(name, device_map="cpu")[0](ids).logits, model(ids).logits)
     assert "doesn't have F16" in refused(f"{NAME}:F16", local_files_only=True)
     target = read_checkpoint(path, LoadOptions.of(speculate=name, local_files_only=True))
-    assert read_draft(target, 64).name == f"{NAME}/Toy-F32.gguf"
+    draft = read_draft(target, 64)
+    assert (draft.name, len(draft.processor)) == (f"{NAME}/Toy-F32.gguf", len(target.processor))
+
+
+def test_a_file_that_is_uploaded_again_is_not_read_with_the_cached_header(hub, tmp_path):
+    model, ids = model_of(), torch.arange(3, 20)[None]
+    write(tmp_path / "repository", model)
+    spanwise.load(NAME, device_map="cpu")
+    (tmp_path / "later").mkdir()
+    write(tmp_path / "later", model, {"context_length": 128, "rope.scaling.type": "none"})
+    hub.add(NAME, tmp_path / "later")
+    loaded, _ = spanwise.load(NAME, device_map="cpu")
+    assert loaded.config.max_position_embeddings == 128
+    torch.testing.assert_close(loaded(ids).logits, model(ids).logits)
+
+
+def test_a_model_in_parts_loads_from_the_hub(hub, tmp_path, monkeypatch):
+    model, ids = model_of(), torch.arange(3, 20)[None]
+    monkeypatch.setattr(gguf, "GGUFWriter", partial(gguf.GGUFWriter, split_max_tensors=8))
+    (tmp_path / "repository" / "F32").mkdir()
+    write(tmp_path / "repository" / "F32", model)
+    torch.testing.assert_close(spanwise.load(f"{NAME}:F32", device_map="cpu")[0](ids).logits, model(ids).logits)
+    [part] = tmp_path.glob("cache/*/snapshots/*/F32/model-00002-of-00003.gguf")
+    torch.testing.assert_close(spanwise.load(part, device_map="cpu")[0](ids).logits, model(ids).logits)

@@ -35,6 +35,8 @@ class Repository:
         self._revision = options.get("revision") or "main"
         self._cache = Path(options.get("cache_dir") or constants.HF_HUB_CACHE).expanduser()
         self._failure: Finding | None = None
+        self._downloaded: dict[str, Path] = {}  # so that a file which is opened for each tensor is asked about once
+        self._commit: str | None = None  # the latest that is known, once `check_cache` has asked
         self.is_offline = bool(options.get("local_files_only") or constants.HF_HUB_OFFLINE)
         listed = None
         try:
@@ -77,7 +79,14 @@ class Repository:
 
     def cached(self, filename: str) -> Path | None:
         found = self._look_up(filename)
-        return Path(found) if isinstance(found, str) else None
+        is_outdated = self._commit not in (None, self._snapshot.name)
+        return Path(found) if isinstance(found, str) and not is_outdated else None
+
+    def check_cache(self, filename: str) -> None:
+        """If the Hub has a later commit than this file's cached copy, take nothing for cached until a download."""
+        if not (self.is_offline or self._commit) and self.cached(filename):
+            with self._naming_failures():
+                self._commit = self._metadata(filename).commit_hash
 
     def file(self, filename: str) -> Path | None:
         """Download a file, unless it is cached. None if the repository isn't known to have it."""
@@ -159,12 +168,19 @@ class Repository:
 
     def _download(self, filename: str) -> Path:
         place: dict[str, Any] = {"revision": self._revision, "cache_dir": self._cache}
-        return Path(huggingface_hub.hf_hub_download(self.name, filename, **place, **self._options))
+        if filename not in self._downloaded:
+            path = huggingface_hub.hf_hub_download(self.name, filename, **place, **self._options)
+            self._downloaded[filename] = Path(path)
+            self._commit = self._commit and self._snapshot.name  # the cache has caught up
+        return self._downloaded[filename]
+
+    def _metadata(self, filename: str) -> huggingface_hub.HfFileMetadata:
+        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
+        return huggingface_hub.get_hf_file_metadata(url, **self._options)
 
     def _missing_blob(self, filename: str) -> tuple[str | None, int]:
         """A file's hash, and the bytes of it that are still to come. Another revision may have brought them."""
-        url = huggingface_hub.hf_hub_url(self.name, filename, revision=self._revision)
-        found = huggingface_hub.get_hf_file_metadata(url, **self._options)
+        found = self._metadata(filename)
         blobs = (self._blobs / f"{found.etag}{ending}" for ending in ("", ".incomplete"))
         return found.etag, (found.size or 0) - max((blob.stat().st_size for blob in blobs if blob.exists()), default=0)
 

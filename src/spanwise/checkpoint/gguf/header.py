@@ -74,6 +74,9 @@ class Header:
 def read_header(source: Source, filename: str) -> Header:
     """The header of a file, joined over its parts. One that is missing, cut short or damaged is refused."""
     names = part_names(filename)
+    if source.repository:  # files are often uploaded again, with their tensors at other offsets
+        for name in names:
+            source.repository.check_cache(source.in_repository(name))
     if absent := [name for name in names if source.size(name) is None]:
         raise _missing(source, absent, names)
     return _read_parts(_Parts.of(source, names))
