@@ -6,13 +6,13 @@ import typer
 
 from spanwise.cli.command import Debug, Encoding
 from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config
-from spanwise.cli.flags import ChatTemplate, Simulation, simulated_in_children
+from spanwise.cli.flags import MODEL_HELP, ChatTemplate, Simulation, simulated_in_children
 from spanwise.cli.option_flags import SamplingFlags
 
 
 def batch(
     *,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub name or a local folder.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)],
     source: Annotated[
         str,
         typer.Argument(metavar="INPUT", help="JSON Lines, a JSON array or CSV, with a prompt or messages in each row."),

@@ -14,11 +14,11 @@ from spanwise.frontend.templates import BUILT_IN, find_template
 from spanwise.simulator.config import FAULTS, SimulatorConfig
 from spanwise.utils.terminal import tell
 
+MODEL_HELP = "A Hub name, a folder, a GGUF file or REPO:Q4_K_M."
+
 
 def _model_if_any(
-    model: Annotated[
-        str | None, typer.Argument(help="A Hub name, a folder, a GGUF file or REPO:Q4_K_M.", metavar="MODEL")
-    ] = None,
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, metavar="MODEL")] = None,
     model_path: Annotated[str | None, flag("From FastChat", "The same as MODEL.", metavar="MODEL")] = None,
 ) -> str | None:
     if model is not None and model_path is not None:

@@ -17,7 +17,8 @@ ADVICE: dict[Cause, Advice] = {
     "peer-copy": Advice(
         "`spanwise doctor` tests every link. A model that fits on one GPU should work there.",
         "copy through host memory: `spanwise run SCRIPT` for PyTorch, NCCL_P2P_DISABLE=1 with "
-        "--disable-custom-all-reduce for vLLM, a build with -DGGML_CUDA_NO_PEER_COPY=ON for llama.cpp.\n"
+        "--disable-custom-all-reduce for vLLM, a build with -DGGML_CUDA_NO_PEER_COPY=ON for llama.cpp. "
+        "`spanwise serve FILE.gguf` runs llama.cpp's files that way.\n"
         "NCCL_P2P_DISABLE doesn't affect tensor.to(). To mend the link, try iommu=pt, ACS off or another driver.",
     ),
     "split-block": Advice(

@@ -130,6 +130,14 @@ RULES = (
     ),
     Rule(
         "model-unsupported",
+        CERTAIN,
+        "transformers' GGUF loader doesn't know the file's architecture.",
+        "gguf model with architecture ... is not supported",
+        confirm="`spanwise plan FILE.gguf` says whether Spanwise reads it, which has a loader of its own.",
+        fix='spanwise.load("FILE.gguf"), which also keeps the weights packed; or use the safetensors release.',
+    ),
+    Rule(
+        "model-unsupported",
         STRONG,
         "this tool doesn't support the model's architecture.",
         r"not supported; unsupported; not yet supported; not support\b",
