@@ -20,7 +20,10 @@ SHORT, LONG = [1.0, 1.25, 1.5, 2.0], [1.0, 2.0, 4.0, 8.0]
 
 
 def write(folder, model, keys=None, tensors=None, types=None):
-    """A tensor that is None in `tensors` is left out. Matrices are rounded to the `types` in turn, the model's too."""
+    """A tensor that is None in `tensors` is left out. Matrices are rounded to the `types` in turn, the model's too.
+
+    A key gets the architecture's prefix unless it begins with a slash.
+    """
     config = model.config
     kind = config.model_type.removesuffix("_text").replace("_", "")
     writer = gguf.GGUFWriter(folder / "model.gguf", kind)
@@ -31,7 +34,7 @@ def write(folder, model, keys=None, tensors=None, types=None):
     sizes |= {"attention.layer_norm_rms_epsilon": config.rms_norm_eps, "rope.freq_base": 1e4, "vocab_size": 260}
     for key, value in (sizes | (keys or {})).items():
         add = {int: writer.add_uint32, float: writer.add_float32, str: writer.add_string, bool: writer.add_bool}
-        add[type(value)](f"{kind}.{key}", value)
+        add[type(value)](key[1:] if key.startswith("/") else f"{kind}.{key}", value)
     writer.add_name("tiny")
     writer.add_tokenizer_model("llama")
     writer.add_token_list(TOKENS)
@@ -55,12 +58,11 @@ def write(folder, model, keys=None, tensors=None, types=None):
         stored[target] = weight + 1 if kind.startswith("gemma") and "norm" in name else weight
         stored_types[target] = rounding
     for name, tensor in (stored | (tensors or {})).items():
-        if tensor is not None:
-            values, stored_type = (
-                torch.as_tensor(tensor).detach().contiguous().numpy(),
-                stored_types.get(name, Type.F32),
-            )
-            writer.add_tensor(name, gguf.quantize(values, stored_type), raw_dtype=stored_type)
+        if isinstance(tensor, tuple):  # blocks, and their type
+            writer.add_tensor(name, tensor[0], raw_dtype=tensor[1])
+        elif tensor is not None:
+            values, rounding = torch.as_tensor(tensor).detach().contiguous().numpy(), stored_types.get(name, Type.F32)
+            writer.add_tensor(name, gguf.quantize(values, rounding), raw_dtype=rounding)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -125,6 +127,7 @@ def test_experts_and_scaling_that_spares_the_sliding_layers(tmp_path):
     ("keys", "tensors", "said"),
     [
         ({"logit_scale": 0.5}, None, "unread.*llama.logit_scale"),
+        ({"/prism.hadamard.block_size": 8}, None, "unread.*prism.hadamard"),
         ({"attention.causal": False}, None, "unread.*llama.attention.causal"),
         ({"attention.sliding_window": 16}, None, "unread.*llama.attention.sliding_window"),
         ({"rope.scaling.type": "newer", "rope.scaling.factor": 2.0}, None, "unread.*llama.rope.scaling.type"),
@@ -146,5 +149,6 @@ def test_what_cannot_be_applied_is_an_error_of_the_plan(tmp_path, keys, tensors,
 def test_keys_that_leave_their_feature_off_and_the_override(tmp_path):
     model = model_of()
     keys = {"rope.scaling.type": "none", "expert_used_count": 0, "attention.causal": True, "attention.clamp_kqv": 0.0}
+    keys |= {"/quantize.imatrix.file": "imatrix.dat", "/general.url": "none", "/publisher.convert_type": "hf"}
     assert_same(write(tmp_path, model, keys, {"rope_freqs.weight": [1.0] * 4}), model)
     assert_same(write(tmp_path, model, {"logit_scale": 0.5}), model, ignore_unread=True)

@@ -15,6 +15,7 @@ from spanwise.checkpoint.model import read_checkpoint
 from spanwise.config import LoadOptions
 from spanwise.planning.blocks import named_tensors
 from spanwise.utils.versions import TRANSFORMERS_5
+from support.stages import InStages
 
 pytestmark = pytest.mark.transformers4
 TYPES = [Type.Q8_0, Type.Q4_0, Type.Q5_0]
@@ -38,6 +39,27 @@ def test_mixed_types_keep_their_size_and_their_logits_on_a_broken_split(tmp_path
         assert {tensor.device.index for tensor in tensors} == {0, 1}
         assert sum(tensor.nbytes for tensor in tensors) == pytest.approx(stored_size(path), rel=0.05)
         torch.testing.assert_close(loaded(IDS).logits.cpu(), model(IDS).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(Type, "NVFP4"), reason="this release of gguf doesn't know the type")
+def test_nvfp4_has_a_scale_beside_its_blocks(tmp_path):
+    model = model_of(hidden_size=64)
+    blocks = np.random.default_rng(0).integers(0, 120, (32, 36), np.uint8)
+    weight = torch.from_numpy(gguf.dequantize(blocks, Type.NVFP4)) / 512
+    model.model.layers[0].self_attn.k_proj.weight.data = weight.view(2, 8, 2, 64).transpose(1, 2).reshape(32, 64)
+    tensors = {"weight": (blocks, Type.NVFP4), "scale": [1 / 512], "input_scale": [3.0]}
+    path = write(tmp_path, model, tensors={f"blk.0.attn_k.{leaf}": each for leaf, each in tensors.items()})
+    assert_same(path, model, **PLAIN)
+
+
+@torch.no_grad()
+def test_each_rank_of_a_pipeline_holds_only_its_own_layers(tmp_path):
+    model = model_of()
+    engine = InStages(write(tmp_path, model, types=TYPES), stages=2, dtype="float32", **PLAIN)
+    [last] = engine.others
+    held = [{tensor.is_meta for _, tensor in named_tensors(layer)} for layer in last.model.layers]
+    assert held == [{True}, {False}]
+    torch.testing.assert_close(engine.model(IDS, use_cache=False).logits, model(IDS).logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
         if started or threading.get_ident() != thread:
             return
         source = _source(config.name_or_path, options)
-        if gguf := read_gguf(source, given["gguf_file"]) if "gguf_file" in given else None:
+        if gguf := read_gguf(source, keywords["gguf_file"]) if "gguf_file" in given else None:
             complete_config(config, gguf, given)
         findings = tuple(translate_config(config, is_newest=gguf is not None))
         checkpoint = Checkpoint(source, config, cls, options, wanted, None, findings, class_is_given=True, gguf=gguf)

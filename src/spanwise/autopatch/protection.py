@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +34,7 @@ from spanwise.patches import (
 )
 from spanwise.planning.blocks import find_blocks, named_tensors
 from spanwise.planning.user_map import parse_map, repair_map
+from spanwise.quantization.formats.modelopt import SETTINGS_FILE
 from spanwise.quantization.selection import has_reader
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.hooks import MethodHook
@@ -135,7 +137,7 @@ def _is_packed_checkpoint(name: Any, kwargs: dict[str, Any]) -> bool:
     """transformers would need another library for it, or expand it, before the program could move it anywhere."""
     if kwargs.get("device_map") is not None:
         return False
-    if kwargs.get("gguf_file"):
+    if kwargs.get("gguf_file") or Path(str(name), kwargs.get("subfolder") or "", SETTINGS_FILE).is_file():
         return True
     if isinstance(config := kwargs.get("config"), PretrainedConfig):
         return has_reader(vars(config))

@@ -26,7 +26,8 @@ def read_draft(target: Checkpoint, context: int) -> Checkpoint:
     except SpanwiseError as error:
         about = f'--speculate takes "{NGRAM}" or a draft model: '
         raise SpanwiseError(*(replace(each, message=about + each.message) for each in error.findings)) from error
-    return replace(draft, options=replace(options, requested_context=min(context, draft.context_limit or context)))
+    context = min(context, draft.context_limit or context)
+    return replace(draft, options=replace(draft.options, requested_context=context))
 
 
 def require_same_tokens(target: Checkpoint, draft: Checkpoint) -> None:

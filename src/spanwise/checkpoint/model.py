@@ -15,6 +15,7 @@ import transformers
 
 from spanwise.checkpoint.chat_template import ChatTemplate
 from spanwise.checkpoint.config import class_with_twin_config, model_class, read_config, unbuildable
+from spanwise.checkpoint.gguf.header import read_header
 from spanwise.checkpoint.gguf.model import GgufModel, Projector, read_gguf
 from spanwise.checkpoint.gguf.naming import find_projector, locate_model
 from spanwise.checkpoint.gguf.projector import with_projector
@@ -127,6 +128,8 @@ class Checkpoint:
         if not self.headers.files:
             self.source.settle("model.safetensors")
         self.source.download(self.headers.files)
+        if self.gguf and self.source.repository and read_header(self.source, self.gguf.name) != self.gguf.header:
+            raise refusal("checkpoint-damaged", f"{self.name} was replaced on the Hub meanwhile.", "start again")
         if self.projector:
             self.projector.source.download(self.projector.files)
         if self.adapter:

@@ -35,14 +35,14 @@ class Gguf(Format):
         parts = {"blocks": name} | ({"order": name + ORDER} if packing.reordered else {})
 
         def decode(matrix: StoredMatrix, parts: Tensors) -> Packed:
-            packed = ggml.read_blocks(weight.type.name, parts["blocks"])._replace(packing=matrix.packing)
+            packed = _packed(weight, parts["blocks"])._replace(packing=matrix.packing)
             return packed._replace(order=parts["order"].int()) if "order" in parts else packed
 
         return StoredMatrix(name, weight.shape, packing, parts, decode)
 
     def _part(self, name: str, part: Weight, rows: Tensor) -> StoredMatrix:
         def decode(matrix: StoredMatrix, parts: Tensors) -> Packed:
-            return ggml.read_blocks(part.type.name, part.read(None))
+            return _packed(part, part.read(None))
 
         return StoredMatrix(name, part.shape, self._packing(name, part), {}, decode, rows=tuple(rows.tolist()))
 
@@ -59,3 +59,8 @@ class Gguf(Format):
             names = listing(self._model.stored_names[name] for name in sizes)
             message = f"{names} can't stay packed in this model's layout. They are expanded, and are planned so."
             yield Finding("quantization", message, severity="warning")
+
+
+def _packed(weight: Weight, blocks: Tensor) -> Packed:
+    packed = ggml.read_blocks(weight.type.name, blocks)
+    return packed._replace(super_scales=weight.scales.floats()) if weight.scales else packed

@@ -55,7 +55,7 @@ from spanwise.planning.planner import Planner
 from spanwise.planning.tracing.engine_profiler import Engine
 from spanwise.planning.whole_prompts import WholePrompts
 from spanwise.quantization.formats.base import Tensors
-from spanwise.quantization.layers.experts import is_experts, is_packed
+from spanwise.quantization.layers.experts import is_fused_experts, is_packed
 from spanwise.quantization.layers.fast_paths import enable_fast_paths
 from spanwise.quantization.loading import PackedLoading
 from spanwise.quantization.packed import PackedCheckpoint
@@ -177,7 +177,7 @@ class Loader:
                 loaded = checkpoint.model_class.from_pretrained(location, **arguments)
             model, *loading_info = loaded if isinstance(loaded, tuple) else (loaded,)
             if checkpoint.gguf:  # PEFT writes it into an adapter
-                model.name_or_path = model.config.name_or_path = checkpoint.source.location
+                model.name_or_path = model.config.name_or_path = checkpoint.name
             raise_errors(unmatched := check(model))
             wrapper = load_adapter(model, checkpoint) if checkpoint.adapter else None
             _detach_from_files(model)
@@ -194,7 +194,7 @@ class Loader:
             attend_in_parts(model)
         if isinstance(stored := self.needs.quantization, PackedCheckpoint) and not stored.is_expanded:
             model.config.quantization_config = stored.format.settings  # for a program that reads it
-        if any(is_experts(module) and is_packed(module) for module in model.modules()):
+        if any(is_fused_experts(module) and is_packed(module) for module in model.modules()):
             weakref.finalize(model, experts_for_adapters.hold())
         for layer in automatic_experts(model) if plan.experts_kernel else ():
             layer.config._experts_implementation_internal = plan.experts_kernel

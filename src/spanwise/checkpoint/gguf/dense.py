@@ -17,14 +17,14 @@ def llama(keys: Keys) -> Fields:
 def mistral3(keys: Keys) -> Fields:
     """Ministral 3 and Devstral 2 scale their queries by the position. Mistral Small doesn't, and is a plain Mistral."""
     beta = keys.take("attention.temperature_scale", 0.0)
-    fields = decoder(keys, "ministral3" if beta else "mistral") | {"sliding_window": None}
+    fields = decoder(keys, "ministral3" if beta else "mistral")
     rope = fields["rope_parameters"]
     if rope["rope_type"] == "yarn" and (all_dim := keys.take("rope.scaling.yarn_log_multiplier", 0.0)):
         rope |= {"mscale": 1.0, "mscale_all_dim": all_dim}
     if beta:
         rope["llama_4_scaling_beta"] = beta
         rope.setdefault("original_max_position_embeddings", fields["max_position_embeddings"])
-    return fields
+    return fields | {"sliding_window": None}
 
 
 def qwen2(keys: Keys) -> Fields:

@@ -25,8 +25,9 @@ ORDER = "_order"  # ends the name of the tensor that has a quantized matrix's `W
 OTHER_RELEASE = "use the model's safetensors release, or llama.cpp"
 # What keys and tensors raise that don't fit together.
 MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
-# The first words of keys that describe the file, its making and its tokenizer.
-_NOTES = ("general", "tokenizer", "quantize", "imatrix", "split")
+# What else llama.cpp computes with. Keys of any other prefix describe the file, its making or its tokenizer.
+_FEATURES = ("adapter.", "diffusion.", "lilicorr.", "prism.", "xielu.")
+_ROUNDING_SCALES = (".input_scale", ".k_scale", ".v_scale")  # for activations and the KV cache, which stay as they are
 _BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
@@ -108,6 +109,7 @@ def read_gguf(source: Source, filename: str) -> GgufModel:
         fields = family.config(keys)
         weights = {name: Weight.stored(source, each) for name, each in header.tensors.items()}
         weights = {name: weight for name, weight in weights.items() if name not in keys.taken_tensors}
+        _attach_scales(weights, family)
         last = range(keys.layers, keys.take("block_count"))
         predictors = {name: weights.pop(name) for name in list(weights) if _block_of(name) in last}
         for step in family.steps:
@@ -119,7 +121,7 @@ def read_gguf(source: Source, filename: str) -> GgufModel:
         raise refusal("checkpoint-damaged", message, f"download it again, or {OTHER_RELEASE}") from error
     stored_names = {original: name for name in weights if (original := family.original_name(name))}
     named = set(stored_names.values())
-    foreign = (key for key in header.metadata if key.partition(".")[0] not in (*_NOTES, header.architecture))
+    foreign = (key for key in header.metadata if key.startswith(_FEATURES))
     return GgufModel(
         header,
         header.files,
@@ -127,7 +129,7 @@ def read_gguf(source: Source, filename: str) -> GgufModel:
         {original: weights[name] for original, name in stored_names.items()},
         stored_names,
         {family.predictor_name(name, last.start): weight for name, weight in predictors.items()},
-        unread=(*keys.unread(), *filter(_may_matter, foreign), *(name for name in weights if name not in named)),
+        unread=(*keys.unread(), *foreign, *(name for name in weights if name not in named)),
     )
 
 
@@ -138,9 +140,14 @@ def _family(header: Header) -> Family:
     return FAMILIES[header.architecture]
 
 
-def _may_matter(key: str) -> bool:
-    """Publishers add notes under names of their own. One that rotates the activations would change every answer."""
-    return bool(re.search("hadamard|rotat", key))
+def _attach_scales(weights: Weights, family: Family) -> None:
+    """An NVFP4 matrix has its last scale in a tensor of its own, unless the model has a weight that serves as that."""
+    for name in list(weights):
+        matrix = weights.get(owner := name.removesuffix(".scale") + ".weight")
+        if name.endswith(_ROUNDING_SCALES):
+            del weights[name]
+        elif matrix and matrix.type.name == "NVFP4" and name.endswith(".scale") and not family.original_name(name):
+            weights[owner] = matrix.scaled_by(weights.pop(name))
 
 
 def _block_of(name: str) -> int | None:

@@ -33,6 +33,7 @@ class Weight:
     expanded_from: tuple[str, ...] = ()  # the quantized types that it was computed from
     # If it is joined of several quantized types: each matrix, with the rows that it holds. They are loaded instead.
     parts: tuple[tuple["Weight", Tensor], ...] = ()
+    scales: "Weight | None" = None  # of (..., rows, 1). They multiply what the blocks hold
 
     @classmethod
     def stored(cls, source: Source, tensor: TensorInfo) -> "Weight":
@@ -55,12 +56,19 @@ class Weight:
     def floats(self) -> Tensor:
         data = self.read(None)
         values = torch.from_numpy(dequantize(data.numpy(), self.type)) if self.is_quantized else data.float()
+        values = values if self.scales is None else values * self.scales.floats()
         return values if self.order is None else values[..., self.order.argsort()]
+
+    def scaled_by(self, scale: "Weight") -> "Weight":
+        """`scale` has one number for each matrix, as NVFP4 has beside its blocks."""
+        *stack, rows, _ = self.shape
+        return replace(self, scales=computed(lambda each: each.view(*stack, 1, 1).expand(*stack, rows, 1), scale))
 
     def pick_rows(self, arrange: Callable[[Tensor], Tensor]) -> "Weight":
         """`arrange` takes the rows' numbers, and returns those to keep, in their new order and in any shape."""
         rows, axis = arrange(torch.arange(self.rows, device="cpu")).flatten(), self.row_axis - len(self.shape)
         picked = replace(self._with_rows(len(rows)), read=lambda expert: self.read(expert).index_select(axis, rows))
+        picked = replace(picked, scales=self.scales and self.scales.pick_rows(arrange))
         if self.parts and len(rows) == self.rows:
             return replace(picked, parts=tuple((part, rows.argsort()[held]) for part, held in self.parts))
         return picked
@@ -75,10 +83,11 @@ class Weight:
     def unstack(self) -> list["Weight"]:
         """Each expert's matrix, which is read on its own."""
 
-        def select(expert: int) -> Weight:
-            return replace(self, shape=self.shape[1:], read=lambda _: self.read(expert), parts=())
+        def select(stack: Weight, expert: int) -> Weight:
+            scales = stack.scales and select(stack.scales, expert)
+            return replace(stack, shape=stack.shape[1:], read=lambda _: stack.read(expert), parts=(), scales=scales)
 
-        return [select(expert) for expert in range(self.shape[0])]
+        return [select(self, expert) for expert in range(self.shape[0])]
 
     def inputs_first(self) -> "Weight":
         """For a layer whose weight is (inputs, outputs). Its packed form is (outputs, inputs) like any other's."""
@@ -95,7 +104,8 @@ def joined(*weights: Weight) -> Weight:
     """One's rows after another's. Blocks of different types don't make one matrix, so they stay its `parts`."""
     first = weights[0]
     axis = first.row_axis - len(first.shape)
-    if any(each.type != first.type or each.order is not None for each in weights):
+    scales = [each.scales for each in weights if each.scales]
+    if any(each.type != first.type or each.order is not None for each in weights) or 0 < len(scales) < len(weights):
         whole = computed(lambda *values: torch.cat(values, axis), *weights)
         rows = torch.arange(whole.rows, device="cpu").split([each.rows for each in weights])
         can_stay = all(each.is_quantized and each.order is None for each in weights)
@@ -105,6 +115,7 @@ def joined(*weights: Weight) -> Weight:
     return replace(
         first._with_rows(sum(each.rows for each in weights)),
         read=lambda expert: torch.cat([each.read(expert) for each in weights], axis),
+        scales=joined(*scales) if scales else None,
     )
 
 
@@ -129,6 +140,6 @@ def _read(source: Source, tensor: TensorInfo, expert: int | None) -> Tensor:
         raise FileNotFoundError(tensor.file)
     with path.open("rb") as file:
         file.seek(tensor.offset + (expert or 0) * size)
-        if file.readinto(memoryview(data.numpy())) < size:
+        if file.readinto(data.numpy().data) < size:
             raise OSError(f"{tensor.file} ends inside {tensor.name}")
     return data.view(FLOATS[tensor.type]).view(shape) if tensor.type in FLOATS else data.view(*shape[:-1], -1)

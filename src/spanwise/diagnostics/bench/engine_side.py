@@ -134,8 +134,9 @@ def _stock_arguments(checkpoint: Checkpoint) -> StockArguments:
     found, source, options = checkpoint.model_class, checkpoint.source, checkpoint.options
     adapter = checkpoint.adapter and checkpoint.adapter.file("adapter_config.json")
     arguments = checkpoint.model_arguments | ({"gguf_file": checkpoint.gguf.name} if checkpoint.gguf else {})
+    name = found._auto_class or found.__name__  # only a model's own code has the first
     return StockArguments(
-        found._auto_class or found.__name__,  # only a model's own code has the first
+        "AutoModelForCausalLM" if checkpoint.projector else name,  # transformers reads no projector
         source.location,
         arguments | source.hub | ({"trust_remote_code": True} if options.trust_remote_code else {}),
         str(adapter.parent) if adapter and checkpoint.adapter is not source else None,

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 import transformers
 
+from spanwise.checkpoint.gguf.filenames import part_names
 from spanwise.config import LoadOptions
 from spanwise.diagnostics.bench.generation import generate
 from spanwise.diagnostics.bench.job import Answer, Job, Meter, Send, Size, Stage, StockArguments
 from spanwise.diagnostics.bench.logits import compare
 from spanwise.diagnostics.bench.measure import measure
 from spanwise.diagnostics.bench.report import Placement
-from spanwise.findings import Finding
+from spanwise.findings import Finding, refusal
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.hardware.host import available_memory
 from spanwise.utils.versions import DTYPE_ARGUMENT, TRANSFORMERS_5
@@ -47,6 +48,8 @@ def _load(arguments: StockArguments, dtype: str, options: LoadOptions, send: Sen
         "device_map": "cpu" if options.device_map == "cpu" else "auto",
         "max_memory": _max_memory(options),
     }
+    if len(part_names(keywords.get("gguf_file", ""))) > 1:  # it would read one, and leave the other weights random
+        raise refusal("model-unsupported", "transformers can't load a GGUF file that is in parts.", "--skip-stock")
     if arguments.quantize and (config := _bitsandbytes_config(arguments.quantize, dtype, send)):
         keywords["quantization_config"] = config
     model = getattr(transformers, arguments.model_class).from_pretrained(arguments.location, **keywords)
