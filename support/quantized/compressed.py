@@ -3,16 +3,19 @@
 import torch
 import transformers
 from compressed_tensors.compressors import BaseCompressor
+from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
 from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
+from compressed_tensors.quantization.lifecycle import forward
 from llmcompressor import oneshot
+from llmcompressor.modeling import repack_moe
 from llmcompressor.modifiers.quantization import QuantizationModifier
 
 from support.quantized import folders, sources
 
-IGNORED = ["lm_head", "re:.*visual.*", r"re:.*\.gate$", "re:.*shared_expert_gate$"]
+IGNORED = ["lm_head", "re:.*visual.*", r"re:.*\.gate$", "re:.*shared_expert_gate$", "re:.*router$"]
 
 
-def quantize(source, folder, preset, **weights):
+def quantize(source, folder, preset, repack=False, **weights):
     config = transformers.AutoConfig.from_pretrained(source)
     model = sources.model_class(config).from_pretrained(source, dtype=torch.bfloat16, use_kernels=False)
     scheme = preset_name_to_scheme(preset, ["Linear"]).model_dump()
@@ -23,6 +26,9 @@ def quantize(source, folder, preset, **weights):
     rows = [{key: torch.tensor(value) for key, value in row.items()} for row in sources.calibration()]
     oneshot(model=model, processor=sources.tokenizer(), recipe=recipe, dataset=torch.utils.data.DataLoader(rows))
     model.save_pretrained(folder, save_compressed=True)
+    if repack:  # the reference comes from the experts as they were before
+        folder.rename(folders.original(folder))
+        repack_moe(model).save_pretrained(folder)
 
 
 def dequantize(tensors, settings):
@@ -32,5 +38,12 @@ def dequantize(tensors, settings):
         parts = folders.take_layer(tensors, layer)
         if parts["weight_scale"].dtype == torch.bfloat16:  # the product takes the type of the scales
             parts["weight_scale"] = parts["weight_scale"].float()
-        tensors[f"{layer}.weight"] = compressor.decompress(parts, QuantizationScheme(**group))["weight"]
+        if "weight_global_scale" in parts:  # the compressor would round to bfloat16
+            rows, pairs = parts["weight_packed"].shape
+            codes = unpack_fp4_from_uint8(parts["weight_packed"], rows, 2 * pairs, dtype=torch.float32)
+            scales, divisor = parts["weight_scale"].float(), parts["weight_global_scale"]
+            weight = forward.dequantize(codes, scales, args=QuantizationScheme(**group).weights, global_scale=divisor)
+        else:
+            weight = compressor.decompress(parts, QuantizationScheme(**group))["weight"]
+        tensors[f"{layer}.weight"] = weight
     return tensors

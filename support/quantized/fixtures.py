@@ -28,7 +28,7 @@ def save(fixture, written):
     shutil.rmtree(fixture, ignore_errors=True)
     fixture.mkdir(parents=True)
     shutil.copyfile(written / "model.safetensors", fixture / "model.safetensors")
-    for name in ("config.json", "quantize_config.json"):
+    for name in ("config.json", "quantize_config.json", "hf_quant_config.json"):
         if (written / name).exists():
             folders.write_json(fixture / name, json.loads((written / name).read_text(), object_hook=_portable))
     save_file({"logits": logits(folders.expanded(written))}, fixture / "reference.safetensors")

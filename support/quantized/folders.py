@@ -9,6 +9,11 @@ def expanded(folder):
     return folder.with_name(f"{folder.name}.expanded")
 
 
+def original(folder):
+    """Where a writer keeps the checkpoint as it was before its tensors were rearranged."""
+    return folder.with_name(f"{folder.name}.original")
+
+
 def read(folder):
     tensors = {name: value for file in sorted(folder.glob("*.safetensors")) for name, value in load_file(file).items()}
     return json.loads((folder / "config.json").read_text()), tensors

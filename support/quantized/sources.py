@@ -34,6 +34,14 @@ KINDS = {
         "head_dim": 16,
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4},
     },
+    "llama4": TEXT
+    | {
+        "model_type": "llama4_text",
+        "intermediate_size": 64,
+        "intermediate_size_mlp": 64,
+        "num_local_experts": 4,
+        "head_dim": 16,
+    },
     "vision": MARKS
     | {
         "model_type": "qwen2_5_vl",

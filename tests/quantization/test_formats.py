@@ -1,28 +1,27 @@
 """Checkpoints that each format's own library wrote, against the logits of that library's expansion."""
 
-import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import spanwise
+from quantized_checkpoints import (
+    CHECKPOINTS,
+    IDS,
+    NAMES,
+    ON_THE_CPU,
+    adding,
+    altered,
+    assert_reference,
+    config_of,
+    dropping,
+)
 from support import engines, peaks
 
 pytestmark = pytest.mark.transformers4
-CHECKPOINTS = Path(__file__).parent / "checkpoints"
-NAMES = sorted(folder.name for folder in CHECKPOINTS.iterdir() if folder.is_dir())
-IDS = torch.tensor([[11, 52, 93, 34, 75]])
-
-
-def config_of(folder):
-    config = json.loads((folder / "config.json").read_text())
-    if config["model_type"] not in CONFIG_MAPPING:
-        pytest.skip("this release of transformers has no such model")
-    return config
 
 
 def one_block_each(folder):
@@ -31,12 +30,7 @@ def one_block_each(folder):
     return {"": 0, blocks[-1]: 1}
 
 
-def assert_reference(logits, folder, tolerance=1e-5):
-    expected = load_file(folder / "reference.safetensors")["logits"]
-    assert (logits.float() - expected).abs().max() <= tolerance * expected.abs().max()
-
-
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ON_THE_CPU])
 @torch.no_grad()
 def test_it_stays_packed_on_mixed_cards(name, tmp_path):
     folder = CHECKPOINTS / name
@@ -88,24 +82,6 @@ def test_in_16_bits_the_peak_is_within_the_plan(dtype, context):
     assert all(peak <= planned for planned, peak in pairs)
 
 
-def altered(tmp_path, name, settings=None, change=None):
-    config, tensors = config_of(CHECKPOINTS / name), load_file(CHECKPOINTS / name / "model.safetensors")
-    config["quantization_config"] |= settings or {}
-    if change:
-        change(tensors)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    return tmp_path
-
-
-def dropping(part):
-    return lambda tensors: [tensors.pop(name) for name in list(tensors) if part in name]
-
-
-def adding(name, *shape, value=0.0):
-    return lambda tensors: tensors.update({name: torch.full(shape, value)})
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "change", "words"),
     [
@@ -115,7 +91,7 @@ def adding(name, *shape, value=0.0):
         ("gptq-4sym-dense", {"dynamic": 3}, None, "isn't as gptq writes it"),
         ("gptq-4sym-dense", None, dropping("1.mlp.up_proj.qzeros"), "no file has model.layers.1.mlp.up_proj.qzeros"),
         ("gptq-4sym-dense", {"dynamic": {"-:(": {}}}, None, "isn't as gptq writes it"),
-        ("gptq-4sym-dense", {"quant_method": "auto-round"}, None, "auto-round"),
+        ("autoround-gptq-moe", {"bits": 2}, None, "AutoRound with 2-bit codes.*auto-round"),
         ("gptq-4asymact-dense", None, dropping("g_idx"), "no file has"),
         ("gptq-4sym-dense", None, dropping("1.mlp.up_proj"), "would be left random"),
         ("gptq-4asymact-dense", {"desc_act": False}, None, "g_idx"),

@@ -24,8 +24,8 @@ _AT_RUN_TIME = re.compile(r"rotat|hadamard|(spin|flat)_?quant|quarot|transform(?
 def check_recipe(quantization: Quantization, recipe: Recipe, blocks: Mapping[str, Any]) -> Iterator[Finding]:
     if quantization.is_expanded:
         return
-    if recipe.expanded:
-        names = listing(matrix.name for matrix in recipe.expanded)
+    if expanded := [each.name for each in (*recipe.expanded, *(each for each in recipe.assembled if each.expands))]:
+        names = listing(dict.fromkeys(expanded))
         message = f"this model has no packed form for {names}. They are expanded to full size, and are planned so."
         yield Finding("quantization", message, severity="warning")
     if any(not parents_of([name]).isdisjoint(blocks) for name in recipe.unpacked):  # else only the head

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -95,7 +95,8 @@ class LibraryQuantization(Quantization):
                 problem = (
                     f"it doesn't know the quantization method {self.method!r}, and would load the weights unscaled."
                 )
-                yield too_new(problem, None)
+                finding = too_new(problem, None)
+                yield replace(finding, fix=f"{finding.fix}; or use the original weights with --quantize 4bit")
         elif not (self.settings.get("load_in_4bit") or self.settings.get("load_in_8bit")):
             message = "the bitsandbytes config asks for neither 4 nor 8 bits."
             yield Finding("quantization", message, "set load_in_4bit or load_in_8bit")

@@ -16,12 +16,13 @@ from spanwise.kernels.packed.plain import expand_whole
 from spanwise.patches import layers_for_training
 from spanwise.quantization.formats.base import StoredMatrix, Tensors, by_name
 from spanwise.quantization.layers.embedding import keep_ties
-from spanwise.quantization.layers.experts import is_experts, unpack_experts, weight_names
+from spanwise.quantization.layers.experts import is_fused_experts, unpack_experts, weight_names
 from spanwise.quantization.layers.fast_paths import scratch_to_prove
 from spanwise.quantization.layers.linear import PackedLayer
 from spanwise.quantization.recipe import Part, Recipe
 from spanwise.quantization.rounding import round_into, scratch_for
 from spanwise.quantization.saving import make_saveable
+from spanwise.utils.override import Override
 
 _META = torch.device("meta")
 
@@ -57,17 +58,28 @@ class PackedLoading:
     def divert(self, model: nn.Module, tensors: Tensors) -> dict[str, Callable[[], Tensor]]:
         """Returns what transformers is to load. A packed layer's weights become attributes that it doesn't see."""
         self._recipe = self._recipe_for(model, tensors)
-        for name in chain(self._recipe.layers, *self._recipe.tied.values()):
-            layer = model.get_submodule(name)
-            for leaf in weight_names(layer) if is_experts(layer) else ["weight"]:
-                vars(layer)[leaf] = layer._parameters.pop(leaf)
+        self._hide(model)
+        self._tying = Override(model, "tie_weights", partial(self._tie_and_hide, model))
         rest = {name: partial(tensors.__getitem__, name) for name in tensors if name not in self._recipe.skipped}
+        rest |= {each.name: partial(each.read, tensors) for each in self._recipe.assembled}
         expanded = by_name(self._recipe.expanded)
         return rest | {name: partial(_expanded, parts, tensors) for name, parts in expanded.items()}
+
+    def _hide(self, model: nn.Module) -> None:
+        for name in chain(self._recipe.layers, *self._recipe.tied.values()):
+            layer = model.get_submodule(name)
+            for leaf in layer._parameters.keys() & (weight_names(layer) if is_fused_experts(layer) else ["weight"]):
+                vars(layer)[leaf] = layer._parameters.pop(leaf)
+
+    def _tie_and_hide(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+        """Tying makes a head's weight a parameter again, which transformers 4 would then fill with random numbers."""
+        self._tying.__wrapped__(*args, **kwargs)
+        self._hide(model)
 
     @torch.no_grad()
     def finish(self, model: nn.Module, tensors: Tensors) -> None:
         recipe = self._recipe
+        self._tying.remove()
         for name in logging.tqdm(list(recipe.layers), desc="Loading packed weights"):
             layer: Any = model.get_submodule(name)
             device = self._device_of(name)
@@ -76,7 +88,7 @@ class PackedLoading:
                 if device != _META:  # another process has it
                     self._fill(holder.packed, part, tensors)
             if name in recipe.unpacked:
-                (unpack_experts if is_experts(layer) else PackedLayer.unpack)(layer)
+                (unpack_experts if is_fused_experts(layer) else PackedLayer.unpack)(layer)
         if recipe.tied:
             keep_ties(model)
         make_saveable(model)

@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import WeightMatch, match_weights
-from spanwise.findings import Finding
+from spanwise.findings import Finding, refusal
 from spanwise.hardware.gpus import Gpu
 from spanwise.kernels.packed.layout import Packing
+from spanwise.quantization.expert_pieces import assemble, gate_and_up, place_by_name
 from spanwise.quantization.formats.base import Contents, Format, StoredMatrix, Tensors, by_name, whole_shape
 from spanwise.quantization.layers.embedding import is_packable_embedding
-from spanwise.quantization.layers.experts import is_experts
+from spanwise.quantization.layers.experts import is_fused_experts, is_interleaved
 from spanwise.quantization.linear import is_linear
 from spanwise.quantization.recipe import Part, Recipe, as_matched, assign, can_pack, shapes_of
 from spanwise.quantization.rounding import PACKINGS
@@ -58,25 +59,46 @@ class PackedCheckpoint(Quantization):
         expected = model.state_dict()
         matches = match_weights(checkpoint, model, tensors | self.contents.others)
         tied = _embeddings(model, {match.names[0] for match in matches})
+        experts = {name: module for name, module in model.named_modules() if is_fused_experts(module)}
+        matrices |= self._for_interleaved(
+            {name for name in experts if is_interleaved(experts[name])}, matches, matrices
+        )
         if matches:
             pairs = [(match, matrix) for match in matches for matrix in matrices.get(match.stored_name, ())]
             embeddings = {name: model.get_submodule(name) for name in tied}
             layers = assign(layers_in(model, {"": model}, _is_packable) | embeddings, pairs)
         else:
             layers = _from_config(model, blocks, self.format.expected)
+        packed = _source_names(layers)
+        assembled = assemble(experts, [match for match in matches if match.stored_name not in packed], matrices)
+        taken = packed | {name for each in assembled for name in each.stored_names}
         # Files may have matrices that the model has no use for, such as those of a head for speculation.
-        wanted = {match.stored_name for match in matches if match.names[0] in expected} - _source_names(layers)
-        plain = {match.stored_name for match in matches} - matrices.keys()
+        wanted = {match.stored_name for match in matches if match.names[0] in expected} - taken
+        plain = {match.stored_name for match in matches} - matrices.keys() - taken
         # AutoGPTQ gives each layer a bias, of zeros where the model has none. transformers would report each one.
         plain -= {m.stored_name for m in matches if m.names[0].endswith(".bias") and m.names[0] not in expected}
         recipe = Recipe(
             layers,
-            expanded=[matrix for matrix in self.contents.matrices if matrix.name in wanted],
+            expanded=[matrix for name, parts in matrices.items() if name in wanted for matrix in parts],
             unpacked=frozenset(layers) if self.expands else _adapted(checkpoint, model, layers),
             skipped=frozenset(checkpoint.headers.tensors.keys() - plain),
             tied={name: others for name, others in tied.items() if others and name in layers},
+            assembled=assembled,
         )
         return recipe, as_matched(recipe, model, matches)
+
+    def _for_interleaved(
+        self, layers: Container[str], matches: Sequence[WeightMatch], matrices: Mapping[str, Sequence[StoredMatrix]]
+    ) -> dict[str, list[StoredMatrix]]:
+        """For experts whose gates and up projections take turns: the parts of the stacks that have them as halves."""
+        if not self.format.separates_gates and any(place_by_name(layers, match) for match in matches):
+            message = (
+                "llm-compressor 0.12 and 0.13 store a mix of each expert's gate and up projection under the name of "
+                "either, and the files don't say whether one of them wrote this checkpoint."
+            )
+            raise refusal("quantization", message, "quantize it again with llm-compressor 0.14 or later")
+        stacks = (match.stored_name for match in matches if match.names[0].rpartition(".")[0] in layers)
+        return {name: gate_and_up(each) for name in stacks for each in matrices.get(name, ()) if each.in_halves}
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +136,7 @@ def _as_stored(matrix: StoredMatrix, parts: Tensors) -> Tensor:
 
 
 def _is_packable(module: nn.Module) -> bool:
-    return is_linear(module) or is_experts(module)
+    return is_linear(module) or is_fused_experts(module)
 
 
 def _embeddings(model: nn.Module, stored: Container[str]) -> dict[str, list[str]]:
@@ -141,7 +163,7 @@ def _from_config(model: Any, blocks: Blocks, packing_of: Callable[[str], Packing
     """The layers that a quantizer would take. Settings know fused experts by the names of each expert's layers."""
     layers: dict[str, Sequence[Part]] = {}
     for name, layer in layers_in(model, language_blocks(blocks), _is_packable).items():
-        packing = packing_of(f"{name}.0.down_proj" if is_experts(layer) else name)
+        packing = packing_of(f"{name}.0.down_proj" if is_fused_experts(layer) else name)
         if packing and can_pack(packing, layer) and not is_router(name, layer):
             layers[name] = [Part(packing, shape) for shape in shapes_of(layer)]
     return layers
@@ -176,7 +198,7 @@ def _adapted(checkpoint: Checkpoint, model: Any, layers: Mapping[str, object]) -
     """
     if not checkpoint.adapter:
         return frozenset()
-    experts = [name for name in layers if is_experts(model.get_submodule(name))]
+    experts = [name for name in layers if is_fused_experts(model.get_submodule(name))]
     adapted = {name for name in experts if checkpoint.adapter_weights(name)}
     tables = layers.keys() & heads_of(model).keys()
     tables |= {name for name in layers if isinstance(model.get_submodule(name), nn.Embedding)}

@@ -1,6 +1,5 @@
 """Decides, from headers alone, which stored matrices go into which packed layers of a model."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,16 +10,20 @@ from torch import nn
 
 from spanwise.checkpoint.weights import WeightMatch
 from spanwise.kernels.packed.layout import Packed, Packing
+from spanwise.quantization.expert_pieces import SECOND, Assembled, place_by_name
 from spanwise.quantization.formats.base import StoredMatrix
 from spanwise.quantization.layers.embedding import PackedEmbedding
-from spanwise.quantization.layers.experts import is_experts, is_interleaved, pack_experts, stack_shapes, weight_names
+from spanwise.quantization.layers.experts import (
+    has_inputs_first,
+    is_fused_experts,
+    is_interleaved,
+    pack_experts,
+    stack_shapes,
+    weight_names,
+)
 from spanwise.quantization.layers.linear import JoinedLinear, PackedLinear
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.quantization.linear import widths
-
-_SECOND = 2  # the number of an expert's second weight among its parts, after the gate and the up projection
-# Quantizers write each expert's matrices under these names, even where the unquantized model has others.
-_PARTS = {"gate_proj": 0, "w1": 0, "up_proj": 1, "w3": 1, "down_proj": _SECOND, "w2": _SECOND}
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,13 @@ class Recipe:
     skipped: frozenset[str] = frozenset()  # stored tensors that aren't loaded as they are
     rounds: bool = False  # the sources are full-size
     tied: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for an embedding, the layers that share its table
+    assembled: Sequence[Assembled] = ()
 
     def pack(self, model: nn.Module, name: str, device: torch.device) -> list[PackedMatrix]:
         """Give a layer empty packed matrices in place of its weights, and return them. Those tied to it follow."""
         layer, parts = model.get_submodule(name), self.layers[name]
         rooms = [part.packing.empty(part.shape, device) for part in parts]
-        if is_experts(layer):
+        if is_fused_experts(layer):
             return pack_experts(layer, rooms)
         if len(parts) > 1:
             return JoinedLinear.convert(layer, rooms, _rows_of(parts))
@@ -69,7 +73,7 @@ def shapes_of(layer: nn.Module) -> list[tuple[int, ...]]:
     """Of a layer's weights, with the inputs last."""
     if isinstance(layer, nn.Embedding):
         return [tuple(layer.weight.shape)]
-    return stack_shapes(layer) if is_experts(layer) else [widths(layer)[::-1]]
+    return stack_shapes(layer) if is_fused_experts(layer) else [widths(layer)[::-1]]
 
 
 def can_pack(packing: Packing, layer: nn.Module) -> bool:
@@ -95,27 +99,21 @@ def _place(
     """The layer, the number of the part, the expert if it is only one, and the matrix as (outputs, inputs)."""
     name, _, leaf = match.names[0].rpartition(".")
     if (layer := layers.get(name)) is None:
-        places = (_place_by_name(layers, each) for each in (match.names[0], match.stored_name))
-        return next(((*place, matrix) for place in places if place), None)
-    if leaf not in (weight_names(layer) if is_experts(layer) else ["weight"]):
+        place = place_by_name(layers, match)
+        return (place.layer, place.part, place.expert, matrix) if place else None
+    if leaf not in (weight_names(layer) if is_fused_experts(layer) else ["weight"]):
         return None
-    inputs_first = layer.is_transposed if is_experts(layer) else not isinstance(layer, nn.Linear | nn.Embedding)
-    part = _SECOND if leaf == "down_proj" else 0
+    inputs_first = (
+        has_inputs_first(layer) if is_fused_experts(layer) else not isinstance(layer, nn.Linear | nn.Embedding)
+    )
+    part = SECOND if leaf == "down_proj" else 0
     if matrix.rows:  # experts have only the gate and the up projection for parts
-        return name, min(matrix.rows[0], 1) if is_experts(layer) else matrix.rows[0], None, matrix
-    if match.expert is not None and is_experts(layer) and not inputs_first:
+        return name, min(matrix.rows[0], 1) if is_fused_experts(layer) else matrix.rows[0], None, matrix
+    if match.expert is not None and is_fused_experts(layer) and not inputs_first:
         return name, part + match.part, match.expert, matrix
     if match.converted and not match.transposed:
         return None
     return name, part, None, matrix if matrix.oriented or inputs_first == match.transposed else matrix.transposed()
-
-
-def _place_by_name(layers: Mapping[str, Any], name: str) -> tuple[str, int, int] | None:
-    """For one expert's matrix that transformers has no rule for."""
-    found = re.fullmatch(rf"(.+)\.(\d+)\.({'|'.join(_PARTS)})\.weight", name)
-    if not found or found[1] not in layers or not getattr(layers[found[1]], "is_concatenated", True):
-        return None
-    return found[1], _PARTS[found[3]], int(found[2])
 
 
 def _part(matrices: Mapping[int | None, StoredMatrix]) -> Part | None:
@@ -135,7 +133,7 @@ def _if_whole(layer: nn.Module, given: Sequence[Part | None]) -> list[Part]:
     parts = [part for part in given if part and can_pack(part.packing, layer)]
     shapes = [part.shape for part in parts]
     rows = _rows_of(parts)
-    if rows and not is_experts(layer):
+    if rows and not is_fused_experts(layer):
         is_whole = len(parts) > 1 and sorted(rows) == list(range(len(rows)))
         shapes = [(len(rows), columns) for columns in {shape[-1] for shape in shapes} if is_whole]
     elif rows != sorted(range(len(rows)), key=lambda row: row % 2 * is_interleaved(layer)):
@@ -146,11 +144,11 @@ def _if_whole(layer: nn.Module, given: Sequence[Part | None]) -> list[Part]:
 
 
 def as_matched(recipe: Recipe, model: nn.Module, matches: Iterable[WeightMatch]) -> list[WeightMatch]:
-    """The matches, with each packed matrix under the name of the weight that it is part of."""
-    weights: dict[str, str] = {}
+    """The matches, with each packed matrix, or piece of an expert, under the name of the weight that it is part of."""
+    weights = {name: each.name for each in recipe.assembled for name in each.stored_names}
     for name, parts in recipe.layers.items():
         layer = model.get_submodule(name)
-        first, last = weight_names(layer) if is_experts(layer) else ("weight", "weight")
+        first, last = weight_names(layer) if is_fused_experts(layer) else ("weight", "weight")
         for part in parts:
             weights |= {source.name: f"{name}.{last if part is parts[-1] else first}" for source in part.sources}
     return [

@@ -25,7 +25,8 @@ from spanwise.quantization.formats.mxfp4 import MXFP4
 from spanwise.quantization.layers.embedding import PackedEmbedding
 from spanwise.quantization.layers.experts import (
     expanded_weights,
-    is_experts,
+    is_fused_experts,
+    is_interleaved,
     is_packed,
     unpack_if_assigned,
     weight_names,
@@ -51,7 +52,7 @@ def _save_pretrained(model: Any, *args: Any, **options: Any) -> Any:
     save = partial(type(model).save_pretrained, model, *args)
     if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
         return save(**options)
-    experts = [module for module in model.modules() if is_experts(module)]
+    experts = [module for module in model.modules() if is_fused_experts(module)]
     for module in filter(is_packed, experts):
         unpack_if_assigned(module)
     holders = [name for name, module in model.named_modules() if isinstance(module, PackedMatrix)]
@@ -107,7 +108,7 @@ def _at_full_size(model: nn.Module, everything: bool) -> dict[str, Tensor]:
         if isinstance(module, PackedLayer) and (everything or _is_table(module)):
             if module is next((each for each in module.tied if each in modules.values()), module):
                 weights[f"{name}.weight"] = module.expanded(host)
-        elif everything and is_experts(module) and is_packed(module):
+        elif everything and is_fused_experts(module) and is_packed(module):
             weights |= {f"{name}.{leaf}": weight for leaf, weight in expanded_weights(module, host)}
     return weights
 
@@ -156,14 +157,14 @@ def _matrices(model: nn.Module) -> Iterator[tuple[str, Packed]]:
     for name, module in model.named_modules():
         if isinstance(module, PackedLinear) and not _is_table(module):
             yield name, _on_cpu(module)
-        elif is_experts(module) and is_packed(module):
+        elif is_fused_experts(module) and is_packed(module):
             yield from _expert_matrices(name, module)
 
 
 def _expert_matrices(name: str, experts: Any) -> Iterator[tuple[str, Packed]]:
     stacks = [_on_cpu(holder) for holder in experts.stacks]
-    half, can_part = stacks[0].rows // 2, getattr(experts, "is_concatenated", True) and not experts.has_bias
-    if experts.has_gate and len(stacks) == 2:
+    half, can_part = stacks[0].rows // 2, not (is_interleaved(experts) or getattr(experts, "has_bias", False))
+    if weight_names(experts)[0] == "gate_up_proj" and len(stacks) == 2:
         if not can_part or half % stacks[0].packing.block_rows:
             yield from zip((f"{name}.{leaf}" for leaf in weight_names(experts)), stacks, strict=True)
             return

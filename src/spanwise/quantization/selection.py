@@ -9,11 +9,14 @@ from spanwise.checkpoint.gguf.model import GgufModel
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.findings import raise_errors, refusal, summary
+from spanwise.quantization.formats.auto_round import AutoRound
 from spanwise.quantization.formats.awq import Awq
 from spanwise.quantization.formats.base import Format, Unread
 from spanwise.quantization.formats.compressed_tensors import CompressedTensors
+from spanwise.quantization.formats.foreign import refuse_foreign
 from spanwise.quantization.formats.fp8 import Fp8
 from spanwise.quantization.formats.gptq import Gptq
+from spanwise.quantization.formats.modelopt import SETTINGS_FILE, ModelOpt, modelopt_settings
 from spanwise.quantization.formats.mxfp4 import Mxfp4
 from spanwise.quantization.gguf import Gguf
 from spanwise.quantization.library import LibraryQuantization
@@ -24,21 +27,25 @@ from spanwise.quantization.saving import FORMAT_VERSION
 from spanwise.quantization.scheme import Quantization
 
 _READERS: dict[str, type[Format]] = {
+    "auto-round": AutoRound,
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "intel/auto-round": AutoRound,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
 
 
 def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
     """The checkpoint's own quantization, or else that of a `quantization_config` among the options."""
-    stored = stored_settings(vars(checkpoint.config)) or stored_settings(vars(checkpoint.text_config))
     given = _as_dict(checkpoint.model_arguments.get("quantization_config"))
     expands = bool(given.get("dequantize") or given.get("run_compressed") is False)
     if checkpoint.gguf:
         return _of_gguf(checkpoint.gguf, bool(given), expands)
+    stored = _settings_of(checkpoint)
+    refuse_foreign(checkpoint, stored)
     if not (settings := stored or given):
         return None
     if stored.get("spanwise_format", 0) > FORMAT_VERSION:
@@ -50,6 +57,9 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
         reader = _READERS[method](stored)
         return PackedCheckpoint(reader.title, True, reader, reader.scan(checkpoint.headers.tensors), expands)
     except Unread as variant:
+        if method == "modelopt":  # transformers has no library for it
+            fix = "use its FP8 or NVFP4 release, or the original weights with --quantize 4bit"
+            raise refusal("quantization", f"Spanwise doesn't read ModelOpt with {variant}.", fix) from None
         return LibraryQuantization.of(method, stored, True, str(variant))
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         message = f"the quantization_config of {checkpoint.name} isn't as {method} writes it. {summary(error)}"
@@ -66,13 +76,22 @@ def _of_gguf(model: GgufModel, has_settings: bool, expands: bool) -> Quantizatio
     return PackedCheckpoint(reader.title, True, reader, reader.scan(model.headers.tensors), expands)
 
 
+def _settings_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """ModelOpt's own file counts unless the weights have no scales, as when it was copied beside expanded ones."""
+    stored = stored_settings(vars(checkpoint.config)) or stored_settings(vars(checkpoint.text_config))
+    source, tensors = checkpoint.source, checkpoint.headers.tensors
+    has_file = SETTINGS_FILE in source.filenames and (not tensors or any("weight_scale" in name for name in tensors))
+    return modelopt_settings(stored, source.json(SETTINGS_FILE) or {} if has_file else {}) or stored
+
+
 def stored_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Early releases of compressed-tensors had a key of their own."""
     return _as_dict(config.get("quantization_config") or config.get("compression_config"))
 
 
 def has_reader(config: Mapping[str, Any]) -> bool:
-    return stored_settings(config).get("quant_method") in _READERS
+    settings = stored_settings(config)
+    return (modelopt_settings(settings, {}) or settings).get("quant_method") in _READERS
 
 
 def while_loading(choice: str) -> PackedWhileLoading:

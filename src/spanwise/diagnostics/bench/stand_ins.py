@@ -14,6 +14,7 @@ from spanwise.diagnostics.bench.job import Job, Send, Stage
 from spanwise.diagnostics.bench.random_weights import write_random_weights
 from spanwise.findings import Finding, raise_errors
 from spanwise.llm_engine import plan_engine
+from spanwise.quantization.formats.modelopt import SETTINGS_FILE
 from spanwise.runtime.loader import Loader
 
 _COPIED = (".json", ".py", ".jinja", ".model", ".tiktoken", ".txt")  # configs, own code and tokenizers
@@ -48,12 +49,12 @@ def _copy_unquantized(source: Source, folder: Path, send: Send) -> None:
     """Copy a model's small files, with a config that describes plain weights."""
     folder.mkdir(exist_ok=True)
     for name in source.filenames:
-        if name.endswith(_COPIED) and (path := source.file(name)):
+        if name.endswith(_COPIED) and name != SETTINGS_FILE and (path := source.file(name)):
             shutil.copyfile(path, folder / name)
     config = source.json("config.json") or {}
     parts = [config, *(value for value in config.values() if isinstance(value, dict))]
     removed = [part.pop(key, None) for part in parts for key in _QUANTIZATION_KEYS]
-    if any(removed):
+    if any(removed) or SETTINGS_FILE in source.filenames:
         message = "the config describes quantized weights, but random ones are written unquantized."
         send(Finding("quantization", message, "--quantize 4bit or 8bit packs them while they load", "note"))
     (folder / "config.json").write_text(json.dumps(config))

@@ -1,9 +1,11 @@
 """What a format's reader has to offer. It finds the matrices from the headers alone, and decodes them when loading."""
 
+import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.utils.dotted_names import join
 
 Tensors = Mapping[str, Tensor]
+_Scheme = TypeVar("_Scheme")
 _COPY_AGAIN = "copy the weights again, with the config.json that was released with them"
 
 
@@ -32,6 +35,7 @@ class StoredMatrix:
     decode: Callable[["StoredMatrix", Tensors], Any]  # gives a `Packed`, or a tensor that is still to be quantized
     oriented: bool = True  # as (outputs, inputs), and not just as the unquantized checkpoint has it
     rows: tuple[int, ...] = ()  # if it is only a part of the weight of that name, the outputs that its rows are
+    in_halves: bool = False  # experts' gates come before their up projections, even where the model interleaves them
 
     def read(self, tensors: Tensors) -> Any:
         return self.decode(self, {part: tensors[name] for part, name in self.parts.items()})
@@ -77,6 +81,17 @@ class StoredModule:
                 message = f"{join(self.path, leaf)} is stored as {list(self[leaf].shape)}, where its matrix and the "
                 raise refusal("checkpoint-damaged", f"{message}config call for {list(shape)}.", _COPY_AGAIN)
 
+    def require_dtype(self, leaf: str, dtype: torch.dtype) -> None:
+        if dtype_of(self[leaf]) != dtype:
+            message = f"{join(self.path, leaf)} is stored in {self[leaf].dtype}, where the config calls for {dtype}."
+            raise refusal("checkpoint-damaged", message, _COPY_AGAIN)
+
+    def require_factors(self, leaf: str, stack: Sequence[int], rows: int) -> None:
+        """A factor for all the matrices, for each one, for each one's gate and up projection, or for each row."""
+        count = math.prod(stack)
+        if self[leaf].numel not in ((1, count, 2 * count, count * rows) if stack else (1, rows)):
+            self.require(**{leaf: (*stack, 1)})
+
     def names(self, **leaves: str) -> dict[str, str]:
         """The full names of those of these tensors that it has."""
         return {part: join(self.path, leaf) for part, leaf in leaves.items() if leaf in self.tensors}
@@ -95,10 +110,11 @@ class Format:
     title: str
     own_leaves: frozenset[str]  # one that is left over belongs to a variant that has no reader
     read_settings: frozenset[str] = frozenset()  # of those that describe steps at run time, such as rotations
+    separates_gates = True  # a matrix that is named as an expert's gate is known to be that
     # These are for rounding the activations and the KV cache, which stay as they are.
     ignored_leaves = frozenset(
         {"activation_scale", "input_scale", "input_zero_point", "output_scale", "output_zero_point"}
-        | {"q_scale", "k_scale", "v_scale", "kv_scale"}
+        | {"q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale"}
     )
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
@@ -110,6 +126,9 @@ class Format:
     def expected(self, layer: str) -> Packing | None:
         """From the config alone: how a linear layer of a block is packed, if it is."""
         raise NotImplementedError
+
+    def ignores(self, leaf: str, stored: StoredTensor) -> bool:
+        return leaf in self.ignored_leaves
 
     def scan(self, tensors: Mapping[str, StoredTensor]) -> Contents:
         modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
@@ -124,7 +143,7 @@ class Format:
                 contents.findings[:] = contents.findings or error.findings
                 continue
             claimed = {name for matrix in matrices for name in matrix.parts.values()}
-            rest = [leaf for leaf in leaves if join(path, leaf) not in claimed and leaf not in self.ignored_leaves]
+            rest = [leaf for leaf in leaves if join(path, leaf) not in claimed and not self.ignores(leaf, leaves[leaf])]
             is_linear = any(len(matrix.shape) == 2 for matrix in matrices)
             if strange := [
                 join(path, leaf)
@@ -135,6 +154,23 @@ class Format:
             contents.matrices.extend(matrices)
             contents.others.update({join(path, leaf): leaves[leaf] for leaf in rest})
         return contents
+
+
+def first_that_fits(read: Callable[[_Scheme], StoredMatrix], schemes: Iterable[_Scheme]) -> StoredMatrix:
+    """The matrix by the first scheme that its tensors' shapes agree with. If there is none, the first one's error."""
+    errors = []
+    for scheme in schemes:
+        try:
+            return read(scheme)
+        except SpanwiseError as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def spellings(layer: str) -> set[str]:
+    """The names that settings may have for a layer. Releases of transformers nest a language model differently."""
+    inner = re.sub(r"^((language_)?model\.)+", "", layer)
+    return {layer, *(f"{outer}.{inner}" for outer in ("model", "model.language_model", "language_model.model"))}
 
 
 def is_fp8(stored: StoredTensor) -> bool:

@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from spanwise.findings import SpanwiseError, refusal
+from spanwise.checkpoint.headers import StoredTensor
+from spanwise.findings import refusal
 from spanwise.kernels.packed.layout import Code, Packed, Packing
 from spanwise.quantization.formats.base import (
+    Contents,
     Format,
     StoredMatrix,
     StoredModule,
@@ -17,13 +20,15 @@ from spanwise.quantization.formats.base import (
     Unread,
     blocks,
     dtype_of,
+    first_that_fits,
     float_dtype,
 )
 from spanwise.quantization.formats.fp8 import byte_packing, decode_bytes
 from spanwise.quantization.formats.integers import codes_in, sorted_by_group, zeros_in
+from spanwise.quantization.formats.nvfp4 import nvfp4_matrix
 
 CODES: dict[tuple[str, int], Code] = {("int", 4): "uint4", ("int", 8): "int8", ("float", 8): "fp8", ("float", 4): "fp4"}
-NVFP4 = "nvfp4-pack-quantized"  # whose FP8 scales, divided by one more for the matrix, are held in float16
+NVFP4 = "nvfp4-pack-quantized"
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized", NVFP4)
 _STORED_AS: dict[tuple[str, torch.dtype | None], tuple[Code, ...]] = {
     ("weight_packed", torch.int32): ("uint4", "int8"),
@@ -50,21 +55,33 @@ class CompressedTensors(Format):
         self._schemes = [(group["targets"], self._packing_of(group)) for group in groups if group["weights"]]
         if not self._schemes:
             raise Unread("a config without a scheme for weights")
+        # Spanwise writes no version. Beside compressed-tensors 0.17 and 0.18, llm-compressor cut gpt-oss's interleaved
+        # rows in halves and named those the gate and the up projection. Other tools didn't, and the files don't say.
+        self._is_own = "spanwise_format" in settings or "version" not in settings
+        release = tuple(map(int, re.findall(r"\d+", str(settings.get("version")))[:2]))
+        self.separates_gates = self._is_own or not (0, 17) <= release < (0, 19)
+
+    def ignores(self, leaf: str, stored: StoredTensor) -> bool:
+        """`repack_moe` leaves an empty tensor."""
+        return super().ignores(leaf, stored) or (leaf == "novices" and not stored.numel)
+
+    def scan(self, tensors: Mapping[str, StoredTensor]) -> Contents:
+        if scales := next((name for name in tensors if name.endswith(".down_proj_scale")), None):
+            message = (
+                f"llm-compressor's repack_moe has stored {scales.removesuffix('_scale')} with scales beside it, "
+                "and the files don't say whether it holds codes or weights."
+            )
+            raise refusal("quantization", message, "save the model without repack_moe, with a layer for each expert")
+        return super().scan(tensors)
 
     def matrices_of(self, module: StoredModule) -> Iterator[StoredMatrix]:
         leaf = "weight_packed" if "weight_packed" in module.tensors else "weight"
         codes = _STORED_AS.get((leaf, dtype_of(module[leaf])), ()) if leaf in module.tensors else ()
         # The config's names are the model's, which the files' may not be. So the shapes decide among the schemes.
         packings = [each for each in (self.expected(module.path), *(each for _, each in self._schemes)) if each]
-        errors = []
-        for packing in (each for each in dict.fromkeys(packings) if each.code in codes):
-            try:
-                yield (_in_words if leaf == "weight_packed" else _in_bytes)(module, packing)
-                return
-            except SpanwiseError as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
+        if packings := [each for each in dict.fromkeys(packings) if each.code in codes]:
+            matrix = first_that_fits(partial(_in_words if leaf == "weight_packed" else _in_bytes, module), packings)
+            yield replace(matrix, in_halves=not self._is_own and matrix.name.endswith(".gate_up_proj"))
 
     def expected(self, layer: str) -> Packing | None:
         if _is_target(layer, self.settings.get("ignore") or ()):
@@ -81,9 +98,11 @@ class CompressedTensors(Format):
         if block := weights.get("block_structure"):
             rows, columns = map(int, block.split("x") if isinstance(block, str) else block)
         zeros = not weights.get("symmetric", True)
-        scale_dtype = torch.float16 if layout == NVFP4 else torch.uint8 if kind == ("float", 4) else torch.bfloat16
         if zeros and (rows > 1 or kind[0] == "float"):
             raise Unread("zero points for floats or for blocks")
+        if layout == NVFP4:
+            return Packing("fp4", columns, torch.float8_e4m3fn, super_dtype=torch.float32)
+        scale_dtype = torch.uint8 if kind == ("float", 4) else torch.bfloat16
         return Packing(CODES[kind], columns, scale_dtype, rows, zeros, weights.get("actorder") in ("group", True))
 
 
@@ -98,7 +117,8 @@ def _turns_activations(transforms: Mapping[str, Any]) -> bool:
 
 
 def _name(module: StoredModule, shape: tuple[int, ...]) -> str:
-    return f"{module.path}.weight" if len(shape) == 2 else module.path
+    """Where transformers has cut a repacked stack into its experts again, their tensors lie under `weight`."""
+    return f"{module.path.removesuffix('.weight')}.weight" if len(shape) == 2 else module.path
 
 
 def _in_bytes(module: StoredModule, packing: Packing) -> StoredMatrix:
@@ -122,12 +142,17 @@ def _in_words(module: StoredModule, packing: Packing) -> StoredMatrix:
         module.require(weight_zero_point=(*stack, blocks(rows, 32 // packing.bits), groups))
     if reordered := "weight_g_idx" in module.tensors:
         module.require(weight_g_idx=(*stack, columns))
-    scale_dtype = packing.scale_dtype if packing.code == "fp4" else float_dtype(module["weight_scale"])
-    packing, shape = replace(packing, scale_dtype=scale_dtype, reordered=reordered), (*stack, rows, columns)
+    shape, is_nvfp4 = (*stack, rows, columns), packing.super_dtype is not None
+    packing = replace(packing, reordered=reordered)
+    # Spanwise's earlier folders have NVFP4's scales in float16.
+    if packing.code != "fp4" or (is_nvfp4 and dtype_of(module["weight_scale"]) != packing.scale_dtype):
+        packing = replace(packing, scale_dtype=float_dtype(module["weight_scale"]), super_dtype=None)
     parts = module.names(codes="weight_packed", scales="weight_scale", groups="weight_g_idx", **_zero_points(packing))
-    if packing.code == "fp4" and scale_dtype != torch.uint8:
-        module.require(weight_global_scale=(1,))
-        parts |= module.names(divisor="weight_global_scale")
+    if is_nvfp4:  # Spanwise writes a multiplier, of which a divisor wouldn't be the exact inverse
+        multiplies = packing.super_dtype and "weight_scale_2" in module.tensors
+        part, leaf = ("factors", "weight_scale_2") if multiplies else ("divisors", "weight_global_scale")
+        module.require_factors(leaf, stack, rows if packing.super_dtype else 1)
+        parts |= module.names(**{part: leaf})
     return StoredMatrix(_name(module, shape), shape, packing, parts, _decode_words)
 
 
@@ -138,9 +163,12 @@ def _zero_points(packing: Packing) -> dict[str, str]:
 
 def _decode_words(stored: StoredMatrix, parts: Tensors) -> Packed:
     packing, rows = stored.packing, stored.shape[-2]
+    if packing.super_dtype:
+        factors = parts["factors"] if "factors" in parts else 1 / parts["divisors"].float()
+        return nvfp4_matrix(packing, parts["codes"], parts["scales"], factors)
     zeros = zeros_in(parts["zeros"].mT, packing.bits)[..., :rows].mT if packing.zeros else None
-    scales = (
-        parts["scales"].float() / parts["divisor"] if "divisor" in parts else parts["scales"].view(packing.scale_dtype)
-    )
+    scales = parts["scales"].view(packing.scale_dtype)
+    if "divisors" in parts:
+        scales = scales.float() / parts["divisors"].reshape(-1, *[1] * (scales.dim() - 1))
     matrix = Packed(packing, codes_in(parts["codes"], packing.bits), scales, zeros)
     return sorted_by_group(stored, matrix, parts["groups"]) if packing.reordered else matrix

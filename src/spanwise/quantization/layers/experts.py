@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from spanwise.kernels.packed.fast import FastKernel
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.routing import Routing
+from spanwise.quantization.layers.batched_experts import batched_forward, is_batched
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.utils.override import Override, overrides_of
 
@@ -27,18 +28,27 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "is_transposed")
 
 
+def is_fused_experts(module: nn.Module) -> bool:
+    """Whether it holds its experts' weights in two stacks that can be packed, however it runs them."""
+    return is_experts(module) or is_batched(type(module))
+
+
+def has_inputs_first(experts: Any) -> bool:
+    return getattr(experts, "is_transposed", True)  # as `torch.bmm` takes them
+
+
 def is_packed(experts: nn.Module) -> bool:
     return "stacks" in experts._modules
 
 
 def weight_names(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
 
 def full_size_stacks(experts: Any) -> list[Tensor]:
     """The two weights, as (experts, outputs, inputs)."""
     weights = (getattr(experts, name) for name in weight_names(experts))
-    return [weight.mT if experts.is_transposed else weight for weight in weights]
+    return [weight.mT if has_inputs_first(experts) else weight for weight in weights]
 
 
 def stack_shapes(experts: Any) -> list[tuple[int, ...]]:
@@ -94,7 +104,7 @@ def pack_experts(experts: Any, stacks: Sequence[Packed]) -> list[PackedMatrix]:
         delattr(experts, name)
     experts.stacks = nn.ModuleList(holders)
     experts.unpack_if_targeted = partial(_unpack_if_targeted, experts)
-    Override(experts, "forward", partial(_forward, experts))
+    Override(experts, "forward", partial(_forward if is_experts(experts) else _batched_forward, experts))
     Override(experts, "_load_from_state_dict", partial(_load_from_state_dict, experts))
     return holders
 
@@ -105,7 +115,7 @@ def expanded_weights(experts: Any, device: torch.device) -> Iterator[tuple[str, 
     for name, stacks in zip(weight_names(experts), (first, [second]), strict=True):
         if not _is_assigned(experts, name):
             weight = _joined(experts, [stack.expand_on(device) for stack in stacks])
-            yield name, weight.mT.contiguous() if experts.is_transposed else weight
+            yield name, weight.mT.contiguous() if has_inputs_first(experts) else weight
 
 
 def is_interleaved(experts: Any) -> bool:
@@ -172,6 +182,11 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         if has_kernels or (hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS):
             return _routed(experts, stacks, PackedMatrix.experts_product, *routed)
     return _by_expert(experts, *routed)
+
+
+def _batched_forward(experts: Any, hidden_states: Tensor) -> Tensor:
+    is_expanded = not is_packed(experts) or unpack_if_assigned(experts)
+    return (type(experts).forward if is_expanded else batched_forward)(experts, hidden_states)
 
 
 def _trains(experts: nn.Module, *operands: Tensor) -> bool:
