@@ -20,6 +20,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 import torch
+import transformers
 
 import spanwise
 from spanwise.checkpoint.gguf.header import read_header
@@ -108,6 +109,7 @@ def main():
     parser.add_argument("--text", type=Path, help="for the perplexity. Without it, Python's language reference")
     parser.add_argument("--windows", type=int, default=4)
     arguments = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     reference = " ".join(" ".join(pydoc_data.topics.topics.values()).split())[:50_000]
     text = arguments.text.read_text("utf-8").strip() if arguments.text else reference
     results = [compare(arguments.programs.resolve(), file, text, arguments.windows) for file in arguments.files]

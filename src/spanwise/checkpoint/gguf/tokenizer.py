@@ -183,7 +183,7 @@ def _unigram(vocabulary: Vocabulary, tokens: list[str]) -> _Pipeline:
     scores, unknown = vocabulary.for_each_token("scores", (int, float), 0.0), vocabulary.id_of("unknown")
     model = models.Unigram(list(zip(tokens, map(float, scores), strict=False)), 2 if unknown is None else unknown)
     table = bytes(byte & 0xFF for byte in vocabulary.array("precompiled_charsmap", int))
-    steps = [normalizers.Precompiled(table)] if table else []
+    steps: list[Any] = [normalizers.Precompiled(table)] if table else []
     if vocabulary.value("remove_extra_whitespaces", bool):
         steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     scheme = "always" if vocabulary.value("add_space_prefix", bool) else "never"
