@@ -30,6 +30,7 @@ def settings(width):
     latent = grouped | {"num_key_value_heads": 4, "kv_lora_rank": width, "q_lora_rank": width, "v_head_dim": head}
     latent |= {"qk_nope_head_dim": 2 * head, "qk_rope_head_dim": head // 2}
     latent |= {"rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}}
+    indexed = latent | {"index_n_heads": 8, "index_head_dim": head, "index_topk": 24, "scoring_func": "sigmoid"}
     lite = {"q_lora_rank": None} if width < 256 else {}  # llama-quantize allows that only with V2-Lite's 27 layers
     gemma = {"head_dim": head, "global_head_dim": 2 * head, "sliding_window": 16, "layer_types": [SLIDING, FULL]}
     gemma |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0, "enable_moe_block": True}
@@ -58,6 +59,8 @@ def settings(width):
         "glm4-moe-lite": ("glm4_moe_lite", latent | {"n_group": 1, "topk_group": 1, "rope_parameters": None}),
         "deepseek-v2": ("deepseek_v2", latent | lite | {"topk_method": "group_limited_greedy"}),
         "deepseek-v3": ("deepseek_v3", latent),
+        "deepseek-v3.2": ("deepseek_v32", indexed),
+        "glm-dsa": ("glm_moe_dsa", indexed | {"indexer_types": ["full", "shared"], "rope_parameters": None}),
         "gemma4-moe": ("gemma4_text", gemma),
     }
     return {name: (kind, sizes | own) for name, (kind, own) in cases.items()}

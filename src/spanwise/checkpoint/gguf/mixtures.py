@@ -96,6 +96,21 @@ def deepseek(keys: Keys) -> Fields:
     return fields | {"model_type": "deepseek_v2", "topk_method": method}
 
 
+def deepseek_v32(keys: Keys) -> Fields:
+    """An indexer chooses the tokens that each query attends to."""
+    names = {"index_n_heads": "head_count", "index_head_dim": "key_length", "index_topk": "top_k"}
+    indexer = {name: keys.take(f"attention.indexer.{key}") for name, key in names.items()}
+    return deepseek(keys) | indexer | {"model_type": "deepseek_v32"}
+
+
+def glm_dsa(keys: Keys) -> Fields:
+    """GLM-5. A layer without an indexer goes by the last one's choice."""
+    stored = [f"blk.{layer}.indexer.proj.weight" in keys.header.tensors for layer in range(keys.layers)]
+    kinds = ["full" if has_own else "shared" for has_own in keys.take("attention.indexer.types", stored)]
+    groups = {"n_group": keys.take("expert_group_count", 1), "topk_group": keys.take("expert_group_used_count", 1)}
+    return deepseek_v32(keys) | groups | {"model_type": "glm_moe_dsa", "indexer_types": kinds[: keys.layers]}
+
+
 def _deepseek_experts(keys: Keys, groups: int = 1, chosen_groups: int = 1) -> Fields:
     return experts(keys, "n_routed_experts") | {
         "n_shared_experts": keys.take("expert_shared_count"),
@@ -217,6 +232,10 @@ _DEEPSEEK_NAMES = {
         attn_kv_b="self_attn.kv_b_proj",
     ),
     "blk.{}.exp_probs_b.bias": "model.layers.{}.mlp.gate.e_score_correction_bias",
+    "blk.{}.indexer.attn_q_b": "model.layers.{}.self_attn.indexer.wq_b",
+    "blk.{}.indexer.attn_k": "model.layers.{}.self_attn.indexer.wk",
+    "blk.{}.indexer.k_norm": "model.layers.{}.self_attn.indexer.k_norm",
+    "blk.{}.indexer.proj": "model.layers.{}.self_attn.indexer.weights_proj",
     **{f"blk.{{}}.nextn.{name}": f"model.layers.{{}}.{name}" for name in ("eh_proj", "enorm", "hnorm", "embed_tokens")},
     "blk.{}.nextn.shared_head_norm": "model.layers.{}.shared_head.norm",
     "blk.{}.nextn.shared_head_head": "model.layers.{}.shared_head.head",
@@ -251,6 +270,8 @@ FAMILIES = {
     "gpt-oss": Family(gpt_oss, _GPT_OSS_NAMES, [split_qkv, _interleave_experts]),
     "glm4moe": Family(glm4_moe, _DEEPSEEK_NAMES, [split_qkv, join_experts]),
     "deepseek2": Family(deepseek, _DEEPSEEK_NAMES, [_join_latent_heads, join_experts]),
+    "deepseek32": Family(deepseek_v32, _DEEPSEEK_NAMES, [_join_latent_heads, join_experts]),
+    "glm-dsa": Family(glm_dsa, _DEEPSEEK_NAMES, [_join_latent_heads, join_experts]),
 }
 WITH_EXPERTS = {
     "llama": Family(mixtral, _MIXTRAL_NAMES, [split_qkv, unpermute_heads, join_experts]),

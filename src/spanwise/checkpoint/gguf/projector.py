@@ -31,8 +31,8 @@ def with_projector(model: GgufModel, source: Source, filename: str, is_named: bo
 
 def _joined(model: GgufModel, source: Source, filename: str) -> GgufModel:
     keys = Keys(source, read_header(source, filename), "clip")
-    tower, vocabulary = _tower(keys, model), Vocabulary(model.header.metadata, model.name)
     try:
+        tower, vocabulary = _tower(keys, model), Vocabulary(model.header.metadata, model.name)
         fields = tower.family.config(keys) | _token_ids(tower, vocabulary, model)
         text = model.fields | tower.text_config(Keys(source, model.header, model.header.architecture), model.fields)
         pictures = _picture_settings(keys)
@@ -41,7 +41,8 @@ def _joined(model: GgufModel, source: Source, filename: str) -> GgufModel:
         for step in tower.family.steps:
             step(weights, fields)
     except MISFITS as error:
-        raise refusal("checkpoint-damaged", f"{filename} isn't a projector for it. {summary(error)}", _FIX) from error
+        message = f"the keys and tensors of {filename} don't make a vision tower. {summary(error)}"
+        raise refusal("checkpoint-damaged", message, _FIX) from error
     names = {name: tower.family.original_name(name) for name in weights}
     unread = [*(key for key in keys.unread() if not key.startswith(_SOUND)), *(n for n in names if not names[n])]
     if unread:
@@ -85,14 +86,16 @@ def _token_ids(tower: Tower, vocabulary: Vocabulary, model: GgufModel) -> Fields
     if [role for role, number in ids.items() if number is None] == ["image_token_id"]:
         ids["image_token_id"] = len(vocabulary.tokens)
     if absent := [token for role, token in tower.tokens.items() if ids[f"{role}_id"] is None]:
-        raise ValueError(f"{model.name} has no token {listing(absent)}")
+        raise refusal("token-range", f"the vocabulary of {model.name} lacks {listing(absent)}.", _FIX)
     return ids
 
 
 def _picture_settings(keys: Keys) -> Fields:
     limits = {name: keys.take(f"vision.image_{name}", None) for name in ("min_pixels", "max_pixels")}
-    settings = keys.fields(image_mean="vision.image_mean", image_std="vision.image_std")
-    return settings | {name: limit for name, limit in limits.items() if limit}
+    colours = {name: [float(each) for each in keys.take(f"vision.{name}")] for name in ("image_mean", "image_std")}
+    if {len(each) for each in colours.values()} != {3} or min(colours["image_std"]) <= 0:
+        raise ValueError(f"it normalizes pictures by {colours}")
+    return colours | {name: int(limit) for name, limit in limits.items() if limit}
 
 
 def _beside_tower(name: str) -> str:
