@@ -66,9 +66,9 @@ def test_modelopt_s_exclusions_are_wildcards_for_any_nesting():
 @torch.no_grad()
 def test_experts_in_a_nested_list_and_partly_full_size(tmp_path):
     """As llm-compressor 0.10 names them. One square matrix is left unquantized, so the layer is put together."""
-    down_proj = (
-        load(CHECKPOINTS / GPT_OSS, quantization_config={"dequantize": True}).model.layers[1].mlp.experts.down_proj
-    )
+    config_of(CHECKPOINTS / GPT_OSS)
+    expanded = load(CHECKPOINTS / GPT_OSS, quantization_config={"dequantize": True})
+    down_proj = expanded.model.layers[1].mlp.experts.down_proj
 
     def change(tensors):
         dropping("1.mlp.experts.2.down_proj.weight")(tensors)

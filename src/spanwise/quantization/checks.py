@@ -24,7 +24,7 @@ _AT_RUN_TIME = re.compile(r"rotat|hadamard|(spin|flat)_?quant|quarot|transform(?
 def check_recipe(quantization: Quantization, recipe: Recipe, blocks: Mapping[str, Any]) -> Iterator[Finding]:
     if quantization.is_expanded:
         return
-    if expanded := [each.name for each in (*recipe.expanded, *(each for each in recipe.assembled if each.expands))]:
+    if expanded := [each.name for each in recipe.expanded] + [each.name for each in recipe.assembled if each.expands]:
         names = listing(dict.fromkeys(expanded))
         message = f"this model has no packed form for {names}. They are expanded to full size, and are planned so."
         yield Finding("quantization", message, severity="warning")

@@ -70,7 +70,7 @@ class ModelOpt(Format):
         self._usual = None if algorithm in (None, "MIXED_PRECISION") else _packing_of(settings)
         self._packings = [each for each in dict.fromkeys((self._usual, *self._by_layer.values())) if each]
         self._excluded = [*settings.get("exclude_modules", ()), *settings.get("ignore", ())]
-        self.title = "ModelOpt " + (algorithm if self._usual else "mixed precision")
+        self.title = f"ModelOpt {algorithm if self._usual else 'mixed precision'}"
 
     def matrices_of(self, module: StoredModule) -> Iterator[StoredMatrix]:
         if smoothing := next((leaf for leaf in module.tensors if "pre_quant_scale" in leaf), None):

@@ -4,21 +4,19 @@ Their own code runs, with stand-ins for the two weights.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from spanwise.quantization.layers.matrix import PackedMatrix
 
 _NAMES_USED = {"bmm", "gate_up_proj", "chunk", "down_proj"}
 
 
-@cache
-def is_batched(kind: Any) -> bool:
-    """Whether a module's class takes only its inputs, and has the gate and the up projection as halves of a weight."""
-    code = getattr(kind.forward, "__code__", None)
+def is_batched(module: nn.Module) -> bool:
+    """Whether its code takes only its inputs, and has the gate and the up projection as halves of a weight."""
+    code = getattr(type(module).forward, "__code__", None)
     return code is not None and code.co_argcount == 2 and set(code.co_names) >= _NAMES_USED
 
 

@@ -30,7 +30,7 @@ def is_experts(module: nn.Module) -> bool:
 
 def is_fused_experts(module: nn.Module) -> bool:
     """Whether it holds its experts' weights in two stacks that can be packed, however it runs them."""
-    return is_experts(module) or is_batched(type(module))
+    return is_experts(module) or is_batched(module)
 
 
 def has_inputs_first(experts: Any) -> bool:
