@@ -6,10 +6,12 @@ import torch
 import spanwise
 from ggml_blocks import random_rows, reference
 from spanwise import verify
-from spanwise.kernels.packed.blocks import CpuBlocks, CudaBlocks
+from spanwise.kernels.packed.blocks import CpuBlocks, CudaBlocks, cuda_kernel
 from spanwise.kernels.packed.blocks_decoders import BLOCK_TYPES
 from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.formats.ggml import read_blocks
+from spanwise.worker.graphs.cpu import CpuGraphPool
+from support.sass import compiled
 
 # Both devices compile the same decoders, and the CPU's compiler is slow. These two use all that a decoder can.
 CASES = [("cpu", "Q3_K"), ("cpu", "IQ3_S"), *(("cuda", kind) for kind in BLOCK_TYPES)]
@@ -53,3 +55,19 @@ def test_experts(where, tokens, rows):
     output = kernel.experts_product(inputs.to(device), stack, Routing(chosen.to(device), 5))
     expected = weights[chosen.flatten()] @ inputs.repeat_interleave(2 * tokens // rows, 0)[..., None]
     assert verify.matches(output.cpu(), expected[..., 0], torch.float32)
+
+
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_nvrtc_keeps_the_largest_decoder_in_registers(tokens):
+    assert not compiled(cuda_kernel("product", "Q3_K", torch.bfloat16, tokens), (8, 6)).spilled
+
+
+def test_a_graph_on_the_cpu_holds_a_lookup_and_the_experts():
+    (table, _), (stack, _) = stored("IQ2_S", (7, 256), "cpu"), stored("IQ3_S", (5, 19, 256), "cpu")
+
+    def step(ids, chosen):
+        return CpuBlocks().experts_product(table.take(ids).expand(torch.float32), stack, Routing(chosen, 5))
+
+    program = CpuGraphPool().record(step, [torch.tensor([0, 1]), torch.tensor([[0, 1], [1, 2]])])
+    later = torch.tensor([6, 3]), torch.tensor([[4, 3], [0, 4]])
+    assert torch.equal(program(*later), step(*later))

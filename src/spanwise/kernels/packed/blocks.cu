@@ -17,8 +17,9 @@ INLINE float from_float16(u32 bits) { return half_to_float(bits); }
 #define TABLE __device__ const
 DECODER
 
-constexpr u32 OCTETS = COLUMNS / 8;  // in a block
-constexpr int ROWS = 4;              // of a warp, which share the inputs that it loads
+constexpr u32 OCTETS = COLUMNS / 8;       // in a block
+constexpr int ROWS = 4;                   // of a warp, which share the inputs that it loads
+constexpr u32 RUN = TOKENS == 1 ? 4 : 1;  // a lane's neighbouring octets, which share the work on their scales
 
 // No code is converted as an integer: with its sign flipped, it becomes the last byte of the float 2^23.
 INLINE Vector<float, 8> weights_of(const u8* block, u32 octet) {
@@ -60,19 +61,22 @@ extern "C" __global__ void product(const T* __restrict__ inputs, const u8* __res
             own[token] = pairs ? pairs[place] : place, input_rows[token] = own[token] / shared_by;
         }
         float sums[TOKENS][ROWS] = {};
-        for (u32 octet = lane; octet < columns / 8; octet += WARP) {
-            Vector<float, 8> weights[ROWS];
+        for (u32 run = lane; run < columns / 8 / RUN; run += WARP) {
 #pragma unroll
-            for (int row = 0; row < ROWS; row++) {
-                const u8* from = matrix + min(first_row + row, rows - 1) * row_bytes;
-                weights[row] = weights_of(from + octet / OCTETS * BYTES, octet % OCTETS);
-            }
+            for (u32 n = 0; n < RUN; n++) {
+                u32 offset = run / (OCTETS / RUN) * BYTES, octet = run % (OCTETS / RUN) * RUN + n;
+                Vector<float, 8> weights[ROWS];
 #pragma unroll
-            for (int token = 0; token < TOKENS; token++) {
-                if (token && start + token >= stop) break;
-                Vector<T, 8> given = load<8>(inputs + i64(input_rows[token]) * columns + 8 * octet);
+                for (int row = 0; row < ROWS; row++)
+                    weights[row] = weights_of(matrix + min(first_row + row, rows - 1) * row_bytes + offset, octet);
 #pragma unroll
-                for (int i = 0; i < 8 * ROWS; i++) sums[token][i / 8] += float(given[i % 8]) * weights[i / 8][i % 8];
+                for (int token = 0; token < TOKENS; token++) {
+                    if (token && start + token >= stop) break;
+                    Vector<T, 8> given = load<8>(inputs + i64(input_rows[token]) * columns + 8 * (RUN * run + n));
+#pragma unroll
+                    for (int i = 0; i < 8 * ROWS; i++)
+                        sums[token][i / 8] += float(given[i % 8]) * weights[i / 8][i % 8];
+                }
             }
         }
 #pragma unroll

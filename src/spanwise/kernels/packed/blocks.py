@@ -31,7 +31,8 @@ _DECODED_TOKENS = 64  # the most that the engine decodes in one step
 
 class _BlockProduct(FastKernel):
     routes = True
-    proof_rows = proof_tokens = (1, 11)
+    proof_rows: tuple[int, ...] = (1, 11)
+    proof_tokens: tuple[int, ...] = (1, 11)
     most_fused: int  # inputs
 
     def expand(self, matrix: Packed, dtype: torch.dtype) -> Tensor:
@@ -77,6 +78,7 @@ class CpuBlocks(_BlockProduct):
 
     name = "the CPU's kernel for GGUF blocks"
     most_fused = 16
+    proof_tokens = (1, 11, _DECODED_TOKENS + 1)
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
         return bool(matrix.packing.block_type) and matrix.codes.is_cpu and matrix.rows * matrix.columns > SMALL

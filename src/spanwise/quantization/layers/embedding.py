@@ -24,7 +24,7 @@ class PackedEmbedding(PackedLayer, PackedMatrix):
         """Turn an embedding into a packed one, in place, so that whatever refers to it follows."""
         dtype = layer.weight.dtype
         del layer.weight
-        layer.__class__ = _packed_class(type(layer))
+        layer.__class__ = _packed_class(layer.__class__)
         layer.hold(matrix, dtype)
         return layer
 
@@ -53,12 +53,11 @@ class _TieUnlessPacked(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         layers = set(self.module.modules())
         ties = [layer.tied for layer in layers if isinstance(layer, PackedLayer) and layer.tied]
-        if not any(len(layers.intersection(tied)) > 1 for tied in ties):
-            for tied in ties:  # one of them has been replaced
-                if isinstance(tied[0], PackedLayer) and self.module.get_output_embeddings() is not None:
-                    tied[0].unpack_for_writing()
-            return self.__wrapped__(*args, **kwargs)
-        return None
+        if any(len(layers.intersection(tied)) > 1 for tied in ties):
+            return None
+        if ties and self.module.get_output_embeddings() is not None:  # a program has replaced one of the two
+            ties[0][0].unpack_for_writing()
+        return self.__wrapped__(*args, **kwargs)
 
 
 @cache
@@ -66,5 +65,5 @@ def _packed_class(own: type[nn.Module]) -> Any:
     return type(f"Packed{own.__name__}", (PackedEmbedding, own), {"full_size_class": own, "__module__": __name__})
 
 
-def _empty(own: type[nn.Module]) -> PackedEmbedding:
+def _empty(own: Any) -> PackedEmbedding:
     return object.__new__(_packed_class(own))

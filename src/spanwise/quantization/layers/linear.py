@@ -84,7 +84,7 @@ class PackedLayer(nn.Module):
             layer.weight = weight
 
 
-class PackedLinear(PackedLayer, PackedMatrix, nn.Linear):  # type: ignore[misc]
+class PackedLinear(PackedLayer, PackedMatrix, nn.Linear):  # type: ignore[override]
     @classmethod
     def convert(cls, layer: Any, matrix: Packed) -> "PackedLinear":
         """Turn a linear layer into a packed one, in place, so that whatever refers to it follows."""
@@ -103,7 +103,7 @@ class PackedLinear(PackedLayer, PackedMatrix, nn.Linear):  # type: ignore[misc]
         return output if bias is None else output + bias.to(output.dtype)
 
 
-class JoinedLinear(PackedLayer, nn.Linear):  # type: ignore[misc]
+class JoinedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
     """For rows that differ in their packing, as when a GGUF file has a layer's queries, keys and values apart."""
 
     parts: Any
