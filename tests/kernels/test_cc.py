@@ -1,7 +1,12 @@
 """The runtime for kernels in C: its bindings, its vectors on each kind of processor, and its cache."""
 
+import errno
 import os
 import platform
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -79,8 +84,14 @@ def test_failures_say_why(tmp_path, monkeypatch):
     with pytest.raises(cc.CompileError, match=r"^broken\.c:1"):
         cc.load(path)
     monkeypatch.setenv("CC", str(tmp_path / "none"))
-    with pytest.raises(cc.CompileError, match="no C compiler"):
+    with pytest.raises(cc.CompileError, match=r"no C compiler at .*none, which CC names"):
         cc.load(path)
+
+
+@pytest.mark.parametrize(("compiler", "works"), [("", True), ("false", False), ("cc -nostdinc", False), ("/", False)])
+def test_a_compiler_counts_only_if_it_works(monkeypatch, compiler, works):
+    monkeypatch.setenv("CC", compiler)
+    assert cc.has_compiler() == works
 
 
 def test_a_file_is_built_once_unless_it_is_damaged(tmp_path, monkeypatch):
@@ -107,3 +118,33 @@ def test_without_a_private_folder_files_last_for_the_process(tmp_path, monkeypat
     assert path.read_text() == "code"
     assert not path.is_relative_to(tmp_path)
     assert build_cache.built(trouble, ".bin", pytest.fail) == path
+
+
+@pytest.mark.parametrize("trouble", ["full", "noexec"])
+def test_a_library_goes_elsewhere_if_the_folder_is_of_no_use(tmp_path, monkeypatch, trouble):
+    def write_bytes(path, content, write=Path.write_bytes):
+        if path.is_relative_to(tmp_path):
+            raise OSError(errno.EDQUOT, "Disk quota exceeded")
+        return write(path, content)
+
+    monkeypatch.setenv(build_cache.VARIABLE, str(tmp_path))
+    if trouble == "full":
+        monkeypatch.setattr(Path, "write_bytes", write_bytes)
+    else:
+        monkeypatch.setattr(os, "statvfs", lambda folder: SimpleNamespace(f_flag=os.ST_NOEXEC))
+    path = build_cache.built(trouble, ".so", lambda path: path.write_bytes(b"code"))
+    assert (path.read_text(), list(tmp_path.iterdir())) == ("code", [])
+    assert build_cache.built(trouble, ".so", pytest.fail) == path
+
+
+def test_temporary_files_outlast_a_fork_but_not_their_process(tmp_path):
+    script = """
+import os, sys
+from spanwise.utils import build_cache
+path = build_cache.built("", ".bin", lambda path: path.touch())
+os.wait() if os.fork() else sys.exit()
+assert path.exists()
+"""
+    variables = {"TMPDIR": str(tmp_path), "SPANWISE_CACHE": "off", build_cache.VARIABLE: ""}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | variables, check=True)
+    assert not list(tmp_path.iterdir())

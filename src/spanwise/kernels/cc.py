@@ -51,7 +51,17 @@ def shared_library(source: str, *flags: str) -> Path:
 
 
 def has_compiler() -> bool:
-    return shutil.which(_command()[0]) is not None
+    """Whether there is one that works. Slim images may have gcc without the C library's headers."""
+    return _works(_command())
+
+
+@cache
+def _works(command: tuple[str, ...]) -> bool:
+    try:
+        _run((*command, "-fsyntax-only", "-x", "c", "-"), "#include <stdlib.h>")
+    except CompileError:
+        return False
+    return True
 
 
 @cache
@@ -63,7 +73,12 @@ def _load(source: Path | str, command: tuple[str, ...], defines: tuple[str, ...]
     kernels = dict(_KERNEL.findall(source))
     bindings = "".join(_binding(*kernel) for kernel in kernels.items())
     text = f'#include "binding.h"\n{source}\n{bindings}'
-    library = ctypes.PyDLL(str(_compile(text, command, (*_OPENMP, *defines), folders)))
+    path = _compile(text, command, (*_OPENMP, *defines), folders)
+    try:
+        library = ctypes.PyDLL(str(path))
+    except OSError as error:
+        advice = f"if that is a noexec mount, name another folder in {build_cache.VARIABLE}"
+        raise CompileError(f"a kernel in {path.parent} can't be loaded; {advice}. {error}") from None
     bind = ctypes.PYFUNCTYPE(ctypes.py_object)
     return SimpleNamespace(**{name: _recordable(bind((f"bind_{name}", library))()) for name in kernels})
 
@@ -111,9 +126,11 @@ def _target(command: tuple[str, ...]) -> list[str]:
 def _run(command: tuple[str, ...], source: str) -> str:
     try:
         done = subprocess.run(command, input=source, capture_output=True, text=True, errors="replace")
-    except FileNotFoundError:
+    except OSError as error:
+        if os.environ.get("CC"):
+            raise CompileError(f"there is no C compiler at {command[0]}, which CC names ({error.strerror})") from None
         raise CompileError("there is no C compiler: install gcc, or name one in CC") from None
     if done.returncode:
-        first = next((line for line in done.stderr.splitlines() if "error" in line), f"{command[0]} failed")
-        raise CompileError(f"{first}\n{done.stderr}")
+        first = next((line for line in done.stderr.splitlines() if "error" in line), None)
+        raise CompileError(f"{first or f'the C compiler, {command[0]}, failed'}\n{done.stderr}")
     return done.stdout

@@ -4,13 +4,14 @@ A file is named by a digest of all that went into it, and by one of its own byte
 one is ever loaded. It gets that name only when it is whole, so processes can share the folder.
 """
 
+import atexit
 import hashlib
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from spanwise.utils import memo
@@ -19,21 +20,34 @@ VARIABLE = "SPANWISE_KERNEL_CACHE"
 MAX_FILES = 1024
 _OWN_FILE = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.\w+")
 _WRITABLE_BY_OTHERS = 0o022
+_NO_EXECUTION = getattr(os, "ST_NOEXEC", 0)  # no library can be loaded from such a mount
+_temporary_folders: dict[int, Path] = {}  # by process
 
 
 def built(facts: object, suffix: str, build: Callable[[Path], object]) -> Path:
     """The file that `build` writes to the path that it is given. It runs only if the `repr` of `facts` is new."""
     key, kept = _digest(repr(facts).encode()), _kept_folder()
-    if kept and (path := _find(kept, key, suffix)):
-        return path
-    folder = kept if kept and os.access(kept, os.W_OK) else Path(_temporary_folder(os.getpid()).name)
-    if path := _find(folder, key, suffix):
-        return path
-    with tempfile.TemporaryDirectory(dir=folder) as drafts:
+    if kept and suffix == ".so" and os.statvfs(kept).f_flag & _NO_EXECUTION:
+        kept = None
+    for folder in (kept, _temporary_folders.get(os.getpid())):
+        if folder and (path := _find(folder, key, suffix)):
+            return path
+    with tempfile.TemporaryDirectory() as drafts:
         build(draft := Path(drafts, key + suffix))
-        path = draft.replace(folder / f"{key}-{_digest(draft.read_bytes())}{suffix}")
+        content = draft.read_bytes()
+    name = f"{key}-{_digest(content)}{suffix}"
+    if kept:
+        with suppress(OSError):  # it may be read-only, full or over its quota
+            return _store(kept / name, content)
+    return _store(_temporary_folder() / name, content)
+
+
+def _store(path: Path, content: bytes) -> Path:
+    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+        (draft := Path(drafts, path.name)).write_bytes(content)
+        draft.replace(path)
     with suppress(OSError):
-        memo.prune(folder, _OWN_FILE, MAX_FILES)
+        memo.prune(path.parent, _OWN_FILE, MAX_FILES)
     return path
 
 
@@ -58,10 +72,17 @@ def _kept_folder() -> Path | None:
     return None
 
 
-@cache
-def _temporary_folder(process: int) -> "tempfile.TemporaryDirectory[str]":
-    """It is removed when the process ends. A forked process has its own."""
-    return tempfile.TemporaryDirectory(prefix="spanwise-")
+def _temporary_folder() -> Path:
+    """A forked process has its own, and leaves its parent's alone when it ends."""
+    if (process := os.getpid()) not in _temporary_folders:
+        _temporary_folders[process] = Path(tempfile.mkdtemp(prefix="spanwise-"))
+    return _temporary_folders[process]
+
+
+@atexit.register
+def _remove_temporary_folder() -> None:
+    if folder := _temporary_folders.pop(os.getpid(), None):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _digest(data: bytes) -> str:
