@@ -84,3 +84,11 @@ def test_a_later_format_is_refused(tmp_path):
     path.write_text(path.read_text().replace('"spanwise_format": 1', '"spanwise_format": 2'))
     with pytest.raises(spanwise.SpanwiseError, match="newer Spanwise"):
         load(tmp_path)
+
+
+@pytest.mark.parametrize("quantize", ["4bit", "8bit"])
+@torch.no_grad()
+def test_a_width_that_is_no_whole_number_of_words(tmp_path, quantize):
+    tiny.tiny_model(num_hidden_layers=1, intermediate_size=70).save_pretrained(tmp_path / "original")
+    (model := load(tmp_path / "original", quantize=quantize)).save_pretrained(tmp_path)
+    assert torch.equal(load(tmp_path)(IDS).logits, model(IDS).logits)

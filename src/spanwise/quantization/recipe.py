@@ -51,7 +51,9 @@ def shapes_of(layer: nn.Module) -> list[tuple[int, ...]]:
 
 
 def can_pack(packing: Packing, layer: nn.Module) -> bool:
-    return all(shape[-1] * packing.bits % 8 == 0 for shape in shapes_of(layer))
+    """A row must be whole bytes, and one of integers whole words, since that is how it would be saved."""
+    unit = 8 if packing.code.startswith("fp") else 32
+    return all(shape[-1] * packing.bits % unit == 0 for shape in shapes_of(layer))
 
 
 def assign(
