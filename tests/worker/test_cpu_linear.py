@@ -8,6 +8,7 @@ import spanwise
 import tiny
 from spanwise import verify
 from spanwise.kernels.packed.cpu_product import CpuProduct
+from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.utils.versions import TRANSFORMERS_5
 from spanwise.worker import cpu_linear
 from support.engines import TinyEngine, reference, text
@@ -54,6 +55,26 @@ def test_a_16_bit_mixture_is_batched_through_the_kernels(quantize, is_offloaded,
     plain = spanwise.load(folder, device_map="cpu", quantize=quantize, enforce_eager=True)[0]
     for actual, expected in zip(logits, reference(plain, prompts), strict=True):
         assert verify.logits_error(actual[0], expected[0]) < 0.05
+
+
+@pytest.mark.skipif(not TRANSFORMERS_5, reason="only fused experts take one call")
+@torch.no_grad()
+def test_traced_experts_are_routed_anew(tmp_path):
+    model = tiny.tiny_model("qwen3_moe", hidden_size=288, moe_intermediate_size=256, num_hidden_layers=1, num_experts=9)
+    model, _ = spanwise.load(tiny.save(tmp_path, model.bfloat16()), device_map="cpu")
+    mlp, (example, inputs) = model.model.layers[0].mlp, torch.randn(2, 1, 5, 288).bfloat16()
+    assert kernels_in_use(mlp)
+    for traced in torch.export.export(mlp, (example,)).module(), torch.jit.trace(mlp, example, check_trace=False):
+        assert verify.matches(traced(inputs), mlp(inputs), torch.bfloat16)
+
+
+@torch.no_grad()
+def test_a_packed_layer_gives_the_dtype_of_autocast(tmp_path):
+    model = tiny.tiny_model(num_hidden_layers=1, hidden_size=288, num_key_value_heads=4)
+    model, _ = spanwise.load(tiny.save(tmp_path, model.bfloat16()), device_map="cpu", quantize="4bit")
+    layer = model.model.layers[0].self_attn.q_proj
+    with torch.autocast("cpu", torch.float16):
+        assert (bool(kernels_in_use(layer)), layer(torch.ones(288).bfloat16()).dtype) == (True, torch.float16)
 
 
 class Allocations(TorchDispatchMode):

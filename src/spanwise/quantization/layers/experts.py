@@ -17,6 +17,7 @@ from spanwise.kernels.packed.plain import expand_whole
 from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.utils.override import Override, overrides_of
+from spanwise.utils.torch_internals import is_transformed
 
 _DECODED_TOKENS = 64  # the most that the engine decodes in one step
 ROUTED_TOKENS = 1024  # the most that are routed at once, since each takes a row of results for each of its experts
@@ -67,7 +68,8 @@ class FullSizeForward(Override):
 
     def __call__(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         experts, kernel, routed = self.module, self.kernel, (hidden_states, top_k_index, top_k_weights)
-        if kernel is None or experts.config._experts_implementation not in _TRANSFORMERS_KERNELS:
+        is_traced = hidden_states.is_cpu and is_transformed()  # a tracer can't see into C, and would keep one routing
+        if kernel is None or is_traced or experts.config._experts_implementation not in _TRANSFORMERS_KERNELS:
             return self.__wrapped__(*routed)
         stacks = full_size_stacks(experts)
         is_proved = (

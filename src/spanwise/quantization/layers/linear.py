@@ -29,9 +29,12 @@ class PackedLinear(PackedMatrix, nn.Linear):
         bias, path = self._held["bias"], self.path_for(input)
         trains = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
         if path and not trains:
-            return self._bound(path)(input, bias)
-        output = self.product(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
-        return output if bias is None else output + bias.to(output.dtype)
+            output = self._bound(path)(input, bias)
+        else:
+            output = self.product(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
+            output = output if bias is None else output + bias.to(output.dtype)
+        device = "cuda" if output.is_cuda else "cpu"
+        return output.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else output
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
