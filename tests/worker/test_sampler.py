@@ -59,6 +59,15 @@ def test_each_row_has_its_own_settings_and_seed(settings):
         assert chosen.token == torch.multinomial(row, 1, generator=torch.Generator().manual_seed(params.seed))
 
 
+def test_a_step_that_is_repeated_draws_the_same_numbers():
+    [state], chance = states([SamplingParams(temperature=1, seed=3)]), torch.Generator().manual_seed(3)
+    for row in logits(8):
+        assert sample(torch.full_like(row[None], torch.nan), [state]) == [None]
+        [chosen] = sample(row[None], [state])
+        assert chosen.token == torch.multinomial(row.softmax(0), 1, generator=chance)
+        state.add(chosen.token)
+
+
 def test_bias_presence_and_frequency():
     params = SamplingParams(presence_penalty=0.5, frequency_penalty=0.25, logit_bias={20: 3, 4: -1, VOCABULARY: 9})
     change = penalized(torch.zeros(2, VOCABULARY), states([SamplingParams(), params]))

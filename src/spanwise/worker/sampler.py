@@ -119,6 +119,7 @@ class SamplingState:
         self._bias_on_device: tuple[Tensor, Tensor] | None = None
         self._prompt = np.unique(np.asarray(prompt, np.int64))
         self._generator: torch.Generator | None = None
+        self._before_draw: Tensor | None = None  # the generator's state, until the drawn token is added
 
     def generate_arguments(self) -> dict[str, Any]:
         """The same settings, for `generate()`."""
@@ -147,6 +148,7 @@ class SamplingState:
 
     def add(self, token: int) -> None:
         self.generated[token] += 1
+        self._before_draw = None
         self._tokens_owed -= 1
         self.budget = self.budget and self.budget.after(token)
         if self.window is not None:
@@ -206,9 +208,18 @@ class SamplingState:
         scores[row].index_add_(0, *self._bias_on_device)
 
     def generator(self, device: torch.device) -> torch.Generator | None:
-        """Its own, if it has a seed, so that the seed gives one answer whatever else is in the batch."""
-        if self._generator is None and self.params.seed is not None:
+        """Its own, if it has a seed, so that the seed gives one answer whatever else is in the batch.
+
+        A token that is drawn again, because its step was repeated, gets the same random numbers.
+        """
+        if self.params.seed is None:
+            return None
+        if self._generator is None:
             self._generator = torch.Generator(device).manual_seed(self.params.seed)
+        if self._before_draw is None:
+            self._before_draw = self._generator.get_state()
+        else:
+            self._generator.set_state(self._before_draw)
         return self._generator
 
 
