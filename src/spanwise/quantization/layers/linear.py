@@ -98,9 +98,9 @@ class PackedLinear(PackedLayer, PackedMatrix, nn.Linear):  # type: ignore[overri
         bias, path = self._held["bias"], self.path_for(input)
         trains = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
         if path and not trains:
-            return self._bound(path)(input, bias)
+            return _as_under_autocast(self._bound(path)(input, bias))
         output = self.product(input.reshape(-1, self.in_features)).view(*input.shape[:-1], self.out_features)
-        return output if bias is None else output + bias.to(output.dtype)
+        return _as_under_autocast(output if bias is None else output + bias.to(output.dtype))
 
 
 class JoinedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
@@ -138,3 +138,9 @@ class JoinedLinear(PackedLayer, nn.Linear):  # type: ignore[override]
     def _joined(self, parts: list[Tensor], dim: int) -> Tensor:
         joined = torch.cat(parts, dim)
         return joined if self.places is None else joined.index_select(dim, self.places.to(joined.device))
+
+
+def _as_under_autocast(output: Tensor) -> Tensor:
+    """In the dtype that `F.linear` would give."""
+    device = "cuda" if output.is_cuda else "cpu"
+    return output.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else output
