@@ -91,3 +91,10 @@ def test_damage_is_named(tmp_path, after, data, said):
     at = whole.index(after) + len(after)
     path.write_bytes(whole[:at] + data + whole[at + len(data) :])
     assert said in refused(path)
+
+
+def test_a_type_that_is_newer_than_the_package(tmp_path):
+    [path] = write_stub(tmp_path / "m.gguf")
+    path.write_bytes(path.read_bytes().replace(struct.pack("<QQI", 32, 2, 0), struct.pack("<QQI", 64, 2, 42)))
+    [tensor] = read_header(*source_of_file(path)).tensors.values()
+    assert (tensor.type.name, tensor.size) == ("Q2_0", 36)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from gguf import dequantize
+from gguf import GGMLQuantizationType, dequantize
 
 from spanwise.checkpoint.gguf.header import Header, read_tensor
 from spanwise.checkpoint.gguf.weight import Weight
@@ -64,7 +64,8 @@ class Keys:
         info = self.header.tensors.get(tensor)
         if info is None or len(info.shape) != 1 or not 0 < info.numel <= 2**16:
             return []
-        return dequantize(np.frombuffer(read_tensor(self._source, info), np.uint8), info.type).tolist()
+        data = np.frombuffer(read_tensor(self._source, info), np.uint8)
+        return dequantize(data, GGMLQuantizationType(info.type)).tolist()
 
     @property
     def layers(self) -> int:

@@ -8,6 +8,7 @@ import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from enum import IntEnum
 from functools import lru_cache
 from itertools import pairwise, takewhile
 from typing import Any
@@ -40,11 +41,26 @@ _MOST_DIMENSIONS = 4
 _COPY_AGAIN = "copy or download that file again"
 
 
+class NewerType(IntEnum):
+    """llama-quantize writes these, and the `gguf` package's releases may not have them yet."""
+
+    Q1_0 = 41
+    Q2_0 = 42
+
+
+TensorType = GGMLQuantizationType | NewerType
+# A block's elements and bytes.
+BLOCK_SIZES: dict[TensorType, tuple[int, int]] = dict(
+    [*GGML_QUANT_SIZES.items(), (NewerType.Q1_0, (128, 18)), (NewerType.Q2_0, (64, 18))]
+)
+_TYPES = {kind.value: kind for kind in BLOCK_SIZES}
+
+
 @dataclass(frozen=True)
 class TensorInfo:
     name: str
     shape: tuple[int, ...]  # in elements and in torch's order, which is the reverse of ggml's
-    type: GGMLQuantizationType
+    type: TensorType
     file: str  # the part that holds it
     offset: int  # from that file's start
 
@@ -54,7 +70,7 @@ class TensorInfo:
 
     @property
     def size(self) -> int:
-        elements, size = GGML_QUANT_SIZES[self.type]
+        elements, size = BLOCK_SIZES[self.type]
         return self.numel // elements * size
 
 
@@ -227,16 +243,16 @@ class _Reader:
             raise EOFError(f"it has {self._size:,} bytes of {end:,}")
         return tensors
 
-    def _layout(self, name: str) -> tuple[tuple[int, ...], GGMLQuantizationType]:
+    def _layout(self, name: str) -> tuple[tuple[int, ...], TensorType]:
         if (dimensions := self._number("I")) > _MOST_DIMENSIONS:
             raise ValueError(f"its tensor {name} has {dimensions} dimensions")
         shape, number = self._numbers("Q", dimensions)[::-1], self._number("I")
-        if number not in GGML_QUANT_SIZES:
-            message = f"{name} in {self._filename} has type {number}, which the `gguf` package doesn't know."
+        if number not in _TYPES:
+            message = f"{name} in {self._filename} has type {number}, which isn't known."
             fix = "use another quantization, such as Q4_K_M: this type is newer, withdrawn, or of a fork of llama.cpp"
             raise refusal("quantization", message, fix)
-        kind = GGMLQuantizationType(number)
-        if (shape[-1] if shape else 1) % GGML_QUANT_SIZES[kind][0]:
+        kind = _TYPES[number]
+        if (shape[-1] if shape else 1) % BLOCK_SIZES[kind][0]:
             raise ValueError(f"the rows of its tensor {name} are not whole blocks of {kind.name}")
         return shape, kind
 

@@ -12,10 +12,10 @@ import torch
 from gguf import GGMLQuantizationType, dequantize
 from torch import Tensor
 
-from spanwise.checkpoint.gguf.header import TensorInfo
+from spanwise.checkpoint.gguf.header import TensorInfo, TensorType
 from spanwise.checkpoint.source import Source
 
-FLOATS = {
+FLOATS: dict[TensorType, torch.dtype] = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
@@ -26,7 +26,7 @@ FLOATS = {
 @dataclass(frozen=True, eq=False)
 class Weight:
     shape: tuple[int, ...]
-    type: GGMLQuantizationType
+    type: TensorType
     # Floats, or the blocks as bytes of (..., rows, a row's size). Given a number, only that matrix of a stack.
     read: Callable[[int | None], Tensor]
     order: Tensor | None = None  # the input that each column of the blocks belongs to
@@ -55,8 +55,9 @@ class Weight:
 
     def floats(self) -> Tensor:
         data = self.read(None)
-        values = torch.from_numpy(dequantize(data.numpy(), self.type)) if self.is_quantized else data.float()
-        values = values if self.scales is None else values * self.scales.floats()
+        if self.is_quantized:
+            data = torch.from_numpy(dequantize(data.numpy(), GGMLQuantizationType(self.type)))
+        values = data.float() if self.scales is None else data.float() * self.scales.floats()
         return values if self.order is None else values[..., self.order.argsort()]
 
     def scaled_by(self, scale: "Weight") -> "Weight":
