@@ -7,6 +7,12 @@ INLINE u32 masked_xor(u32 bits, u32 mask, u32 other) {
     return bits;
 }
 
+// `__byte_perm`, without the instruction that masks a selector. Its four low digits must be below 8.
+INLINE u32 pick_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(selector) : "r"(low), "r"(high));
+    return selector;
+}
+
 // For pairs of float16. Capability 6.1 runs it at 1/64 of float32's rate.
 INLINE u32 fma_halves(u32 first, u32 second, u32 addend) {
     asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(first) : "r"(second), "r"(addend));

@@ -105,7 +105,7 @@ class Matrix:
                 yield Work((tiling.splits > 1) * tiling.splits * inputs * self.rows * _SPLIT_BYTES, 0, kernels.dtype)
         else:
             assert self.packing
-            if kernels.fast and cuda.takes(self.packing, self.columns):  # in one pass
+            if kernels.fast and (self.packing.block_type or cuda.takes(self.packing, self.columns)):  # in one pass
                 expanding = self.size / self.stack + weights * kernels.itemsize
             else:
                 widening, passes = _EXPANSION.get(self.packing.code, _EXPANSION["fp4"])

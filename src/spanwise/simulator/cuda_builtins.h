@@ -133,6 +133,10 @@ inline bool __all_sync(unsigned mask, bool vote, AT_LINE) { return !__ballot_syn
 
 inline unsigned masked_xor(unsigned bits, unsigned mask, unsigned other) { return (bits & mask) ^ other; }
 
+inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+    return selector & 0x8888 ? ~0u : __byte_perm(low, high, selector);  // a byte's sign isn't simulated
+}
+
 inline unsigned fma_halves(unsigned first, unsigned second, unsigned addend) {
     return narrowed(widened(first) * widened(second) + widened(addend));
 }

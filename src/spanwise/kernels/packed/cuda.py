@@ -1,6 +1,7 @@
 """Packed products and experts in CUDA C: for cards before Ampere, and for later ones where Triton can't launch."""
 
 import math
+import struct
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from spanwise.kernels.alignment import aligned
 from spanwise.kernels.ops import define_cuda_op
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.fast import FastKernel, Linear, Product, Stack
-from spanwise.kernels.packed.layout import Packed, Packing
+from spanwise.kernels.packed.layout import IQ4_VALUES, PLANES, Packed, Packing
 from spanwise.kernels.packed.routing import Routing
 
 _PRODUCT, _PARTIALS, _EXPAND = (Path(__file__).with_name(f"cuda_{job}.cu") for job in ("product", "partials", "expand"))
@@ -25,12 +26,13 @@ _FUSED_TILES = 8  # of inputs. With more, cuBLAS makes up for the pass that expa
 _BLOCKS_TO_FILL = 2  # on each multiprocessor, to keep enough loads in flight
 _NEARLY = 0.75  # full. To fill the rest would cost more, in a second launch
 _PARTIALS_SHARE, _DECODE_ROWS = 0.18, 16  # of the codes' bytes, that partial sums may move for up to so many inputs
+_IQ4_WORDS = ",".join(map(hex, struct.unpack("<4I", struct.pack("16b", *IQ4_VALUES))))
 
 
 def takes(packing: Packing, columns: int) -> bool:
     """A lane loads 16 bytes of a row at once, and finds a scale for every 16 columns."""
-    is_new = packing.mins or packing.super_dtype or packing.code in ("uint5", "uint6", "iq4", "blocks")
-    return not is_new and not packing.group % 16 and not columns * packing.bits % 128
+    is_in_chunks = not (packing.group % 16 or packing.super_group % 32 or columns * packing.bits % 128)
+    return is_in_chunks and packing.code != "blocks"
 
 
 def has_tensor_cores(name: str, capability: tuple[int, int], dtype: torch.dtype) -> bool:
@@ -116,25 +118,24 @@ def expand(matrix: Packed, dtype: torch.dtype) -> Tensor:
 
 
 class Weights(NamedTuple):
-    """A matrix or a stack as the ops take it. A full-size one has its weights for codes, and no scales."""
+    """A matrix or a stack as the ops take it. A full-size one has its weights for codes, and no packing."""
 
-    codes: Tensor
-    scales: Tensor | None = None
-    zeros: Tensor | None = None
-    code: Any = "full_size"
-    group: int = 0
-    block_rows: int = 1
+    planes: list[Any]
+    packing: str  # its name
 
     @classmethod
     def of(cls, matrix: Stack) -> "Weights":
         if isinstance(matrix, Tensor):
-            return cls(matrix)
-        packing = matrix.packing
-        return cls(matrix.codes, matrix.scales, matrix.zeros, packing.code, packing.group, packing.block_rows)
+            return cls([matrix, *[None] * (len(PLANES) - 1)], "")
+        return cls(matrix.planes, matrix.packing.name)
+
+    @property
+    def codes(self) -> Tensor:
+        return self.planes[0]
 
     @property
     def bits(self) -> int:
-        return 8 * self.codes.element_size() if self.scales is None else Packing(self.code).bits
+        return Packing.named(self.packing).bits if self.packing else 8 * self.codes.element_size()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -143,16 +144,28 @@ class Weights(NamedTuple):
 
     @property
     def is_transposed(self) -> bool:
-        return self.scales is None and not self.codes.is_contiguous()
+        return not self.packing and not self.codes.is_contiguous()
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         codes = self.codes.mT if self.is_transposed else self.codes
-        return aligned(codes.contiguous()), _contiguous(self.scales), _contiguous(self.zeros)
+        return aligned(codes.contiguous()), *map(_contiguous, self.planes[1:])
 
     def macros(self, dtype: torch.dtype) -> dict[str, nvrtc.Constant]:
-        scale = dtype if self.scales is None else self.scales.dtype
-        layout = {"GROUP": self.group, "BLOCK_ROWS": self.block_rows, "ZEROS": self.zeros is not None}
-        return {"T": dtype, "CODE": self.code.upper(), "SCALE": scale, **layout}
+        """The dtypes are the planes' own, which change when a model is cast."""
+        packing, scales, zeros, *_, supers = Packing.named(self.packing or Packing("int8").name), *self.planes[1:]
+        is_fp8 = packing.scale_dtype == torch.float8_e4m3fn
+        return {
+            "T": dtype,
+            "CODE": packing.code.upper() if self.packing else "FULL_SIZE",
+            "SCALE": "none" if scales is None else "e4m3" if is_fp8 else scales.dtype,
+            "GROUP": packing.group,
+            "BLOCK_ROWS": packing.block_rows,
+            "ZEROS": zeros is not None,
+            "MINS": packing.mins,
+            "SUPER": "none" if supers is None else supers.dtype,
+            "SUPER_GROUP": packing.super_group,
+            "IQ4_WORDS": _IQ4_WORDS,
+        }
 
 
 def product_kernel(weights: Weights, dtype: torch.dtype, cores: str, tokens: int) -> nvrtc.Kernel:
@@ -178,7 +191,7 @@ def _span(weights: Weights, tokens: int, inputs: int, blocks: int, multiprocesso
 
 
 def _launch_product(on_tensor_cores: bool, inputs: Tensor, *arguments: Any) -> Tensor:
-    weights, (bias, ids, pairs, starts, tokens) = Weights(*arguments[:6]), arguments[6:]
+    weights, (bias, ids, pairs, starts, tokens) = Weights(*arguments[:2]), arguments[2:]
     (rows, columns), output = weights.shape, _empty_product(inputs, *arguments)
     count, experts = len(output), weights.codes.shape[:-2].numel()
     if inputs.shape[1] != columns or count % len(inputs) or (bias is not None and bias.shape != (rows,)):
@@ -207,9 +220,9 @@ def _contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
-def _empty_product(inputs: Tensor, codes: Tensor, *arguments: Any) -> Tensor:
+def _empty_product(inputs: Tensor, planes: list[Any], *arguments: Any) -> Tensor:
     ids, pairs = arguments[-4:-2]
-    return inputs.new_empty(len(next(each for each in (ids, pairs, inputs) if each is not None)), codes.shape[-2])
+    return inputs.new_empty(len(next(each for each in (ids, pairs, inputs) if each is not None)), planes[0].shape[-2])
 
 
 def _product_flops(inputs: Tensor, *arguments: Any) -> int:
@@ -230,7 +243,7 @@ def _empty_weights(*arguments: Any) -> Tensor:
     return weights.codes.new_empty(weights.shape, dtype=arguments[-1])
 
 
-_WEIGHTS = "Tensor codes, Tensor? scales, Tensor? zeros, str code, int group, int block_rows"
+_WEIGHTS = "Tensor?[] planes, str packing"
 _expand_op = define_cuda_op(f"expand_packed({_WEIGHTS}, ScalarType dtype) -> Tensor", _launch_expand, _empty_weights)
 _OPS = {
     on_tensor_cores: define_cuda_op(

@@ -87,7 +87,7 @@ struct TensorCores {
 
 // From capability 7.5. A lane has the inputs of the token that has its band's number.
 struct TuringCores : TensorCores<T> {
-    static constexpr int SKEW = 0, BLOCKS = TOKENS == 8 ? 4 : 3;
+    static constexpr int SKEW = 0, BLOCKS = TOKENS == 8 ? 4 : TOKENS == 32 && HIGH_BITS == 2 ? 2 : 3;
     int band, slice;
     float sums[TOKEN_TILES][BAND / 2][4] = {};
 

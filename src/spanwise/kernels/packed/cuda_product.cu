@@ -12,7 +12,7 @@
 constexpr int WARPS = 4, THREADS = WARPS * WARP, COLUMN_WARPS = WARPS / ROW_WARPS, TILE_ROWS = ROW_WARPS * WARP;
 constexpr int CHUNK_OCTETS = BITS < 16 ? 16 / BITS : 1;  // a chunk is what a lane loads of a row: 16 bytes or more
 constexpr int CHUNK = 8 * CHUNK_OCTETS, CHUNKS = COLUMN_WARPS * SLICES, STEP = CHUNKS * CHUNK;
-constexpr int CHUNK_GROUPS = GROUP % CHUNK ? 2 : 1;
+constexpr int CHUNK_GROUPS = GROUP % CHUNK || CHUNK * HIGH_BITS > 32 ? 2 : 1;
 constexpr bool HAS_ROOM = sizeof(CORES) < 128 * sizeof(float);  // beside the sums, for the next step's inputs
 
 // In units of shared memory, padded so that the lanes which read together use different banks.
@@ -62,9 +62,9 @@ struct Band {
     Groups groups;
     int first, rows, columns;
 
-    INLINE Band(const u8* stack, const SCALE* scales, const i8* zeros, int expert, int first, int rows, int columns)
+    INLINE Band(const u8* stack, Groups groups, int expert, int first, int rows, int columns)
         : codes(reinterpret_cast<const uint4*>(stack + i64(expert) * rows * (columns / 8 * BITS))),
-          groups(scales, zeros, expert, rows, columns), first(first), rows(rows), columns(columns) {}
+          groups(groups), first(first), rows(rows), columns(columns) {}
 
     INLINE Chunks fetch(int wanted) const {
         u32 column = min(wanted, columns - CHUNK);
@@ -89,8 +89,8 @@ struct Band {
 #pragma unroll
             for (int i = 0; i < LOADS; i++) words[i] = __ldcg(codes + chunk * LOADS + i);
             chunks.codes[each] = bit_cast<Vector<Octet, CHUNK_OCTETS>>(words);
-#pragma unroll
-            for (int i = 0; i < CHUNK_GROUPS; i++) chunks.groups[each][i] = groups.at(row, column + i * CHUNK / 2);
+            if (CHUNK_GROUPS == 2) groups.halves_at(row, column, chunks.groups[each]);
+            else chunks.groups[each][0] = groups.at(row, column);
         }
 #endif
         return chunks;
@@ -135,10 +135,11 @@ struct Stager {
 // For experts, `count` is the number of pairs, of which each `repeats` share a row of inputs. Their experts are given
 // as `ids`, for a tile each, or as `pairs` and `starts`. Where `partials` is given, blockIdx.y takes `span` columns.
 extern "C" __global__ void __launch_bounds__(THREADS, CORES::BLOCKS)
-    product(const T* __restrict__ inputs, const u8* __restrict__ codes, const SCALE* __restrict__ scales,
-            const i8* __restrict__ zeros, const T* __restrict__ bias, const i64* __restrict__ ids,
-            const i64* __restrict__ pairs, const i64* __restrict__ starts, T* __restrict__ output,
-            float* __restrict__ partials, int experts, int count, int repeats, int rows, int columns, int span) {
+    product(const T* __restrict__ inputs, const u8* __restrict__ codes, const void* __restrict__ scales,
+            const i8* __restrict__ zeros, const u32* __restrict__ high, const void* __restrict__ super_scales,
+            const T* __restrict__ bias, const i64* __restrict__ ids, const i64* __restrict__ pairs,
+            const i64* __restrict__ starts, T* __restrict__ output, float* __restrict__ partials, int experts,
+            int count, int repeats, int rows, int columns, int span) {
     __shared__ union {
         Unit inputs[TOKENS * TOKEN_STRIDE];
         float sums[COLUMN_WARPS][TOKENS][TILE_ROWS + 1];
@@ -151,7 +152,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, CORES::BLOCKS)
     CORES cores(threadIdx.x % WARP);
     int warp = threadIdx.x / WARP, warp_row = warp % ROW_WARPS * WARP, column_warp = warp / ROW_WARPS;
     int chunk = column_warp * SLICES + cores.slice, start = blockIdx.y * span, stop = min(start + span, columns);
-    Band band(codes, scales, zeros, tile.expert, tile.row + warp_row + BAND * cores.band, rows, columns);
+    Groups groups(scales, zeros, high, super_scales, tile.expert, rows, columns);
+    Band band(codes, groups, tile.expert, tile.row + warp_row + BAND * cores.band, rows, columns);
     Chunks next = band.fetch(start + chunk * CHUNK);
     Stager stager([&](int token) { return token < tile.count ? pair_of(token) / repeats : -1; });
     stager.fetch(inputs, start, columns);
@@ -170,7 +172,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, CORES::BLOCKS)
                 decltype(CORES::decoded(Octet(), Group())) weights[BAND];
 #pragma unroll
                 for (int row = 0; row < BAND; row++) {
-                    Group group = now.groups[row][octet * CHUNK_GROUPS / CHUNK_OCTETS];
+                    Group group = now.groups[row][octet * CHUNK_GROUPS / CHUNK_OCTETS].of_octet(octet);
                     weights[row] = CORES::decoded(now.codes[row][octet], group);
                 }
                 cores.multiply(weights, shared.inputs + chunk * CHUNK_STRIDE + octet * CORES::UNITS, TOKEN_STRIDE);

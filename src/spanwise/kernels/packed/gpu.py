@@ -16,9 +16,10 @@ from spanwise.kernels.packed import cuda, plain
 from spanwise.kernels.packed.fast import FastKernel, Product, Stack
 from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.kernels.packed.routing import ByExpert, Routing
-from spanwise.kernels.packed.tiling import MOST_EXPERTS, TILES, Tiling, tile_product
+from spanwise.kernels.packed.tiling import MOST_EXPERTS, TILES, Tiling, run_of, tile_product
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_FULL_SIZE, _TRANSPOSED = "full-size", "transposed"  # in place of a packing's name
 _SMALL = 2**20  # weights. Up to this many, a second launch takes longer than cuBLAS saves
 _EXPANDING_SHARE = 0.25  # of a product's time. With less, cuBLAS's lead over a fused product should make up for it
 
@@ -30,9 +31,7 @@ class TritonProduct(FastKernel):
     routes = True
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
-        packing = matrix.packing
-        is_new = packing.mins or packing.super_dtype or packing.code in ("uint5", "uint6", "iq4", "blocks")
-        return not is_new and _takes(matrix.codes, dtype)
+        return run_of(matrix.packing, matrix.columns) > 0 and _takes(matrix.codes, dtype)
 
     def runs_full_size(self, stack: Tensor) -> bool:
         return _takes(stack, stack.dtype) and (stack.is_contiguous() or stack.mT.is_contiguous())
@@ -76,19 +75,18 @@ def _takes(weights: Tensor, dtype: torch.dtype) -> bool:
 def _multiply(
     inputs: Tensor, matrix: Stack, ids: Tensor | None = None, pairs: Tensor | None = None, starts: Tensor | None = None
 ) -> Tensor:
-    stored: tuple[Any, ...]
     if isinstance(matrix, Packed):
-        matrix, packing, columns = matrix.map(Tensor.contiguous), matrix.packing, matrix.columns
-        stored = matrix.codes, matrix.scales, matrix.zeros, packing.code, packing.group, packing.block_rows
+        planes, packing, columns = matrix.map(Tensor.contiguous).planes, matrix.packing.name, matrix.columns
     else:
-        whole, code = (matrix, "full-size") if matrix.is_contiguous() else (matrix.mT, "transposed")
-        stored, columns = (whole, None, None, code, 0, 1), matrix.shape[-1]
+        planes, packing = ([matrix], _FULL_SIZE) if matrix.is_contiguous() else ([matrix.mT], _TRANSPOSED)
+        columns = matrix.shape[-1]
+    device = (matrix.codes if isinstance(matrix, Packed) else matrix).device
     if inputs.shape[1] != columns:
         raise RuntimeError(f"inputs of {inputs.shape[1]} columns can't be multiplied by a matrix of {columns}")
-    if inputs.device != stored[0].device:  # Triton would follow a pointer into another GPU's memory
-        raise RuntimeError(f"inputs on {inputs.device} and a matrix on {stored[0].device} aren't on one GPU")
+    if inputs.device != device:  # Triton would follow a pointer into another GPU's memory
+        raise RuntimeError(f"inputs on {inputs.device} and a matrix on {device} aren't on one GPU")
     processors = torch.cuda.get_device_properties(inputs.device).multi_processor_count
-    output = _packed_product(inputs.contiguous(), ids, pairs, starts, *stored, processors)
+    output = _packed_product(inputs.contiguous(), ids, pairs, starts, planes, packing, processors)
     return output if output.dim() == 2 else _add_splits(output, inputs.dtype)
 
 
@@ -103,13 +101,10 @@ class _Call(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, inputs: Tensor, ids: Any, pairs: Any, starts: Any, codes: Tensor, *rest: Any) -> "_Call":
-        scales, zeros, code, group, block_rows, processors = rest
-        matrix: Stack
-        if scales is None:
-            matrix = codes = codes.mT if code == "transposed" else codes
-        else:
-            matrix = Packed(Packing(code, group, scales.dtype, block_rows, zeros is not None), codes, scales, zeros)
+    def of(cls, inputs: Tensor, ids: Any, pairs: Any, starts: Any, planes: list[Any], *rest: Any) -> "_Call":
+        packing, processors = rest
+        codes = planes[0].mT if packing == _TRANSPOSED else planes[0]
+        matrix: Stack = codes if packing in (_FULL_SIZE, _TRANSPOSED) else Packed.of(Packing.named(packing), planes)
         routed, rows = ids if pairs is None else ByExpert(pairs, starts), codes.shape[-2]
         count = next(each for each in (ids, pairs, inputs) if each is not None).shape[0]
         experts = 0 if routed is None else count if pairs is None else codes.shape[0]  # that may have a tile
@@ -151,7 +146,7 @@ def _plainly(*arguments: Any) -> Tensor:
 def _bytes_read(*arguments: Any) -> int:
     """Each tile of inputs reads a whole matrix. The tiles of rows share the inputs through the GPU's cache."""
     inputs, matrix, routed, tiling, *_ = _Call.of(*arguments)
-    parts: Any = (matrix.codes, matrix.scales, matrix.zeros) if isinstance(matrix, Packed) else (matrix,)
+    parts: Any = matrix.planes if isinstance(matrix, Packed) else (matrix,)
     stored = sum(part.nbytes for part in parts if part is not None)
     if routed is None:
         return inputs.nbytes + tiling.grid[0] * stored
@@ -179,8 +174,8 @@ def _new_total(sums: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 _packed_product = define_triton_op(
-    "packed_product(Tensor inputs, Tensor? ids, Tensor? pairs, Tensor? starts, Tensor codes, Tensor? scales, "
-    "Tensor? zeros, str code, int group, int block_rows, int processors) -> Tensor",
+    "packed_product(Tensor inputs, Tensor? ids, Tensor? pairs, Tensor? starts, Tensor?[] planes, str packing, "
+    "int processors) -> Tensor",
     _launch,
     lambda *arguments: _Call.of(*arguments).new_output(),
     plain=_plainly,

@@ -1,8 +1,11 @@
 """How the Triton kernel cuts a product into programs. It needs no Triton, so that work can be counted without it."""
 
+import math
 from typing import NamedTuple
 
 import torch
+
+from spanwise.kernels.packed.layout import Packing
 
 MOST_EXPERTS = 1024  # in a stack, since a program looks at all of them at once to find its own
 _LEAST_COLUMNS = 256  # in a split
@@ -65,6 +68,17 @@ def tile_product(
     splits = min(to_fill_card, columns // max(_LEAST_COLUMNS * tile.folds, count))  # sums of 4 bytes a weight at most
     each = _ceil(steps, max(splits, 1))
     return Tiling(tile, (of_inputs, of_rows, _ceil(steps, each)), each)
+
+
+def run_of(packing: Packing, columns: int) -> int:
+    """The columns of a tile whose scales are loaded together, or 0 if the kernel can't decode this packing.
+
+    A run lies within one group, or has two whole ones. At best it is the 16 bytes of codes that a thread loads.
+    """
+    best = 128 // packing.bits
+    has_two = 2 * packing.group == best and not columns % best and not packing.zeros
+    run = math.gcd(best if has_two else packing.group, packing.super_group, best)
+    return 0 if packing.code == "blocks" or (packing.high_bits and run < best) else run
 
 
 def _ceil(total: int, size: int) -> int:

@@ -3,7 +3,6 @@
 The weights are the product's tall operand, so that few inputs waste little.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -13,10 +12,10 @@ from torch import Tensor
 
 from spanwise.kernels.alignment import aligned
 from spanwise.kernels.packed.fast import Stack
-from spanwise.kernels.packed.layout import Packed
+from spanwise.kernels.packed.layout import PLANES, Packed, Packing
 from spanwise.kernels.packed.routing import ByExpert
-from spanwise.kernels.packed.tiling import MOST_EXPERTS, Tiling
-from spanwise.kernels.packed.triton_decoding import decode, load_groups
+from spanwise.kernels.packed.tiling import MOST_EXPERTS, Tiling, run_of
+from spanwise.kernels.packed.triton_decoding import decode, load_runs
 
 Routed = ByExpert | Tensor | None  # for experts: the sorted pairs, or else each pair's expert
 _EXPERTS = tl.constexpr(MOST_EXPERTS)
@@ -41,12 +40,10 @@ def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, out
     tile, columns = tiling.tile, inputs.shape[1]
     stored: dict[str, Any]
     if isinstance(matrix, Packed):
-        codes, packing = aligned(matrix.codes), matrix.packing
-        stored = {"scales": matrix.scales, "zeros": matrix.zeros, "CODE": packing.code, "GROUP": packing.group}
-        stored |= {"BLOCK_ROWS": packing.block_rows, "RUN": math.gcd(packing.group, 128 // packing.bits)}
+        codes, packing, code = aligned(matrix.codes), matrix.packing, str(matrix.packing.code)
+        stored = dict(zip(PLANES, matrix.planes, strict=True))
     else:
-        codes = matrix
-        stored = {"scales": None, "zeros": None, "CODE": "full-size", "GROUP": 0, "BLOCK_ROWS": 1, "RUN": 1}
+        codes, packing, code, stored = matrix, Packing("int8"), "full-size", dict.fromkeys(PLANES)
     count, rows = output.shape[-2:]
     pairs, starts = routed if isinstance(routed, ByExpert) else (None, None)
     return stored | {
@@ -65,6 +62,15 @@ def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, out
         "expert_stride": 0 if routed is None else codes.stride(0),
         "row_stride": codes.stride(-2),
         "column_stride": codes.stride(-1),
+        "CODE": code,
+        "PER_PLACE": 8 // packing.bits,
+        "HIGH_BITS": packing.high_bits,
+        "GROUP": packing.group,
+        "SUPER_GROUP": packing.super_group,
+        "BLOCK_ROWS": packing.block_rows,
+        "MINS": int(packing.mins),
+        "HAS_FP8_SCALES": packing.scale_dtype == torch.float8_e4m3fn,
+        "RUN": run_of(packing, columns),
         "IS_RAGGED": columns % tile.columns > 0,
         "FOLDS": tile.folds,
         "TILE_INPUTS": tile.inputs,
@@ -79,13 +85,15 @@ def arguments(inputs: Tensor, matrix: Stack, routed: Routed, tiling: Tiling, out
 
 @triton.jit(  # type: ignore[untyped-decorator]
     do_not_specialize=["count", "pairs_per_input", "experts", "steps"],
-    do_not_specialize_on_alignment=["scales", "zeros", "ids", "pairs", "starts"],
+    do_not_specialize_on_alignment=["scales", "zeros", "high", "super_scales", "ids", "pairs", "starts"],
 )
 def packed_product(  # type: ignore[no-untyped-def]
     inputs,
     codes,
     scales,
     zeros,
+    high,
+    super_scales,
     ids,
     pairs,
     starts,
@@ -100,9 +108,14 @@ def packed_product(  # type: ignore[no-untyped-def]
     row_stride,
     column_stride,
     CODE: tl.constexpr,
+    PER_PLACE: tl.constexpr,  # codes in an element of `codes`
+    HIGH_BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    SUPER_GROUP: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
-    RUN: tl.constexpr,  # columns of a tile that are sure to share a scale
+    MINS: tl.constexpr,
+    HAS_FP8_SCALES: tl.constexpr,
+    RUN: tl.constexpr,  # see `run_of`
     IS_RAGGED: tl.constexpr,  # the last step has fewer columns
     IN_REGISTERS: tl.constexpr,  # expanded weights don't go through shared memory
     FOLDS: tl.constexpr,  # rows of a tile that hold consecutive columns of one row of the matrix, and so for inputs
@@ -111,7 +124,6 @@ def packed_product(  # type: ignore[no-untyped-def]
     TILE_COLUMNS: tl.constexpr,
 ):
     DTYPE: tl.constexpr = inputs.dtype.element_ty
-    PER_PLACE: tl.constexpr = 2 if CODE == "uint4" or CODE == "fp4" else 1  # codes in an element of `codes`
     WIDTH: tl.constexpr = 4 * PER_PLACE  # neighbouring columns that Triton gives each thread for the tensor cores
     STEP: tl.constexpr = FOLDS * TILE_COLUMNS
 
@@ -148,9 +160,21 @@ def packed_product(  # type: ignore[no-untyped-def]
         runs += row_folds * TILE_COLUMNS
     first_step = tl.program_id(2) * steps
     if scales is not None:
-        blocks = expert * tl.cdiv(rows, BLOCK_ROWS) + own_rows // BLOCK_ROWS
-        first_groups = blocks[:, None] * (tl.cdiv(columns, GROUP) if GROUP else 1)
-        stored = load_groups(scales, zeros, first_groups + _groups(first_step * STEP + runs, columns, GROUP))
+        blocks = (expert * tl.cdiv(rows, BLOCK_ROWS) + own_rows // BLOCK_ROWS)[:, None]
+        stored = load_runs(
+            scales,
+            zeros,
+            high,
+            super_scales,
+            blocks,
+            first_step * STEP + runs,
+            columns,
+            RUN,
+            GROUP,
+            SUPER_GROUP,
+            MINS,
+            HIGH_BITS,
+        )
 
     total = tl.zeros((TILE_ROWS, TILE_INPUTS), tl.float32)
     for step in range(first_step, tl.minimum(first_step + steps, tl.cdiv(columns, STEP))):
@@ -163,8 +187,22 @@ def packed_product(  # type: ignore[no-untyped-def]
         given = tl.load(inputs + step * STEP, is_given, 0 if IS_RAGGED else None)
         if scales is not None:
             # Triton loads only wide elements ahead by itself.
-            ahead = load_groups(scales, zeros, first_groups + _groups((step + 1) * STEP + runs, columns, GROUP))
-            weights = tl.reshape(decode(weights, stored, CODE, DTYPE), (TILE_ROWS, TILE_COLUMNS))
+            ahead = load_runs(
+                scales,
+                zeros,
+                high,
+                super_scales,
+                blocks,
+                (step + 1) * STEP + runs,
+                columns,
+                RUN,
+                GROUP,
+                SUPER_GROUP,
+                MINS,
+                HIGH_BITS,
+            )
+            weights = decode(weights, stored, CODE, MINS, HAS_FP8_SCALES, DTYPE)
+            weights = tl.reshape(weights, (TILE_ROWS, TILE_COLUMNS))
             stored = ahead
             if IN_REGISTERS:
                 weights = _as_multiplied(weights, WIDTH)
@@ -198,12 +236,6 @@ def _find_tile(starts, experts, TILE_INPUTS: tl.constexpr):  # type: ignore[no-u
     expert = tl.minimum(tl.sum(is_before.to(tl.int32), 0), experts)
     first = tl.load(starts + expert) + (tl.program_id(0) - tl.sum(tl.where(is_before, tiles, 0), 0)) * TILE_INPUTS
     return expert, first, tl.load(starts + expert + 1, expert < experts, 0)
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _groups(places, columns, GROUP: tl.constexpr):  # type: ignore[no-untyped-def]
-    """The group within a row of each of these columns. Past the row's end, it is the last."""
-    return (tl.minimum(places, columns - 1).to(tl.uint32) // GROUP).to(tl.int32) if GROUP else tl.zeros_like(places)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
