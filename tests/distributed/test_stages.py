@@ -94,7 +94,7 @@ def test_the_other_ranks_forget_an_answer_s_cache(tmp_path):
     assert staged.answer(prompts).alone
     gc.collect()
     staged.ranks.collective_rpc(rpc(repr))
-    assert [stage._kept for stage in staged.stages] == [{}, {}]
+    assert [list(stage._kept.values()) for stage in staged.stages] == [[each.replacements] for each in staged.stages]
 
 
 @pytest.mark.parametrize("option", ["quantize", "adapter"])

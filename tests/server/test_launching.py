@@ -98,7 +98,7 @@ def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_fo
         assert "".join(chunk.choices[0].text for chunk in answer(server, "plain", stream=True)) == "aaa"
         assert [each.is_running() for each in stages] == [False, False]
         wait_for(lambda: server.entry("plain")["status"] == "stopped")
-        assert [gpu["claims"] for gpu in server.call("/api/machine").json()["gpus"]] == [{}, {}]
+        wait_for(lambda: [gpu["claims"] for gpu in server.call("/api/machine").json()["gpus"]] == [{}, {}])
         remembered = set(tmp_path.glob("cache/measurements/*"))
         assert answer(server, "plain").choices[0].text == "aaa"
         assert set(tmp_path.glob("cache/measurements/*")) == remembered != set()

@@ -27,8 +27,8 @@ _EVERY_CPU_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 _INT8_PRODUCTS = {"int8_mm_dequant", "int8_scaled_mm", "int8_mixed_scaled_mm"}
 _FLOAT16_MAX = torch.finfo(torch.float16).max
-# The `device-assert` fault strikes a few tokens into an answer: once this many lookups of a few ids have been made in a
-# table, and the last three were of one shape, with rows too short for a prompt.
+# The `device-assert` fault strikes a few tokens into an answer: at this many lookups in a row in one table, each of a few
+# ids and of one shape, with rows too short for a prompt.
 _FATAL_LOOKUP, _FEW_IDS, _SHORT_ROW = 4, 32, 8
 
 
@@ -176,8 +176,8 @@ class Kernels:
     def _count_lookup(self, table: int, shape: torch.Size) -> None:
         shapes = self._lookups[table]
         shapes.append(shape)
-        is_decoding = len(set(shapes[-3:])) == 1 and shape[-1:].numel() <= _SHORT_ROW
-        if len(shapes) >= _FATAL_LOOKUP and is_decoding and self.rig.config.claim("device-assert"):
+        is_decoding = shapes[-_FATAL_LOOKUP:] == [shape] * _FATAL_LOOKUP and shape[-1:].numel() <= _SHORT_ROW
+        if is_decoding and self.rig.config.claim("device-assert"):
             self.rig.fail_assertion(*SELECT_ASSERT)
 
     def _attention(self, op: Any, query: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
