@@ -1,6 +1,6 @@
 """`spanwise serve` beside llama.cpp's server on the CPU, with weights of the same size.
 
-    python -m benchmarks.llama_cpp FOLDER_OF_LLAMA_SERVER [--models smollm dense mixture] [--bits 16 4] [--files FOLDER]
+    python -m benchmarks.llama_cpp FOLDER_OF_LLAMA_SERVER [--models smollm dense mixture] [--types F16 Q4_0 Q4_K_M]
 
 Both have their default flags, except that llama.cpp gets a slot for each client. Answers have 48 tokens, and their
 time includes the prefill of a new question. "Prefill" is a new prompt of about 512 tokens, with an answer of one. After
@@ -42,7 +42,8 @@ RANDOM = {
         | {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
     ),
 }
-FORMATS = {16: ("F16", {}), 4: ("Q4_0", {"quantize": "4bit"})}  # llama.cpp's type, and Spanwise's options
+# For each of llama.cpp's types, the options with which Spanwise loads the original. With None, it loads the same file.
+TYPES = {"F16": {}, "Q4_0": {"quantize": "4bit"}, "Q4_K_M": None}
 # Vector instructions, by Linux's name and by llama.cpp's.
 _INSTRUCTIONS = {name: name.upper() for name in ("avx", "avx2", "fma", "f16c", "avx512_vnni", "avx512_bf16")} | {
     "avx512f": "AVX512",
@@ -122,11 +123,11 @@ LOADS = {
 }
 
 
-def compare(name, bits, files, programs, turns):
+def compare(name, kind, files, programs, turns):
     """Print a row of the table for each load."""
-    kind, options = FORMATS[bits]
     file, slots = gguf_file(name, kind, files, programs), ("--parallel", CLIENTS, "--ctx-size", CLIENTS * SLOT_TOKENS)
-    model, flags = checkpoint(name, files), [f"--{option}={value}" for option, value in options.items()]
+    model, options = (file, {}) if TYPES[kind] is None else (checkpoint(name, files), TYPES[kind])
+    flags = [f"--{option}={value}" for option, value in options.items()]
     sizes = spanwise.plan(model, **options).cpu_weights, sum(each.n_bytes for each in gguf.GGUFReader(file).tensors)
     with serving(model, *flags) as ours, peer(programs / "llama-server", "--model", file, *slots) as other:
         clients, weights = (ours.client, other), " and ".join(f"{size / 1e6:,.0f}" for size in sizes)
@@ -143,8 +144,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("programs", type=Path, help="the folder of llama-server and llama-quantize")
     parser.add_argument("--models", nargs="+", choices=["smollm", *RANDOM], default=["smollm", *RANDOM])
-    parser.add_argument("--bits", nargs="+", type=int, choices=FORMATS, default=[*FORMATS])
-    parser.add_argument("--files", type=Path, help="a folder in which the models' files, 13 GB, are kept between runs")
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=[*TYPES])
+    parser.add_argument("--files", type=Path, help="a folder in which the models' files, 15 GB, are kept between runs")
     parser.add_argument("--turns", type=int, default=3)
     arguments, cpuinfo = parser.parse_args(), Path("/proc/cpuinfo").read_text()
     programs = arguments.programs.resolve()
@@ -157,8 +158,8 @@ def main():
     )
     with tempfile.TemporaryDirectory() as scratch:
         (files := arguments.files or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        for name, bits in itertools.product(arguments.models, arguments.bits):
-            compare(name, bits, files, programs, arguments.turns)
+        for name, kind in itertools.product(arguments.models, arguments.types):
+            compare(name, kind, files, programs, arguments.turns)
 
 
 if __name__ == "__main__":

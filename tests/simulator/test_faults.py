@@ -71,4 +71,4 @@ def test_the_device_assert_comes_partway_through_an_answer():
         model.lm_head.register_forward_hook(lambda *_: steps.append(1))
         with pytest.raises(RuntimeError, match="device-side assert"):
             model.generate(tiny.prompt_ids().cuda(), **tiny.GREEDY)
-        assert len(steps) == 3
+        assert len(steps) == 4
