@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -10,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import spanwise
+import tiny
 from quantized_checkpoints import CHECKPOINTS, IDS, ON_THE_CPU, adding, altered, assert_reference, config_of, dropping
 from spanwise.quantization.formats.modelopt import ModelOpt
 from spanwise.quantization.formats.nvfp4 import NVFP4
+from support.hub import Hub
 
 pytestmark = pytest.mark.transformers4
 MLX = {"bits": 4, "group_size": 64}
@@ -41,12 +44,25 @@ def test_it_stays_packed_and_is_saved_so(name, tmp_path):
     assert torch.equal(load(tmp_path)(IDS).logits, logits)
 
 
+@pytest.mark.parametrize("on_the_hub", [False, True])
 @torch.no_grad()
-def test_modelopt_s_own_file_is_enough_even_for_a_protected_script(tmp_path):
+def test_modelopt_s_own_file_is_enough_even_for_a_protected_script(on_the_hub, tmp_path, tmp_path_factory, monkeypatch):
     with_config(altered(tmp_path, MIXED), quantization_config=None)
     (tmp_path / "hf_quant_config.json").write_text((CHECKPOINTS / MIXED / "hf_quant_config.json").read_text())
-    with spanwise.protect(dtype="float32", enforce_eager=True):
-        assert_reference(AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits, CHECKPOINTS / MIXED)
+    with closing(Hub()) as hub, spanwise.protect(dtype="float32", enforce_eager=True):
+        hub.stand_in(monkeypatch, cache := tmp_path_factory.mktemp("cache"))
+        name = hub.add("org/model", tmp_path) if on_the_hub else tmp_path
+        assert_reference(AutoModelForCausalLM.from_pretrained(name, cache_dir=cache)(IDS).logits, CHECKPOINTS / MIXED)
+
+
+def test_a_protected_script_never_takes_codes_for_weights(tmp_path):
+    """As when the cache lacks hf_quant_config.json, because transformers has filled it."""
+    tiny.save(tmp_path)
+    tensors, layer = load_file(file := tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj"
+    codes = {f"{layer}.weight": tensors[f"{layer}.weight"].to(torch.float8_e4m3fn)}
+    save_file(tensors | codes | {f"{layer}.weight_scale": torch.tensor(2.0)}, file, {"format": "pt"})
+    with spanwise.protect(), pytest.raises(spanwise.SpanwiseError, match="quantized weights, such as"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
 
 
 @torch.no_grad()

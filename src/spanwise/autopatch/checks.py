@@ -17,7 +17,7 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import translate_config
 from spanwise.checkpoint.settings import check_settings
 from spanwise.checkpoint.source import Source
-from spanwise.checkpoint.weights import check_weights, match_weights
+from spanwise.checkpoint.weights import check_described, check_weights, match_weights
 from spanwise.compat.own_code import is_own_code
 from spanwise.config import DEFAULT_CONTEXT, LoadOptions
 from spanwise.findings import Finding, SpanwiseError, by_severity, raise_errors
@@ -44,7 +44,7 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
     def start(model: Any, config: Any, *_: Any, **__: Any) -> None:
         if started or threading.get_ident() != thread:
             return
-        source = _source(config.name_or_path, options)
+        source = source_of(config.name_or_path, options)
         if gguf := read_gguf(source, keywords["gguf_file"]) if "gguf_file" in given else None:
             complete_config(config, gguf, given)
         findings = tuple(translate_config(config, is_newest=gguf is not None))
@@ -63,6 +63,8 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
     if not (TRANSFORMERS_5 or has_adapter) and len(checkpoint.headers.files) > 1:
         matches = match_weights(checkpoint, model, checkpoint.headers.tensors)
         findings += check_weights(checkpoint, model, matches, packed=getattr(model, "is_quantized", False))
+    elif not getattr(model, "is_quantized", False) and any("_scale" in name for name in checkpoint.headers.tensors):
+        findings += check_described(checkpoint, model, match_weights(checkpoint, model, checkpoint.headers.tensors))
     raise_errors(findings)
     if is_own_code(cls) and not any(weight.is_meta for weight in model.parameters()):
         _check_cache(model, checkpoint, keywords.get("use_cache", getattr(model.config, "use_cache", True)))
@@ -77,7 +79,7 @@ def check_files(location: Any, /, *_: Any, **__: Any) -> None:
     if path.is_file() and path.suffix != ".safetensors":  # a pickle may hold more than can be read without running it
         return
     try:
-        source = _source(location, LoadOptions.of(local_files_only=True))
+        source = source_of(location, LoadOptions.of(local_files_only=True))
     except SpanwiseError:  # it is yet to be downloaded
         return
     raise_errors(read_headers(source, names).findings)
@@ -92,7 +94,7 @@ def _check_cache(model: Any, checkpoint: Checkpoint, is_wanted: bool) -> None:
         turn_cache_off(model)
 
 
-def _source(name: Any, options: LoadOptions) -> Source:
+def source_of(name: Any, options: LoadOptions) -> Source:
     cache = {"cache_dir": getattr(hub, "TRANSFORMERS_CACHE", None)}  # transformers 4 may have one of its own
     return Source.locate(Path(name).parent if Path(name).is_file() else name, cache | options.hub)
 

@@ -4,18 +4,17 @@ import inspect
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PretrainedConfig
 
 from spanwise.autopatch.accelerate_hooks import describe_placement, hand_over, has_accelerate_hooks
-from spanwise.autopatch.checks import check_files, load_checked
+from spanwise.autopatch.checks import check_files, load_checked, source_of
 from spanwise.autopatch.training import TrainingNotice
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.compat.dtypes import has_precision_switches
@@ -137,15 +136,17 @@ def _is_packed_checkpoint(name: Any, kwargs: dict[str, Any]) -> bool:
     """transformers would need another library for it, or expand it, before the program could move it anywhere."""
     if kwargs.get("device_map") is not None:
         return False
-    if kwargs.get("gguf_file") or Path(str(name), kwargs.get("subfolder") or "", SETTINGS_FILE).is_file():
+    if kwargs.get("gguf_file"):
         return True
+    options = LoadOptions(from_pretrained=kwargs)
+    with suppress(SpanwiseError):  # `from_pretrained` will say what is wrong
+        if SETTINGS_FILE in source_of(name, options).filenames:
+            return True
     if isinstance(config := kwargs.get("config"), PretrainedConfig):
         return has_reader(vars(config))
     try:
-        return has_reader(
-            PretrainedConfig.get_config_dict(config or name, **LoadOptions(from_pretrained=kwargs).hub)[0]
-        )
-    except OSError:  # `from_pretrained` will say what is wrong
+        return has_reader(PretrainedConfig.get_config_dict(config or name, **options.hub)[0])
+    except OSError:
         return False
 
 
