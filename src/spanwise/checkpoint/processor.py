@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import transformers
+from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoProcessor, AutoTokenizer, PreTrainedTokenizerFast
 
 from spanwise.checkpoint.chat_template import ChatTemplate, read_chat_template, set_chat_template, settle_chat_template
@@ -144,7 +145,9 @@ def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
         # Also where transformers' code runs in place of the model's own, the tokenizer is as it was saved.
         with own_code_support.held() if has_own_code else nullcontext():
             trust = options.trust_remote_code
-            return loader.from_pretrained(source.location, trust_remote_code=trust, **source.hub)
+            loaded = loader.from_pretrained(source.location, trust_remote_code=trust, **source.hub)
+        _restore_splitting(tokenizer_of(loaded), source)
+        return loaded
     except SpanwiseError:
         raise
     except Exception as error:  # each tokenizer format fails in its own way
@@ -165,6 +168,20 @@ def _load(loader: Any, source: Source, options: LoadOptions) -> Any:
         if backend:
             raise SpanwiseError(too_new(f"it {problem}", saved_with)) from error
         raise SpanwiseError(unless_too_new(Finding("checkpoint-damaged", problem, _FIX), saved_with)) from error
+
+
+def _restore_splitting(tokenizer: Any, source: Source) -> None:
+    """transformers 5 gives a class such as GPT2Tokenizer GPT-2's rule, whichever rules tokenizer.json has.
+
+    A class with rules of its own is left alone, since some of those correct the file's on purpose.
+    """
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if TRANSFORMERS_5 and backend and isinstance(backend.pre_tokenizer, pre_tokenizers.ByteLevel):
+        stored = source.json("tokenizer.json") or {}
+        if any(rule["type"] == "ByteLevel" for rule in (stored.get("pre_tokenizer") or {}).get("pretokenizers", ())):
+            own = Tokenizer.from_file(str(source.file("tokenizer.json")))
+            backend.normalizer, backend.pre_tokenizer = own.normalizer, own.pre_tokenizer
+            backend.model.ignore_merges = own.model.ignore_merges
 
 
 def _backend_of(settings: dict[str, Any]) -> str | None:
