@@ -9,6 +9,7 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from torch import nn
 from transformers import AutoModelForCausalLM
+from transformers.models.falcon.modeling_falcon import FalconLinear
 
 import spanwise
 import tiny
@@ -16,6 +17,7 @@ from spanwise.kernels.packed import cpu_product
 from spanwise.kernels.packed.plain import expand_whole
 from spanwise.quantization.layers.experts import is_experts, unpack_experts
 from spanwise.quantization.layers.linear import PackedLinear
+from spanwise.quantization.linear import is_linear
 from spanwise.quantization.rounding import PACKINGS, round_into
 from spanwise.utils.versions import TRANSFORMERS_5
 from support import peaks, shrunken
@@ -215,5 +217,19 @@ def test_the_cpu_kernel_s_layout_is_planned_and_can_be_exchanged(compiler, tmp_p
 
 
 def test_layers_that_have_no_packed_form_are_named(tmp_path):
-    shrunken.build("falcon", "text")[0].save_pretrained(tmp_path)
+    shrunken.build("jetmoe", "text")[0].save_pretrained(tmp_path)
     assert "have no packed form" in spanwise.plan(tmp_path, quantize="4bit").findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_packed"),
+    [
+        (FalconLinear.forward, True),
+        (lambda layer, x: x @ layer.weight.T, False),
+        (lambda layer, x: FalconLinear.forward(layer, x).float(), False),
+        (lambda layer, x: FalconLinear.forward(layer, x).clamp(-65504, 65504), False),
+        (lambda layer, x: FalconLinear.forward(layer, x) * layer.scale, False),
+    ],
+)
+def test_a_subclass_of_linear_counts_by_what_it_computes(forward, is_packed):
+    assert is_linear(type("Own", (torch.nn.Linear,), {"forward": forward})(4, 4)) == is_packed

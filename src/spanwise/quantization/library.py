@@ -12,7 +12,7 @@ from spanwise.checkpoint.newer import too_new
 from spanwise.findings import Finding
 from spanwise.hardware.builds import Capability
 from spanwise.hardware.gpus import Gpu
-from spanwise.quantization.linear import is_linear, widths
+from spanwise.quantization.linear import is_stock_linear, widths
 from spanwise.quantization.scheme import Quantization
 from spanwise.quantization.targets import is_listed, kept_in_float32, language_blocks, layers_in
 from spanwise.utils.torch_internals import allocation_size
@@ -111,9 +111,8 @@ class LibraryQuantization(Quantization):
         skipped = self.settings.get("llm_int8_skip_modules") or self.settings.get("modules_to_not_convert")
         scopes = {"": model} if skipped and self.method == "bitsandbytes" else language_blocks(blocks)
         skip_list = [*(skipped or ()), *kept_in_float32(model)]
-        return {
-            name: layer for name, layer in layers_in(model, scopes, is_linear).items() if not is_listed(name, skip_list)
-        }
+        layers = layers_in(model, scopes, is_stock_linear)
+        return {name: layer for name, layer in layers.items() if not is_listed(name, skip_list)}
 
     def size(self, layer: nn.Module) -> int:
         """The bytes of a layer's quantized matrix, with its scales."""
