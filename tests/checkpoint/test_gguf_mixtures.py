@@ -15,7 +15,10 @@ from safetensors.torch import load_file
 import spanwise
 from checkpoint.gguf_originals import answer_of, picture, picture_inputs
 from spanwise.checkpoint.model import read_checkpoint
+from spanwise.compat.processor_call import ProcessorCall
 from spanwise.config import LoadOptions
+from spanwise.engine.request import Message
+from spanwise.frontend.chat_renderer import ChatRenderer
 from spanwise.planning.blocks import named_tensors
 
 TEXT_MODELS = ["qwen2-moe", "qwen3-moe", "mixtral", "phimoe", "minimax-m2", "gpt-oss", "glm4-moe", "glm4-moe-lite"]
@@ -69,6 +72,15 @@ def assert_original(folder):
 @pytest.mark.parametrize("name", TEXT_MODELS + VISION_MODELS)
 def test_the_originals_answer(originals, name):
     assert_original(originals / name)
+
+
+def test_a_processor_gets_no_argument_that_it_would_warn_of(originals, monkeypatch):
+    processor, warnings = read_checkpoint(originals / "gemma3-vl/model.gguf", LoadOptions()).processor, []
+    processor.chat_template += "{{ mood }}"
+    monkeypatch.setattr("transformers.processing_utils.logger.warning", warnings.append)
+    renderer = ChatRenderer(ProcessorCall.of(processor), None)
+    rendered = renderer.render([Message.of("user", "Hi")], {"mood": "calm", "enable_thinking": False})
+    assert (rendered.text[-4:], warnings) == ("calm", [])
 
 
 @pytest.mark.transformers4

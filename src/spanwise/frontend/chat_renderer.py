@@ -11,6 +11,9 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
+from transformers import ProcessorMixin
+from transformers.utils import chat_template_utils
+
 from spanwise.checkpoint.processor import tokenizer_of
 from spanwise.compat.processor_call import ProcessorCall
 from spanwise.engine.config import Template
@@ -159,9 +162,18 @@ class ChatRenderer:
         return _with_preambles(render, messages, self._preamble_marker) if self._preamble_marker else render(messages)
 
     def _apply(self, turns: list[dict[str, Any]], arguments: Mapping[str, Any]) -> str:
+        arguments = {name: value for name, value in arguments.items() if not self._is_stray(name)}
         return (self._processor if self._in_parts else self._tokenizer).apply_chat_template(
             turns, chat_template=self._template.jinja if self._template else None, tokenize=False, **arguments
         )
+
+    def _is_stray(self, argument: str) -> bool:
+        """A processor takes an argument that its template doesn't read for a misplaced one of its own, and warns."""
+        variables = getattr(chat_template_utils, "_get_template_variables", None)  # only where it does so
+        if not (variables and self._in_parts and isinstance(self._processor.chat_template, str)):
+            return False
+        is_stock = type(self._processor).apply_chat_template is ProcessorMixin.apply_chat_template
+        return is_stock and argument not in self.reserved_names and argument not in variables(self.source)
 
     def _turn(self, message: Message) -> dict[str, Any]:
         extras = dict(message.extras)
