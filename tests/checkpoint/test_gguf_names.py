@@ -11,6 +11,7 @@ import torch
 import spanwise
 from checkpoint.test_gguf import model_of, write
 from spanwise.checkpoint.draft import read_draft
+from spanwise.checkpoint.fingerprint import check_unchanged, digests
 from spanwise.checkpoint.gguf.filenames import parse_name, with_tag
 from spanwise.checkpoint.gguf.naming import find_projector, locate_model
 from spanwise.checkpoint.model import read_checkpoint
@@ -169,6 +170,7 @@ def test_several_are_listed_with_those_that_fit(tmp_path):
         ("./models/qwne3", "models/qwen3"),
         ("models/unlike", None),
         ("unlike.gguf", None),
+        ("elsewhere/unlike.gguf", None),
     ],
 )
 def test_a_mistyped_path_needs_no_login(hub, tmp_path, monkeypatch, name, near):
@@ -179,6 +181,37 @@ def test_a_mistyped_path_needs_no_login(hub, tmp_path, monkeypatch, name, near):
     assert "log" not in said
     assert re.findall(r"Did you mean (.*)\?", said) == ([near] if near else [])
     assert "hf auth login" in refused("acme/private:Q4_K_M")
+
+
+def test_a_name_that_may_be_a_path_or_a_private_file(hub):
+    assert re.search("no file 'acme/private/a.gguf' here.*hf auth login", refused("acme/private/a.gguf"), re.DOTALL)
+
+
+def test_the_files_beside_it_are_no_part_of_the_model(hub, tmp_path):
+    """Or a pipeline's machines would seem to have different models, and the engine would download these."""
+    path = write(folder := tmp_path / "repository", model_of())
+    alone = digests(checkpoint := read_checkpoint(path, LoadOptions()))
+    for name in ("config.json", "tokenizer.json", "generation_config.json", "tokenizer.model", "model.safetensors"):
+        (folder / name).write_text("{another model's")
+    check_unchanged(checkpoint)
+    assert [digests(read_checkpoint(name, LoadOptions())) for name in (path, f"{NAME}/model.gguf")] == [alone] * 2
+    assert [each.name for each in tmp_path.glob("cache/*/snapshots/*/*")] == [path.name]
+
+
+def test_what_a_gguf_file_cannot_be(tmp_path):
+    path = write(tmp_path, model_of())
+    for option in ("adapter", "tokenizer"):
+        assert "an adapter or a tokenizer isn't" in refused(
+            path, spanwise.load, device_map="cpu", **{option: str(path)}
+        )
+    assert "only to write text" in refused(path, read_checkpoint, options=LoadOptions.of(task="embed"))
+
+
+@pytest.mark.parametrize(("stated", "name"), [("MOSTLY_Q4_K_M", "Q4_K_M"), ("MOSTLY_F16", "Q5_0")])
+def test_a_plan_calls_a_mix_of_types_by_its_name(tmp_path, stated, name):
+    keys = {"/general.file_type": int(gguf.LlamaFileType[stated])}
+    path = write(tmp_path, model_of(), keys, types=[gguf.GGMLQuantizationType.Q5_0])
+    assert spanwise.plan(path, device_map="cpu").quantization == f"GGUF {name}"
 
 
 def test_a_repository(hub, tmp_path):

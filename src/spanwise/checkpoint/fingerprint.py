@@ -13,6 +13,7 @@ from typing import Any
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.pooling.config import pooling_files
+from spanwise.checkpoint.processor import gguf_vocabulary
 from spanwise.checkpoint.source import Source, Stamp, stamp_of
 from spanwise.compat.own_code import is_own_code
 from spanwise.findings import listing, refusal
@@ -81,19 +82,27 @@ def fingerprint(checkpoint: Checkpoint) -> dict[str, str]:
     return _model_facts(checkpoint, _digest)
 
 
-def _parts(checkpoint: Checkpoint) -> Iterator[tuple[Source, str, tuple[str, ...]]]:
-    """The model and its adapter, each with the names of its config and of its weight files."""
-    yield checkpoint.source, "config.json", checkpoint.headers.files
+def _parts(checkpoint: Checkpoint) -> Iterator[tuple[Source, str | None, tuple[str, ...]]]:
+    """The model and its adapter, each with the names of its config and of its weight files. GGUF has no config file."""
+    yield checkpoint.source, None if checkpoint.gguf else "config.json", checkpoint.headers.files
     if checkpoint.projector:
-        yield checkpoint.projector.source, "config.json", checkpoint.projector.files
+        yield checkpoint.projector.source, None, checkpoint.projector.files
     if checkpoint.adapter:
         yield checkpoint.adapter, "adapter_config.json", checkpoint.adapter_headers.files
+
+
+def _prompt_sources(checkpoint: Checkpoint) -> Iterator[Source]:
+    """Where files for prompts and sampling count. Those beside a GGUF file with a tokenizer may be anyone's."""
+    if not gguf_vocabulary(checkpoint.source, checkpoint.options):
+        yield checkpoint.source
+    if checkpoint.adapter:
+        yield checkpoint.adapter
 
 
 def _model_facts(checkpoint: Checkpoint, digest: Callable[[Path], str]) -> dict[str, str]:
     facts = {}
     for source, config, files in _parts(checkpoint):
-        for name, value in (source.json(config) or {}).items():
+        for name, value in ((config and source.json(config)) or {}).items():
             if name not in _NOT_THE_MODEL:
                 facts[f"{name} in {config}"] = json.dumps(value, sort_keys=True)
         facts |= _digests(source, list(files), digest)
@@ -113,7 +122,7 @@ def _facts(checkpoint: Checkpoint, digest: Callable[[Path], str]) -> list[dict[s
     """The model's facts, and a digest of each file that prompts and sampling depend on."""
     prompt_files = [
         _digests(source, list(filter(_PROMPT_FILE.fullmatch, source.filenames)), digest)
-        for source, _, _ in _parts(checkpoint)
+        for source in _prompt_sources(checkpoint)
     ]
     return [_model_facts(checkpoint, digest), *prompt_files]
 
@@ -135,7 +144,7 @@ def _further_files(checkpoint: Checkpoint) -> Iterator[tuple[Source, list[str]]]
             name for name in source.filenames if _FURTHER_FILE.fullmatch(name) or (has_code and name.endswith(".py"))
         ]
 
-    for source, _, _ in _parts(checkpoint):
+    for source in _prompt_sources(checkpoint):
         yield source, further(source)
     if other := checkpoint.tokenizer_source:
         yield other, [*filter(_PROMPT_FILE.fullmatch, other.filenames), *further(other)]
@@ -144,8 +153,10 @@ def _further_files(checkpoint: Checkpoint) -> Iterator[tuple[Source, list[str]]]
 def _watched(checkpoint: Checkpoint) -> Iterator[tuple[Source, str]]:
     for source, config, files in _parts(checkpoint):
         code = [name for name in source.filenames if name.endswith(".py") and is_own_code(checkpoint.model_class)]
-        names = [config, *files, *code, *filter(_PROMPT_FILE.fullmatch, source.filenames)]
-        yield from ((source, name) for name in (*names, *(_PREFERRED_WEIGHTS if source.folder else ())))
+        others = (config, *(_PREFERRED_WEIGHTS if source.folder else ())) if config else ()
+        yield from ((source, name) for name in (*files, *code, *others))
+    for source in _prompt_sources(checkpoint):
+        yield from ((source, name) for name in filter(_PROMPT_FILE.fullmatch, source.filenames))
     for source, names in _further_files(checkpoint):
         yield from ((source, name) for name in names)
     if checkpoint.pooling:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from gguf import LlamaFileType
 from torch import Tensor
 
 from spanwise.checkpoint.gguf.model import ORDER, GgufModel
@@ -20,7 +21,7 @@ class Gguf(Format):
     def __init__(self, model: GgufModel) -> None:
         super().__init__({"quant_method": "gguf"})
         self._model = model
-        self.title = f"GGUF {model.types[0]}"
+        self.title = f"GGUF {_name_of(model)}"
 
     def scan(self, tensors: Mapping[str, StoredTensor]) -> Contents:
         weights = self._model.weights
@@ -64,3 +65,10 @@ class Gguf(Format):
 def _packed(weight: Weight, blocks: Tensor) -> Packed:
     packed = ggml.read_blocks(weight.type.name, blocks)
     return packed._replace(super_scales=weight.scales.floats()) if weight.scales else packed
+
+
+def _name_of(model: GgufModel) -> str:
+    """The name that its user knows, such as Q4_K_M, which is a mix of types. Failing that, its commonest type."""
+    stated = model.header.metadata.get("general.file_type")
+    names = (each.name.removeprefix("MOSTLY_") for each in LlamaFileType if each == stated)
+    return next((name for name in names if name.endswith(("_XS", "_S", "_M", "_L"))), model.types[0])

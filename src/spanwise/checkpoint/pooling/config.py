@@ -45,6 +45,9 @@ class PoolingConfig:
 
 def read_pooling(source: Source, options: LoadOptions) -> PoolingConfig:
     task, found = options.task, pooling_task(source.json)
+    if found != task and (filename := options.from_pretrained.get("gguf_file")):
+        message = f"{filename} is a GGUF file, which Spanwise runs only to write text, so it can't {task}."
+        raise refusal("model-unsupported", message, "use the model's safetensors release")
     if found != task:
         wanted = MODULES_FILE if task == "embed" else "a head that gives a pair of texts one score"
         problem = f"is saved for the task {found}" if found else f"lacks {wanted}"

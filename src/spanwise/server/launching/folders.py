@@ -131,7 +131,7 @@ def _gguf_models(root: Path, folder: Folder, is_repository: bool, with_subfolder
 
 
 def _describe_gguf(root: Path, name: str, file: "GgufFile", beside: Iterable[Path]) -> Folder:
-    if outside := [path.name for path in (file.path, *file.files, *beside) if not _is_within(root, path)]:
+    if outside := sorted({path.name for path in (file.path, *file.files, *beside) if not _is_within(root, path)}):
         return Folder(name, file.path, findings=(_leads_outside(f"{listing(outside)} of {name}"),), is_gguf=True)
     states = [path.stat() for path in file.files if path.exists()]
     size, changed = sum(each.st_size for each in states), max((each.st_ctime for each in states), default=0)
