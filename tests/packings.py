@@ -27,6 +27,7 @@ GGUF_PACKINGS = {
     "IQ4_NL": Packing("iq4", 32, torch.float16),
     "NVFP4": Packing("fp4", 16, torch.float8_e4m3fn, super_dtype=torch.float32),
 }
+ALL_PACKINGS = PACKINGS | GGUF_PACKINGS
 _FP4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
@@ -52,6 +53,16 @@ def random_packed(packing, shape):
     if packing.reordered:
         matrix.order.copy_(torch.rand(matrix.order.shape).argsort())
     return matrix
+
+
+def stored_bytes(matrix):
+    return sum(plane.nbytes for plane in matrix.planes if plane is not None)
+
+
+def ragged_width(packing, columns):
+    """The most columns up to these that the packing can have."""
+    unit = packing.super_group or (32 if packing in GGUF_PACKINGS.values() else 1)
+    return columns // unit * unit
 
 
 def by_definition(matrix):

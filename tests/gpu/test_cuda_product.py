@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from packings import PACKINGS, random_packed
+from packings import ALL_PACKINGS, PACKINGS, ragged_width, random_packed, stored_bytes
 from spanwise import verify
 from spanwise.kernels.packed import cuda, plain
 from spanwise.kernels.packed.routing import Routing
@@ -38,13 +38,17 @@ def assert_experts_match(kernel, stack, in_float32, inputs):
     assert_matches(actual, plain.experts_product(inputs.float(), in_float32, Routing(chosen, 4)))
 
 
-@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize("packing", ALL_PACKINGS)
 def test_each_packing(kernel, packing, best_dtype, simulated):
     """The sizes end inside a tile."""
-    stack = random_packed(PACKINGS[packing], (4, 21 if simulated else 203, 1056))
+    if simulated and packing not in (*PACKINGS, "Q4_K"):
+        pytest.skip("each variant takes the simulator a second to compile, and tests/kernels has the others")
+    stack = random_packed(
+        ALL_PACKINGS[packing], (4, 21 if simulated else 203, ragged_width(ALL_PACKINGS[packing], 1056))
+    )
     matrix = stack.select(1)
     for count in kernel.proof_rows[-1:] if simulated else kernel.proof_rows:
-        inputs = random_rows(count, 1056, best_dtype)
+        inputs = random_rows(count, stack.columns, best_dtype)
         assert_matches(kernel.product(on_card(inputs), on_card(matrix)), plain.product(inputs.float(), matrix))
         assert_experts_match(kernel, stack, stack, inputs)
     assert_matches(cuda.expand(on_card(matrix), inputs.dtype), matrix.expand(torch.float32))
@@ -59,13 +63,13 @@ def test_full_size_experts(kernel, is_transposed, best_dtype):
 
 
 @pytest.mark.parametrize("count", [1, 4, 16, 64, 256, 512])
-@pytest.mark.parametrize(("packing", "rows"), [("4bit", 1024), ("4bit", 17408), ("8bit", 17408)])
+@pytest.mark.parametrize(("packing", "rows"), [("4bit", 1024), ("4bit", 17408), ("8bit", 17408), ("Q4_K", 17408)])
 def test_the_speed_of_a_layer(kernel, against_roofline, simulated, best_dtype, packing, rows, count):
-    rows, columns = (rows // 512, 64) if simulated else (rows, 5120)
-    matrix = on_card(random_packed(PACKINGS[packing], (rows, columns)))
+    rows, columns = (rows // 512, ALL_PACKINGS[packing].super_group or 64) if simulated else (rows, 5120)
+    matrix = on_card(random_packed(ALL_PACKINGS[packing], (rows, columns)))
     inputs = on_card(random_rows(count, columns, best_dtype))
     assert_matches(kernel.product(inputs, matrix), plain.product(inputs, matrix))
-    moved = matrix.codes.nbytes + matrix.scales.nbytes + 2 * count * (rows + columns)
+    moved = stored_bytes(matrix) + 2 * count * (rows + columns)
     title = f"{kernel.name}, {packing}, {count} by {columns} by {rows}"
     against_roofline(title, lambda: kernel.product(inputs, matrix), moved, 2 * count * rows * columns, best_dtype)
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from packings import PACKINGS, random_packed
+from packings import ALL_PACKINGS, GGUF_PACKINGS, PACKINGS, ragged_width, random_packed, stored_bytes
 from spanwise import verify
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.gpu import TritonProduct
@@ -25,10 +25,6 @@ def on_card(matrix):
 
 def random_rows(count, columns, dtype):
     return torch.randn(count, columns).to(getattr(torch, dtype))
-
-
-def stored_bytes(matrix):
-    return sum(part.nbytes for part in (matrix.codes, matrix.scales, matrix.zeros) if part is not None)
 
 
 def assert_matches(actual, expected):
@@ -53,6 +49,18 @@ def test_triton(kernel, packing, dtype):
     assert_experts_match(kernel, stack, stack, inputs[:19])
 
 
+@pytest.mark.parametrize("packing", GGUF_PACKINGS)
+def test_gguf_types(kernel, packing, dtype, simulated):
+    """One input takes a folded tile where the columns allow it, and most sizes end inside a tile."""
+    columns = ragged_width(GGUF_PACKINGS[packing], 288 if simulated else 1100)
+    stack = random_packed(GGUF_PACKINGS[packing], (8, 20 if simulated else 200, columns))
+    for count in (1,) if simulated else (1, 70):
+        inputs = random_rows(count, columns, dtype)
+        actual = kernel.product(on_card(inputs), on_card(stack).select(1))
+        assert_matches(actual, plain.product(inputs.float(), stack.select(1)))
+    assert_experts_match(kernel, stack, stack, inputs[:19])
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_full_size_experts(kernel, is_transposed, dtype):
     stack = random_rows(8 * 208, 320, dtype).view(8, 208, 320)
@@ -70,6 +78,18 @@ def test_the_speed_of_a_4_bit_layer(kernel, against_roofline, simulated, best_dt
     assert_matches(kernel.product(inputs, matrix), plain.product(inputs, matrix).cpu())
     moved, flops = stored_bytes(matrix) + 2 * count * (rows + columns), 2 * count * rows * columns
     title = f"Triton, 4 bits, {count} by {columns} by {rows}"
+    against_roofline(title, lambda: kernel.product(inputs, matrix), moved, flops, best_dtype)
+
+
+@pytest.mark.parametrize("count", [1, 16])
+@pytest.mark.parametrize("packing", ["Q4_K", "Q5_K", "Q6_K", "IQ4_XS", "Q8_0", "mxfp4"])
+def test_the_speed_of_gguf_types(kernel, against_roofline, simulated, best_dtype, packing, count):
+    rows, columns = (8, 256) if simulated else (17408, 5120)
+    matrix = on_card(random_packed(ALL_PACKINGS[packing], (rows, columns)))
+    inputs = on_card(random_rows(count, columns, best_dtype))
+    assert_matches(kernel.product(inputs, matrix), plain.product(inputs, matrix).cpu())
+    moved, flops = stored_bytes(matrix) + 2 * count * (rows + columns), 2 * count * rows * columns
+    title = f"Triton, {packing}, {count} by {columns} by {rows}"
     against_roofline(title, lambda: kernel.product(inputs, matrix), moved, flops, best_dtype)
 
 

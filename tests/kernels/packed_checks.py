@@ -1,6 +1,6 @@
 """Compiles the Triton kernel for a named card, and reads its machine code. Run by `test_triton_kernel.py`.
 
-`packed_checks.py table 86` prints the instructions for each 4-bit weight, with every tile and both 16-bit dtypes.
+`packed_checks.py table 86 [PACKING ...]` prints the instructions for each weight, with every tile and 16-bit dtype.
 """
 
 import sys
@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from packings import PACKINGS
+from packings import ALL_PACKINGS
 from spanwise.kernels.packed.routing import ByExpert
 from spanwise.kernels.packed.tiling import TILES, tile_product
 from spanwise.kernels.packed.triton_kernel import arguments, packed_product
@@ -31,7 +31,7 @@ OTHERS = {
 
 def instructions_per_weight(capability, name, dtype, count, has_experts=False, columns=2048):
     """In the kernel's loop, as a launch would specialize it. It must fit in registers and in shared memory."""
-    shape, packing = (*[2] * has_experts, 1024, columns), PACKINGS.get(name)
+    shape, packing = (*[2] * has_experts, 1024, columns), ALL_PACKINGS.get(name)
     matrix = packing.empty(shape, "cpu") if packing else torch.empty(shape, dtype=dtype)
     routed = ByExpert(torch.arange(count), torch.arange(3)) if has_experts else None
     tiling = tile_product(count, *shape[-2:], packing.bits if packing else 16, dtype, 82, 2 * has_experts)
@@ -55,14 +55,17 @@ def compile_all():
     for turn, (capability, name) in enumerate(product(OTHERS, FOUR_BITS)):
         count = instructions_per_weight(capability, name, HALVES[turn % 2], 16)
         assert count <= 4, (capability, name, count)
+    for capability, name, most in (("90", "Q4_K", 4), ("86", "Q6_K", 4.5), ("120", "IQ4_XS", 5)):
+        count = instructions_per_weight(capability, name, torch.bfloat16, 16)
+        assert count <= most, (capability, name, count)
     for capability, variants in OTHERS.items():
         for variant in variants:
             instructions_per_weight(capability, *variant)
     print("it compiles")
 
 
-def table(capability):
-    for name, dtype in product(FOUR_BITS, HALVES):
+def table(capability, *names):
+    for name, dtype in product(names or FOUR_BITS, HALVES):
         counts = (instructions_per_weight(capability, name, dtype, tile.inputs) for tile in TILES)
         print(name, dtype, *(f"{tile.inputs}: {count:.2f}" for tile, count in zip(TILES, counts, strict=True)))
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spanwise
-from packings import PACKINGS, by_definition, random_packed
+from packings import GGUF_PACKINGS, PACKINGS, by_definition, ragged_width, random_packed, stored_bytes
 from spanwise import verify
 from spanwise.kernels.packed import cuda, plain
 from spanwise.kernels.packed.layout import Packing
@@ -40,6 +40,34 @@ def test_a_product_with_ragged_edges(card, packing, dtype, count):
         assert KERNELS[card].runs(given, dtype)
         output = KERNELS[card].bind(given)(inputs.cuda(), bias.cuda()).cpu()
     assert verify.matches(output, inputs.float() @ by_definition(matrix).T + bias, dtype)
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "dtype"),
+    [
+        *(("T4", name, half) for name in ("Q5_K", "Q6_K", "IQ4_NL", "NVFP4")),
+        *(("P40", name, dtype) for name, dtype in (("Q4_K", half), ("Q5_1", torch.float32), ("IQ4_XS", half))),
+    ],
+)
+def test_gguf_types_in_experts(card, name, dtype):
+    stack = random_packed(GGUF_PACKINGS[name], (3, 21, ragged_width(GGUF_PACKINGS[name], 800)))
+    inputs, chosen = torch.randn(3, stack.columns).to(dtype), torch.tensor([[2], [1], [2]])
+    with spanwise.simulate(card):
+        assert KERNELS[card].runs(on_gpu(stack), dtype)
+        output = KERNELS[card].experts_product(inputs.cuda(), on_gpu(stack), Routing(chosen.cuda(), 3)).cpu()
+    assert verify.matches(output, (by_definition(stack)[chosen[:, 0]] @ inputs.float()[..., None])[..., 0], dtype)
+
+
+def test_every_plane_is_read_once_by_a_product_and_by_the_expansion():
+    matrix, inputs = random_packed(GGUF_PACKINGS["Q5_K"], (256, 1024)), torch.randn(1, 1024).half()
+    with spanwise.simulate("T4") as rig:
+        given = inputs.cuda(), on_gpu(matrix)
+        rig.start_roofline()
+        TENSOR_CORES.product(*given)
+        assert 1 < rig.bytes_moved[0].total() / stored_bytes(matrix) < 1.3
+        weights = cuda.expand(given[1], half).cpu()
+        assert 1 <= rig.bytes_moved[0]["expand_packed"] / (stored_bytes(matrix) + weights.nbytes) < 1.05
+    assert verify.relative_error(weights, by_definition(matrix)) < torch.finfo(half).eps
 
 
 def test_small_scales_keep_their_precision_in_float16():
@@ -120,16 +148,18 @@ def test_inputs_of_another_width_are_refused():
 
 
 @pytest.mark.parametrize(
-    ("cores", "tokens", "capability", "dtype", "most"),
+    ("packing", "cores", "tokens", "capability", "dtype", "most"),
     [
-        ("TuringCores", 8, (7, 5), half, 3.3),
-        ("TuringCores", 8, (12, 0), bfloat16, 5),
-        ("Float32Cores", 1, (7, 5), half, 5),
-        ("Float32Cores", 8, (7, 5), half, 13),
+        ("4bit", "TuringCores", 8, (7, 5), half, 3.3),
+        ("4bit", "TuringCores", 8, (12, 0), bfloat16, 5),
+        ("4bit", "Float32Cores", 1, (7, 5), half, 5),
+        ("4bit", "Float32Cores", 8, (7, 5), half, 13),
+        ("Q4_K", "TuringCores", 8, (7, 5), half, 4),
+        ("Q6_K", "TuringCores", 8, (7, 5), half, 5),
     ],
 )
-def test_the_compiled_loop_is_short_and_spills_nothing(cores, tokens, capability, dtype, most):
-    weights = cuda.Weights.of(random_packed(PACKINGS["4bit"], (8, 64)))
+def test_the_compiled_loop_is_short_and_spills_nothing(packing, cores, tokens, capability, dtype, most):
+    weights = cuda.Weights.of(random_packed((PACKINGS | GGUF_PACKINGS)[packing], (8, 256)))
     result = compiled(cuda.product_kernel(weights, dtype, cores, tokens), capability)
     assert not result.spilled
     assert 1 < len(result.loops[0]) / 128 <= most  # a lane's weights in a step

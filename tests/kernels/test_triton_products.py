@@ -8,10 +8,11 @@ import torch
 from triton.runtime import interpreter
 
 import spanwise
-from packings import PACKINGS, by_definition, random_packed
+from packings import ALL_PACKINGS, GGUF_PACKINGS, PACKINGS, by_definition, ragged_width, random_packed, stored_bytes
 from spanwise import verify
-from spanwise.kernels.packed import tiling
+from spanwise.kernels.packed import cuda, tiling
 from spanwise.kernels.packed.gpu import TritonProduct
+from spanwise.kernels.packed.layout import Packing
 from spanwise.kernels.packed.routing import Routing
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -48,6 +49,31 @@ def test_each_packing_with_sizes_that_end_inside_a_tile(rig, packing, dtype):
     assert_product(random_packed(PACKINGS[packing], (70, 200)), 3, dtype)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", GGUF_PACKINGS)
+def test_each_gguf_type_in_experts(rig, name, dtype):
+    stack = random_packed(GGUF_PACKINGS[name], (2, 20, ragged_width(GGUF_PACKINGS[name], 544)))
+    assert_experts(stack, by_definition(stack), torch.tensor([[1]]), dtype)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("Q4_K", torch.bfloat16), ("Q6_K", torch.float16)])
+def test_k_quants_stay_near_one_rounding(rig, name, dtype):
+    """As in a real file, the mins centre the weights. Q6_K's scales are often below float16's normal numbers."""
+    matrix = random_packed(GGUF_PACKINGS[name], (16, 256))
+    if matrix.packing.mins:
+        matrix.scales[:, 1::2], matrix.super_scales[:, 1] = matrix.scales[:, ::2], 7.4 * matrix.super_scales[:, 0]
+    else:
+        matrix = matrix._replace(super_scales=torch.full((16, 1), 2e-7))
+    exact = by_definition(matrix)[:, :128]
+    weights = KERNEL.product(torch.eye(128, 256, dtype=dtype).cuda(), on_card(matrix)).cpu().T
+    assert (weights - exact).norm() < 1.6 * (exact.to(dtype) - exact).norm()
+
+
+def test_types_that_stay_in_blocks_are_declined(rig):
+    matrix = Packing("blocks", block_type="Q2_K").empty((8, 256), torch.device("cuda"))
+    assert not any(kernel.runs(matrix, torch.float16) for kernel in (KERNEL, cuda.ON_TENSOR_CORES))
+
+
 @pytest.mark.parametrize("packing", ["4bit", "act-order", "mxfp4"])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_4_bit_weights_are_the_plain_paths_to_the_bit(rig, packing, dtype):
@@ -64,11 +90,13 @@ def test_each_tile_with_split_columns(rig, count):
     assert rig.interpreted["add_splits"] == 1
 
 
-@pytest.mark.parametrize(("packing", "count", "columns"), [("act-order", 1, 2560), ("fp8-blocks", 2, 512)])
+@pytest.mark.parametrize(
+    ("packing", "count", "columns"), [("act-order", 1, 2560), ("fp8-blocks", 2, 512), ("Q6_K", 1, 1024)]
+)
 def test_folded_columns(rig, packing, count, columns):
-    tile = tiling.tile_product(count, 20, columns, PACKINGS[packing].bits, torch.float16, 82).tile
+    tile = tiling.tile_product(count, 20, columns, ALL_PACKINGS[packing].bits, torch.float16, 82).tile
     assert tile.folds > 1
-    assert_product(random_packed(PACKINGS[packing], (20, columns)), count, torch.float16)
+    assert_product(random_packed(ALL_PACKINGS[packing], (20, columns)), count, torch.float16)
 
 
 @pytest.mark.parametrize(("packing", "tokens"), [("act-order", 1), ("8bit", 2), ("mxfp4", 11), ("fp8-blocks", 40)])
@@ -113,6 +141,13 @@ def test_a_long_chunk_goes_to_cublas_where_expanding_takes_a_small_share(card, e
             rig.start_roofline()
             assert_product(random_packed(PACKINGS["4bit"], (32, 64)), count, torch.bfloat16)
             assert ("expand_packed" in rig.kernels[0]) == (expands and count == 1024)
+
+
+def test_the_simulator_counts_every_plane(rig):
+    matrix, inputs = on_card(random_packed(GGUF_PACKINGS["Q5_K"], (8, 256))), torch.randn(1, 256).half().cuda()
+    rig.start_roofline()
+    output = KERNEL.product(inputs, matrix).cpu()
+    assert rig.bytes_moved[0]["packed_product"] == stored_bytes(matrix) + inputs.nbytes + output.nbytes
 
 
 def test_inputs_of_another_width_are_refused(rig):

@@ -7,6 +7,7 @@ import torch
 
 import spanwise
 import tiny
+from packings import GGUF_PACKINGS
 from spanwise.config import LoadOptions
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.kernels.packed.layout import Packing
@@ -68,13 +69,14 @@ def test_estimates_follow_the_simulators_counts(tmp_path, family, changes, cards
         *(("P40", code, False, [1]) for code in ("uint4", "int8", "fp8", "fp4")),
         ("P40", "uint4", True, [1, 8, 129]),
         ("RTX3090", "int8", True, [1, 130, 400]),
+        ("RTX3090", "Q5_K", True, [1]),
     ],
 )
 def test_a_packed_product(card, code, fast, counts):
     """The plain path expands the weights. A kernel doesn't for few inputs, and for many does it in one pass."""
     with spanwise.simulate(card) as rig:
         layer, (gpu,) = PackedMatrix(), describe_gpus()
-        packed = Packing(code, 128).empty((1088, 1024), torch.device("cuda"))
+        packed = GGUF_PACKINGS.get(code, Packing(code, 128)).empty((1088, 1024), torch.device("cuda"))
         layer.hold(packed.map(torch.zeros_like), torch.float32)
         layer.scales.fill_(1)
         assert not (fast and enable_fast_paths(layer))

@@ -22,7 +22,8 @@ INLINE float sum_of_slices(float row0, float row1, float row2, float row3, int s
 struct Float32Cores {
     static constexpr int UNITS = 2;  // that an octet of inputs takes
     static constexpr int SKEW = 0;   // units between tokens, which keep the lanes in different banks
-    static constexpr int BLOCKS = TOKENS == 1 ? 4 : TOKENS <= 4 ? 3 : 2;  // whose registers fit on a multiprocessor
+    // Those whose registers fit on a multiprocessor.
+    static constexpr int BLOCKS = TOKENS == 1 && HIGH_BITS < 2 ? 4 : TOKENS <= 4 ? 3 : 2;
     int band, slice;
     float sums[TOKENS][BAND] = {};
 
@@ -87,7 +88,7 @@ struct TensorCores {
 
 // From capability 7.5. A lane has the inputs of the token that has its band's number.
 struct TuringCores : TensorCores<T> {
-    static constexpr int SKEW = 0, BLOCKS = TOKENS == 8 ? 4 : TOKENS == 32 && HIGH_BITS == 2 ? 2 : 3;
+    static constexpr int SKEW = 0, BLOCKS = (TOKENS == 8 ? 4 : 3) - (HIGH_BITS == 2);
     int band, slice;
     float sums[TOKEN_TILES][BAND / 2][4] = {};
 
