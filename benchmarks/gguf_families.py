@@ -57,7 +57,7 @@ def set_vocab(model):
     writer.add_token_scores([0.0] * count)
     writer.add_token_types([2, 3, 3, *[6] * 256, *[1] * (count - len(tokens))])
 
-for folder in map(Path, sys.argv[1:]):
+for folder in sorted(map(Path, sys.argv[1:]), key=lambda each: "qwen4" in each.name):  # it alters a shared table
     try:
         name = get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)
         fused = dict.fromkeys(["fuse_qkv", "fuse_gate_up_exps"], True) if "fused" in folder.name else {}
@@ -151,7 +151,7 @@ def save_original(config, folder):
     for weight in {each.data_ptr(): each for each in model.state_dict().values()}.values():
         if weight.is_floating_point():
             weight.add_(torch.randn_like(weight), alpha=0.03 if weight.dim() > 1 else 0.2)
-    model.save_pretrained(folder)
+    gguf_mixtures.make_releasable(model).save_pretrained(folder)
     gguf_mixtures.make_as_released(config, folder)
     vocabulary = {str(token): token for token in range(config.get_text_config().vocab_size)}
     (folder / "tokenizer.json").write_text(json.dumps({"model": {"vocab": vocabulary}, "added_tokens": []}))

@@ -33,7 +33,7 @@ from conversion import ModelBase, ModelType, TextModel, get_model_architecture, 
 import gguf
 
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
-for folder in map(Path, sys.argv[1:]):
+for folder in sorted(map(Path, sys.argv[1:]), key=lambda each: "qwen4" in each.name):  # it alters a shared table
     config, fused = ModelBase.load_hparams(folder, False), "fused" in folder.name
     for name, kind in [("model", ModelType.TEXT), ("mmproj", ModelType.MMPROJ)][: 1 + ("vision_config" in config)]:
         converter = get_model_class(get_model_architecture(config, kind), mmproj=name == "mmproj")
@@ -114,6 +114,7 @@ def vision_cases():
         "qwen3-vl-moe": qwen3("qwen3_vl_moe", text["qwen3-moe"] | narrow | {"moe_intermediate_size": 24}, [0, 2]),
         "qwen3.5-vl": qwen3("qwen3_5", text["qwen3.5"]),
         "qwen3.5-moe-vl": qwen3("qwen3_5_moe", text["qwen3.5-moe"]),
+        "qwen4-exp-vl": qwen3("qwen4_exp", text["qwen4-exp"]),
         "gemma3-vl": gemma3(text[""]),
         "gemma4-vl": gemma4(
             "Gemma4", {"model_type": "gemma4", "text_config": gemma, "vision_config": tower | {"standardize": True}}
@@ -145,13 +146,15 @@ def randomize(model):
     """Every tensor, with few values: float16 holds them exactly, and they compress well."""
     torch.manual_seed(0)
     for name, weight in sorted(model.state_dict().items()):
+        if not weight.is_floating_point():
+            continue
         if name.endswith(("_min", "_max")):
             weight.fill_(1 if name.endswith("_max") else -0.75)
         elif weight.dim() > 1 and not name.endswith(("gate.weight", "router.weight", "router.proj.weight")):
             weight.copy_(torch.randint(-1, 2, weight.shape) / 8)
         else:  # a router's scores must not tie
             weight.copy_(weight.eq(1).all() + torch.randint(-64, 64, weight.shape) / 256)
-    return model.eval()
+    return gguf_mixtures.make_releasable(model).eval()
 
 
 def save_text_model(folder, kind, settings):

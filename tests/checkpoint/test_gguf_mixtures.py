@@ -23,8 +23,9 @@ from spanwise.planning.blocks import named_tensors
 
 TEXT_MODELS = ["qwen2-moe", "qwen3-moe", "mixtral", "phimoe", "minimax-m2", "gpt-oss", "glm4-moe", "glm4-moe-lite"]
 TEXT_MODELS += ["deepseek-v2", "deepseek-v3", "deepseek-v3.2", "glm-dsa", "qwen3-next", "qwen3.5", "qwen3.5-moe-fused"]
+TEXT_MODELS += ["qwen4-exp", "deepseek-v4"]
 VISION_MODELS = ["qwen2-vl", "qwen2.5-vl", "qwen3-vl", "qwen3-vl-moe", "qwen3.5-vl", "qwen3.5-moe-vl", "gemma3-vl"]
-VISION_MODELS += ["gemma4-vl", "gemma4-small-vl", "gemma4-unified-vl"]
+VISION_MODELS += ["gemma4-vl", "gemma4-small-vl", "gemma4-unified-vl", "qwen4-exp-vl"]
 ON_CPU = {"device_map": "cpu", "dtype": "float32", "enforce_eager": True}
 
 

@@ -21,7 +21,8 @@ def gguf_config(model: GgufModel, overrides: Mapping[str, Any], config_class: An
         message = f"transformers {transformers.__version__} doesn't know the model type {kind!r} of {model.name}."
         raise refusal("version-mismatch", message, "pip install --upgrade transformers")
     text = fields.get("text_config", fields)
-    text |= {name: model.generation.get(name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        text.setdefault(name, model.generation.get(name))
     rope = None if TRANSFORMERS_5 else fields.pop("rope_parameters", None)  # its constructors refuse newer settings
     try:
         cls = config_class or transformers.CONFIG_MAPPING[kind]

@@ -11,6 +11,9 @@ from spanwise.checkpoint.gguf.family import Family, Fields, Keys, Weights, each
 from spanwise.checkpoint.gguf.mixtures import QWEN_NAMES, blocks_with, cut, join_experts, qwen_experts, unsqueeze_gate
 from spanwise.checkpoint.gguf.weight import Weight, computed, joined
 
+_NGRAM_TABLE = "per_layer_token_embd.weight"
+_HASHING = "ngram_hashing"  # among the fields, until a step makes weights of it
+
 
 def qwen3_next(keys: Keys) -> Fields:
     return _hybrid(keys, "qwen3_next") | qwen_experts(keys, shared=True)
@@ -24,6 +27,56 @@ def qwen3_5(keys: Keys) -> Fields:
 
 def qwen3_5_moe(keys: Keys) -> Fields:
     return qwen3_5(keys) | qwen_experts(keys, shared=True) | {"model_type": "qwen3_5_moe_text"}
+
+
+def qwen4_exp(keys: Keys) -> Fields:
+    """Hyper-connections take the norms' place, an indexer chooses what is attended to, and n-grams are embedded."""
+    (ratio,) = set(keys.take("attention.compress_ratios")) - {0}
+    return {
+        **qwen3_5_moe(keys),
+        **keys.fields(
+            hc_count="hyper_connection.count",
+            hc_lowrank="hyper_connection.low_rank",
+            indexer_n_heads="attention.indexer.head_count",
+            indexer_head_dim="attention.indexer.key_length",
+            indexer_budget="attention.indexer.top_k",
+        ),
+        **(_ngrams(keys) if keys.peek("ple.layers") else {}),
+        "model_type": "qwen4_exp_text",
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": ratio,
+        "output_gate_type": "sigmoid",  # the file doesn't say, and llama.cpp knows no other
+    }
+
+
+def _ngrams(keys: Keys) -> Fields:
+    """The heads' sizes are the first primes from a base, so the first head's gives the same table as the original's."""
+    (layer,), (rows, width) = keys.take("ple.layers"), keys.shape(_NGRAM_TABLE)
+    hashing = keys.fields(
+        layer_multipliers="ple.layer_multipliers",
+        ngram_heads_offsets="ple.head_offsets",
+        ngram_heads_vocab_sizes="ple.head_vocab_sizes",
+    )
+    fields = keys.fields(
+        ngram_size="ple.ngram_size",
+        heads_per_ngram="ple.heads_per_ngram",
+        ple_conv_kernel_size="ple.conv_kernel",
+        eos_token_id="ple.eos_token_id",  # at which n-grams start anew
+    )
+    sizes = hashing["ngram_heads_vocab_sizes"]
+    heads = zip(hashing["ngram_heads_offsets"], sizes, strict=True)
+    is_inside = all(0 <= start < start + size <= rows for start, size in heads)
+    if not is_inside or len(sizes) != (fields["ngram_size"] - 1) * fields["heads_per_ngram"]:
+        raise ValueError(f"the heads of its n-grams don't fit {_NGRAM_TABLE}")
+    keys.expect("embedding_length_per_layer_input", width)
+    keys.take("ple.image_token_id", None)  # the model is given the prompt's own ids
+    return fields | {
+        "ple_layer_ids": [layer + 1],
+        "ple_embed_dim": width * len(sizes),
+        "ngram_vocab_size_base": sizes[0],
+        "make_ngram_vocab_size_divisible_by": rows,
+        _HASHING: hashing,
+    }
 
 
 def _hybrid(keys: Keys, model_type: str) -> Fields:
@@ -89,14 +142,32 @@ def _join_by_key_head(weights: Weights, fields: Fields) -> None:
         weights[f"{block}ssm_in.weight"] = joined(*parts).pick_rows(by_head)
 
 
+def _gather_ngrams(weights: Weights, fields: Fields) -> None:
+    """The table and the constants of its hash belong to the layer that uses them."""
+    for block in blocks_with(weights, "ple_key.weight"):
+        weights[f"{block}ple_table.weight"] = weights.pop(_NGRAM_TABLE)
+        weights.update({block + name: Weight.of_integers(values) for name, values in fields.pop(_HASHING).items()})
+
+
+def _regroup_qwen4(weights: Weights, fields: Fields) -> None:
+    """The converter merges two matrices of each hyper-connection, and cuts the indexer's in two."""
+    for name in [name for name in weights if name.endswith("_down_inject.weight")]:
+        parts = cut(weights.pop(name), fields["hc_lowrank"])
+        weights[name.replace("_inject", "")], weights[name.replace("_down", "")] = parts
+    for block in blocks_with(weights, "indexer.q_proj.weight"):
+        queries, keys = (weights.pop(f"{block}indexer.{part}_proj.weight") for part in "qk")
+        weights[f"{block}indexer.qk_proj.weight"] = joined(queries, keys)
+
+
 def _undo(function: Callable[[Tensor], Tensor]) -> Callable[[Weight, Fields], Weight]:
     return lambda weight, _: computed(function, weight)
 
 
 _STEPS = [
     each(r"\.ssm_a$", _undo(lambda decay: decay.neg().log())),
-    each(r"\.ssm_conv1d\.weight$", _undo(lambda kernels: kernels.unsqueeze(1))),
-    each(r"(?<!ssm_)norm\.weight$", _undo(lambda scale: scale - 1)),  # all but the delta net's scale by 1 + weight
+    each(r"_conv1d\.weight$", _undo(lambda kernels: kernels.unsqueeze(1))),
+    # All norms but the delta net's scale by 1 + weight.
+    each(r"(?<!ssm_)norm(_[a-z]+)?\.weight$", _undo(lambda scale: scale - 1)),
     join_experts,
     unsqueeze_gate,
 ]
@@ -121,8 +192,33 @@ _NAMES = {
     "blk.{}.nextn.hnorm": "mtp.pre_fc_norm_hidden",
     "blk.{}.nextn.shared_head_norm": "mtp.norm",
 }
+_MIXER = {
+    "norm": "hc_norm",
+    "down": "input_mix_weight_down",
+    "up": "input_mix_weight_up",
+    "inject": "block_inject_weight",
+}
+_QWEN4_NAMES = {
+    **{name: original for name, original in _NAMES.items() if original != "mtp.fc"},  # which it has as two matrices
+    **{f"blk.{{}}.nextn.hc_head_{name}": f"mtp.hyper_connection_mixer.{original}" for name, original in _MIXER.items()},
+    **{f"output_hc_{name}": f"model.hyper_connection_mixer.{original}" for name, original in _MIXER.items()},
+    **layer_names(
+        **{f"hc_attn_{name}": f"attn_hyper_connection.{original}" for name, original in _MIXER.items()},
+        **{f"hc_ffn_{name}": f"mlp_hyper_connection.{original}" for name, original in _MIXER.items()},
+        **{f"indexer.{name}_norm": f"self_attn.indexer.{name}_layernorm" for name in "qk"},
+        **{f"ple_{name}": f"ple.{name}_proj" for name in ("key", "value")},
+        **{f"ple_{name}": f"ple.{name}" for name in ("norm_key", "norm_query", "norm_conv", "conv1d")},
+        ple_table="ple.ple_embedding.ngram_embedding",
+        layer_multipliers="ple.ple_embedding.layer_multipliers",
+        ngram_heads_offsets="ple.ple_embedding.ngram_heads_offsets",
+        ngram_heads_vocab_sizes="ple.ple_embedding.ngram_heads_vocab_sizes",
+    ),
+    "blk.{}.indexer.qk_proj": "model.layers.{}.self_attn.indexer.index_qk_proj",
+}
+_QWEN4_STEPS = [_split_projections, _group_value_heads, _regroup_qwen4, _gather_ngrams, *_STEPS]
 
 FAMILIES = {
+    "qwen4exp": Family(qwen4_exp, _QWEN4_NAMES, _QWEN4_STEPS, "mtp.layers"),
     "qwen3next": Family(qwen3_next, _NAMES, [_split_projections, _join_by_key_head, *_STEPS], "mtp.layers"),
     "qwen35": Family(qwen3_5, _NAMES, [_split_projections, _group_value_heads, *_STEPS], "mtp.layers"),
     "qwen35moe": Family(qwen3_5_moe, _NAMES, [_split_projections, _group_value_heads, *_STEPS], "mtp.layers"),

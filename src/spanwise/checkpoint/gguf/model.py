@@ -14,7 +14,7 @@ from spanwise.checkpoint.gguf.families import FAMILIES, WITH_EXPERTS
 from spanwise.checkpoint.gguf.family import Family, Fields, Keys, Weights
 from spanwise.checkpoint.gguf.generation import check_sampling, generation_settings
 from spanwise.checkpoint.gguf.header import BLOCK_SIZES, Header, read_header
-from spanwise.checkpoint.gguf.weight import FLOATS, Weight
+from spanwise.checkpoint.gguf.weight import DTYPES, Weight
 from spanwise.checkpoint.headers import Headers, StoredTensor
 from spanwise.checkpoint.source import Source
 from spanwise.config import LoadOptions
@@ -155,7 +155,7 @@ def _block_of(name: str) -> int | None:
 
 def _stored(weight: Weight) -> StoredTensor:
     elements, size = BLOCK_SIZES[weight.type]
-    dtype = weight.type.name if weight.is_quantized else str(FLOATS[weight.type]).removeprefix("torch.")
+    dtype = weight.type.name if weight.is_quantized else str(DTYPES[weight.type]).removeprefix("torch.")
     parts = sum(_stored(part).size for part, _ in weight.parts)
     return StoredTensor(weight.shape, dtype, parts or math.prod(weight.shape) // elements * size)
 

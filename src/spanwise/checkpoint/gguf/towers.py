@@ -291,7 +291,13 @@ TOWERS = {
     ),
     "qwen3vl_merger": Tower(
         Family(qwen3_vl, _qwen_names("linear_fc1", "linear_fc2", _QWEN3_REST), [_join_qwen, _number_mergers]),
-        {"qwen3vl": "qwen3_vl", "qwen3vlmoe": "qwen3_vl_moe", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"},
+        {
+            "qwen3vl": "qwen3_vl",
+            "qwen3vlmoe": "qwen3_vl_moe",
+            "qwen35": "qwen3_5",
+            "qwen35moe": "qwen3_5_moe",
+            "qwen4exp": "qwen4_exp",
+        },
         _multimodal_rope,
         _QWEN_TOKENS,
         _qwen_processor("Qwen3VLProcessor", "Qwen3VLVideoProcessor", 256**2, 4096**2),

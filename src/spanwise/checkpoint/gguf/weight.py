@@ -15,11 +15,13 @@ from torch import Tensor
 from spanwise.checkpoint.gguf.header import TensorInfo, TensorType
 from spanwise.checkpoint.source import Source
 
-FLOATS: dict[TensorType, torch.dtype] = {
+# Of the types that aren't quantized. Integers are for tables, such as each token's experts.
+DTYPES: dict[TensorType, torch.dtype] = {
     GGMLQuantizationType.F32: torch.float32,
     GGMLQuantizationType.F16: torch.float16,
     GGMLQuantizationType.BF16: torch.bfloat16,
     GGMLQuantizationType.F64: torch.float64,
+    GGMLQuantizationType.I64: torch.int64,
 }
 
 
@@ -40,9 +42,15 @@ class Weight:
         weight = cls(tensor.shape, tensor.type, partial(_read, source, tensor))
         return computed(torch.clone, weight) if weight.is_quantized and len(tensor.shape) < 2 else weight
 
+    @classmethod
+    def of_integers(cls, values: list[int]) -> "Weight":
+        """For a tensor that the converter has moved to the metadata."""
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        return cls(tuple(tensor.shape), GGMLQuantizationType.I64, lambda _: tensor.clone())
+
     @property
     def is_quantized(self) -> bool:
-        return self.type not in FLOATS
+        return self.type not in DTYPES
 
     @property
     def row_axis(self) -> int:
@@ -143,4 +151,4 @@ def _read(source: Source, tensor: TensorInfo, expert: int | None) -> Tensor:
         file.seek(tensor.offset + (expert or 0) * size)
         if file.readinto(data.numpy().data) < size:
             raise OSError(f"{tensor.file} ends inside {tensor.name}")
-    return data.view(FLOATS[tensor.type]).view(shape) if tensor.type in FLOATS else data.view(*shape[:-1], -1)
+    return data.view(DTYPES[tensor.type]).view(shape) if tensor.type in DTYPES else data.view(*shape[:-1], -1)
