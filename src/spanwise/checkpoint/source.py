@@ -12,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spanwise.checkpoint.gguf.filenames import is_gguf
 from spanwise.checkpoint.hub import NOT_FOUND_FIX, Repository
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.utils.hub_cache import current_snapshot
@@ -62,7 +61,7 @@ class Source:
         path = expanded(name)
         if name and path.is_dir():
             return cls(name, str(_readable(current_snapshot(path) or path)), hub)
-        if path.is_file() and is_gguf(name):
+        if path.is_file() and path.suffix.lower() == ".gguf":
             message = f"{name} is a GGUF file. A model is read from one, but an adapter or a tokenizer isn't."
             raise refusal("model-unsupported", message, "give the folder or the Hub name that it was converted from")
         if path.is_file():
@@ -171,13 +170,13 @@ def no_such_path(name: str) -> SpanwiseError:
 def _as_mistyped(error: SpanwiseError, name: str) -> SpanwiseError:
     """The Hub's refusal of a name that was more likely meant as a path. Logging in wouldn't help with that."""
     [finding], path = error.findings, Path(name)
-    near = near_path(path)
+    near, is_gguf = near_path(path), path.suffix.lower() == ".gguf"
     # On the Hub a model is owner/repository, and a file is owner/repository/file.gguf.
-    is_too_short = len(path.parts) < (3 if is_gguf(name) else 2)
+    is_too_short = len(path.parts) < (3 if is_gguf else 2)
     if finding.fix == NOT_FOUND_FIX and (near or is_too_short or Path(path.parts[0]).is_dir()):
         [local] = no_such_path(name).findings
         return SpanwiseError(replace(local, message=f"{local.message}\nThe Hub has no such model either."))
-    hint = f"\nDid you mean {near}?" if near else f"\nThere is no file {name!r} here either." * is_gguf(name)
+    hint = f"\nDid you mean {near}?" if near else f"\nThere is no file {name!r} here either." * is_gguf
     return SpanwiseError(replace(finding, message=finding.message + hint))
 
 
