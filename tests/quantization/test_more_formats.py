@@ -55,13 +55,13 @@ def test_modelopt_s_own_file_is_enough_even_for_a_protected_script(on_the_hub, t
         assert_reference(AutoModelForCausalLM.from_pretrained(name, cache_dir=cache)(IDS).logits, CHECKPOINTS / MIXED)
 
 
-def test_a_protected_script_never_takes_codes_for_weights(tmp_path):
+def test_a_protected_script_refuses_scales_that_nothing_describes(tmp_path):
     """As when the cache lacks hf_quant_config.json, because transformers has filled it."""
     tiny.save(tmp_path)
     tensors, layer = load_file(file := tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj"
     codes = {f"{layer}.weight": tensors[f"{layer}.weight"].to(torch.float8_e4m3fn)}
     save_file(tensors | codes | {f"{layer}.weight_scale": torch.tensor(2.0)}, file, {"format": "pt"})
-    with spanwise.protect(), pytest.raises(spanwise.SpanwiseError, match="quantized weights, such as"):
+    with spanwise.protect(), pytest.raises(spanwise.SpanwiseError, match="weight_scale"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
 
 

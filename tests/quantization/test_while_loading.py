@@ -217,7 +217,7 @@ def test_the_cpu_kernel_s_layout_is_planned_and_can_be_exchanged(compiler, tmp_p
 
 
 def test_layers_that_have_no_packed_form_are_named(tmp_path):
-    shrunken.build("jetmoe", "text")[0].save_pretrained(tmp_path)
+    tiny.tiny_model("jetmoe", num_hidden_layers=2, kv_channels=8).save_pretrained(tmp_path)
     assert "have no packed form" in spanwise.plan(tmp_path, quantize="4bit").findings[0].message
 
 

@@ -17,7 +17,7 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.newer import translate_config
 from spanwise.checkpoint.settings import check_settings
 from spanwise.checkpoint.source import Source
-from spanwise.checkpoint.weights import check_described, check_weights, match_weights
+from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.compat.own_code import is_own_code
 from spanwise.config import DEFAULT_CONTEXT, LoadOptions
 from spanwise.findings import Finding, SpanwiseError, by_severity, raise_errors
@@ -63,8 +63,6 @@ def load_checked(load: Callable[[], Any], cls: Any, name: Any, keywords: dict[st
     if not (TRANSFORMERS_5 or has_adapter) and len(checkpoint.headers.files) > 1:
         matches = match_weights(checkpoint, model, checkpoint.headers.tensors)
         findings += check_weights(checkpoint, model, matches, packed=getattr(model, "is_quantized", False))
-    elif not getattr(model, "is_quantized", False) and any("_scale" in name for name in checkpoint.headers.tensors):
-        findings += check_described(checkpoint, model, match_weights(checkpoint, model, checkpoint.headers.tensors))
     raise_errors(findings)
     if is_own_code(cls) and not any(weight.is_meta for weight in model.parameters()):
         _check_cache(model, checkpoint, keywords.get("use_cache", getattr(model.config, "use_cache", True)))

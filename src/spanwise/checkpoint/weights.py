@@ -93,8 +93,8 @@ def check_weights(
     if not matches:
         return
     expected = model.state_dict()
-    if not packed and (undescribed := list(check_described(checkpoint, model, matches))):
-        yield from undescribed
+    if not packed and (codes := _codes_without_config(matches, expected)):
+        yield _undescribed(checkpoint, codes[0])
         return
     present = {name for match in matches for name in match.names}
     unused = {match.names[0]: match.stored_name for match in matches if match.names[0] not in expected}
@@ -114,12 +114,6 @@ def check_weights(
     ):
         yield unless_too_new(finding, checkpoint.config.transformers_version)
     yield from check_unused(checkpoint, model, unused)
-
-
-def check_described(checkpoint: Checkpoint, model: Any, matches: list[WeightMatch]) -> Iterator[Finding]:
-    """For a model that was built unquantized: the files must have no codes in place of weights."""
-    if codes := _codes_without_config(matches, model.state_dict()):
-        yield _undescribed(checkpoint, codes[0])
 
 
 def _check_shapes(
