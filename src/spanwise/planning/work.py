@@ -100,7 +100,7 @@ class Matrix:
         if self._is_fused(inputs / used, kernels):
             read = used * self.size / self.stack
             if kernels.has_triton and (self.packing or self.stack > 1):
-                tiling = self._tiling(round(inputs), kernels)
+                tiling = self._tiling(max(round(inputs), 1), kernels)  # an expert of its own has a share of a token
                 read *= math.ceil(inputs / used / tiling.tile.inputs)
                 yield Work((tiling.splits > 1) * tiling.splits * inputs * self.rows * _SPLIT_BYTES, 0, kernels.dtype)
         else:
