@@ -151,14 +151,18 @@ def test_the_layouts_of_older_converters(copy_of, file, change):
     assert_original(folder)
 
 
+@pytest.mark.parametrize("gates", [Type.MXFP4, Type.BF16])
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "qwen3-next", "gpt-oss"])
-def test_mixed_types_stay_packed_on_a_broken_split(copy_of, tmp_path, name):
+def test_mixed_types_stay_packed_on_a_broken_split(copy_of, tmp_path, name, gates):
     """Gate and up, and the two parts of Qwen3-Next's projection, get different types."""
 
     def quantize(keys, tensors, expand=False):
         for tensor, values in tensors.items():
             if values.ndim > 1 and values.shape[-1] % 32 == 0 and tensor.endswith("weight") and "_inp" not in tensor:
-                kind = Type.MXFP4 if "_gate" in tensor else (Type.Q4_0, Type.Q8_0)[zlib.crc32(tensor.encode()) % 2]
+                kind = (Type.Q4_0, Type.Q8_0)[zlib.crc32(tensor.encode()) % 2]
+                if "_gate" in tensor:
+                    is_joined = "_exps" in tensor or (name == "qwen3-next" and "attn_gate" in tensor)
+                    kind = gates if is_joined else Type.MXFP4
                 blocks = gguf.quantize(values, kind)
                 tensors[tensor] = gguf.dequantize(blocks, kind) if expand else (blocks, kind)
 

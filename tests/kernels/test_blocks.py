@@ -13,8 +13,8 @@ from spanwise.quantization.formats.ggml import read_blocks
 from spanwise.worker.graphs.cpu import CpuGraphPool
 from support.sass import compiled
 
-# Both devices compile the same decoders, and the CPU's compiler is slow. These two use all that a decoder can.
-CASES = [("cpu", "Q3_K"), ("cpu", "IQ3_S"), *(("cuda", kind) for kind in BLOCK_TYPES)]
+# Both devices compile the same decoders, and the CPU's compiler is slow. Two of these use all that a decoder can.
+CASES = [*(("cpu", kind) for kind in ("Q3_K", "IQ3_S", "BF16")), *(("cuda", kind) for kind in BLOCK_TYPES)]
 
 
 @pytest.fixture(params=["cpu", "cuda"])
@@ -47,6 +47,13 @@ def test_a_product(where, count):
     assert verify.matches(output.cpu(), inputs[:, order] @ weights.T, torch.float32)
 
 
+@pytest.mark.parametrize("count", [1, 11])
+def test_a_product_with_floats_of_an_odd_number_of_blocks(where, count):
+    kernel, device = where
+    (matrix, weights), inputs = stored("BF16", (19, 96), device), torch.randn(count, 96)
+    assert verify.matches(kernel.product(inputs.to(device), matrix).cpu(), inputs @ weights.T, torch.float32)
+
+
 @pytest.mark.parametrize(("tokens", "rows"), [(1, 1), (1, 2), (21, 21), (21, 42), (65, 65)])
 def test_experts(where, tokens, rows):
     kernel, device = where
@@ -57,9 +64,9 @@ def test_experts(where, tokens, rows):
     assert verify.matches(output.cpu(), expected[..., 0], torch.float32)
 
 
-@pytest.mark.parametrize("tokens", [1, 8])
-def test_nvrtc_keeps_the_largest_decoder_in_registers(tokens):
-    assert not compiled(cuda_kernel("product", "Q3_K", torch.bfloat16, tokens), (8, 6)).spilled
+@pytest.mark.parametrize(("kind", "tokens"), [("Q3_K", 1), ("Q3_K", 8), ("F32", 8)])
+def test_nvrtc_keeps_the_largest_blocks_in_registers(kind, tokens):
+    assert not compiled(cuda_kernel("product", kind, torch.bfloat16, tokens), (8, 6)).spilled
 
 
 def test_a_graph_on_the_cpu_holds_a_lookup_and_the_experts():

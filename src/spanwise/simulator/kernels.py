@@ -27,8 +27,8 @@ _EVERY_CPU_KERNEL = [SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
 _PRODUCTS = {"mm", "bmm", "addmm", "baddbmm"}
 _INT8_PRODUCTS = {"int8_mm_dequant", "int8_scaled_mm", "int8_mixed_scaled_mm"}
 _FLOAT16_MAX = torch.finfo(torch.float16).max
-# The `device-assert` fault strikes a few tokens into an answer: at this many lookups in a row in one table, each of a few
-# ids and of one shape, with rows too short for a prompt.
+# The `device-assert` fault strikes a few tokens into an answer: at this many lookups in a row in one table, each of a
+# few ids and of one shape, with rows too short for a prompt.
 _FATAL_LOOKUP, _FEW_IDS, _SHORT_ROW = 4, 32, 8
 
 

@@ -84,7 +84,9 @@ _IN_A_BLOCK = {
     **{f"hc_{of}_{part}.weight": f"hc_{of}_{part}" for of in ("attn", "ffn") for part in _MIXING},
 }
 _NAMES = {
-    "token_embd": "embed", "output_norm": "norm", "output": "head",
+    "token_embd": "embed",
+    "output_norm": "norm",
+    "output": "head",
     **{f"output_hc_{part}.weight": f"hc_head_{part}" for part in _MIXING},
     **in_blocks("layers", **_IN_A_BLOCK),
 }

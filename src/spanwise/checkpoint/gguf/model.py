@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +14,7 @@ from spanwise.checkpoint.gguf.families import FAMILIES, WITH_EXPERTS
 from spanwise.checkpoint.gguf.family import Family, Fields, Keys, Weights
 from spanwise.checkpoint.gguf.generation import check_sampling, generation_settings
 from spanwise.checkpoint.gguf.header import BLOCK_SIZES, Header, read_header
-from spanwise.checkpoint.gguf.weight import DTYPES, Weight
+from spanwise.checkpoint.gguf.weight import DTYPES, Weight, of_one_layer
 from spanwise.checkpoint.headers import Headers, StoredTensor
 from spanwise.checkpoint.source import Source
 from spanwise.config import LoadOptions
@@ -109,6 +109,7 @@ def read_gguf(source: Source, filename: str) -> GgufModel:
         weights = {name: Weight.stored(source, each) for name, each in header.tensors.items()}
         weights = {name: weight for name, weight in weights.items() if name not in keys.taken_tensors}
         _attach_scales(weights, family)
+        _pack_experts_together(weights)
         last = range(keys.layers, keys.take("block_count"))
         predictors = {name: weights.pop(name) for name in list(weights) if _block_of(name) in last}
         for step in family.steps:
@@ -147,6 +148,16 @@ def _attach_scales(weights: Weights, family: Family) -> None:
             del weights[name]
         elif matrix and matrix.type.name == "NVFP4" and name.endswith(".scale") and not family.original_name(name):
             weights[owner] = matrix.scaled_by(weights.pop(name))
+
+
+def _pack_experts_together(weights: Weights) -> None:
+    """A block's stacks are one layer, though a file may leave some of them unquantized."""
+    by_block = defaultdict(list)
+    for name in weights:
+        if name.endswith("_exps.weight"):
+            by_block[_block_of(name)].append(name)
+    for names in by_block.values():
+        weights.update(zip(names, of_one_layer(*(weights[name] for name in names)), strict=True))
 
 
 def _block_of(name: str) -> int | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from spanwise.checkpoint.gguf.header import TensorInfo, TensorType
 from spanwise.checkpoint.source import Source
+from spanwise.kernels.packed.blocks_decoders import BLOCK_TYPES
 
 # Of the types that aren't quantized. Integers are for tables, such as each token's experts.
 DTYPES: dict[TensorType, torch.dtype] = {
@@ -36,6 +37,7 @@ class Weight:
     # If it is joined of several quantized types: each matrix, with the rows that it holds. They are loaded instead.
     parts: tuple[tuple["Weight", Tensor], ...] = ()
     scales: "Weight | None" = None  # of (..., rows, 1). They multiply what the blocks hold
+    floats_as_blocks: bool = False  # floats that are read as bytes, to share a packed layer with quantized weights
 
     @classmethod
     def stored(cls, source: Source, tensor: TensorInfo) -> "Weight":
@@ -50,7 +52,7 @@ class Weight:
 
     @property
     def is_quantized(self) -> bool:
-        return self.type not in DTYPES
+        return self.floats_as_blocks or self.type not in DTYPES
 
     @property
     def row_axis(self) -> int:
@@ -109,9 +111,21 @@ class Weight:
         return replace(self, shape=(*self.shape[: self.row_axis], rows, *self.shape[self.row_axis + 1 :]), parts=())
 
 
+def of_one_layer(*weights: Weight) -> list[Weight]:
+    """A layer is packed whole or not at all. So if any of its weights is quantized, its floats become blocks too."""
+
+    def as_blocks(weight: Weight) -> Weight:
+        kind = BLOCK_TYPES.get(weight.type.name)
+        if weight.is_quantized or weight.expanded_from or not kind or weight.shape[-1] % kind.columns:
+            return weight
+        return replace(weight, read=lambda expert: weight.read(expert).view(torch.uint8), floats_as_blocks=True)
+
+    return [*map(as_blocks, weights)] if any(each.is_quantized for each in weights) else [*weights]
+
+
 def joined(*weights: Weight) -> Weight:
     """One's rows after another's. Blocks of different types don't make one matrix, so they stay its `parts`."""
-    first = weights[0]
+    first, *_ = weights = tuple(of_one_layer(*weights))
     axis = first.row_axis - len(first.shape)
     scales = [each.scales for each in weights if each.scales]
     if any(each.type != first.type or each.order is not None for each in weights) or 0 < len(scales) < len(weights):

@@ -1,6 +1,12 @@
 // Expands rows of GGUF blocks to float32 on the CPU, and multiplies by them. Macros: those of blocks_source.py.
 #include "vectors.h"
 
+#ifdef FLOATS
+INLINE void expand_block(float *restrict weights, const uint8_t *restrict block) {
+    UNROLL for (int column = 0; column < COLUMNS; column += LANES)
+        store(weights, column, FLOAT32, load(block, column, FLOATS));
+}
+#else
 typedef struct {
     uint64_t codes;
     float scale, min;
@@ -31,6 +37,7 @@ INLINE void expand_block(float *restrict weights, const uint8_t *restrict block)
         *(eight *)(weights + 8 * octet) = HAS_MINS ? values * found.scale - found.min : values * found.scale;
     }
 }
+#endif
 
 KERNEL void expand(float *output, const uint8_t *blocks, int64_t count) {
 #pragma omp parallel for
@@ -41,7 +48,8 @@ INLINE float dot(const float *inputs, const float *weights, int64_t columns) {
     floats sums[4] = {0};
     for (int64_t column = 0; column < columns; column += 4 * LANES)
         UNROLL for (int n = 0; n < 4; n++)
-            sums[n] += load(inputs, column + n * LANES, FLOAT32) * load(weights, column + n * LANES, FLOAT32);
+            if (COLUMNS % (4 * LANES) == 0 || column + n * LANES < columns)
+                sums[n] += load(inputs, column + n * LANES, FLOAT32) * load(weights, column + n * LANES, FLOAT32);
     return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 

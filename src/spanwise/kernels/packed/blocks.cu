@@ -1,6 +1,23 @@
 // Expands rows of GGUF blocks, and multiplies by them. Macros: T, the type of inputs and results; TOKENS, the most
 // inputs that share a decoded weight; and those of blocks_source.py.
 
+constexpr u32 OCTETS = COLUMNS / 8;       // in a block
+constexpr int ROWS = 4;                   // of a warp, which share the inputs that it loads
+constexpr u32 RUN = TOKENS == 1 ? 4 : 1;  // a lane's neighbouring octets, which share the work on their scales
+
+#ifdef FLOATS
+using FLOAT32 = float;
+using FLOAT16 = half;
+using BFLOAT16 = bfloat16;
+
+INLINE Vector<float, 8> weights_of(const u8* block, u32 octet) {
+    Vector<FLOATS, 8> stored = load<8>(reinterpret_cast<const FLOATS*>(block) + 8 * octet);
+    Vector<float, 8> weights;
+#pragma unroll
+    for (int i = 0; i < 8; i++) weights[i] = float(stored[i]);
+    return weights;
+}
+#else
 struct Octet {
     unsigned long long codes;
     float scale, min;
@@ -17,10 +34,6 @@ INLINE float from_float16(u32 bits) { return half_to_float(bits); }
 #define TABLE __device__ const
 DECODER
 
-constexpr u32 OCTETS = COLUMNS / 8;       // in a block
-constexpr int ROWS = 4;                   // of a warp, which share the inputs that it loads
-constexpr u32 RUN = TOKENS == 1 ? 4 : 1;  // a lane's neighbouring octets, which share the work on their scales
-
 // No code is converted as an integer: with its sign flipped, it becomes the last byte of the float 2^23.
 INLINE Vector<float, 8> weights_of(const u8* block, u32 octet) {
     Octet found = decode(block, octet);
@@ -32,6 +45,7 @@ INLINE Vector<float, 8> weights_of(const u8* block, u32 octet) {
     }
     return weights;
 }
+#endif
 
 extern "C" __global__ void expand(const u8* __restrict__ blocks, T* __restrict__ output, i64 octets) {
     i64 octet = i64(blockIdx.x) * blockDim.x + threadIdx.x;

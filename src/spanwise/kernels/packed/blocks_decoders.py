@@ -1,4 +1,4 @@
-"""The GGUF types of under four bits, whose rows stay as the file has them. A new one is one function here.
+"""The GGUF types whose rows stay as the file has them, mostly of under four bits. A new one is one function here.
 
 A decoder turns an octet of a block, which is eight neighbouring weights, into numbers. It uses only a `Block` and
 arithmetic, so it runs on tensors as the plain path, and blocks_source.py writes it out as C for GPUs and for the CPU.
@@ -53,10 +53,12 @@ class Block:
 class BlockType(NamedTuple):
     columns: int
     size: int  # in bytes
-    decode: Callable[[Block, Any], Octet]
+    decode: Callable[[Block, Any], Octet] | torch.dtype  # a dtype if the weights are stored as floats
 
     def expand(self, data: Tensor, dtype: torch.dtype) -> Tensor:
         """The weights of rows of blocks. Each is rounded only once."""
+        if isinstance(self.decode, torch.dtype):
+            return data.contiguous().view(self.decode).to(dtype, copy=True)
         octets = torch.arange(self.columns // 8, device=data.device)
         codes, scales, mins = self.decode(Block(data.reshape(-1, self.size)), octets)
         values = codes.contiguous().view(torch.int8).unflatten(-1, (-1, 8)).to(dtype)
@@ -236,4 +238,8 @@ BLOCK_TYPES = {
     "IQ2_S": BlockType(256, 82, _iq2_s),
     "IQ3_XXS": BlockType(256, 98, _iq3_xxs),
     "IQ3_S": BlockType(256, 110, _iq3_s),
+    # For the part of a layer that a file leaves unquantized.
+    "F16": BlockType(32, 64, torch.float16),
+    "BF16": BlockType(32, 64, torch.bfloat16),
+    "F32": BlockType(32, 128, torch.float32),
 }

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from spanwise.kernels.packed.blocks_decoders import BLOCK_TYPES, Block, Table
+import torch
+
+from spanwise.kernels.packed.blocks_decoders import BLOCK_TYPES, Block, Octet, Table
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "floordiv": "/", "mod": "%"}
 _OPERATORS |= {"and": "&", "or": "|", "xor": "^", "lshift": "<<", "rshift": ">>"}
@@ -60,15 +62,21 @@ class _Writer(Block):
 
 @cache
 def decoder_source(block_type: str) -> str:
-    """Macros: a block's `COLUMNS` and `BYTES`, `HAS_MINS`, and `DECODER` for the tables and the function `decode`."""
-    kind, writer = BLOCK_TYPES[block_type], _Writer()
-    codes, scale, least = kind.decode(writer, _Value(writer, "octet"))
+    """Macros: a block's `COLUMNS` and `BYTES`, and then either `FLOATS`, the dtype of weights that need no decoder, or
+    `HAS_MINS` and `DECODER`, which has the tables and the function `decode`."""
+    columns, size, decode = BLOCK_TYPES[block_type]
+    own = {"FLOATS": str(decode).removeprefix("torch.").upper()} if isinstance(decode, torch.dtype) else _macros(decode)
+    return "".join(f"#define {name} {text}\n" for name, text in ({"COLUMNS": columns, "BYTES": size} | own).items())
+
+
+def _macros(decode: Callable[[Block, Any], Octet]) -> dict[str, str]:
+    writer = _Writer()
+    codes, scale, least = decode(writer, _Value(writer, "octet"))
     lines = [_table(name, table) for table, name in writer.tables.items()]
     lines += ["INLINE Octet decode(const unsigned char *block, unsigned octet) {"]
     lines += [f"LET {name} = {expression};" for expression, name in writer.variables.items()]
     lines += [f"Octet found = {{{codes}, {scale}, {least or 0}}}; return found; }}"]
-    macros = {"COLUMNS": kind.columns, "BYTES": kind.size, "HAS_MINS": int(least is not None)}
-    return "".join(f"#define {name} {text}\n" for name, text in (macros | {"DECODER": " ".join(lines)}).items())
+    return {"HAS_MINS": str(int(least is not None)), "DECODER": " ".join(lines)}
 
 
 def _table(name: str, table: Table) -> str:

@@ -123,7 +123,8 @@ def _load(plane, blocks, firsts, columns, SPAN: tl.constexpr, COUNT: tl.constexp
         HALF: tl.constexpr = tl.uint8 if BITS == 8 else tl.uint16 if BITS == 16 else tl.uint32
         WHOLE: tl.constexpr = tl.uint16 if BITS == 8 else tl.uint32 if BITS == 16 else tl.uint64
         both = tl.load(plane.to(tl.pointer_type(WHOLE)) + starts + spans)
-        numbers = both.to(HALF).to(STORED, bitcast=True), (both >> BITS).to(HALF).to(STORED, bitcast=True)
+        low, high = both.to(HALF).to(STORED, bitcast=True), (both >> BITS).to(HALF).to(STORED, bitcast=True)
+        numbers = low, high  # type: ignore[assignment]
     else:
         for number in tl.static_range(COUNT):
             numbers += (tl.load(plane + starts * COUNT + spans * COUNT + number),)  # type: ignore[assignment]
@@ -210,8 +211,8 @@ def _values(data, high, CODE: tl.constexpr, AS_BFLOAT16: tl.constexpr):  # type:
     else:
         WHICH: tl.constexpr = 1 if AS_BFLOAT16 else 0
         if len(high):
-            PTX: tl.constexpr = _UINT5[WHICH] if CODE == "uint5" else _UINT6[WHICH]
-            pairs = tl.inline_asm_elementwise(PTX, _WITH_HIGH_BITS, [data, _above(data, high)], tl.int32, True, pack=4)
+            WIDE: tl.constexpr = _UINT5[WHICH] if CODE == "uint5" else _UINT6[WHICH]
+            pairs = tl.inline_asm_elementwise(WIDE, _WITH_HIGH_BITS, [data, _above(data, high)], tl.int32, True, 4)
         else:
             PTX: tl.constexpr = _FP4[WHICH] if CODE == "fp4" else _IQ4[WHICH] if CODE == "iq4" else _UINT4[WHICH]
             pairs = tl.inline_asm_elementwise(PTX, _OPERANDS, [data], tl.int32, is_pure=True, pack=4)
