@@ -172,7 +172,7 @@ class ChatRenderer:
         variables = getattr(chat_template_utils, "_get_template_variables", None)  # only where it does so
         if not (variables and self._in_parts and isinstance(self._processor.chat_template, str)):
             return False
-        is_stock = type(self._processor).apply_chat_template is ProcessorMixin.apply_chat_template
+        is_stock = getattr(self._processor.apply_chat_template, "__func__", None) is ProcessorMixin.apply_chat_template
         return is_stock and argument not in self.reserved_names and argument not in variables(self.source)
 
     def _turn(self, message: Message) -> dict[str, Any]:
