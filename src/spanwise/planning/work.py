@@ -17,6 +17,7 @@ from spanwise.kernels.packed import cuda
 from spanwise.kernels.packed.blocks import CudaBlocks
 from spanwise.kernels.packed.gpu import rows_to_expand
 from spanwise.kernels.packed.layout import Packing
+from spanwise.kernels.packed.routing import DECODED_TOKENS
 from spanwise.kernels.packed.tiling import TILES, Tiling, tile_product
 from spanwise.kernels.paged.ranked import MOST_DECODED
 from spanwise.quantization.layers.matrix import PackedMatrix
@@ -27,7 +28,6 @@ _EXPANSION = {"int8": (1, 3), "uint4": (9.5, 5), "fp8": (13, 3), "fp4": (23.5, 3
 _NEVER_EXPANDED = 2**20  # weights, up to which the Triton kernel takes any number of inputs
 _MULTIPROCESSORS = 80  # of a typical card. Only a small matrix's splits depend on it
 _SPLIT_BYTES = 8  # for a partial sum, which is written and read in float32
-_GATHERED_TOKENS = 64  # up to which the plain path reads an expert for each token, so as not to wait for the GPU
 _GATHERED_PASSES = 3  # over keys and values without the paged kernel: read from their pages, written, and read again
 _STATE_RUN = 64  # tokens of a prefill for which transformers' own code updates a recurrent state together
 _STATE_FLOPS = 6  # for a token and a number in the state: it is read for the key, written, and read for the query
@@ -110,7 +110,8 @@ class Matrix:
             else:
                 widening, passes = _EXPANSION.get(self.packing.code, _EXPANSION["fp4"])
                 expanding = weights * (widening + passes * kernels.itemsize)
-            matrices = inputs if self.stack > 1 and tokens <= _GATHERED_TOKENS else used
+            # In a decode step the plain path reads an expert for each token, so as not to wait for the GPU.
+            matrices = inputs if self.stack > 1 and tokens <= DECODED_TOKENS else used
             yield Work(matrices * expanding, 0, kernels.dtype)
             read = matrices * weights * kernels.itemsize
         activations = inputs * (self.rows + self.columns) * kernels.itemsize

@@ -22,11 +22,10 @@ from spanwise.kernels.packed.blocks_source import decoder_source
 from spanwise.kernels.packed.cpu_product import SMALL, is_in_memory
 from spanwise.kernels.packed.fast import FastKernel, Product, Stack
 from spanwise.kernels.packed.layout import Packed
-from spanwise.kernels.packed.routing import Routing
+from spanwise.kernels.packed.routing import DECODED_TOKENS, Routing
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _THREADS, _ROWS_OF_BLOCK, _TILE = 128, 16, 8  # four warps of four rows, and the inputs that they take at once
-_DECODED_TOKENS = 64  # the most that the engine decodes in one step
 
 
 class _BlockProduct(FastKernel):
@@ -78,7 +77,7 @@ class CpuBlocks(_BlockProduct):
 
     name = "the CPU's kernel for GGUF blocks"
     most_fused = 16
-    proof_tokens = (1, 11, _DECODED_TOKENS + 1)
+    proof_tokens = (1, 11, DECODED_TOKENS + 1)
 
     def runs(self, matrix: Packed, dtype: torch.dtype) -> bool:
         return bool(matrix.packing.block_type) and matrix.codes.is_cpu and matrix.rows * matrix.columns > SMALL
@@ -98,7 +97,7 @@ class CpuBlocks(_BlockProduct):
         assert isinstance(stack, Packed)
         if not (is_in_memory(inputs) and routing.ids.is_cpu and stack.codes.is_cpu):
             return plain.experts_product(inputs, stack, routing)
-        if routing.tokens > _DECODED_TOKENS:
+        if routing.tokens > DECODED_TOKENS:
             return plain.sorted_product(inputs, stack, routing.by_expert, self.product)
         return super().experts_product(inputs.float(), stack, routing).to(inputs.dtype)
 

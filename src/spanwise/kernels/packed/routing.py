@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+DECODED_TOKENS = 64  # the most that the engine decodes in one step
+
 
 class ByExpert(NamedTuple):
     """Expert `e` has `pairs[starts[e] : starts[e + 1]]`. Both are int64."""

@@ -13,13 +13,12 @@ from torch import Tensor, nn
 
 from spanwise.kernels.packed.fast import FastKernel
 from spanwise.kernels.packed.layout import Packed
-from spanwise.kernels.packed.routing import Routing
+from spanwise.kernels.packed.routing import DECODED_TOKENS, Routing
 from spanwise.quantization.layers.batched_experts import batched_forward, is_batched
 from spanwise.quantization.layers.matrix import PackedMatrix
 from spanwise.utils.override import Override, overrides_of
 from spanwise.utils.torch_internals import is_transformed
 
-_DECODED_TOKENS = 64  # the most that the engine decodes in one step
 ROUTED_TOKENS = 1024  # the most that are routed at once, since each takes a row of results for each of its experts
 _TRANSFORMERS_KERNELS = ("auto", "grouped_mm", "batched_mm")  # those that a fast kernel stands in for
 
@@ -181,7 +180,7 @@ def _forward(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_wei
         _routed(experts, stacks, PackedMatrix.experts_product, *(tensor[:ROUTED_TOKENS] for tensor in routed))
     elif not _trains(experts, hidden_states):
         has_kernels = all((path := stack.path_for(hidden_states)) and path.kernel.routes for stack in stacks)
-        if has_kernels or (hidden_states.is_cuda and len(hidden_states) <= _DECODED_TOKENS):
+        if has_kernels or (hidden_states.is_cuda and len(hidden_states) <= DECODED_TOKENS):
             return _routed(experts, stacks, PackedMatrix.experts_product, *routed)
     return _by_expert(experts, *routed)
 
