@@ -119,11 +119,12 @@ class ChildProcess(Channel):
     def stop(self) -> int | None:
         """End the process. Returns its exit status, or None if it is stuck inside the driver."""
         self._process.kill()
-        self._outbox.put(None)
         try:
             return self._process.wait(timeout=5)
         except subprocess.TimeoutExpired:
             return None
+        finally:  # not sooner: a fork server kills a moment later, and a child whose input closes exits with 0
+            self._outbox.put(None)
 
 
 def die_with_parent() -> None:
