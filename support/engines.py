@@ -26,7 +26,7 @@ from spanwise.runtime.loader import Loader
 from spanwise.utils.scoped import patched
 from spanwise.worker import sampler
 from spanwise.worker.rank_group import RankGroup
-from spanwise.worker.speculator import Speculation
+from spanwise.worker.speculation.speculator import Speculation
 from spanwise.worker.worker import Worker
 from support.pictures import digest_of, other_picture, trial_prompt
 from support.shrunken import GROUPS, build

@@ -13,7 +13,7 @@ from spanwise.frontend.failures import failure_of
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.pipeline import CPU, merge_ranks, plan_for_rank
 from spanwise.runtime.loader import Loader
-from spanwise.worker.speculator import Speculation
+from spanwise.worker.speculation.speculator import Speculation
 from spanwise.worker.step_tracer import StepTracer
 from support.engines import CONTEXT, TinyEngine
 

@@ -39,7 +39,7 @@ from spanwise.worker.loading import check_behaviour, check_description, placemen
 from spanwise.worker.pooler import Pooler, load_head
 from spanwise.worker.processors import drop_invalid
 from spanwise.worker.rank_group import RankGroup
-from spanwise.worker.speculator import Speculation
+from spanwise.worker.speculation.speculator import Speculation
 from spanwise.worker.step_tracer import StepTracer
 from spanwise.worker.worker import Worker
 

@@ -17,7 +17,7 @@ from spanwise.engine import scheduler, snapshots
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.recording import is_per_token
 from spanwise.worker import budget, host_cache, step_graphs
-from spanwise.worker.speculator import Payoff, Speculation
+from spanwise.worker.speculation.speculator import Payoff, Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, other_picture
 from support.pictures import illustrated

@@ -13,7 +13,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine import scheduler
 from spanwise.worker.graphs import sampling
 from spanwise.worker.sampler import SamplingState, sample, score, start_sampling
-from spanwise.worker.speculator import Payoff
+from spanwise.worker.speculation.speculator import Payoff
 
 pytestmark = pytest.mark.gpu
 SAMPLING = (

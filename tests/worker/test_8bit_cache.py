@@ -15,7 +15,7 @@ from spanwise.utils.scoped import patched
 from spanwise.verify import logits_error
 from spanwise.worker import step_graphs
 from spanwise.worker.cache.access import CacheAccess
-from spanwise.worker.speculator import Payoff, Speculation
+from spanwise.worker.speculation.speculator import Payoff, Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, text
 from support.stages import InStages
@@ -108,7 +108,7 @@ def test_fast_paths_and_drafts(cards, faults, paths, monkeypatch):
     with spanwise.simulate(cards, faults):
         engine = check_answers(model, lambda: TinyEngine.of(model, kv_cache="8bit", speculation=Speculation()))
         assert (in_use(engine), len(engine.notes)) == (paths, len(faults))
-        assert engine.worker.speculator
+        assert engine.worker.speculation.speculator
         assert engine.batching.fast.prefill_gathers == (PAGED not in paths)
         assert not engine.batching.fast.gathers
 

@@ -22,7 +22,7 @@ from spanwise.worker.budget import StepProfiler
 from spanwise.worker.graphs import sampling
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.sampler import draw
-from spanwise.worker.speculator import Speculation
+from spanwise.worker.speculation.speculator import Speculation
 from spanwise.worker.trial import Trial
 from support.engines import TinyEngine, reference, saved, text
 

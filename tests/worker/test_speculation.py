@@ -8,8 +8,8 @@ import torch
 import spanwise
 import tiny
 from spanwise.worker import step_graphs
-from spanwise.worker.drafters import NgramDrafter
-from spanwise.worker.speculator import Payoff
+from spanwise.worker.speculation.drafters import NgramDrafter
+from spanwise.worker.speculation.speculator import Payoff
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, text
 from support.stages import InStages

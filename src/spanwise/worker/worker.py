@@ -25,7 +25,6 @@ from spanwise.worker.backends.ragged import packed
 from spanwise.worker.batching import Batching, start_batching
 from spanwise.worker.budget import fit_whole_prompts
 from spanwise.worker.cache.kv_cache import Unbatchable
-from spanwise.worker.drafters import DRAFT_LENGTHS
 from spanwise.worker.forward_pass import ForwardPass
 from spanwise.worker.host_cache import CacheBytes, swap
 from spanwise.worker.picture_prefill import TrialPrompt
@@ -33,7 +32,8 @@ from spanwise.worker.positions import Positions
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.request_state import RequestState
 from spanwise.worker.sampler import draw
-from spanwise.worker.speculator import Speculation, start_speculation
+from spanwise.worker.speculation.drafters import DRAFT_LENGTHS
+from spanwise.worker.speculation.speculator import Speculation, start_speculation
 
 _FEW_ROWS = 8
 

@@ -17,8 +17,8 @@ from spanwise.runtime.loader import Loader
 from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching, start_batching
 from spanwise.worker.cache.kv_cache import Unbatchable
-from spanwise.worker.drafters import DRAFT_LENGTHS, Drafter, ModelDrafter, NgramDrafter
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.speculation.drafters import DRAFT_LENGTHS, Drafter, ModelDrafter, NgramDrafter
 from spanwise.worker.step_graphs import ROWS
 
 _DECAY = 0.97  # of the earlier draft tokens' weight in an acceptance rate, at each further one

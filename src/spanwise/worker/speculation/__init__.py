@@ -1,0 +1,1 @@
+"""Speculative decoding: what proposes draft tokens, and when a step gets them."""
