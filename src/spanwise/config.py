@@ -22,7 +22,7 @@ DEFAULT_CONTEXT = 4096
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 ATTENTIONS = ("auto", "flash", "sdpa", "eager")
 QUANTIZATIONS = ("8bit", "4bit")
-NGRAM = "ngram"
+MTP, NGRAM, NO_SPECULATION = SPECULATIONS = "mtp", "ngram", "none"
 NO_PROJECTOR = "none"
 TASKS = ("generate", "embed", "rerank")
 
@@ -164,7 +164,13 @@ class LoadOptions:
     enforce_eager: Annotated[bool, Option("Use only the plain paths: no CUDA graphs or fast kernels.", MODEL)] = False
     speculate: Annotated[
         str | PathLike[str] | None,
-        Option("Guess tokens ahead, from the text so far or with a small draft model.", MODEL, f"{NGRAM}|MODEL"),
+        Option(
+            "Draft tokens with the checkpoint's MTP head, from the text so far, or with a small model.",
+            MODEL,
+            "|".join((*SPECULATIONS, "MODEL")),
+            when_unset=f"{MTP}, if there is a head and room for it",
+            keywords=SPECULATIONS,
+        ),
     ] = None
     from_pretrained: Mapping[str, Any] = field(default_factory=dict)  # all other keywords, for transformers
     task: Annotated[
@@ -218,7 +224,8 @@ class LoadOptions:
             message = f"a host cache of {format_size(size)} would hold nothing."
             raise refusal("usage", message, "write a number and a unit, such as 24GiB, or 0 to turn it off")
         if not isinstance(self.speculate, str | PathLike | None) or self.speculate == "":
-            raise refusal("usage", f'speculate must be "{NGRAM}" or a draft model, not {self.speculate!r}.')
+            keywords = ", ".join(f'"{each}"' for each in SPECULATIONS)
+            raise refusal("usage", f"speculate must be {keywords} or a draft model, not {self.speculate!r}.")
         if not isinstance(self.mmproj, str | PathLike | None) or self.mmproj == "":
             raise refusal("usage", f'mmproj must be "{NO_PROJECTOR}" or a file, not {self.mmproj!r}.')
 
@@ -246,7 +253,12 @@ class LoadOptions:
 
     @property
     def draft_model(self) -> str | None:
-        return None if self.speculate in (None, NGRAM) else os.fspath(self.speculate or "")
+        return None if self.speculate is None or self.speculate in SPECULATIONS else os.fspath(self.speculate)
+
+    @property
+    def asks_to_speculate(self) -> bool:
+        """With the default, the plan decides, and says so in `Plan.speculation`."""
+        return self.speculate not in (None, NO_SPECULATION)
 
     @property
     def chooses_gpus(self) -> bool:
@@ -267,7 +279,7 @@ class LoadOptions:
         if self.pools:
             raise refusal("usage", f"the task {self.task} works only in the server.", "use spanwise serve")
         for name, instead in _ENGINE_ONLY.items():
-            if getattr(self, name) is not None:
+            if getattr(self, name) not in (None, NO_SPECULATION):
                 message = f"{name} works only in the engine: chat, serve, batch and spanwise.Engine."
                 raise refusal("usage", message, f"use spanwise.Engine, or {instead}")
         return self

@@ -10,6 +10,7 @@ Place = int | str  # a GPU's index, or "cpu": the values of a transformers devic
 DeviceMap = dict[str, Place]
 
 VERSION = 1
+DRAFT_MODEL = "model"  # as a plan's `speculation`
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class GpuAllocation:
     blocks: tuple[str, ...]
     longest_activations: int | None = None  # at the plan's `longest_context`
     graphs: int = 0  # the part of `activations` that the engine keeps for its CUDA graphs
-    draft: int = 0  # all that a draft model takes
+    draft: int = 0  # all that a draft model takes, or the weights of an MTP head
     expert_buffer: int = 0  # the part of `weights` into which offloaded experts are copied, a layer at a time
     streams_from: int = 0  # the fewest tokens in a forward pass for which they are
 
@@ -87,6 +88,7 @@ class Plan:
     host_embedding: int = 0  # the bytes of an embedding that stays in host memory. They aren't in `cpu_weights`
     speed: Speed | None = None
     streamed_chunk: int | None = None  # the longer `prefill_chunk` of an engine whose offloaded experts are streamed
+    speculation: str | None = None  # what drafts tokens: "mtp", "ngram" or "model"
 
     @property
     def max_context(self) -> int:

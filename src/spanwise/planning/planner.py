@@ -14,7 +14,7 @@ from spanwise.planning.experts import choose_experts_kernel
 from spanwise.planning.gpu_selection import allowed, check_kernels
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
-from spanwise.planning.plan import Plan, Remedy
+from spanwise.planning.plan import DRAFT_MODEL, Plan, Remedy
 from spanwise.planning.precision import choose_attention
 from spanwise.planning.prefill import with_prefill
 from spanwise.planning.reasons import placement_reasons, size_reasons
@@ -82,6 +82,9 @@ class Planner:
             kv_cache=self._options.kv_cache if problem.needs.for_engine else None,
             host_embedding=layout.host_embedding,
             speed=estimate(*placed) if layout.fits else None,
+            speculation=(DRAFT_MODEL if self._options.draft_model else str(self._options.speculate))
+            if self._options.asks_to_speculate
+            else None,
         )
         plan = with_prefill(plan, problem)
         self._sizer.forget_pictures()

@@ -20,6 +20,7 @@ class Option:
     name: str = ""  # of a load option's keyword, flag and JSON field, if that isn't the attribute's name
     when_unset: str = ""  # what the default of None means, for --help
     choices: tuple[str, ...] = ()
+    keywords: tuple[str, ...] = ()  # of an option that also takes a model's name: the values that aren't one
     bounds: Bounds | None = None
     http_bounds: Bounds | None = None  # where a request's limits differ from `bounds`
     label: str = ""  # on the page's form, which has only the load options that have one

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, create_model, model_validator
 
-from spanwise.config import LOAD_OPTIONS, NGRAM, NO_PROJECTOR
+from spanwise.config import LOAD_OPTIONS, NO_PROJECTOR
 from spanwise.engine.config import ENGINE_OPTIONS, EngineConfig
 from spanwise.frontend.templates import BUILT_IN, find_template
 from spanwise.protocol.fields import field_type
@@ -55,7 +55,7 @@ class Settings(_Fields):
     def applied_to(self, config: EngineConfig, locate: Locate) -> EngineConfig:
         chosen = self.chosen
         for name in _NAME_FILES:
-            if chosen.get(name) and (name, chosen[name]) != ("speculate", NGRAM):
+            if chosen.get(name) and chosen[name] not in LOAD_OPTIONS[name].keywords:
                 chosen[name] = locate(name, chosen[name])
         changes = {name: chosen.pop(name) for name in ENGINE_OPTIONS if name in chosen}
         if template := chosen.pop(_CHAT_TEMPLATE.name, None):
