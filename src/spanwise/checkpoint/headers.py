@@ -3,7 +3,7 @@
 import json
 import math
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +40,7 @@ class Headers:
     files: tuple[str, ...] = ()
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # empty unless every file could be read
     findings: tuple[Finding, ...] = ()
+    file_of: dict[str, str] = field(default_factory=dict)  # each tensor's file
 
 
 class _Unwritten(Exception):
@@ -53,7 +54,13 @@ def model_files(config: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:
     return MODEL_FILES[1:] if arguments.get("use_safetensors") is False else MODEL_FILES
 
 
-def read_headers(source: Source, choices: tuple[str, ...] = MODEL_FILES, variant: str | None = None) -> Headers:
+def read_headers(
+    source: Source,
+    choices: tuple[str, ...] = MODEL_FILES,
+    variant: str | None = None,
+    is_optional: Callable[[str], bool] = lambda name: False,
+) -> Headers:
+    """`is_optional` tells the tensors that the model runs without, so that zeros in them are no damage."""
     try:
         files = _weight_files(source, choices, variant)
     except SpanwiseError as error:
@@ -68,15 +75,17 @@ def read_headers(source: Source, choices: tuple[str, ...] = MODEL_FILES, variant
 
     def read(filename: str) -> dict[str, StoredTensor] | Finding:
         try:
-            return _read(source, filename)
+            return _read(source, filename, is_optional)
         except SpanwiseError as error:
             return error.findings[0]
 
     with ThreadPoolExecutor(1 if source.folder else 8) as threads:
         results = list(threads.map(read, files))
-    findings = tuple(result for result in results if isinstance(result, Finding))
-    tensors = {name: stored for result in results if isinstance(result, dict) for name, stored in result.items()}
-    return Headers(files, {} if findings else tensors, findings)
+    if findings := tuple(result for result in results if isinstance(result, Finding)):
+        return Headers(files, findings=findings)
+    contents = {file: result for file, result in zip(files, results, strict=True) if isinstance(result, dict)}
+    file_of = {name: file for file, tensors in contents.items() for name in tensors}
+    return Headers(files, {name: contents[file][name] for name, file in file_of.items()}, file_of=file_of)
 
 
 def _weight_files(source: Source, choices: tuple[str, ...], variant: str | None) -> tuple[str, ...]:
@@ -103,7 +112,7 @@ def _weight_files(source: Source, choices: tuple[str, ...], variant: str | None)
     return ()
 
 
-def _read(source: Source, filename: str) -> dict[str, StoredTensor]:
+def _read(source: Source, filename: str, is_optional: Callable[[str], bool]) -> dict[str, StoredTensor]:
     path = source.file(filename, download=False)
     if path is None:
         return _read_from_hub(source, filename)
@@ -113,7 +122,7 @@ def _read(source: Source, filename: str) -> dict[str, StoredTensor]:
             start = file.read(len(LFS_POINTER))
         if start == LFS_POINTER:
             raise refusal("checkpoint-damaged", f"{where} is a Git LFS pointer, not the weights themselves.", LFS_FIX)
-        return _read_safetensors(path) if filename.endswith(".safetensors") else _read_pickled(path, start)
+        return _read_safetensors(path, is_optional) if filename.endswith(".safetensors") else _read_pickled(path, start)
     except SpanwiseError:
         raise
     except _Unwritten as error:
@@ -127,7 +136,7 @@ def _read(source: Source, filename: str) -> dict[str, StoredTensor]:
         raise refusal("checkpoint-damaged", f"{where} can't be read. {summary(error)}", _COPY_AGAIN) from error
 
 
-def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
+def _read_safetensors(path: Path, is_optional: Callable[[str], bool]) -> dict[str, StoredTensor]:
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
@@ -146,6 +155,7 @@ def _read_safetensors(path: Path) -> dict[str, StoredTensor]:
     extents = [
         Extent(name, entry["shape"], *(8 + length + at for at in entry["data_offsets"]))
         for name, entry in header.items()
+        if not is_optional(name)
     ]
     with path.open("rb", buffering=0) as data:
         if unwritten := find_unwritten(data, extents):

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.modeling_utils import load_state_dict
 
 from spanwise.checkpoint.chat_template import ChatTemplate
 from spanwise.checkpoint.config import class_with_twin_config, model_class, read_config, unbuildable
@@ -21,6 +22,8 @@ from spanwise.checkpoint.gguf.naming import find_projector, locate_model
 from spanwise.checkpoint.gguf.projector import with_projector
 from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, describe, model_files, read_headers
 from spanwise.checkpoint.keywords import checked_keywords
+from spanwise.checkpoint.mtp.families import Wiring, wiring_of
+from spanwise.checkpoint.mtp.files import head_headers
 from spanwise.checkpoint.newer import translate_config
 from spanwise.checkpoint.pictures import Pictures, limit_pictures
 from spanwise.checkpoint.pooling.config import PoolingConfig, read_pooling
@@ -91,9 +94,38 @@ class Checkpoint:
     def headers(self) -> Headers:
         if self.gguf:
             return self.gguf.headers
-        return read_headers(
-            self.source, model_files(self.config, self.model_arguments), self.model_arguments.get("variant")
-        )
+        choices = model_files(self.config, self.model_arguments)
+        return read_headers(self.source, choices, self.model_arguments.get("variant"), self.is_only_for_mtp)
+
+    def is_only_for_mtp(self, stored_name: str) -> bool:
+        wiring, config = self._mtp_wiring
+        return bool(wiring and wiring.is_only_for_head(stored_name, config))
+
+    @cached_property
+    def _mtp_wiring(self) -> tuple[Wiring | None, Any]:
+        return wiring_of(self.text_config), self.text_config
+
+    @cached_property
+    def mtp(self) -> "Checkpoint | None":
+        """A copy that has only the tensors of the MTP head, and their files. None if the files have none of them."""
+        wiring, config = self._mtp_wiring
+        if not wiring:
+            return None
+        head = replace(self, adapter=None)
+        if self.gguf:
+            return replace(head, gguf=gguf) if (gguf := self.gguf.only_predictors()) else None
+        vars(head)["headers"] = headers = head_headers(self.source, self.headers, wiring, config)
+        return head if headers else None
+
+    def open_tensors(self) -> Mapping[str, torch.Tensor]:
+        """The stored tensors, which are read as they are used. There are none until their files are downloaded."""
+        paths = [self.source.file(name, download=False) for name in self.headers.files]
+        if None in paths:
+            return {}
+        if self.gguf:
+            return self.gguf.tensors
+        contents = (load_state_dict(str(path)) for path in paths)
+        return {name: tensor for each in contents for name, tensor in each.items() if name in self.headers.tensors}
 
     def holding(self, tensors: Mapping[str, torch.Tensor]) -> "Checkpoint":
         """A copy with the headers of these tensors, once its files have been opened."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.checkpoint.newer import unless_too_new
 from spanwise.checkpoint.unmatched import check_unfilled, check_unused, name_in_file, other_config, severity, unfilled
 from spanwise.findings import Finding
@@ -41,15 +42,19 @@ def match_weights(checkpoint: Checkpoint, model: Any, tensors: Mapping[str, Stor
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 
-    rules = get_model_conversion_mapping(model, checkpoint.model_arguments.get("key_mapping")) if tensors else []
+    if is_head := isinstance(model, MtpHead):
+        rules = model.conversions
+    else:
+        rules = get_model_conversion_mapping(model, checkpoint.model_arguments.get("key_mapping")) if tensors else []
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     matches = []
     for stored_name in sorted(tensors, key=dot_natural_key):
-        name, pattern = rename_source_key(stored_name, renamings, converters, prefix, expected)
-        if name not in expected and stored_name in expected:
-            name, pattern = stored_name, None
+        given = model.name_of(stored_name) if is_head else stored_name
+        name, pattern = rename_source_key(given, renamings, converters, prefix, expected)
+        if name not in expected and given in expected:
+            name, pattern = given, None
         match = WeightMatch(stored_name, tensors[stored_name], (name,))
         matches.append(_converted(match, by_pattern[pattern], pattern, expected.get(name)) if pattern else match)
     return matches
@@ -114,6 +119,12 @@ def check_weights(
     ):
         yield unless_too_new(finding, checkpoint.config.transformers_version)
     yield from check_unused(checkpoint, model, unused)
+
+
+def check_fit(checkpoint: Checkpoint, expected: dict[str, Any], matches: list[WeightMatch]) -> Iterator[Finding]:
+    """Find the tensors that are misshapen, and the stacks that lack experts."""
+    yield from _check_shapes(checkpoint, expected, matches, packed=False)
+    yield from _check_experts(checkpoint, expected, matches)
 
 
 def _check_shapes(

@@ -49,11 +49,17 @@ class Extent:
 
 
 def find_unwritten(file: BinaryIO, extents: Sequence[Extent]) -> tuple[int, str] | None:
-    """The offset at which zeros begin that can't be weights, and the name of the tensor there."""
+    """The offset at which zeros begin that can't be weights, and the name of the tensor there.
+
+    Bytes that belong to none of the `extents` may be anything.
+    """
     extents = sorted((each for each in extents if each.stop > each.start), key=lambda each: each.start)
     for start, stop in _stretches(file, extents[0].start, extents[-1].stop) if extents else ():
-        first, last = (bisect_right(extents, at, key=lambda each: each.start) - 1 for at in (start, stop - 1))
-        taken, others = extents[first : last + 1], [*extents[:first], *extents[last + 1 :]]
+        first = bisect_right(extents, start, key=lambda each: each.stop)
+        end = bisect_right(extents, stop - 1, key=lambda each: each.start)
+        if not (taken := extents[first:end]):
+            continue
+        others, start, stop = [*extents[:first], *extents[end:]], max(start, taken[0].start), min(stop, taken[-1].stop)
         if stop == extents[-1].stop:
             unlike = any(_is_unlike_its_peers(file, each, start, others) for each in taken)
             is_damage = unlike or _covers_too_much(taken, start)

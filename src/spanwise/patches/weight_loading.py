@@ -111,7 +111,7 @@ def reporting_progress(report: Callable[[float], None], packed: bool) -> Iterato
         yield
 
 
-class _Lazy:
+class Lazy:
     """Stands for a slice of a safetensors file, which transformers reads with `[...]` when its turn comes."""
 
     def __init__(self, read: Callable[[], Tensor]) -> None:
@@ -148,7 +148,7 @@ def diverting(
         waiting.clear()
         tensors = _mapped(given.get("checkpoint_files") or given["resolved_archive_file"]) if stored is None else stored
         rest = divert(model, tensors)
-        given["state_dict"] = {name: _Lazy(read) if TRANSFORMERS_5 else read() for name, read in rest.items()}
+        given["state_dict"] = {name: Lazy(read) if TRANSFORMERS_5 else read() for name, read in rest.items()}
         if not TRANSFORMERS_5:
             given["loaded_keys"] = list(rest)
 

@@ -60,10 +60,7 @@ class PackedLoading:
         self._recipe = self._recipe_for(model, tensors)
         self._hide(model)
         self._tying = Override(model, "tie_weights", partial(self._tie_and_hide, model))
-        rest = {name: partial(tensors.__getitem__, name) for name in tensors if name not in self._recipe.skipped}
-        rest |= {each.name: partial(each.read, tensors) for each in self._recipe.assembled}
-        expanded = by_name(self._recipe.expanded)
-        return rest | {name: partial(_expanded, parts, tensors) for name, parts in expanded.items()}
+        return plain_tensors(self._recipe, tensors)
 
     def _hide(self, model: nn.Module) -> None:
         for name in chain(self._recipe.layers, *self._recipe.tied.values()):
@@ -80,33 +77,52 @@ class PackedLoading:
     def finish(self, model: nn.Module, tensors: Tensors) -> None:
         recipe = self._recipe
         self._tying.remove()
-        for name in logging.tqdm(list(recipe.layers), desc="Loading packed weights"):
-            layer: Any = model.get_submodule(name)
-            device = self._device_of(name)
-            holders = recipe.pack(model, name, device)
-            for holder, part in zip(holders, recipe.layers[name], strict=True):
-                if device != _META:  # another process has it
-                    self._fill(holder.packed, part, tensors)
-            if name in recipe.unpacked:
-                (unpack_experts if is_fused_experts(layer) else PackedLayer.unpack)(layer)
+        fill_packed_layers(model, recipe, tensors, self._device_of, self._main_device)
         if recipe.tied:
             keep_ties(model)
         make_saveable(model)
         weakref.finalize(model, layers_for_training.hold())
 
-    def _fill(self, target: Packed, part: Part, tensors: Tensors) -> None:
-        values: Iterable[Any] = (source.read(tensors) for source in part.sources)
-        if len(part.shape) == len(part.sources[0].shape) == 3:  # all the experts in one tensor
-            (stack,) = values
-            values = stack if isinstance(stack, Tensor) else map(stack.select, range(part.shape[0]))
-        rooms = [target] if len(part.shape) == 2 else map(target.select, range(part.shape[0]))
-        for room, value in zip(rooms, values, strict=True):
-            if isinstance(value, Tensor):
-                round_into(room, value, room.codes.device if room.codes.is_cuda else self._main_device)
-                continue
-            for own, stored in zip(room[1:], value[1:], strict=True):
-                if own is not None:
-                    own.copy_(stored)
+
+def plain_tensors(recipe: Recipe, tensors: Tensors) -> dict[str, Callable[[], Tensor]]:
+    """A reader for each tensor that goes into no packed layer."""
+    rest = {name: partial(tensors.__getitem__, name) for name in tensors if name not in recipe.skipped}
+    rest |= {each.name: partial(each.read, tensors) for each in recipe.assembled}
+    expanded = by_name(recipe.expanded)
+    return rest | {name: partial(_expanded, parts, tensors) for name, parts in expanded.items()}
+
+
+def fill_packed_layers(
+    model: nn.Module,
+    recipe: Recipe,
+    tensors: Tensors,
+    device_of: Callable[[str], torch.device],
+    main_device: torch.device,
+) -> None:
+    for name in logging.tqdm(list(recipe.layers), desc="Loading packed weights"):
+        layer: Any = model.get_submodule(name)
+        device = device_of(name)
+        holders = recipe.pack(model, name, device)
+        for holder, part in zip(holders, recipe.layers[name], strict=True):
+            if device != _META:  # another process has it
+                _fill(holder.packed, part, tensors, main_device)
+        if name in recipe.unpacked:
+            (unpack_experts if is_fused_experts(layer) else PackedLayer.unpack)(layer)
+
+
+def _fill(target: Packed, part: Part, tensors: Tensors, main_device: torch.device) -> None:
+    values: Iterable[Any] = (source.read(tensors) for source in part.sources)
+    if len(part.shape) == len(part.sources[0].shape) == 3:  # all the experts in one tensor
+        (stack,) = values
+        values = stack if isinstance(stack, Tensor) else map(stack.select, range(part.shape[0]))
+    rooms = [target] if len(part.shape) == 2 else map(target.select, range(part.shape[0]))
+    for room, value in zip(rooms, values, strict=True):
+        if isinstance(value, Tensor):
+            round_into(room, value, room.codes.device if room.codes.is_cuda else main_device)
+            continue
+        for own, stored in zip(room[1:], value[1:], strict=True):
+            if own is not None:
+                own.copy_(stored)
 
 
 def _expanded(parts: Sequence[StoredMatrix], tensors: Tensors) -> Tensor:

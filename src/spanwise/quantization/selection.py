@@ -38,8 +38,11 @@ _READERS: dict[str, type[Format]] = {
 }
 
 
-def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
-    """The checkpoint's own quantization, or else that of a `quantization_config` among the options."""
+def quantization_of(checkpoint: Checkpoint, of_head: bool = False) -> Quantization | None:
+    """The checkpoint's own quantization, or else that of a `quantization_config` among the options.
+
+    An MTP head's tensors count only `of_head`, so that a fault in them doesn't keep the model from loading.
+    """
     given = _as_dict(checkpoint.model_arguments.get("quantization_config"))
     expands = bool(given.get("dequantize") or given.get("run_compressed") is False)
     if checkpoint.gguf:
@@ -55,7 +58,9 @@ def quantization_of(checkpoint: Checkpoint) -> Quantization | None:
         return LibraryQuantization.of(method, settings, bool(stored))
     try:
         reader = _READERS[method](stored)
-        return PackedCheckpoint(reader.title, True, reader, reader.scan(checkpoint.headers.tensors), expands)
+        tensors = checkpoint.headers.tensors.items()
+        own = {name: each for name, each in tensors if of_head or not checkpoint.is_only_for_mtp(name)}
+        return PackedCheckpoint(reader.title, True, reader, reader.scan(own), expands)
     except Unread as variant:
         if method == "modelopt":  # transformers has no library for it
             fix = "use its FP8 or NVFP4 release, or the original weights with --quantize 4bit"

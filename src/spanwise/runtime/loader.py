@@ -20,6 +20,7 @@ from spanwise.checkpoint.draft import read_draft
 from spanwise.checkpoint.fingerprint import check_unchanged
 from spanwise.checkpoint.hub import access_failure
 from spanwise.checkpoint.model import Checkpoint, read_checkpoint
+from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.checkpoint.newer import is_newer, too_new
 from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.checkpoint.unmatched import other_config
@@ -47,7 +48,7 @@ from spanwise.patches import (
 )
 from spanwise.planning.blocks import blocks_by_name, named_tensors, place_of
 from spanwise.planning.choices import saying_which_fit
-from spanwise.planning.experts import automatic_experts
+from spanwise.planning.experts import automatic_experts, choose_experts_kernel
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import Plan
@@ -66,6 +67,7 @@ from spanwise.runtime.arguments import from_pretrained_arguments
 from spanwise.runtime.cache_check import check_own_code, turn_cache_off
 from spanwise.runtime.config import RuntimeConfig
 from spanwise.runtime.load_report import checking_keys
+from spanwise.runtime.mtp import read_head
 from spanwise.runtime.placement import apply_map, device_in, main_device_of
 from spanwise.runtime.streamed_experts import stream_experts
 from spanwise.runtime.verification import compare_with_plan
@@ -211,6 +213,27 @@ class Loader:
                 notify(finding)
         model = model if wrapper is None else wrapper
         return (model, *loading_info) if checkpoint.model_arguments.get("output_loading_info") else model
+
+    def load_head(self, model: Any, notify: Callable[[Finding], object] = _log.warning) -> MtpHead:
+        """Load the MTP head onto the main device, after the `model`. Any failure is raised as a `SpanwiseError`.
+
+        It gets no hooks, since it is on one device, and the engine calls it under the model's guard.
+        """
+        checkpoint, options = self.checkpoint, self.checkpoint.options
+        try:
+            with one_load_at_a_time, scoped_value(loading, True), safe_copies.held():
+                head = read_head(checkpoint, self.needs.model, main_device_of(self.plan.device_map))
+                _detach_from_files(head)
+        except SpanwiseError:
+            raise
+        except Exception as error:  # a damaged file can fail in any way
+            raise refusal("speculation", f"its MTP head can't be loaded. {summary(error)}") from error
+        head.config._attn_implementation_internal = model.get_decoder().config._attn_implementation
+        for note in () if options.enforce_eager else enable_fast_paths(head):
+            notify(note)
+        if kernel := choose_experts_kernel(head, options):
+            head.config._experts_implementation_internal = kernel
+        return head
 
     def _check_own_code(self, model: Any) -> Finding | None:
         is_whole = OTHER_RANK not in self.plan.device_map.values()

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -46,7 +46,7 @@ class GgufModel:
     fields: Fields
     weights: Weights  # by the original's names
     stored_names: Mapping[str, str]  # the file's name for each of those
-    predictors: Weights  # for multi-token prediction, by the original's names too. They aren't loaded
+    predictors: Weights  # for multi-token prediction, by the original's names too
     unread: tuple[str, ...]  # keys and tensors
     projector: Projector | None = None
     findings: tuple[Finding, ...] = ()
@@ -91,6 +91,11 @@ class GgufModel:
     def tensors(self) -> Mapping[str, Tensor]:
         """Those of `headers`. Each is read when it is looked up."""
         return _Tensors(self.weights, list(self.headers.tensors))
+
+    def only_predictors(self) -> "GgufModel | None":
+        """The MTP head as a model of its own, if the file has one."""
+        names = {name: name for name in self.predictors}
+        return replace(self, weights=self.predictors, stored_names=names, predictors={}) if names else None
 
     def check(self, options: LoadOptions) -> Iterator[Finding]:
         yield from self.findings

@@ -52,7 +52,7 @@ def read_pooling(source: Source, options: LoadOptions) -> PoolingConfig:
         wanted = MODULES_FILE if task == "embed" else "a head that gives a pair of texts one score"
         problem = f"is saved for the task {found}" if found else f"lacks {wanted}"
         raise refusal("model-unsupported", f"{source.name} {problem}, so it can't {task}.", "leave --task out")
-    if options.speculate:
+    if options.asks_to_speculate:
         message = f"{source.name} writes no text, so there is nothing to guess ahead."
         raise refusal("speculation", message, "leave --speculate out")
     try:
