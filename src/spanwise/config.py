@@ -170,6 +170,8 @@ class LoadOptions:
             "|".join((*SPECULATIONS, "MODEL")),
             when_unset=f"{MTP}, if there is a head and room for it",
             keywords=SPECULATIONS,
+            label="Speculation",
+            advanced=True,
         ),
     ] = None
     from_pretrained: Mapping[str, Any] = field(default_factory=dict)  # all other keywords, for transformers

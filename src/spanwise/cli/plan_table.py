@@ -7,6 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from spanwise.config import NO_SPECULATION
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.utils.terminal import printable
 from spanwise.utils.units import counted, format_size
@@ -34,6 +35,7 @@ def plan_table(plan: Plan) -> Group:
         "attention": plan.attention,
         "quantization": plan.quantization,
         "context": room,
+        "speculation": plan.speculation or NO_SPECULATION,
     }
     reasons = Table.grid("", "", "", padding=(0, 2))
     for topic, reason in plan.reasons.items():
@@ -42,6 +44,10 @@ def plan_table(plan: Plan) -> Group:
         rates = f"prefill {_rough(speed.prefill)}, decode {_rough(speed.decode)} tokens/s"
         how = f"estimated from the cards' peaks, for one request of {counted(plan.context, 'token')}; expect less"
         reasons.add_row(Text("speed", style="bold"), Text(rates), Text(how, style="dim"))
+        if speed.speculative_decode:
+            rate = f"decode {_rough(speed.speculative_decode)} tokens/s with drafts"
+            how = f"estimated likewise, if {speed.acceptance_rate:.0%} of the draft tokens are accepted"
+            reasons.add_row("", Text(rate), Text(how, style="dim"))
     return Group(*lines, reasons)
 
 

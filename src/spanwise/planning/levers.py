@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from spanwise.config import NO_SPECULATION
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.gpu_selection import allowed, available, roomiest_first
@@ -124,8 +125,8 @@ def _for_workload(sizer: Sizer, problem: PlacementProblem) -> Iterator[Lever]:
             yield lever("max_pixels", *((each, _SMALLER + math.log2(pixels / each) / 2) for each in fewer))
     if options.attention == "eager":
         yield lever("attention", ("auto", FREE))
-    if options.draft_model:
-        yield lever("speculate", (None, _SLOWER))
+    if options.asks_to_speculate:
+        yield lever("speculate", (NO_SPECULATION, _SLOWER))
 
 
 def _contexts_below(now: int) -> list[int]:

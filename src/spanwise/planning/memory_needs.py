@@ -17,11 +17,13 @@ from spanwise.checkpoint.tokens import embedding_rows
 from spanwise.checkpoint.weights import WeightMatch
 from spanwise.config import DEFAULT_CONTEXT
 from spanwise.hardware.attention import Capability
+from spanwise.kernels.kv_quantization import stored_bytes
+from spanwise.kernels.paged.ranked import MOST_DECODED
 from spanwise.planning.blocks import blocks_by_name, find_blocks, place_of
 from spanwise.planning.experts import largest_merged_weight, routed_experts
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
 from spanwise.planning.tracing.engine_profiler import EngineProfiler, NotChunked
-from spanwise.planning.tracing.footprint import BlockCache, GpuUsage
+from spanwise.planning.tracing.footprint import BlockCache, GpuUsage, HiddenStates
 from spanwise.planning.tracing.profiler import MemoryProfiler
 from spanwise.planning.tracing.split_points import SplitPoints
 from spanwise.planning.weight_sizes import WeightSizes, table_sizes, tensor_sizes
@@ -36,6 +38,7 @@ from spanwise.utils.torch_internals import allocation_size
 
 _GRAPH_TOKENS = 2
 _STATE_COPIES = 6  # of a layer's recurrent state, while a token updates it
+_POSITION_BYTES = 32  # that are kept with a hidden state, on up to four axes
 _LOGIT_BYTES = 16  # in float32, before and after the guards' check, and with room for a pool's fragments
 
 
@@ -76,6 +79,7 @@ class MemoryNeeds:
         self.whole_profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
         self.profiler: MemoryProfiler | EngineProfiler = self.whole_profiler
         self.embedding = movable_embedding(checkpoint, model)  # the name of a table that can be in host memory
+        self.head: Any = None  # the skeleton of an MTP head that drafts
         self._of_load: MemoryNeeds | None = None
 
     def in_engine(self, checkpoint: Checkpoint, profiler: EngineProfiler, of_load: "MemoryNeeds") -> "MemoryNeeds":
@@ -83,6 +87,22 @@ class MemoryNeeds:
         needs = copy(self)
         needs.profiler, needs.options, needs._of_load = profiler, checkpoint.options, of_load
         return needs
+
+    def drafting_from(self, state_size: int, head: Any = None) -> "MemoryNeeds":
+        """With a drafter that reads hidden states of that size: an MTP `head`, or else an assistant."""
+        needs, dtype = copy(self), self.model.dtype
+        needs.head = head
+        if isinstance(self.profiler, EngineProfiler):
+            computed = state_size * dtype.itemsize
+            stored = (stored_bytes(state_size, dtype) if self.options.kv_cache else computed) + _POSITION_BYTES
+            needs.profiler = self.profiler.with_hidden_states(HiddenStates(computed, stored, bool(head)))
+        return needs
+
+    def head_weights(self, on_cpu: bool) -> int:
+        """The bytes of the MTP head's own weights, or 0."""
+        if not self.head:
+            return 0
+        return sum((tensor_sizes(self.head) | (table_sizes(self.head) if on_cpu else {})).values())
 
     def without_chunks(self) -> "MemoryNeeds":
         """The engine's needs if it reads each prompt in one step."""
@@ -159,7 +179,7 @@ class MemoryNeeds:
     def graphs(self, usage: GpuUsage, context: int) -> int:
         """For one answer: twice a token's activations, a copy of one block's cache, and the logits.
 
-        Graphs for more answers take memory that is left over.
+        With an MTP head, that is for each token of the longest draft. Graphs for more answers take what is left over.
         """
         if self.options.enforce_eager or self.options.pools:
             return 0
@@ -168,8 +188,10 @@ class MemoryNeeds:
             keys = max(2 * usage.largest_read, _STATE_COPIES * usage.largest_state // batch)
         else:
             keys = usage.largest_cache * min(context, DEFAULT_CONTEXT) // context // batch
-        tokens = _GRAPH_TOKENS * usage.activations // (chunk or context)
-        return tokens + keys + usage.is_main * _LOGIT_BYTES * self._vocabulary
+        token = (
+            _GRAPH_TOKENS * usage.activations // (chunk or context) + usage.is_main * _LOGIT_BYTES * self._vocabulary
+        )
+        return keys + token * (MOST_DECODED if self.head else 1)
 
     @cached_property
     def experts(self) -> list[dict[str, int]]:

@@ -60,6 +60,8 @@ class Speed:
     prefill: float
     decode: float
     estimated: bool = True
+    speculative_decode: float | None = None  # with an MTP head's drafts, at the following
+    acceptance_rate: float | None = None  # which is assumed, since only real text can tell
 
 
 @dataclass(frozen=True)

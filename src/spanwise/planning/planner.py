@@ -6,6 +6,7 @@ from functools import partial
 
 from spanwise.checkpoint.draft import read_draft, require_same_tokens
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.config import MTP
 from spanwise.findings import Finding, by_severity, raise_errors
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.blocks import find_blocks
@@ -14,7 +15,7 @@ from spanwise.planning.experts import choose_experts_kernel
 from spanwise.planning.gpu_selection import allowed, check_kernels
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
-from spanwise.planning.plan import DRAFT_MODEL, Plan, Remedy
+from spanwise.planning.plan import Plan, Remedy
 from spanwise.planning.precision import choose_attention
 from spanwise.planning.prefill import with_prefill
 from spanwise.planning.reasons import placement_reasons, size_reasons
@@ -22,6 +23,7 @@ from spanwise.planning.remedies import RemedySearch
 from spanwise.planning.selection import fastest, with_longest_context
 from spanwise.planning.shortfall import listed, too_large
 from spanwise.planning.sizing import Placement, Sizer
+from spanwise.planning.speculation import Candidate, SpeculationChoice, as_asked, by_default, require_head, ruled_out
 from spanwise.planning.speed import estimate
 from spanwise.planning.streaming import with_streamed_experts
 from spanwise.planning.tracing.engine_profiler import Engine
@@ -34,6 +36,8 @@ class Planner:
     def __init__(self, checkpoint: Checkpoint, machine: Sequence[Gpu], engine: Engine | None = None) -> None:
         """With an `engine` the plan is for that, and otherwise for the model's own `generate()`."""
         self._checkpoint, self._machine, self._options = checkpoint, machine, checkpoint.options
+        if self._options.speculate == MTP:
+            require_head(checkpoint)
         self._sizer = Sizer(checkpoint, partial(_draft_size, engine), engine)
         self._planned_context = self._sizer.context(self._options)
         self._search_limit = checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
@@ -43,7 +47,7 @@ class Planner:
         """The search for remedies takes most of the time, for a model that doesn't fit."""
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
         problem, layout = with_streamed_experts(problem, layout, self._planned_context)
-        layout, longest = self._with_longest_context(problem, layout)
+        (problem, layout, longest), speculation = self._with_speculation(self._with_longest_context(problem, layout))
         if longest and problem.gpus:
             layout = problem.with_longest_activations(layout, longest)
         if problem.gpus or self._options.device_map is None:
@@ -52,12 +56,14 @@ class Planner:
         remedies = self._report_shortfall(problem, layout, with_remedies)
         dtype = self._sizer.dtype(self._options, problem.gpus)
         attention = choose_attention(self._options.attention, dtype.value, problem.gpus, self._sizer.model)
-        self._findings += (*dtype.findings, *attention.findings)
+        self._findings += (*dtype.findings, *attention.findings, *speculation.findings)
         reasons = dict(placement_reasons(problem, layout, self._planned_context, self._machine))
         reasons.update(dtype=dtype.reason, attention=attention.reason)
         experts_kernel = choose_experts_kernel(problem.needs.model, self._options)
         holds_more = bool(longest and self._holds_more(problem, longest))
         reasons.update(size_reasons(problem, self._planned_context, longest, holds_more, experts_kernel))
+        if speculation.reason:
+            reasons["speculation"] = speculation.reason
         quantization = problem.needs.quantization
         placed = problem.needs, problem.gpus, layout.device_map, self._planned_context, problem.streaming
         plan = Plan(
@@ -82,9 +88,7 @@ class Planner:
             kv_cache=self._options.kv_cache if problem.needs.for_engine else None,
             host_embedding=layout.host_embedding,
             speed=estimate(*placed) if layout.fits else None,
-            speculation=(DRAFT_MODEL if self._options.draft_model else str(self._options.speculate))
-            if self._options.asks_to_speculate
-            else None,
+            speculation=speculation.method,
         )
         plan = with_prefill(plan, problem)
         self._sizer.forget_pictures()
@@ -114,6 +118,25 @@ class Planner:
         problem = self._sizer.problem(self._options, allowed(self._machine, self._options))
         return problem, problem.measure(device_map, self._planned_context)
 
+    def _with_speculation(self, chosen: Candidate) -> tuple[Candidate, SpeculationChoice]:
+        """By default, the GPUs are chosen without the MTP head, which is then tried on those."""
+        (problem, layout, _), context = chosen, self._planned_context
+        if self._options.speculate is not None:
+            return chosen, as_asked(problem, context)
+        if choice := ruled_out(self._checkpoint, chosen, context):
+            return chosen, choice
+        drafting = self._with_longest_context(*self._with_head(problem, layout))
+        choice = by_default(chosen, drafting, context)
+        return drafting if choice.method else chosen, choice
+
+    def _with_head(self, plain: PlacementProblem, layout: Layout) -> Placement:
+        options, context = replace(self._options, speculate=MTP), self._planned_context
+        if not plain.gpus:
+            return self._sizer.on_cpu(options)
+        problem = replace(self._sizer.problem(options, plain.gpus), by_speed=plain.by_speed)
+        is_free = options.device_map is None
+        return problem, problem.lay_out(context) if is_free else problem.measure(layout.device_map, context)
+
     def _report_shortfall(self, problem: PlacementProblem, layout: Layout, with_remedies: bool) -> tuple[Remedy, ...]:
         """If the GPUs or the host have too little memory, say so, with the changes that would do."""
         of_host = [each for each in self._findings if each.cause == "out-of-memory"]
@@ -129,18 +152,18 @@ class Planner:
             self._findings[self._findings.index(of_host[0])] = replace(of_host[0], fix=listed(remedies))
         return remedies
 
-    def _with_longest_context(self, problem: PlacementProblem, layout: Layout) -> tuple[Layout, int | None]:
+    def _with_longest_context(self, problem: PlacementProblem, layout: Layout) -> Candidate:
         """If no context was requested, the longest that the chosen GPUs hold, and a split that holds it."""
         context, limit = self._planned_context, self._search_limit
         if self._options.requested_context or not layout.fits:
-            return layout, None
+            return Candidate(problem, layout, None)
         if not problem.gpus:
-            return layout, limit
+            return Candidate(problem, layout, limit)
         if layout.cpu_weights or limit <= context:
-            return layout, context
+            return Candidate(problem, layout, context)
         if self._options.device_map is not None:
-            return layout, problem.longest_context(context, limit, layout.device_map)
-        return with_longest_context(problem, layout, context, limit)
+            return Candidate(problem, layout, problem.longest_context(context, limit, layout.device_map))
+        return Candidate(problem, *with_longest_context(problem, layout, context, limit))
 
     def _holds_more(self, problem: PlacementProblem, longest: int) -> bool:
         """Whether the GPUs hold an eighth more, with a slower split or with the embedding in host memory."""

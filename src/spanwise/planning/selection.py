@@ -50,6 +50,10 @@ def with_longest_context(problem: PlacementProblem, layout: Layout, context: int
     return split, longest if target == longest else problem.longest_context(target, longest, split.device_map)
 
 
+def is_noticeably_slower(placement: Placement, other: Placement, context: int) -> bool:
+    return _cost(placement, context) > _WORTHWHILE * _cost(other, context)
+
+
 class _Selection:
     def __init__(self, sizer: Sizer, options: LoadOptions) -> None:
         self._sizer, self._options, self._context = sizer, options, sizer.context(options)

@@ -11,7 +11,7 @@ from spanwise.planning.levers import LONG_CONTEXT, SHORTEST_CONTEXT
 from spanwise.planning.plan import Remedy
 from spanwise.utils.units import counted, format_size
 
-_ABSENT = {"device_map": "device map", "speculate": "draft model"}
+_ABSENT = {"device_map": "device map"}
 
 
 def too_large(
@@ -30,7 +30,8 @@ def too_large(
             if gpu.needed > gpu.available
         )
     activations = f"activations with {counted(images, 'picture')}" if images else "activations"
-    names = {"weights": "weights", "cache": "KV cache", "activations": activations, "draft": "draft model"}
+    drafter = "MTP head" if problem.needs.head else "draft model"
+    names = {"weights": "weights", "cache": "KV cache", "activations": activations, "draft": drafter}
     parts = [f"{names[part]} {format_size(total(part))}" for part in sorted(names, key=total)[::-1] if total(part)]
     message = (
         f"the model is {format_size(layout.shortfall)} too large at {counted(context, 'token')}: {where}.\n"

@@ -11,7 +11,7 @@ from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
 from spanwise.compat.dtypes import main_dtype
 from spanwise.compat.own_code import is_own_code
-from spanwise.config import LoadOptions
+from spanwise.config import MTP, LoadOptions
 from spanwise.findings import raise_errors
 from spanwise.hardware.attention import requested_attention
 from spanwise.hardware.gpus import Gpu
@@ -25,6 +25,7 @@ from spanwise.planning.precision import Decision, as_built, choose_dtype
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
 from spanwise.planning.tracing.engine_profiler import Engine, EngineProfiler
 from spanwise.quantization.loading import pack_skeleton
+from spanwise.quantization.mtp import head_skeleton
 from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.recipe import Recipe
 from spanwise.quantization.selection import quantization_of, while_loading
@@ -88,7 +89,7 @@ class Sizer:
             find = partial(split_points_for, self.checkpoint, needs.of_load, stages, context)
             needs.split_points = self._once(("split points", stages), find)
         if not options.draft_model:
-            return PlacementProblem(needs, gpus, options)
+            return PlacementProblem(needs, gpus, options, needs.head_weights(on_cpu=not gpus))
         checkpoint, roomy = self._checkpoint(options), [replace(g, free=sys.maxsize, unified=False) for g in gpus[:1]]
         key = "draft", checkpoint.options.dtype, options.batch, context, *(gpu.capability for gpu in roomy)
         return PlacementProblem(
@@ -96,6 +97,18 @@ class Sizer:
         )
 
     def needs(self, options: LoadOptions, gpus: Sequence[Gpu]) -> MemoryNeeds:
+        plain = self._plain_needs(options, gpus)
+        if options.speculate == MTP:
+            head = self._head(options, gpus)
+            return self._once(("with head", id(plain)), lambda: plain.drafting_from(head.state_size, head))
+        return plain
+
+    def _head(self, options: LoadOptions, gpus: Sequence[Gpu]) -> Any:
+        dtype, quantize = self.dtype(options, gpus).value, None if self.is_quantized_already else options.quantize
+        return self._once(("head", dtype, quantize), lambda: head_skeleton(self._checkpoint(options), dtype, quantize))
+
+    def _plain_needs(self, options: LoadOptions, gpus: Sequence[Gpu]) -> MemoryNeeds:
+        """Without speculation."""
         whole = self._whole_needs(options, gpus)
         if (engine := self._engine) is None:
             return whole

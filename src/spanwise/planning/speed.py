@@ -5,18 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from spanwise.hardware.attention import AMPERE
 from spanwise.hardware.gpus import Gpu
 from spanwise.hardware.roofline import KERNEL_SECONDS
-from spanwise.planning.blocks import place_of
+from spanwise.planning.blocks import find_blocks, place_of
+from spanwise.planning.experts import routed_experts
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.plan import Place, Speed, Streaming
 from spanwise.planning.work import Kernels, Matrix, Mixer, Step, Work, experts_share, matrices_of, queries_per_key
 
 _PROMPT_TO_ANSWER = 8  # in tokens, of the request by which layouts are compared
+ACCEPTANCE_RATE = 0.75  # of each draft token, as users report it for MTP heads
+_DEPTHS = 1, 2, 3, 4  # draft tokens in a step. More never pay at that rate
 _STREAMED_TOKENS = range(65, 2**15)  # in a forward pass. Fewer may be a decode step, which a graph holds
 
 
@@ -26,11 +29,11 @@ class Part:
 
     matrices: tuple[Matrix, ...]
     mixer: Mixer | None = None
-    is_head: bool = False  # it takes only each sequence's last token
+    is_head: bool = False  # it takes only each sequence's last token, and its draft tokens
     streamed_to: Gpu | None = None  # for offloaded experts: the GPU that takes them, if a step is long enough
 
     def work(self, step: Step, kernels: Kernels) -> Iterator[Work]:
-        tokens = step.sequences * (1 if self.is_head else step.tokens)
+        tokens = step.sequences * (1 + step.drafts if self.is_head else step.tokens)
         for matrix, count in Counter(self.matrices).items():
             yield from [*matrix.work(tokens, kernels)] * count
         yield from self.mixer.work(step, kernels) if self.mixer else ()
@@ -72,11 +75,16 @@ class SpeedModel:
             flops = 2 * queries_per_key(block.module, config) * cache.per_token // itemsize
             mixer = Mixer(cache.per_token, flops, cache.window, cache.state)
             self._blocks.append(parts | {block.name: replace(parts[block.name], mixer=mixer)})
+        self._mtp_head = needs.head and self._mtp_part(needs.head, config)
 
     def speed(self, device_map: Mapping[str, Place]) -> Speed:
         """For one request: the prefill of the whole context, and decoding at its end."""
         decode = self.seconds(device_map, Step(1, 1, self._context - 1))
-        return Speed(round(self._context / self.prefill_seconds(device_map, self._context), 1), round(1 / decode, 2))
+        plain = Speed(round(self._context / self.prefill_seconds(device_map, self._context), 1), round(1 / decode, 2))
+        if not self._mtp_head:
+            return plain
+        best = max(1 / decode, *(self._speculative_rate(device_map, self._mtp_head, depth) for depth in _DEPTHS))
+        return replace(plain, speculative_decode=round(best, 2), acceptance_rate=ACCEPTANCE_RATE)
 
     def prefill_seconds(self, device_map: Mapping[str, Place], length: int, sequences: int = 1) -> float:
         """A pipeline's stages work on consecutive chunks at once, so the slowest sets the pace."""
@@ -116,6 +124,25 @@ class SpeedModel:
             return all(self._streamed(step, part, gpu) < self._seconds(step, part, None) for part in experts)
 
         return next(iter(_STREAMED_TOKENS[bisect_left(_STREAMED_TOKENS, True, key=pays) :]), None)
+
+    def _speculative_rate(self, device_map: Mapping[str, Place], mtp_head: Part, depth: int) -> float:
+        """Tokens a second, if a step verifies `depth` draft tokens and then adds to the head's KV layer."""
+        main, step = next(iter(self._gpus.values())), Step(1, 1 + depth, self._context - 1 - depth, depth)
+        token = Step(1, 1, self._context - 1)
+        launches = len(mtp_head.matrices) * self._kernels.small_ops.kernels * KERNEL_SECONDS
+        draft = self._seconds(token, mtp_head, main) + self._seconds(token, self._head, main) + launches
+        seconds = self.seconds(device_map, step) + self._seconds(step, mtp_head, main) + launches + depth * draft
+        return sum(ACCEPTANCE_RATE**ahead for ahead in range(1 + depth)) / seconds
+
+    def _mtp_part(self, head: Any, config: Any) -> Part:
+        """Its attention is like that of the model's last layer with keys."""
+        matrices = matrices_of(head, "", {})
+        for block in find_blocks(head):
+            for name in routed_experts(block):
+                experts = head.get_submodule(name)
+                matrices |= matrices_of(experts, name, {}, experts_share(block.module, experts, config))
+        mixers = (part.mixer for parts in reversed(self._blocks) for part in parts.values() if part.mixer)
+        return Part(tuple(matrices.values()), next((mixer for mixer in mixers if mixer.per_token), None))
 
     def _cost_of(self, part: Part, gpu: Gpu | None) -> float:
         token, chunk = Step(1, 1, self._context // 2), self._middle_chunk(self._context)

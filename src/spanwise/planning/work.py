@@ -50,6 +50,7 @@ class Step(NamedTuple):
     sequences: int
     tokens: int  # new ones, in each sequence
     start: int  # the tokens that each has before those
+    drafts: int = 0  # how many of the new ones are draft tokens, whose logits are needed too
 
 
 class Kernels(NamedTuple):
@@ -148,7 +149,7 @@ class Mixer:
     state: int  # bytes
 
     def work(self, step: Step, kernels: Kernels) -> Iterator[Work]:
-        sequences, tokens, start = step
+        sequences, tokens, start, drafts = step
         if self.per_token:
             reach = self.window or start + tokens
             seen, keys = min(start + (tokens + 1) / 2, reach), min(start + tokens, reach + tokens - 1)
@@ -160,7 +161,8 @@ class Mixer:
         if self.state:
             flops = sequences * tokens * _STATE_FLOPS * self.state / torch.float32.itemsize
             runs = 1 if kernels.small_ops is _FUSED else math.ceil(tokens / _STATE_RUN)
-            yield Work(sequences * runs * kernels.small_ops.state_passes * self.state, flops, "float32")
+            passes = runs * kernels.small_ops.state_passes + drafts  # it is kept as it is after each draft token
+            yield Work(sequences * passes * self.state, flops, "float32")
 
 
 def matrices_of(module: nn.Module, path: str, sizes: Mapping[str, int], share: float = 1) -> dict[str, Matrix]:

@@ -34,7 +34,7 @@ class RankGroup:
     @classmethod
     def for_loaded(cls, loader: Loader, model: Any) -> "RankGroup":
         plan = loader.plan
-        choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context
+        choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context, plan.speculation
         kernels = sorted(kernels_in_use(model)), sorted(verify.supervisor.barred)
         return cls(plan, memo_of(loader.checkpoint).under(choices, kernels), loader.whole_prompts)
 

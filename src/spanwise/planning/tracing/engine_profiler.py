@@ -1,6 +1,7 @@
 """Finds the footprint of the engine: its KV cache, and a prefill chunk at the end of the context or one picture."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -8,8 +9,9 @@ from typing import Any, Protocol
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.findings import summary
 from spanwise.hardware.attention import AMPERE, Capability
+from spanwise.kernels.paged.ranked import MOST_DECODED
 from spanwise.patches import quiet_libraries
-from spanwise.planning.tracing.footprint import Footprint, MemoryUse
+from spanwise.planning.tracing.footprint import Footprint, HiddenStates, MemoryUse
 from spanwise.planning.tracing.profiler import MemoryProfiler
 from spanwise.planning.tracing.tracer import Tracer
 
@@ -55,21 +57,43 @@ class EngineProfiler:
         self._checkpoint, self._chunks, self._whole, self._one_picture = checkpoint, chunks, whole, one_picture
         self._stages = stages
         self._found: dict[tuple[int, bool], Footprint | NotChunked] = {}
+        self._hidden_states: HiddenStates | None = None
 
     def footprint(self, context: int, capability: Capability) -> Footprint:
         found = self._chunked(context, capability)
         if isinstance(found, Footprint):
-            return found
+            return self._with_speculation(found, context)
         whole = self._whole.footprint(context, capability)
-        return whole if found.uses_generate else whole.in_one_step(self._checkpoint.options.batch)
+        if found.uses_generate:
+            return whole
+        return self._with_speculation(whole.in_one_step(self._checkpoint.options.batch), context)
+
+    def with_hidden_states(self, hidden_states: HiddenStates) -> "EngineProfiler":
+        """For an engine whose drafter reads those. It shares this one's traces."""
+        profiler = copy(self)
+        profiler._hidden_states = hidden_states
+        return profiler
 
     def without_chunks(self) -> "EngineProfiler":
         """For a model that has failed that part of the start-up trial."""
-        return EngineProfiler(self._checkpoint, None, self._whole, None, self._stages)
+        profiler = copy(self)
+        profiler._chunks = None
+        return profiler
 
     def not_chunked(self, context: int, capability: Capability) -> NotChunked | None:
         found = self._chunked(context, capability)
         return found if isinstance(found, NotChunked) else None
+
+    def _with_speculation(self, found: Footprint, context: int) -> Footprint:
+        if not self._hidden_states:
+            return found
+        rows, own = self._sampled_rows(context), found.non_block
+        verifying = self._whole.sampling(max(MOST_DECODED, rows)) - self._whole.sampling(rows)
+        found = replace(found, non_block=replace(own, held=own.held + verifying))
+        return found.with_hidden_states(self._hidden_states, context)
+
+    def _sampled_rows(self, context: int) -> int:
+        return max(self._checkpoint.options.batch, min(context // _TOKENS_FOR_A_ROW, _DECODE_ROWS))
 
     def _chunked(self, context: int, capability: Capability) -> Footprint | NotChunked:
         if self._chunks is None:
@@ -100,8 +124,7 @@ class EngineProfiler:
         picture = self._one_picture and self._one_picture.picture(context, capability)
         tokens = picture.picture_tokens if picture else 0
         text = chunks.footprint(context, capability, batch, self._stages, tokens)
-        rows = max(batch, min(context // _TOKENS_FOR_A_ROW, _DECODE_ROWS))
-        sampling = self._whole.sampling(rows) + context * _PENALTY_BYTES
+        sampling = self._whole.sampling(self._sampled_rows(context)) + context * _PENALTY_BYTES
         found = text.mapped(lambda use: replace(use, on_main_gpu=use.on_main_gpu + sampling))  # they share its step
         if picture and self._one_picture:
             mask = tokens * context * _MASK_BYTES * self._one_picture.has_picture_mask(context)

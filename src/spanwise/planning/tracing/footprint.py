@@ -9,6 +9,7 @@ from spanwise.utils.torch_internals import allocation_size
 
 SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
 _PAGE = 16  # tokens
+_HEAD_INPUTS = 4  # times a hidden state: that and an embedding once they are normed, and the two joined
 _SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
 
 
@@ -33,6 +34,14 @@ class BlockCache(NamedTuple):
     per_token: int
     window: int  # 0 for all tokens
     state: int
+
+
+class HiddenStates(NamedTuple):
+    """What the engine keeps of each token for a drafter that reads the model's hidden states, in bytes."""
+
+    computed: int
+    stored: int  # in the KV cache's pages
+    has_layer: bool  # the drafter is an MTP head, with keys and values of its own
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,16 @@ class Footprint:
             for use in self.blocks
         )
         return replace(self, blocks=blocks, in_order=False, is_step=True)
+
+    def with_hidden_states(self, states: HiddenStates, context: int) -> "Footprint":
+        """An MTP head is taken to be one more layer like the model's last with full attention, on the main device."""
+        keeping = [use for use in self.blocks if use and use.per_token]
+        layer = min(reversed(keeping), key=lambda use: bool(use.window), default=MemoryUse())
+        cache = layer.cache // max(layer.per_token, 1) * states.stored + layer.cache * states.has_layer
+        step, own = states.computed * (max(self.chunk, self.picture_tokens) or context), self.non_block
+        working = max(own.working, (layer.working + layer.on_main_gpu + _HEAD_INPUTS * step) * states.has_layer)
+        # A step holds its hidden states and its input embeddings until the head has run.
+        return replace(self, non_block=replace(own, cache=own.cache + cache, held=own.held + 2 * step, working=working))
 
     def with_chunk(self, tokens: int) -> "Footprint":
         """Scaled for a longer chunk, whose keys a sliding window holds too. The worker measures what really fits."""

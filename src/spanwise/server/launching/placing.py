@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 
+from spanwise.config import NO_SPECULATION
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding, listing, refusal
 from spanwise.server.launching.budget import HOST, Bytes, Json, MemoryBudget, host_need_of, needs_of
@@ -34,7 +35,14 @@ class Placement:
     def pinned(self) -> EngineConfig:
         """The config with which a worker arrives at this same plan, and takes no more GPU memory than it says."""
         config = _held_to(self.config, needs_of(self.plan))
+        if self._declines_head:  # which, for this shorter context, the worker might make room for in host memory
+            config = replace(config, options=replace(config.options, speculate=NO_SPECULATION))
         return _with_context(config, self.plan["context"]) if self.plan["gpus"] else config
+
+    @property
+    def _declines_head(self) -> bool:
+        is_weighed = self.config.options.speculate is None and "speculation" in self.plan.get("reasons", ())
+        return is_weighed and not self.plan["speculation"]
 
     def fits_in(self, room: Bytes) -> bool:
         return not self.errors and all(size <= room.get(place, 0) for place, size in self.needs.items())

@@ -79,6 +79,8 @@ class LaunchSettings(Settings):
 def default_settings(config: EngineConfig) -> dict[str, Any]:
     """What each of the form's settings is if it is left out. None, like "auto", leaves it to the plan."""
     values = {each.name: getattr(config.options, each.attribute) for each in _ON_THE_FORM if each is not _CHAT_TEMPLATE}
+    if config.options.draft_model:  # a client isn't told its path
+        values["speculate"] = "draft model"
     built_in = [name for name, template in BUILT_IN.items() if template == config.template]
     return values | {_CHAT_TEMPLATE.name: [*built_in, "file"][0] if config.template else None}
 
@@ -90,6 +92,8 @@ def form_fields() -> list[dict[str, Any]]:
 
 def _form_field(option: Option) -> dict[str, Any]:
     field = {"name": option.name, "label": option.label, "help": option.help, "advanced": option.advanced}
+    if option.keywords:  # its "none" is a value like the others, and no null
+        return field | {"choices": [*option.keywords]}
     if choices := [False, True] if option.scalar_type is bool else option.choices:
         return field | {"choices": [None] * option.optional + [*choices]}
     low, high = option.http_bounds or option.bounds or (None, None)

@@ -10,6 +10,7 @@ function ofPlan(plan) {
     ...plan,
     gpus: plan.gpus.length ? plan.gpus.map((gpu) => gpu.index) : "CPU",
     quantize: plan.quantization,
+    speculate: plan.speculation === "model" ? null : (plan.speculation ?? "none"),
     chat_template: lacksTemplate ? "none" : null,
   };
 }
@@ -26,7 +27,7 @@ export function drawDefaults(model, flags, plan, asked) {
     const text = `${inWords(value)} (default)`;
     if (!choices) field.placeholder = text;
     else if (field.options[0].text !== text) field.options[0].text = text; // a write would disturb a menu that is open
-    const none = field.querySelector("[value=none]");
+    const none = choices?.includes(null) ? field.querySelector("[value=none]") : null;
     // "none" only serves to undo a flag of the server's, and it can't undo a template.
     const isNeedless = (flags[name] === null || name === "chat_template") && !none?.selected;
     none?.toggleAttribute("hidden", isNeedless);

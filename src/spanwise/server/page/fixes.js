@@ -7,7 +7,7 @@ import { store } from "./store.js";
 
 const LIST_OF_REMEDIES = "any one of these makes it fit:";
 const FLAG = /--([a-z][a-z-]*)(?: ([\w,]*\w))?/g;
-const SERVER_FLAG = /--(trust-remote-code|attention|hang-timeout|enforce-eager|speculate)\b/;
+const SERVER_FLAG = /--(trust-remote-code|attention|hang-timeout|enforce-eager)\b/;
 const OTHER_WEIGHTS = /original|in its place/; // such a fix is for another checkpoint, so no setting of this one makes it
 const TO_LEAVE_OUT = /leave out (?:the |--)([a-z-]+)|leave --([a-z-]+) out|--([a-z-]+)(?: \w+)? (?:is ignored|can't be used)/;
 

@@ -41,10 +41,11 @@ export function writeTexts(texts) {
 }
 
 export const asTexts = (settings) =>
-  Object.fromEntries(Object.entries(settings).map(([name, value]) => [name, String(value ?? (FIELDS.get(name)?.choices ? "none" : ""))]));
+  Object.fromEntries(Object.entries(settings).map(([name, value]) => [name, String(value ?? (FIELDS.get(name)?.choices?.includes(null) ? "none" : ""))]));
 
 function valueOf({ name, type, value }) {
   if (name === "gpus") return parseGpus(value);
+  if (FIELDS.get(name).choices?.includes(value)) return value;
   return type === "number" ? Number(value) : value in LITERALS ? LITERALS[value] : value;
 }
 
