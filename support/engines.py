@@ -57,12 +57,12 @@ class TinyEngine:
     def load(cls, folder, contexts=4, picture=None, **options):
         loader = plan_engine(folder, LoadOptions.of(**{"gpus": "all", "context": context_for(folder)} | options))
         loader.check()
-        speculation = Speculation(loader.for_draft()) if "speculate" in options else None
+        model = loader.load()
         return cls(
-            loader.load(),
+            model,
             RankGroup(loader.plan, None, loader.whole_prompts),
             contexts=contexts,
-            speculation=speculation,
+            speculation=Speculation.planned(loader, model, print),
             picture=picture,
         )
 
@@ -107,14 +107,14 @@ class TinyEngine:
 
     def answer(self, prompts, steps=STEPS, staggered=True):
         """Greedy answers. Each prompt joins a step after the one before, or else all at once."""
-        answers, seen, waiting, start = Answers([]), defaultdict(list), list(prompts), sampler.start_sampling
+        answers, seen, waiting, start = Answers([]), defaultdict(dict), list(prompts), sampler.start_sampling
 
         def recording(logits, states, *draw):
             numbers = [n for n, sequence in enumerate(answers.sequences) if sequence.state.sampling in states]
             answers.batched.update(numbers if len(numbers) > 1 else ())
             answers.alone.update(numbers if threading.current_thread() is not caller else ())
             for row, state in zip(logits, states, strict=True):
-                seen[state].append(row.float().cpu().clone())
+                seen[id(state.params)][state.length] = row.float().cpu().clone()  # again, after a rejected draft token
             return start(logits, states, *draw)
 
         caller = threading.current_thread()  # `generate()` has a thread of its own
@@ -123,7 +123,9 @@ class TinyEngine:
                 for _ in waiting[: 1 if staggered else None]:
                     answers.sequences.append(self.add(waiting.pop(0), steps))
                 self.step()
-        answers.logits = [torch.stack(seen[sequence.state.sampling]) for sequence in answers.sequences]
+        for state in (sequence.state for sequence in answers.sequences):
+            rows = seen[id(state.sampling.params)]
+            answers.logits.append(torch.stack([rows[at] for at in range(state.num_generated)]))
         return answers
 
 

@@ -30,14 +30,15 @@ class InStages(TinyEngine):
         first, *parts = (plan_for_rank(whole.plan, gpus_by_rank, rank) for rank in range(len(gpus_by_rank)))
         self.others = [Loader.for_plan(Loader.read(folder, options), machine, part).load() for part in parts]
         self.stages = [Stage(model, part) for model, part in zip(self.others, parts, strict=True)]
-        model, thread = Loader(whole.checkpoint, first, whole.needs).load(), ThreadPoolExecutor(1)
+        loader = Loader(whole.checkpoint, first, whole.needs)
+        model, thread = loader.load(), ThreadPoolExecutor(1)
         self.ranks = PipelineGroup(
             first, len(gpus_by_rank), lambda microbatch: thread.submit(self._run_followers, microbatch)
         )
         self.ranks.whole_prompts = whole.whole_prompts
         self.ranks.attach(model, whole.needs.stack_names)
         check_cache_across_stages(model, example or {}, whole.checkpoint.name, first.context)
-        speculation = Speculation() if options.speculate else None
+        speculation = Speculation.planned(loader, model, print)
         super().__init__(
             model, self.ranks, example, speculation=speculation, host_cache=options.host_cache, picture=picture
         )

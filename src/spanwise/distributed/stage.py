@@ -112,7 +112,7 @@ class Stage:
 
             return own, work
 
-        pool.steps[shape] = record_step(pool, 0, self._model, inputs, prepare, len(metadata.rows) * metadata.count)
+        pool.steps[shape] = record_step(pool, 0, self._model, inputs, prepare, (len(metadata.rows), metadata.count))
 
     def _call_block(self, call: BlockCall, known: ChainMap[int, Tensor]) -> dict[int, Tensor]:
         args, kwargs = map_arguments((call.args, call.kwargs), ResultRef, lambda ref: known[ref.number])

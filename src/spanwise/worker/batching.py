@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from spanwise import verify
+from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.engine.batch import CacheSize, Shift, pages_for
 from spanwise.engine.block_manager import window_pages
 from spanwise.engine.sequence import Span
@@ -28,6 +29,8 @@ from spanwise.worker.budget import Budget, Budgeter
 from spanwise.worker.cache import paged_attention
 from spanwise.worker.cache.access import AttentionMetadata
 from spanwise.worker.cache.kv_cache import KVCache, Unbatchable
+from spanwise.worker.cpu_linear import replace_float32_linears
+from spanwise.worker.fusion import fuse_small_ops
 from spanwise.worker.generate_prefill import GeneratePrefill
 from spanwise.worker.graphs import pool, sampling
 from spanwise.worker.graphs.cpu import CpuGraphPool
@@ -37,6 +40,7 @@ from spanwise.worker.model_runner import ModelRunner
 from spanwise.worker.picture_prefill import TRIAL_ANSWER, PicturePrefill, TrialPrompt
 from spanwise.worker.rank_group import RankGroup, rpc
 from spanwise.worker.replacements import Replacements
+from spanwise.worker.speculation.mtp_layer import HeadLayer, HiddenStates, Tap
 from spanwise.worker.step_graphs import Shape, shapes_for
 from spanwise.worker.trial import TRIAL_LENGTH, WRONG_LOGITS, Trial
 
@@ -47,7 +51,8 @@ _EAGER_STEPS = 32  # of one shape on the CPU, in which a graph saves about what 
 class FastDecoding:
     """Turns paged attention and CUDA graphs on, each once it has given the trial's logits on these GPUs.
 
-    A model's first start captures all its graphs. A later one captures the smallest, and the others on demand.
+    A model's first start captures all the graphs of plain steps. A later one captures the smallest, and the others on
+    demand. Those for steps with draft tokens are always captured on demand.
     """
 
     def __init__(self, trial: Trial, is_allowed: bool) -> None:
@@ -59,6 +64,7 @@ class FastDecoding:
         self.gathers = True  # a decode step copies keys out of their pages
         self.sampling: SamplingGraphs | None = None
         self._postponed: set[Shape] = set()
+        self._draft_shapes: list[Shape] = []
         if self._may_capture:
             trial.prepare_proofs()
         if is_allowed and HAS_ATTENTION_INTERFACE:
@@ -98,11 +104,13 @@ class FastDecoding:
             self.gathers |= attention.devices != _devices_of(runner.kv_cache)
         pads_freely = not self.gathers and (runner.is_ragged or runner.ranks.depth == 1)  # a mask goes to every stage
         shapes = shapes_for(budget.rows, counts, context, pads_freely, has_masks=not runner.is_ragged)
-        have_passed = self._trial.memo.under("graphs", [*map(astuple, shapes)], self.gathers)
+        self._draft_shapes = shapes_for(budget.rows, [1], context, not self.gathers, has_masks=True)
+        plain = [shape for shape in shapes if shape.count == 1]
+        have_passed = self._trial.memo.under("graphs", [*map(astuple, plain)], self.gathers)
         self._postponed, smallest = set(shapes), shapes[0]
         failure = self._capture(graphs, smallest) if have_passed.recall() else None
         if not runner.graphs:
-            for shape in sorted(shapes, key=lambda shape: shape.size, reverse=True):
+            for shape in sorted(plain, key=lambda shape: shape.size, reverse=True):
                 # If the smallest fails as well, the cause is the model's code, and no other shape is tried.
                 failure = self._capture(graphs, shape) or failure
                 if not runner.graphs and shape != smallest:
@@ -112,7 +120,7 @@ class FastDecoding:
                     return
         have_passed.keep(True)
         if samples and not verify.is_barred(sampling.NAME, runner.device):
-            vocabulary, postpones = self._trial.vocabulary, bool(self._postponed)
+            vocabulary, postpones = self._trial.vocabulary, not self._postponed.isdisjoint(plain)
             self.sampling = SamplingGraphs(graphs, runner.device, vocabulary, budget.rows, postpones)
         self._note_eager_blocks()
 
@@ -128,6 +136,10 @@ class FastDecoding:
 
     def shape_for_rows(self, rectangle: Rectangle) -> Shape | None:
         return self.shape_for(rectangle.metadata, (row.position_shift for row in rectangle.rows))
+
+    def draft_shape(self, metadata: AttentionMetadata) -> Shape | None:
+        """The shape of the graph that a drafter's pass on this KV cache should have, if any."""
+        return min((shape for shape in self._draft_shapes if self._may_capture and shape.holds(metadata)), default=None)
 
     def stop_replaying(self, failure: str) -> None:
         if self._may_capture and (graphs := self._runner.kv_cache.graphs):
@@ -150,7 +162,10 @@ class FastDecoding:
 
     def _check_graph(self, shape: Shape) -> str | None:
         self._trial.capture(shape)
-        return None if self._trial.decodes_in(shape.rows, shape.count, shape) else WRONG_LOGITS
+        is_right = self._trial.decodes_in(shape.rows, shape.count, shape)
+        if is_right and shape.count > 1 and shape.rows == 1 and self._runner.kv_cache.states:
+            is_right = self._trial.takes_states_back(shape.count, shape)
+        return None if is_right else WRONG_LOGITS
 
     def _try_paged_attention(self) -> None:
         runner, kv_cache = self._runner, self._runner.kv_cache
@@ -201,6 +216,7 @@ class CpuDecoding(FastDecoding):
         super().__init__(trial, is_allowed)
         self._may_capture = is_allowed and trial.runner.is_ragged and trial.runner.ranks.depth == 1
         self._steps: Counter[Shape] = Counter()
+        self._draft_passes: Counter[Shape] = Counter()
         self._context = 0
 
     def capture(self, budget: Budget, context: int, counts: Sequence[int], samples: bool) -> None:
@@ -222,6 +238,12 @@ class CpuDecoding(FastDecoding):
                 if (failure := self._capture(graphs, shape)) and not runner.graphs:
                     self.stop_replaying(failure)
         return shape if shape in runner.graphs else None
+
+    def draft_shape(self, metadata: AttentionMetadata) -> Shape | None:
+        shape = Shape(len(metadata.rows), 1, self._context)
+        self._draft_passes[shape] += 1
+        is_common = self._draft_passes[shape] >= _EAGER_STEPS and shape.rows <= _CPU_GRAPH_TOKENS
+        return shape if self._may_capture and not self.gathers and is_common and shape.holds(metadata) else None
 
 
 def _devices_of(kv_cache: KVCache) -> set[torch.device]:
@@ -264,6 +286,7 @@ class Batching:
     context: int  # a sequence in a batch is shorter
     trial: Trial
     fast: FastDecoding
+    head: HiddenStates | None = None  # what each step stores for an MTP head, or for another reader of hidden states
 
     @torch.inference_mode()
     def allocate(self, counts: Sequence[int] = (1,), samples: bool = True) -> None:
@@ -276,8 +299,22 @@ class Batching:
         self.runner.resize_cache(CacheSize())
 
     @torch.inference_mode()
-    def verifies_drafts(self) -> bool:
-        return self.trial.decodes_in(2, count=4)
+    def prove_verifying(self) -> None:
+        """Raise `Unbatchable`, unless steps with draft tokens, and those after them, give the plain logits."""
+        has_states = bool(self.budget.size.states)
+        if not (self.budget.limits.chunks or has_states):  # a recurrent layer takes drafts by its decode path
+            raise Unbatchable("this model reads only one token at a time after its prompt")
+        if self.budget.size.states == 1:
+            raise Unbatchable("there is no room for a second recurrent state, which a draft token needs")
+        try:
+            if not self.trial.decodes_in(2, count=4):
+                raise Unbatchable("this model doesn't give the right logits for several new tokens at once")
+            if has_states and not self.trial.takes_states_back():
+                raise Unbatchable("this model's recurrent state is wrong after a rejected draft token")
+        except Exception as error:  # code that expects one token after a prompt fails in any way
+            if isinstance(error, Unbatchable) or is_fatal(error):
+                raise
+            raise Unbatchable(f"this model's code fails on draft tokens ({summary(error)})") from error
 
     def takes_pictures_apart(self, prompt: Prompt) -> bool:
         """Whether each of its pictures can have a step of its own. A window's pages must hold it beside the window."""
@@ -298,9 +335,17 @@ class Batching:
 
 @torch.inference_mode()
 def start_batching(
-    model: Any, example: dict[str, Any], contexts: int, ranks: RankGroup, trial_prompt: TrialPrompt | None = None
+    model: Any,
+    example: dict[str, Any],
+    contexts: int,
+    ranks: RankGroup,
+    trial_prompt: TrialPrompt | None = None,
+    head: MtpHead | Tap | None = None,
 ) -> Batching:
-    """`example` has the inputs of a text prompt. The cache holds `contexts` full ones at most. Raises `Unbatchable`."""
+    """`example` has the inputs of a text prompt. The cache holds `contexts` full ones at most. Raises `Unbatchable`.
+
+    With a `head`, or only the place where its hidden states are read, each step also stores what that drafts from.
+    """
     if hasattr(model, "active_peft_config"):
         raise Unbatchable("its adapter works on each prompt as a whole")
     if language_model_of(model).config.is_encoder_decoder:
@@ -315,6 +360,7 @@ def start_batching(
         pictures = _try_pictures(trial, trial_prompt) if chunks and trial_prompt else None
         if ranks.plan.kv_cache:
             trial.quantize_cache(chunks)
+        stored = _store_for(head, trial) if head else None
         budgeter = Budgeter(trial.runner, contexts)
         decoding = FastDecoding if any(gpu.index >= 0 for gpu in ranks.plan.gpus) else CpuDecoding
         fast = decoding(trial, is_allowed=not model.forward.config.enforce_eager)
@@ -328,7 +374,25 @@ def start_batching(
             raise
         raise Unbatchable(f"its code fails in a batch ({summary(error)})") from error
     by_generate = GeneratePrefill(trial.runner, trial.tolerance)
-    return Batching(trial.runner, pictures, by_generate, budget, budgeter.served_context, longest, trial, fast)
+    return Batching(trial.runner, pictures, by_generate, budget, budgeter.served_context, longest, trial, fast, stored)
+
+
+def _store_for(head: MtpHead | Tap, trial: Trial) -> HiddenStates:
+    """Add a head's tensors to the KV cache, by a step that writes them. If that fails, the cache stays as it was."""
+    runner, pages = trial.runner, trial.runner.kv_cache.pages
+    if isinstance(head, tuple):
+        stored = HiddenStates(head)
+    else:
+        fuse_small_ops(head, runner.replacements)
+        replace_float32_linears(head, runner.replacements)
+        stored = HeadLayer(runner.language_model, head, len(runner.convention.text_shift))
+    own = set(pages)
+    trial.prefill_example()
+    if stored.failure:
+        runner.kv_cache.pages = {name: pages[name] for name in pages if name in own}
+    else:
+        trial.memo = trial.memo.under(type(stored).__name__)  # its steps take more memory
+    return stored
 
 
 def _try_pictures(trial: Trial, trial_prompt: TrialPrompt) -> PicturePrefill | None:

@@ -188,7 +188,7 @@ class ModelRunner:
 
         for lane in range(self.ranks.depth):
             with NanReport().in_place_of_errors():
-                size = shape.rows * shape.count
+                size = shape.rows, shape.count
                 programs.append(record_step(self.kv_cache.graphs, lane, self.language_model, example, prepare, size))
         self.graphs[shape] = programs
 

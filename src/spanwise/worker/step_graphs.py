@@ -93,9 +93,12 @@ def record_step(
     model: Any,
     inputs: Sequence[Tensor],
     prepare: Callable[..., tuple[CacheView, Callable[[], Any]]],
-    tokens: int,
+    size: tuple[int, int],
 ) -> StepProgram:
-    """`prepare(*inputs)` gives a view of the KV cache, and the work of a step of `tokens`."""
+    """`prepare(*inputs)` gives a view of the KV cache, and the work of a step of that `size`.
+
+    That is its rows, and each one's new tokens. The memory that the plan keeps for graphs is for those of one row.
+    """
     views: list[CacheView] = []
 
     def step(*fixed: Tensor) -> Any:
@@ -105,9 +108,10 @@ def record_step(
 
     blocks = [block for block in find_blocks(model) if not any(each.is_meta for each in block.module.parameters())]
     experts = [model.get_submodule(name) for block in blocks for name in routed_experts(block)]
-    if tokens == 1:
+    rows, count = size
+    if rows == 1:
         pool.use_reserve()
-    with _without_waits(experts, tokens) if pool.devices[0].type == "cuda" else nullcontext():
+    with _without_waits(experts, rows * count) if pool.devices[0].type == "cuda" else nullcontext():
         modules = [*(block.module for block in blocks), *experts]
         program = pool.record(step, inputs, lane, modules, lambda: views[0].afresh())
     stacks = itertools.groupby(blocks, key=lambda block: block.name.rpartition(".")[0])

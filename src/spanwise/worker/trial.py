@@ -16,7 +16,14 @@ from torch import Tensor
 
 from spanwise.engine.batch import PAGE_SIZE, CacheLocation, CacheSize, Row, pages_for
 from spanwise.findings import Finding
-from spanwise.runtime.recording import is_per_token, language_model_of, record, rounding_noise, trial_tokens
+from spanwise.runtime.recording import (
+    ORDINARY_TOKEN,
+    is_per_token,
+    language_model_of,
+    record,
+    rounding_noise,
+    trial_tokens,
+)
 from spanwise.utils.scoped import patched
 from spanwise.verify import ATTEMPTS, is_fatal, kl_divergence, logits_error, tolerance_for
 from spanwise.worker.backends.padded import Rectangle
@@ -169,6 +176,13 @@ class Trial:
             length //= 2
         return length
 
+    @torch.inference_mode()
+    def prefill_example(self) -> CacheLocation:
+        """Prefill a short sequence in the trial's pages. Returns the location of its next token."""
+        unchecked = _Reference([trial_tokens(TRIAL_LENGTH)], torch.empty(0))
+        self._step(unchecked, {0: 0}, _LONG)
+        return self._rows(unchecked, [(0, _LONG)], 1)[1].rows[0]
+
     def prepare_proofs(self) -> None:
         """Run `generate()` for the logits that they compare with, before the KV cache takes the memory for that."""
         self._reference(0)
@@ -216,6 +230,33 @@ class Trial:
 
         return (count == 1 or self._scores_drafts) and self._passes(check)
 
+    def takes_states_back(self, count: int = 4, shape: Shape | None = None) -> bool:
+        """Whether a sequence goes on rightly after steps of `count` tokens, of which all, half and one were kept.
+
+        The states after rejected tokens go to the second slot. With `shape`, the steps are replays of that graph.
+        """
+        accepted = count, count // 2, 1
+
+        def verify(reference: _Reference, start: int, kept: int) -> Tensor:
+            [tokens], metadata = self._rows(reference, [(0, start)], kept, padding=1, verifies=True)
+            *before_drafts, last = [0] * kept + [1] * (count - kept)
+            row = replace(metadata.rows[0], state_to=last, states_before_drafts=tuple(before_drafts))
+            metadata, wrong = replace(metadata, rows=(row,), count=count), reference.sequences[0][: count - kept]
+            graph = shape if shape and shape.holds(metadata) else None
+            return self.runner.forward([tokens + wrong], metadata, shape=graph)[:, kept - 1].to("cpu", copy=True)
+
+        def plainly(reference: _Reference) -> Tensor:
+            return torch.cat([self._step(reference, {0: 0}, _LONG), self._step(reference, {0: _LONG}, 1)])
+
+        def check(reference: _Reference) -> bool:
+            starts = list(itertools.accumulate(accepted, initial=_LONG - sum(accepted)))
+            self._step(reference, {0: 0}, starts[0])
+            *_, last = map(partial(verify, reference), starts, accepted)
+            actual = torch.cat([last, self._step(reference, {0: _LONG}, 1)])
+            return self._agree(actual, self._expected(reference.logits[0, :2], partial(plainly, reference)))
+
+        return self.runner.kv_cache.size.states < 2 or self._passes(check)
+
     def _expected(self, of_generate: Tensor, run: Callable[[], Tensor]) -> Tensor:
         """What the steps that have just run should have given. For an 8-bit cache, `run` repeats them plainly."""
         kv_cache = self.runner.kv_cache
@@ -254,9 +295,7 @@ class Trial:
 
     def _shape_cache(self) -> None:
         """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
-        unchecked = _Reference([trial_tokens(TRIAL_LENGTH)], torch.empty(0))
-        self._step(unchecked, {0: 0}, _LONG)
-        self._step(unchecked, {0: _LONG}, 1, padding=1)
+        self.runner.forward([[ORDINARY_TOKEN]], AttentionMetadata((self.prefill_example(),), 1, extra_padding=1))
 
     def _passes(self, check: Callable[[_Reference], bool]) -> bool:
         """If it passes only with the model's own code in place of the replacements, those are turned off."""

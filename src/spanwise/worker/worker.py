@@ -32,7 +32,6 @@ from spanwise.worker.positions import Positions
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.request_state import RequestState
 from spanwise.worker.sampler import draw
-from spanwise.worker.speculation.drafters import DRAFT_LENGTHS
 from spanwise.worker.speculation.speculator import Speculation, start_speculation
 
 _FEW_ROWS = 8
@@ -65,7 +64,8 @@ class Worker:
         try:
             if has_beams(self.generation_config):
                 raise Unbatchable("its generation config asks for beam search, with num_beams")
-            self.batching = start_batching(model, example, contexts, ranks, trial_prompt)
+            head = speculation.head if speculation else None
+            self.batching = start_batching(model, example, contexts, ranks, trial_prompt, head)
         except Unbatchable as reason:
             if ranks.plan.kv_cache:
                 message = f"this model can't have an 8-bit KV cache. It answers with its generate(), because {reason}."
@@ -80,7 +80,7 @@ class Worker:
             self._allocate(batching)
             sizes = CacheBytes.of(batching.runner)
             self.host_cache = sizes.host_cache(host_cache, batching.context)
-            runs_ahead = batching.runner.device.type == "cuda" and ranks.depth == 1 and not self.speculator
+            runs_ahead = batching.runner.device.type == "cuda" and ranks.depth == 1
             self.served_context, warning = batching.served_context, batching.budget.warning
             limits, interval = batching.budget.limits, sizes.snapshot_interval
             self.limits = replace(limits, stages=ranks.depth, runs_ahead=runs_ahead, snapshot_interval=interval)
@@ -95,7 +95,7 @@ class Worker:
 
     def new_scheduler(self) -> Scheduler:
         size = self.batching.budget.size if self.batching else CacheSize()
-        return Scheduler(size, self.limits, self.speculator.drafts if self.speculator else None, self.host_cache)
+        return Scheduler(size, self.limits, self.speculator, self.host_cache)
 
     def add(self, generation: Generation) -> Sequence:
         """Take a request, and make the scheduler's record of it. Other threads may do this while one runs steps."""
@@ -132,8 +132,10 @@ class Worker:
         rows = [self._with_tokens(row) for row in batch.rows if self.requests[row.id].needs(row)]
         if not (rows and self.batching):
             return list
-        stop_timing = self.speculator.start_timing(rows) if self.speculator else None
-        outputs = cache(partial(self._finish, self.batching, self._launch(self.batching, rows), stop_timing))
+        if self.speculator:
+            self._reallocate(self.batching)
+            rows = self.speculator.with_drafts(rows)
+        outputs = cache(partial(self._finish, self.batching, self._launch(self.batching, rows)))
         self._finish_previous = outputs if self.limits.runs_ahead else None
         return outputs
 
@@ -147,6 +149,8 @@ class Worker:
         if state := self.requests.get(number):
             self._generate.forget(state)
             del self.requests[number]
+        if self.speculator:
+            self.speculator.forget(number)
 
     def _with_tokens(self, row: Row) -> Row:
         return row if row.tokens else replace(row, tokens=self.requests[row.id].tokens[row.location.start : row.stop])
@@ -215,9 +219,7 @@ class Worker:
         return replace(rectangle, rows=tuple(map(shifted, rectangle.rows)))
 
     @torch.inference_mode()
-    def _finish(
-        self, batching: Batching, passes: list[ForwardPass], stop_timing: Callable[[], None] | None
-    ) -> list[Output]:
+    def _finish(self, batching: Batching, passes: list[ForwardPass]) -> list[Output]:
         outputs: list[Output] = []
         for forward in passes:
             rows = [state for row, state in forward.rows if state.needs(row)]
@@ -227,8 +229,9 @@ class Worker:
             if isinstance(forward.error, Unbatchable) and len(rows) == 1 and rows[0].prompt.image_digest:
                 self._stop_batching_pictures(forward.error)
             outputs += (state.take_output() for state in rows)
-        if stop_timing:
-            stop_timing()
+        if self.speculator:
+            has_failed = any(forward.error for forward in passes)
+            self.speculator.note_step([row for forward in passes for row, _ in forward.rows], has_failed)
         for note in batching.fast.take_notes():
             self._notify(note)
         return outputs
@@ -252,7 +255,10 @@ class Worker:
             self._allocate(batching)
 
     def _allocate(self, batching: Batching) -> None:
-        batching.allocate([1, *(1 + length for length in DRAFT_LENGTHS if self.speculator)])
+        depths = self.speculator.depths if self.speculator else ()
+        batching.allocate([1, *(1 + depth for depth in depths)])
+        if depths and batching.fast.sampling:
+            batching.fast.sampling.expect_drafts()
         for note in batching.fast.take_notes(from_all_ranks=True):
             self._notify(note)
 

@@ -1,0 +1,145 @@
+"""What a multi-token-prediction head keeps in the KV cache: each token's hidden state, and a layer of keys and values.
+
+All of it is in pages, under the model's own block tables, and every step fills them. The head's entry in slot i is made
+from hidden state i - 1 and input embedding i, so a page depends on no later token. That is why chunks, rejected draft
+tokens, prefix hits, swaps and preemption need no code here.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from spanwise.checkpoint.mtp.head import MtpHead
+from spanwise.findings import summary
+from spanwise.kernels.paged.entries import mask_maker
+from spanwise.planning.blocks import find_blocks
+from spanwise.utils.scoped import scoped_value
+from spanwise.verify import is_fatal
+from spanwise.worker.backends.ragged import RaggedView
+from spanwise.worker.cache.kv_cache import DynamicCacheSpec, Name
+from spanwise.worker.cache.views import DynamicCacheView, StepView, current_view
+
+Tap = tuple[nn.Module, str]  # where the hidden state is read: a module, and its "input" or "output"
+
+HIDDEN: Name = -1, "hidden states"
+_POSITIONS: Name = -1, "positions"
+_ROTARY_AXES = 3  # of multimodal positions: time, height and width. A model may put the token's index before them
+_FULL_ATTENTION = DynamicCacheSpec(())  # for a layer that isn't one of the model's
+
+
+class HiddenStates:
+    """Stores every token's hidden state under `HIDDEN`, in each step. An error ends that, and the step goes on."""
+
+    def __init__(self, tap: Tap) -> None:
+        module, side = tap
+        self.failure: str | None = None
+        self._takes_input = side == "input"
+        self._hooks = [module.register_forward_hook(self._on_hidden)]
+
+    def close(self) -> None:
+        """Leave later steps alone. A graph that has been captured goes on writing, which does no harm."""
+        for hook in self._hooks:
+            hook.remove()
+
+    def _on_hidden(self, module: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        if (view := current_view.get()) is not None:
+            with self._contained():
+                self._store(view, args[0] if self._takes_input else output)
+
+    def _store(self, view: StepView, hidden: Tensor) -> None:
+        for access, own in _by_rectangle(view, hidden):
+            access.write(HIDDEN, None, own)
+
+    @contextmanager
+    def _contained(self) -> Iterator[None]:
+        """A lack of memory is the whole step's, and the memory budget has to see it."""
+        try:
+            yield
+        except Exception as error:
+            if is_fatal(error) or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            self.failure = summary(error)
+            self.close()
+
+
+class HeadLayer(HiddenStates):
+    """Fills the head's layer from the true hidden states in each step, and runs the head on that layer to draft.
+
+    As in training, an entry has the position of its hidden state's token, and the first slot is masked out, since no
+    hidden state comes before it.
+    """
+
+    def __init__(self, model: Any, head: MtpHead, axes: int = 1) -> None:
+        """`model` has the output layer. `axes` is how many positions it gives a token."""
+        super().__init__(head.tap(model))
+        self.head, self._output_layer, self._axes = head, model.get_output_embeddings(), min(axes, _ROTARY_AXES)
+        self._inputs = threading.local()  # of the step under way. In a pipeline, each step in flight has a thread
+        decoder = model.get_decoder()
+        self._hooks += [
+            decoder.register_forward_pre_hook(self._on_positions, with_kwargs=True),
+            find_blocks(decoder)[0].module.register_forward_pre_hook(self._on_embeddings),
+        ]
+
+    def draft_logits(self, view: StepView, embeddings: Tensor) -> Tensor:
+        """The head's logits for the token after each row's one new token, whose `embeddings` are given.
+
+        The head's own hidden state is stored for that token, for its next pass. The verifying step writes over it.
+        """
+        access = view.access
+        hidden, positions = access.read_previous(HIDDEN), access.read_previous(_POSITIONS)
+        seen = torch.arange(access.past + 1, device=hidden.device) > access.past - access.starts(hidden)[:, None]
+        cache = DynamicCacheView(access, _FULL_ATTENTION)
+        output, carried = self.head(hidden, embeddings, _as_ids(positions), cache=cache, attention_mask=seen)
+        access.write(HIDDEN, None, carried)
+        access.write(_POSITIONS, None, positions + 1)
+        return self._output_layer(output)[:, -1]
+
+    def _on_positions(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._inputs.positions = kwargs.get("position_ids")
+
+    def _on_embeddings(self, block: nn.Module, args: tuple[Tensor, ...]) -> None:
+        """The first block's input has the pictures' features in the place of their placeholder tokens."""
+        self._inputs.embeddings = args[0] if args and current_view.get() is not None else None
+
+    def _store(self, view: StepView, hidden: Tensor) -> None:
+        ids, embeddings = (vars(self._inputs).pop(name) for name in ("positions", "embeddings"))
+        by_axis = (ids[-self._axes :] if ids.dim() == 3 else ids).expand(self._axes, *hidden.shape[:2])
+        for access, own, embedded, positions in _by_rectangle(view, hidden, embeddings, by_axis.movedim(0, -1).long()):
+            access.write(HIDDEN, None, own)
+            access.write(_POSITIONS, None, positions)
+            earlier, earlier_ids = access.read_previous(HIDDEN), _as_ids(access.read_previous(_POSITIONS))
+            with suppress(_Stored), scoped_value(mask_maker, _no_mask):
+                self.head(earlier, embedded, earlier_ids, cache=_FillingView(access, _FULL_ATTENTION))
+
+
+class _Stored(Exception):
+    pass
+
+
+class _FillingView(DynamicCacheView):
+    """Ends the head's pass once its keys and values are stored. Its attention and its MLP are only for drafting."""
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> NoReturn:
+        self.store(key_states, value_states, layer_idx)
+        raise _Stored
+
+
+def _no_mask(implementation: str, **given: Any) -> Any:
+    return None
+
+
+def _as_ids(positions: Tensor) -> Tensor:
+    """From (rows, tokens, axes) to a model's `position_ids`."""
+    return positions.movedim(-1, 0).squeeze(0)
+
+
+def _by_rectangle(view: StepView, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
+    """The `CacheAccess` of each rectangle of a pass, with its part of these tensors as (rows, tokens, ...)."""
+    if isinstance(view, RaggedView):
+        yield from zip((part.access for part in view.parts), *map(view.split, tensors), strict=True)
+    else:
+        yield view.access, *tensors

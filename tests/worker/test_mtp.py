@@ -1,0 +1,158 @@
+"""The engine's drafts are those of a plain evaluation of the MTP head, and no head changes an answer."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import spanwise
+from spanwise.checkpoint.mtp.head import MtpHead
+from spanwise.engine import scheduler
+from spanwise.engine.batch import CacheSize
+from spanwise.utils.versions import TRANSFORMERS_5
+from spanwise.verify import logits_error
+from spanwise.worker import batching, step_graphs
+from spanwise.worker.speculation import mtp_graphs
+from spanwise.worker.speculation.speculator import Speculation
+from support import shrunken
+from support.engines import TinyEngine, as_inputs, reference, text
+from support.mtp import save_with_head, tiny_base
+from support.mtp_drafts import plain_logits, recorded_drafts
+from support.pictures import illustrated
+from support.speculation import fixed_depth
+from support.stages import InStages
+
+pytestmark = pytest.mark.skipif(not TRANSFORMERS_5, reason="the families with a head need transformers 5")
+STEPS = 12
+
+
+@pytest.fixture(autouse=True)
+def _small_steps(monkeypatch):
+    monkeypatch.setattr(scheduler, "PREFILL_CHUNK", 16)
+    monkeypatch.setattr(scheduler, "IDLE_PREFILL_CHUNK", 16)
+    monkeypatch.setattr(step_graphs, "ROWS", (1, 4, 16))
+    monkeypatch.setattr(batching, "_EAGER_STEPS", 4)
+    with fixed_depth(3):
+        yield
+
+
+def with_head(family="qwen3_5_text", **changes):
+    model = tiny_base(family, eos_token_id=None, **changes)
+    return model, MtpHead.for_model(model)
+
+
+def engine_of(family="qwen3_5_text", **options):
+    """On the CPU. Also the same model and head again, which no engine has touched."""
+    model, head = with_head(family)
+    return TinyEngine.of(model, speculation=Speculation(head=head), **options), *with_head(family)
+
+
+def check(engine, model, head, prompts, steps=STEPS, tolerance=1e-3, staggered=True):
+    """Returns the sequences, whose answers are right, and each of whose drafts was."""
+    inputs = [getattr(each, "inputs", each) for each in prompts]
+    pairs = zip(inputs, reference(model, prompts, steps), strict=True)
+    expected = [[*each["input_ids"][0].tolist(), *logits.argmax(-1).tolist()] for each, logits in pairs]
+    with recorded_drafts(expected) as drafts:
+        sequences = engine.answer(prompts, steps, staggered).sequences
+    assert ([sequence.tokens for sequence in sequences], engine.notes) == (expected, [])
+    by_id = {sequence.id: each for sequence, each in zip(sequences, inputs, strict=True)}
+    assert {draft.prompt for draft in drafts} == by_id.keys()
+    for draft in drafts:
+        assert draft.tokens == draft.logits.argmax(-1).tolist()
+        assert logits_error(draft.logits, plain_logits(model, head, draft, by_id[draft.prompt])) < tolerance
+    return sequences
+
+
+def replays_drafts(engine):
+    graphs = engine.batching.runner.kv_cache.graphs.steps
+    return any(graph.is_proved for (name, _), graph in graphs.items() if name == mtp_graphs.NAME)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe", "deepseek_v3"])
+def test_after_chunks_rejections_and_prefix_hits(family):
+    engine, model, head = engine_of(family)
+    _, long = check(engine, model, head, text(1, 37))
+    follow_ups = [as_inputs([*long.tokens[:length], 7]) for length in (len(long.tokens) - 1, 21, 32)]
+    hits = [sequence.cached_tokens for sequence in check(engine, model, head, follow_ups, 4)]
+    assert hits[0] >= 36
+    assert family == "qwen3_5_text" or hits == [len(long.tokens) - 1, 21, 32]
+    assert family != "qwen3_5_text" or replays_drafts(engine)
+
+
+def test_after_preemption_and_swaps():
+    engine, model, head = engine_of("glm4_moe", host_cache="1MiB")
+    engine.worker.batching = small = replace(
+        engine.batching, budget=replace(engine.batching.budget, size=CacheSize({None: 5}))
+    )
+    engine.core.reset(scheduler := engine.worker.new_scheduler())
+    engine.scheduler = scheduler
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("spanwise.engine.scheduler.DECODE_RESERVE", 1)
+        sequences = check(engine, model, head, text(25, 28), 24, staggered=False)
+    assert any(sequence.attempt > 1 for sequence in sequences)
+    assert small.runner.kv_cache.host
+
+
+@pytest.mark.parametrize("is_apart", [True, False])
+def test_with_pictures(is_apart):
+    def build():
+        model, picture = shrunken.build("qwen3_5")
+        torch.manual_seed(0)
+        return model, MtpHead.for_model(model), picture
+
+    (own, own_head, picture), (model, head, _) = build(), build()
+    engine = TinyEngine.of(own, 256, speculation=Speculation(head=own_head), picture=picture if is_apart else None)
+    prompt = illustrated(model.config.image_token_id, [11, 12], picture, [13], picture, [14, 15, 16])
+    check(engine, model, head, [prompt], 6)
+
+
+def test_with_an_8bit_cache():
+    engine, model, head = engine_of(kv_cache="8bit")
+    with recorded_drafts() as drafts:
+        engine.answer(text(20), 4)
+    assert 1e-4 < max(logits_error(draft.logits, plain_logits(model, head, draft)) for draft in drafts) < 0.1
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    model, head = with_head("qwen3_5_moe_text", num_hidden_layers=4)
+    return save_with_head(tmp_path_factory.mktemp("mtp"), model, head), model, head
+
+
+def test_in_graphs_on_a_broken_link_and_in_few_launches(saved):
+    with spanwise.simulate("2xA40", ["peer-zeros"]) as rig:
+        engine = TinyEngine.load(saved[0], speculate="mtp", context=128)
+        check(engine, *saved[1:], text(5, 20), 8)
+        sequence = engine.add(*text(6), 40)
+        while len(sequence.tokens) < 10:
+            engine.step()
+        launches, waits = rig.launches, rig.syncs
+        engine.step()
+        print("LAUNCHES", rig.launches - launches, rig.syncs - waits)
+        assert rig.launches - launches <= 100
+        assert rig.syncs - waits <= 4  # for the drafts, each GPU's hidden states, and the tokens
+        assert (replays_drafts(engine), rig.peer_copies) == (True, 0)
+
+
+def test_in_a_pipeline(saved):
+    check(InStages(saved[0], 2, context=128, speculate="mtp"), *saved[1:], text(5, 37), 6)
+
+
+@pytest.mark.parametrize("fault", ["raises at the start", "raises in a step", "raises in a draft", "NaN"])
+def test_a_head_that_fails_changes_no_answer(fault):
+    def fail(*arguments):
+        raise ValueError("it is told to")
+
+    (model, head), prompts = with_head(), text(5, 20)
+    expected = [logits.argmax(-1).tolist() for logits in reference(model, prompts)]
+    if fault == "raises at the start":
+        head.projection.register_forward_hook(fail)
+    engine = TinyEngine.of(model, speculation=Speculation(head=head, is_asked=False))
+    if fault == "NaN":
+        head.hidden_norm.weight.data.fill_(torch.nan)
+    else:
+        (head.norm if fault == "raises in a draft" else head.projection).register_forward_hook(fail)
+    assert [each.tokens[each.prompt_length :] for each in engine.answer(prompts).sequences] == expected
+    [note] = engine.notes
+    assert (note.severity, ("NaN" if fault == "NaN" else "told to") in note.message) == ("note", True)
+    assert bool(engine.batching.runner.kv_cache.pages.keys() & {(2, "keys")}) == (fault != "raises at the start")
