@@ -18,7 +18,8 @@ import torch
 import spanwise
 from spanwise import verify
 from spanwise.checkpoint import headers
-from spanwise.quantization import loading
+from spanwise.quantization import loading, mtp
+from spanwise.runtime import mtp as head_loading
 from spanwise.simulator import copies, cuda_c, memory
 from spanwise.simulator.builds import with_suitable_build
 from spanwise.simulator.execution import Execution
@@ -45,10 +46,10 @@ EXPORTED const char* launch(uint3* shape, const char* values, simulator::Tensor*
 """
 
 
-def write_hollow_weights(model, folder):
-    """A safetensors file for a model on `meta`, which is a header and a hole."""
+def write_hollow_weights(tensors, folder):
+    """A safetensors file for tensors on `meta`, which is a header and a hole."""
     header, end = {"__metadata__": {"format": "pt"}}, 0
-    for name, weight in model.state_dict().items():
+    for name, weight in tensors.items():
         header[name] = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [end, end := end + 2 * weight.numel()]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -66,9 +67,11 @@ def hollow_simulation(cards):
         patched(cuda_c, execute=skipper.execute, _ENTRY=_SAMPLING_ENTRY, _compiled=cache(cuda_c._compiled.__wrapped__)),
         patched(copies, copy=skipper.copy, to_copy=skipper.to_copy),
         patched(memory, scribble=lambda host, with_nan: host.nbytes() < _WEIGHTS and scribble(host, False)),
-        patched(verify, run_check=skipper.run_check),
+        patched(verify, run_check=skipper.run_check, logits_error=lambda *_: 0.0),
         patched(trial, logits_error=lambda *_: 0.0),
         patched(headers, find_unwritten=lambda *_: None),
+        patched(mtp, require_trained=lambda *_: None),
+        patched(head_loading, require_trained=lambda *_: None),
         patched(loading, round_into=lambda *_: None),
         spanwise.simulate(cards) as rig,
         with_suitable_build(),
