@@ -1,12 +1,15 @@
 """Every architecture in the installed transformers, through the engine, compared with `generate()` on the CPU.
 
-    python -m benchmarks.batching [NAME ...] [--group text|vision] [--stages]
+    python -m benchmarks.batching [NAME ...] [--group text|vision] [--stages | --cpu] [--enforce-eager] [--speculate]
 
 The model is on three simulated GPUs with broken links, or with `--stages` in a pipeline of three or else two ranks,
 which are threads on the CPU. Requests join at different steps, and some share a prefix. An architecture batches if
 they shared steps and none was answered alone, through the ragged backend or the padded one.
  It is in graphs if its decode steps were replayed, and partly so if
 some blocks ran between them. Exits 1 if any answers wrongly or crashes.
+
+`--speculate` takes the architectures that have a recurrent state. Their greedy and seeded answers and logprobs with
+drafts that are partly right, preemptions and prefix hits must also be those without.
 """
 
 import argparse
@@ -14,37 +17,54 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from contextlib import nullcontext
+from functools import partial
 
 import torch
 import transformers
 
 import spanwise
 from spanwise.engine import scheduler
+from support.drafts import assert_drafts_change_nothing
 from support.engines import TinyEngine, context_for, saved
-from support.shrunken import GROUPS, reason
+from support.shrunken import GROUPS, reason, tiny_config
+from support.speculation import fixed_depth
 from support.stages import InStages
 
 
-def in_stages(folder, picture):
+def in_stages(folder, **options):
     try:
-        return InStages(folder, 3, picture=picture, context=context_for(folder))
+        return InStages(folder, 3, context=context_for(folder), **options)
     except spanwise.SpanwiseError:
-        return InStages(folder, 2, picture=picture, context=context_for(folder))
+        return InStages(folder, 2, context=context_for(folder), **options)
 
 
-def outcome(name, group, folder, start):
+def is_recurrent(name):
+    try:
+        layers = transformers.DynamicCache(config=tiny_config(name)).layers
+    except Exception:  # it has no tiny copy
+        return False
+    return any(hasattr(layer, "conv_states") or hasattr(layer, "compression_tails") for layer in layers)
+
+
+def outcome(name, group, folder, options):
+    start = in_stages if options.stages else partial(TinyEngine.load, gpus=None if options.cpu else "all")
+    settings = {"enforce_eager": options.enforce_eager} | ({"speculate": "ngram"} if options.speculate else {})
     try:
         prompts, expected = saved(name, folder, group)
     except Exception as error:
         return "not built", reason(error)
-    with spanwise.simulate("3xA40", ["peer-stale"]) as rig:
+    with spanwise.simulate("3xA40", ["peer-stale"]) if not options.cpu else nullcontext() as rig:
         try:
-            engine = start(folder, picture=prompts[-1] if group == "vision" else None)
+            engine = start(folder, picture=prompts[-1] if group == "vision" else None, **settings)
         except spanwise.SpanwiseError as error:
             return "refused", error.findings[0].message.replace(folder, name)
         copies = engine.worker.limits.stages  # each stage takes a share of the requests
-        answers, expected = engine.answer(prompts * copies), expected * copies
-        assert rig.peer_copies == 0, "a copy went straight from GPU to GPU"
+        with fixed_depth(0):
+            answers, expected = engine.answer(prompts * copies), expected * copies
+        if speculates := options.speculate and engine.batching and not answers.alone:
+            assert_drafts_change_nothing(engine, prompts[-3:] if group == "text" else prompts[:1] + prompts[-2:])
+        assert not (rig and rig.peer_copies), "a copy went straight from GPU to GPU"
     assert [each.argmax(-1).tolist() for each in answers.logits] == [each.argmax(-1).tolist() for each in expected]
     torch.testing.assert_close(answers.logits, expected, rtol=1e-3, atol=1e-3)
     notes = " ".join(note.message for note in engine.notes)
@@ -53,21 +73,24 @@ def outcome(name, group, folder, start):
     runner, notes = engine.batching.runner, "pictures apart. " * bool(engine.batching.pictures) + notes
     programs = [lanes[0].program for lanes in runner.graphs.values()]
     graphs = "" if not programs else ", partly in graphs" if programs[0].eager else ", in graphs"
-    return ("ragged" if runner.is_ragged else "padded") + graphs, notes
+    return ("ragged" if runner.is_ragged else "padded") + graphs + ", with drafts" * bool(speculates), notes
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("names", nargs="*", metavar="NAME", help="model types, such as llama (default: all)")
     parser.add_argument("--group", choices=("text", "vision"))
-    parser.add_argument("--stages", action="store_true")
+    for switch in "--stages", "--cpu", "--enforce-eager", "--speculate":
+        parser.add_argument(switch, action="store_true")
     options, counts = parser.parse_args(), Counter()
     scheduler.PREFILL_CHUNK = scheduler.IDLE_PREFILL_CHUNK = 20  # so that these short prompts are read in parts too
     for group in [options.group] if options.group else ("text", "vision"):
         for name in [name for name in GROUPS[group] if name in options.names or not options.names]:
+            if options.speculate and not is_recurrent(name):
+                continue
             with tempfile.TemporaryDirectory() as folder:
                 try:
-                    verdict, detail = outcome(name, group, folder, in_stages if options.stages else TinyEngine.load)
+                    verdict, detail = outcome(name, group, folder, options)
                 except Exception as error:
                     verdict, detail = "FAILS", reason(error)
             counts[group, verdict] += 1

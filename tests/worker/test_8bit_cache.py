@@ -15,9 +15,10 @@ from spanwise.utils.scoped import patched
 from spanwise.verify import logits_error
 from spanwise.worker import step_graphs
 from spanwise.worker.cache.access import CacheAccess
-from spanwise.worker.speculation.speculator import Payoff, Speculation
+from spanwise.worker.speculation.speculator import Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, text
+from support.speculation import fixed_depth
 from support.stages import InStages
 
 GRAPHS, SAMPLING, PAGED = "graph replay", "sampling by graph replay", "paged attention"
@@ -76,7 +77,8 @@ def test_a_cache_of_tuples():
     model, prompts = tiny.tiny_model("gpt2", num_hidden_layers=2, initializer_range=0.1), mixed_prompts()
     expected, engine = torch.cat(reference(model, prompts, 3)), TinyEngine.of(model, kv_cache="8bit")
     assert 1e-4 < logits_error(torch.cat(engine.answer(prompts, 3).logits), expected) < 0.02
-    assert (engine.notes, engine.batching.verifies_drafts()) == ([], True)
+    engine.batching.prove_verifying()
+    assert not engine.notes
 
 
 @pytest.mark.parametrize(
@@ -102,13 +104,13 @@ def test_other_kinds_of_layer(family):
         ("A40", ["graph-wrong"], {PAGED}),
     ],
 )
-def test_fast_paths_and_drafts(cards, faults, paths, monkeypatch):
-    monkeypatch.setattr(Payoff, "best_length", lambda self, outlooks, lengths: max(lengths, default=0))
+@fixed_depth(7)
+def test_fast_paths_and_drafts(cards, faults, paths):
     model = llama()
     with spanwise.simulate(cards, faults):
         engine = check_answers(model, lambda: TinyEngine.of(model, kv_cache="8bit", speculation=Speculation()))
         assert (in_use(engine), len(engine.notes)) == (paths, len(faults))
-        assert engine.worker.speculation.speculator
+        assert engine.worker.speculator
         assert engine.batching.fast.prefill_gathers == (PAGED not in paths)
         assert not engine.batching.fast.gathers
 
@@ -144,7 +146,7 @@ def test_flipped_codes_fail_no_proof(monkeypatch):
     monkeypatch.setattr(CacheAccess, "write", noisy)
     batching = TinyEngine.of(llama(hidden_size=512, initializer_range=0.05), kv_cache="8bit").batching
     assert batching.context == 128
-    assert batching.verifies_drafts()
+    batching.prove_verifying()
 
 
 def test_a_model_with_huge_keys_gets_a_warning_and_keeps_its_fast_paths():

@@ -41,11 +41,6 @@ class StepLimits:
     snapshot_interval: int = 1024  # the fewest tokens between a long prompt's regular snapshots
     streams_from: int = 0  # from this many tokens in a step, offloaded experts are copied to the GPU. 0 for never
 
-    @property
-    def depth(self) -> int:
-        """How many steps may be in flight."""
-        return self.stages + self.runs_ahead
-
 
 @dataclass(frozen=True)
 class CacheLocation:
@@ -56,6 +51,7 @@ class CacheLocation:
     copies: dict[Window, tuple[int, int]] = field(default_factory=dict)  # a shared page, and its own copy to make
     state_from: int = 0
     state_to: int | None = None  # None drops the state that the step computes
+    states_before_drafts: tuple[int, ...] = ()  # for each draft token, the slot for the state to go back to
 
 
 @dataclass(frozen=True)
@@ -70,6 +66,7 @@ class Row:
     is_atomic: bool = False  # it begins with an atomic span, such as a picture, and has all of that
     is_isolated: bool = False  # it repeats a step that failed, in a forward pass of its own
     position_shift: Shift = ()  # after a picture that has fewer positions than tokens
+    padding: int = 0  # how many of the last draft tokens only fill the row up to the step's depth
 
     @property
     def count(self) -> int:
@@ -120,3 +117,5 @@ class Output:
     retry: Literal["isolated", "generate"] | None = None
     position_shift: Shift = ()  # found by a prefill that went through `generate()`
     pooled: bytes = b""  # an embedding or a score: float32, little-endian
+    drafted: int = 0  # draft tokens that the step verified
+    accepted: int = 0  # of those

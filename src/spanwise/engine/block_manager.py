@@ -2,8 +2,12 @@
 
 Steps run in the order in which they are scheduled. So what a step reads may be released, and given out again, as soon
 as the whole step has been scheduled.
+
+A recurrent state can't be cut short as keys can. So each draft token borrows a slot, and the state before it stays in
+the slot that the sequence had. `rewind` keeps the one at the last accepted token, and copies nothing.
 """
 
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -27,7 +31,8 @@ class Allocation:
     computed: int  # tokens that are in the cache
     scheduled: int  # those, and the tokens of steps in flight
     tables: dict[Window, list[int]] = field(default_factory=dict)
-    state: int | None = None
+    state: int | None = None  # the slot with its recurrent state after the scheduled tokens
+    before_drafts: dict[int, int] = field(default_factory=dict)  # by length, those with the states it may go back to
     shares_last_page: bool = False  # which is part full, so that it has to be copied before it is written to
     indexed: int = 0  # the tokens whose prefixes have been entered in the prefix cache with these pages
     on_host: dict[Window, dict[int, bytes]] = field(default_factory=dict)  # pages to swap in, by their index in a table
@@ -105,9 +110,20 @@ class BlockManager:
         enough_states = not self.states or states <= self.states.free
         return enough_states and all(pages[window] <= pool.free for window, pool in self.pools.items())
 
-    def extend(self, allocation: Allocation, count: int, atomic: int = 0) -> CacheLocation | None:
+    def room_for_drafts(self, running: Iterable[Allocation], waiting: int = 0) -> int:
+        """How many draft tokens can borrow a state slot, once these sequences and `waiting` new ones have theirs.
+
+        They may evict snapshots, but not the better half.
+        """
+        if not self.states:
+            return sys.maxsize
+        needed = waiting + sum(map(self._needs_state, running))
+        return max(self.states.empty - needed, (self.states.free - needed + 1) // 2, 0)
+
+    def extend(self, allocation: Allocation, count: int, atomic: int = 0, drafts: int = 0) -> CacheLocation | None:
         """Make room for a step that reads `count` more tokens. None, with nothing changed, if there isn't any.
 
+        The last `drafts` of them, which are all or all but one, can be taken back until `rewind` is called.
         If a sequence begins with so many `atomic` tokens, which may be far more than a window, only their end is kept
         there. That step gets room for one token more.
         """
@@ -120,9 +136,10 @@ class BlockManager:
             copied = allocation.shares_last_page and pool.users[allocation.tables[window][-1]] > 1
             if wanted - first_new[window] + copied > pool.free:
                 return None
-        if self.states and self._needs_state(allocation):
+        needs_state = drafts < count and self._needs_state(allocation)
+        if self.states:
             frees_its_snapshot = allocation.state is not None and self.states.users[allocation.state] == 1
-            if not (self.states.free or frees_its_snapshot):
+            if drafts + (needs_state and not frees_its_snapshot) > self.states.free:
                 return None
 
         copies = {}
@@ -135,13 +152,26 @@ class BlockManager:
             table += [NO_PAGE] * (first_new[window] - len(table))
             table += [pool.allocate() for _ in range(wanted - len(table))]
         state_from = allocation.state
-        if self.states and self._needs_state(allocation):
+        if self.states and needs_state:
             if state_from is not None:
                 self._release_source(self.states, state_from, gets_it_back=self.states.would_go_first(state_from))
             allocation.state = self.states.allocate()
+        for length in range(stop - drafts, stop):
+            if self.states and allocation.state is not None:
+                allocation.before_drafts[length], allocation.state = allocation.state, self.states.allocate()
         allocation.scheduled, allocation.shares_last_page = stop, False
         tables = {window: table.copy() for window, table in allocation.tables.items()}
-        return CacheLocation(start, tables, copies, state_from or 0, allocation.state)
+        before_drafts = tuple(slot for length, slot in allocation.before_drafts.items() if length > start)
+        return CacheLocation(start, tables, copies, state_from or 0, allocation.state, before_drafts)
+
+    def rewind(self, allocation: Allocation, length: int) -> None:
+        """Drop the scheduled tokens after `length`, whose keys will be written over, and return the borrowed slots."""
+        unused, allocation.before_drafts, allocation.scheduled = allocation.before_drafts, {}, length
+        if self.states and allocation.state is not None:
+            if length in unused:
+                allocation.state, unused[length] = unused[length], allocation.state
+            for slot in unused.values():
+                self.states.release(slot)
 
     def end_step(self, prefills: bool = False) -> tuple[Swap, ...]:
         """Returns the step's swaps. One that `prefills` also prepares the evictions of the decode steps after it."""
@@ -186,7 +216,8 @@ class BlockManager:
                         self.pools[window].prioritize(page, Priority(self.prefilled))
                     self.pools[window].release(page)
         if self.states and allocation.state is not None:
-            self.states.release(allocation.state)
+            for slot in (allocation.state, *allocation.before_drafts.values()):
+                self.states.release(slot)
 
     def evict_all(self) -> None:
         """Leave nothing in the KV cache. No sequence may be running."""

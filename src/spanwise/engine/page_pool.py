@@ -43,6 +43,11 @@ class PagePool:
     def free(self) -> int:
         return len(self._empty) + len(self._evictable)
 
+    @property
+    def empty(self) -> int:
+        """The free pages that can be given out without an eviction."""
+        return len(self._empty)
+
     def allocate(self) -> int:
         page = self._empty.pop() if self._empty else self._evict()
         self.users[page] = 1

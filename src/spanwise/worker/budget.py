@@ -217,7 +217,8 @@ class CacheSizes:
         Short sequences can share the batch's pages but each needs a state, so a hybrid's first few get only that.
         """
         batch, typical = self.batch, pages_for(min(context, _TYPICAL_LENGTH))
-        states = batch + min(further, self.most_sequences) if self.has_states else 0
+        most_states = max(self.most_sequences, SPARE_STATES)  # a single chat's drafts can use them all
+        states = batch + min(further, most_states) if self.has_states else 0
         further = max(further - SPARE_STATES * self.has_states, 0)
         full = min(batch * pages_for(context) + further * typical, max(self.contexts, batch) * pages_for(context))
 

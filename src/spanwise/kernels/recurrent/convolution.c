@@ -3,8 +3,8 @@
 
 KERNEL void causal_convolution(const void *inputs, const void *weight, const void *bias, void *states,
                                const int64_t *sources, const int64_t *targets, void *outputs, int64_t count,
-                               int64_t channels, int64_t row_stride, int64_t channel_stride, int64_t token_stride,
-                               int has_silu, int rows) {
+                               int kept, int64_t channels, int64_t row_stride, int64_t channel_stride,
+                               int64_t token_stride, int has_silu, int rows) {
 #pragma omp parallel for collapse(2) if (rows * channels * (count + WIDTH) > PARALLEL_WORK)
     for (int row = 0; row < rows; row++)
         for (int64_t channel = 0; channel < channels; channel += LANES) {
@@ -25,9 +25,10 @@ KERNEL void causal_convolution(const void *inputs, const void *weight, const voi
                 }
                 if (has_silu) sum /= 1 + exponential(-sum);
                 store_some(outputs, (row * count + t) * channels + channel, T, sum, lanes);
+                if (t + kept < count) continue;
+                const int64_t to = (target_of(targets, kept, rows, row, count - 1 - t) * channels + channel) * WIDTH;
+                for (int i = 0; i < lanes * WIDTH; i++) store_one(states, to + i, T, window[i % WIDTH][i / WIDTH]);
             }
-            for (int i = 0; i < lanes * WIDTH; i++)
-                store_one(states, (targets[row] * channels + channel) * WIDTH + i, T, window[i % WIDTH][i / WIDTH]);
         }
     copy_to_twins(outputs, count * channels * size_of(T), targets, rows);
 }

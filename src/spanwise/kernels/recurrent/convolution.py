@@ -90,19 +90,8 @@ def _launch(
     has_silu: bool,
 ) -> Tensor:
     (rows, channels, count), width, outputs = inputs.shape, weight.shape[-1], _outputs(inputs)
-    arguments = (
-        inputs,
-        weight,
-        bias,
-        states,
-        sources,
-        targets,
-        outputs,
-        count,
-        channels,
-        *inputs.stride(),
-        int(has_silu),
-    )
+    sizes = count, targets.numel() // rows, channels, *inputs.stride()
+    arguments = inputs, weight, bias, states, sources, targets, outputs, *sizes, int(has_silu)
     if inputs.is_cpu:
         _cpu_kernel(inputs.dtype, width)(*arguments, rows)
     else:

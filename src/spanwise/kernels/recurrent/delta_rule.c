@@ -13,7 +13,7 @@ INLINE void load_normalized(float *own, const void *array, int64_t index, float 
 
 KERNEL void gated_delta_rule(const void *query, const void *key, const void *value, const float *g, const void *beta,
                              float *states, const int64_t *sources, const int64_t *targets, void *outputs,
-                             int64_t count, int key_heads, int64_t query_stride, int64_t key_stride,
+                             int64_t count, int kept, int key_heads, int64_t query_stride, int64_t key_stride,
                              int64_t value_stride, int heads, int rows) {
 #pragma omp parallel for collapse(2) if (rows * count * heads * KEY_SIZE * VALUE_SIZE > PARALLEL_WORK)
     for (int head = 0; head < heads; head++)
@@ -21,8 +21,9 @@ KERNEL void gated_delta_rule(const void *query, const void *key, const void *val
             if (has_earlier_twin(targets, row)) continue;
             const int key_at = head / (heads / key_heads) * KEY_SIZE;
             const float *from = states + (sources[row] * heads + head) * KEY_SIZE * VALUE_SIZE;
-            float *to = states + (targets[row] * heads + head) * KEY_SIZE * VALUE_SIZE;
-            for (int64_t token = row * count; token < (row + 1) * count; token++, from = to) {
+            float *to;
+            for (int64_t token = row * count, later = count - 1; later >= 0; token++, later--, from = to) {
+                to = states + (target_of(targets, kept, rows, row, later) * heads + head) * KEY_SIZE * VALUE_SIZE;
                 const int64_t gate = token * heads + head;
                 float q[KEY_SIZE], k[KEY_SIZE], decay[KEY_SIZE];
                 load_normalized(q, query, token * query_stride + key_at, 1 / sqrtf(KEY_SIZE));

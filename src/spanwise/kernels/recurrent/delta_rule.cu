@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(128) gated_delta_rule(
     const T* __restrict__ query, const T* __restrict__ key, const T* __restrict__ value,
     const float* __restrict__ g, const BETA* __restrict__ beta,
     float* states, const i64* __restrict__ sources, const i64* __restrict__ targets, T* __restrict__ outputs,
-    int count, int key_heads, i64 query_stride, i64 key_stride, i64 value_stride) {
+    int count, int kept, int key_heads, i64 query_stride, i64 key_stride, i64 value_stride) {
     static_assert(THREADS == 128, "the launch bounds");
     __shared__ Quad queries[TILE][PITCH], keys[TILE][PITCH], decays[TILE][DECAYS_BY_CHANNEL ? PITCH : 1];
     __shared__ Pair values[TILE][TILE], results[TILE][TILE];
@@ -136,6 +136,7 @@ extern "C" __global__ void __launch_bounds__(128) gated_delta_rule(
 #pragma unroll
             for (int i = 0; i < 2; i++) result[i] = sum_parts(result[i]);
             if (part == 0) results[t][pair] = result;
+            if (const int later = count - 1 - first - t; later < kept) store_state(target_of(targets, kept, later));
         }
         __syncthreads();
 
@@ -146,5 +147,4 @@ extern "C" __global__ void __launch_bounds__(128) gated_delta_rule(
                     T(results[t][i / 2][i % 2]);
         });
     }
-    store_state(targets[row]);
 }

@@ -15,7 +15,7 @@ from torch import Tensor
 from spanwise.kernels import cc, nvrtc
 from spanwise.kernels.ops import define_cuda_op
 from spanwise.kernels.recurrent.proof import ROWS, Comparisons, Original, compare
-from spanwise.kernels.recurrent.states import Slots, StoredState, by_token, fits, to_advance
+from spanwise.kernels.recurrent.states import Slots, StoredState, by_token, fits, to_advance, verifies_drafts
 
 NAME = "fused linear attention"
 _COLUMNS, _THREADS = 32, 128  # of a block
@@ -33,7 +33,7 @@ def stand_in(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     **options: Any,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor, Tensor | list[Tensor] | None]:
     """For transformers' chunked and recurrent forms alike."""
     inputs, state = (query, key, value, g, beta), initial_state
     layout = (len(value), value.shape[2], key.shape[3], value.shape[3]), torch.float32, value.device
@@ -44,12 +44,25 @@ def stand_in(
         and fits(state, *layout)
         and original.is_matched(NAME, inputs, sizes, options, partial(_check, inputs))
     ):
+        own = partial(original.function, output_final_state=output_final_state, **options)
         state = state.resolved() if isinstance(state, StoredState) else state  # it may be given to a library's kernel
-        return original.function(
-            query, key, value, g=g, beta=beta, initial_state=state, output_final_state=output_final_state, **options
-        )
+        if verifies_drafts(initial_state):
+            return _token_by_token(own, inputs, state)
+        return own(query, key, value, g=g, beta=beta, initial_state=state)
     slots, state = to_advance(state, *layout)
     return delta_rule(*inputs, slots), state
+
+
+def _token_by_token(
+    own: Callable[..., Any], inputs: tuple[Tensor, ...], state: Tensor | None
+) -> tuple[Tensor, list[Tensor]]:
+    """The outputs of the model's own function, and the state after each token."""
+    outputs, states = list[Tensor](), list[Tensor]()
+    for query, key, value, g, beta in zip(*(each.split(1, dim=1) for each in inputs), strict=True):
+        output, after = own(query, key, value, g=g, beta=beta, initial_state=states[-1] if states else state)
+        outputs.append(output)
+        states.append(after)
+    return torch.cat(outputs, dim=1), states
 
 
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, slots: Slots) -> Tensor:
@@ -98,7 +111,7 @@ def _launch(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, 
     (rows, count, heads), (_, key_heads, key_size), value_size = beta.shape, key.shape, value.shape[2]
     variant = value.dtype, beta.dtype, key_size, value_size, g.dim() == 4
     outputs, strides = _outputs(query, key, value, g, beta), (each.stride(0) for each in (query, key, value))
-    arguments = query, key, value, g, beta, *slots, outputs, count, key_heads, *strides
+    arguments = query, key, value, g, beta, *slots, outputs, count, slots[-1].numel() // rows, key_heads, *strides
     if query.is_cpu:
         _cpu_kernel(*variant)(*arguments, heads, rows)
     else:

@@ -55,12 +55,19 @@ class PostponingMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (op := getattr(func, "__name__", "")) in _OPS and not kwargs and all(map(self._is_operand, args)):
             return Postponed.of(op, args)
+        if op == "tensor_split" and isinstance(gate := args[0], Postponed) and _splits_nothing_off(args, kwargs):
+            return gate, torch.empty(gate.shape[0], 0, *gate.shape[2:], dtype=gate.dtype, device=gate.device)
         return func(*args, **kwargs or {})
 
     def _is_operand(self, value: Any) -> bool:
         if not isinstance(value, Tensor):
             return isinstance(value, float)
         return value.is_floating_point() and value.dim() > 0 and value.shape[-1] in self.widths
+
+
+def _splits_nothing_off(args: Any, kwargs: Any) -> bool:
+    """A layer splits off the tokens whose states it is to keep one by one. With a kernel there are none."""
+    return kwargs == {"dim": 1} and isinstance(args[1], list) and args[1] == [args[0].shape[1]]
 
 
 def formulas_of(tensors: Sequence[Tensor]) -> tuple[tuple[Formula, ...], list[Tensor]]:

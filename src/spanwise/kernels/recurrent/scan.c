@@ -3,9 +3,9 @@
 
 KERNEL void selective_scan(const void *x, const void *dt, const void *B, const void *C, const void *log_rates,
                            const void *bias, const void *skip, float *states, const int64_t *sources,
-                           const int64_t *targets, float *outputs, int64_t count, int channels, int heads, int groups,
-                           int64_t x_stride, int64_t dt_stride, int64_t B_stride, int64_t C_stride, float least_step,
-                           float most_step, int rows) {
+                           const int64_t *targets, float *outputs, int64_t count, int kept, int channels, int heads,
+                           int groups, int64_t x_stride, int64_t dt_stride, int64_t B_stride, int64_t C_stride,
+                           float least_step, float most_step, int rows) {
 #pragma omp parallel for collapse(2) if (rows * count * channels * SIZE > PARALLEL_WORK)
     for (int row = 0; row < rows; row++)
         for (int first = 0; first < channels; first += LANES) {
@@ -25,8 +25,9 @@ KERNEL void selective_scan(const void *x, const void *dt, const void *B, const v
             head_rates = -exponential(head_rates);
 
             const float *from = states + (sources[row] * channels + first) * SIZE;
-            float *to = states + (targets[row] * channels + first) * SIZE;
-            for (int64_t token = row * count; token < (row + 1) * count; token++, from = to) {
+            float *to;
+            for (int64_t token = row * count, later = count - 1; later >= 0; token++, later--, from = to) {
+                to = states + (target_of(targets, kept, rows, row, later) * channels + first) * SIZE;
                 floats inputs = load_some(x, token * x_stride + first, T, lanes), steps = {0}, sums = {0};
                 for (int lane = 0; lane < lanes; lane++) steps[lane] = load_one(dt, token * dt_stride + head[lane], T);
                 steps = round_to(softplus(round_to(steps + round_to(biases, T), T)), T);

@@ -12,7 +12,7 @@ extern "C" __global__ void __launch_bounds__(128) selective_scan(
     const T* __restrict__ x, const T* __restrict__ dt, const T* __restrict__ B, const T* __restrict__ C,
     const WEIGHT* __restrict__ log_rates, const WEIGHT* __restrict__ bias, const WEIGHT* __restrict__ skip,
     float* states, const i64* __restrict__ sources, const i64* __restrict__ targets, float* outputs,
-    int count, int channels, int heads, int groups, i64 x_stride, i64 dt_stride, i64 B_stride, i64 C_stride,
+    int count, int kept, int channels, int heads, int groups, i64 x_stride, i64 dt_stride, i64 B_stride, i64 C_stride,
     float least_step, float most_step) {
     if (has_earlier_twin(targets)) return;
     const int row = blockIdx.z, part = threadIdx.x % PARTS, wanted = (blockIdx.x * blockDim.x + threadIdx.x) / PARTS;
@@ -22,7 +22,7 @@ extern "C" __global__ void __launch_bounds__(128) selective_scan(
     auto in_slot = [&](i64 slot, int i) { return states + (slot * channels + channel) * SIZE + i * PARTS + part; };
 
     float state[ENTRIES], rates[ENTRIES];
-    const i64 source = sources[row], target = targets[row], first = i64(row) * count;
+    const i64 source = sources[row], first = i64(row) * count;
 #pragma unroll
     for (int i = 0; i < ENTRIES; i++) {
         state[i] = is_held(i) ? *in_slot(source, i) : 0.0f;
@@ -45,11 +45,14 @@ extern "C" __global__ void __launch_bounds__(128) selective_scan(
             }
         sum = warp_sum<PARTS>(sum);
         if (stores) outputs[token * channels + channel] = sum + own_skip * input;
+        if (const int later = first + count - 1 - token; later < kept && wanted < channels) {
+            const i64 target = target_of(targets, kept, later);
+#pragma unroll
+            for (int i = 0; i < ENTRIES; i++)
+                if (is_held(i)) *in_slot(target, i) = state[i];
+        }
     }
 
-#pragma unroll
-    for (int i = 0; i < ENTRIES; i++)
-        if (wanted < channels && is_held(i)) *in_slot(target, i) = state[i];
     for_each_twin(targets, [&](i64 twin) {
         for (int t = 0; t < count && stores && twin != row; t++)
             outputs[(twin * count + t) * channels + channel] = outputs[(first + t) * channels + channel];

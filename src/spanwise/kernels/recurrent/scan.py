@@ -14,7 +14,7 @@ from torch.nn.functional import silu
 from spanwise.kernels import cc, nvrtc
 from spanwise.kernels.ops import define_cuda_op
 from spanwise.kernels.recurrent.proof import COUNTS, ROWS, Comparisons, Original, compare, empty_cache
-from spanwise.kernels.recurrent.states import Slots, by_token, fits, to_advance
+from spanwise.kernels.recurrent.states import Slots, by_token, fits, to_advance, verifies_drafts
 
 NAME = "the fused scan"
 _PARTS, _THREADS = 8, 128  # the lanes of a channel, and of a block
@@ -26,7 +26,7 @@ _UNLIMITED = 0.0, math.inf
 class Scan:
     """One of transformers' two functions. Both take a layer, some tensors and the cache."""
 
-    run: Callable[..., Tensor]  # takes the layer, whether this is a decode step, those tensors, and the slots
+    run: Callable[..., Tensor]  # takes the layer, whether this step decodes or verifies, those tensors, and the slots
     state_shape: Callable[[Any], tuple[int, ...]]  # of a row, for this layer
     token_axes: tuple[int, ...]  # of those tensors
     continues_chunks: bool  # or else it starts afresh for several tokens, and the engine gives it only whole prompts
@@ -34,7 +34,8 @@ class Scan:
     def stand_in(self, original: Original, layer: Any, /, *arguments: Any, **options: Any) -> Tensor:
         *inputs, cache = arguments
         x, state = inputs[0], None if cache is None else cache.get_recurrent_state(layer.layer_idx)
-        shape, decodes = self.state_shape(layer), state is not None and x.shape[self.token_axes[0]] == 1
+        shape = self.state_shape(layer)
+        decodes = verifies_drafts(state) or (state is not None and x.shape[self.token_axes[0]] == 1)
         layout = (len(x), *shape), torch.float32, x.device
         tensors, check = [*inputs, *layer.parameters(recurse=False)], partial(self._check, layer, inputs)
         if not (
@@ -116,9 +117,9 @@ def _outputs(x: Tensor, *_: Any) -> Tensor:
 
 def _launch(*given: Any) -> Tensor:
     *tensors, least_step, most_step = given
-    x, dt, B, C, log_rates, _, _, states, _, targets = tensors
-    outputs, rows, channels, size = _outputs(x), len(targets), x.shape[1], states.shape[-1]
-    sizes = len(x) // rows, channels, dt.shape[1], B.shape[1] // size
+    x, dt, B, C, log_rates, _, _, states, sources, targets = tensors
+    outputs, rows, channels, size = _outputs(x), len(sources), x.shape[1], states.shape[-1]
+    sizes = len(x) // rows, targets.numel() // rows, channels, dt.shape[1], B.shape[1] // size
     arguments = *tensors, outputs, *sizes, *(each.stride(0) for each in (x, dt, B, C)), least_step, most_step
     variant = x.dtype, log_rates.dtype, size, log_rates.dim() == 2
     if x.is_cpu:

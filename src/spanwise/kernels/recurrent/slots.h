@@ -5,6 +5,11 @@
 #define PARALLEL_WORK 32768  // numbers, below which starting threads takes longer than the work
 #define FOR_EACH_VECTOR(size) UNROLL for (int v = 0, at = 0; at < (size); v++, at += LANES)
 
+// The slot for a row's state after a token that `later` others follow. States that aren't kept pass through the first.
+INLINE int64_t target_of(const int64_t *targets, int kept, int rows, int row, int64_t later) {
+    return targets[(later < kept ? kept - 1 - later : 0) * rows + row];
+}
+
 INLINE int has_earlier_twin(const int64_t *targets, int row) {
     for (int other = 0; other < row; other++)
         if (targets[other] == targets[row]) return 1;

@@ -11,6 +11,8 @@ from spanwise.utils.lazy_tensor import LazyTensor
 
 # Set around code whose kernels take a `StoredState`. The cache then hands out those, in place of copies.
 takes_stored_states: ContextVar[bool] = ContextVar("takes_stored_states", default=False)
+# Set around a layer's code that would make a call for each draft token, where one call of its kernel keeps every state.
+kernel_keeps_states: ContextVar[bool] = ContextVar("kernel_keeps_states", default=False)
 
 
 class Slots(NamedTuple):
@@ -18,7 +20,7 @@ class Slots(NamedTuple):
 
     states: Tensor  # (slots, ...), contiguous
     sources: Tensor  # the slot that each row goes on from
-    targets: Tensor  # and the one for its new state
+    targets: Tensor  # and the one for its new state. Or (kept, rows), for the state after each of its last tokens
 
 
 class StoredState(LazyTensor):
@@ -26,12 +28,15 @@ class StoredState(LazyTensor):
 
     read: Callable[[], Tensor]
     claim: Callable[[], Slots]  # for a kernel that is about to write to them
+    verifies: bool  # the step has draft tokens, so the state after each token is kept
     gathered: Tensor | None = None
 
     @classmethod
-    def of(cls, states: Tensor, rows: int, read: Callable[[], Tensor], claim: Callable[[], Slots]) -> "StoredState":
+    def of(
+        cls, states: Tensor, rows: int, read: Callable[[], Tensor], claim: Callable[[], Slots], verifies: bool
+    ) -> "StoredState":
         state = states.as_strided((rows, *states.shape[1:]), (0,) * states.dim()).as_subclass(cls)
-        state.read, state.claim = read, claim
+        state.read, state.claim, state.verifies = read, claim, verifies
         return state
 
     def resolved(self) -> Tensor:
@@ -49,6 +54,10 @@ class StoredState(LazyTensor):
 
 def is_stored(state: Tensor | None) -> bool:
     return isinstance(state, StoredState) and state.gathered is None
+
+
+def verifies_drafts(state: Tensor | None) -> bool:
+    return isinstance(state, StoredState) and state.verifies
 
 
 def fits(state: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> bool:

@@ -1,7 +1,7 @@
 """Reads and writes one step's rows in the KV cache. Tensors here are (rows, tokens, ...), and states (rows, ...)."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -18,7 +18,7 @@ from spanwise.kernels.recurrent.states import Slots, StoredState, is_stored, tak
 from spanwise.utils.scoped import patched
 from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
 
-_START, _STATE_FROM, _STATE_TO, _TABLES = range(4)  # the columns of `pack_locations`
+_START, _STATE_FROM, _STATES_TO = range(3)  # the first columns of `pack_locations`
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,11 @@ class AttentionMetadata:
     def keeps_all_logits(self) -> bool:
         return self.verifies or self.scores
 
+    @property
+    def kept_states(self) -> int:
+        """How many recurrent states the step stores for a row: the last, or with drafts the one after each token."""
+        return self.count if self.verifies else 1
+
     @cached_property
     def past(self) -> int:
         """The length to which each row's earlier tokens are padded, on the left."""
@@ -53,10 +58,12 @@ class AttentionMetadata:
 def pack_locations(metadata: AttentionMetadata) -> Tensor:
     """One tensor with each row's cached length, state slots and block tables. A graph's steps give one shape."""
     windows, width = _windows(metadata), pages_for(metadata.past + metadata.count)
-    locations = np.zeros((len(metadata.rows), _TABLES + len(windows) * width), np.int32)
+    tables = _STATES_TO + metadata.kept_states
+    locations = np.zeros((len(metadata.rows), tables + len(windows) * width), np.int32)
     for line, row in zip(locations, metadata.rows, strict=True):
-        line[:_TABLES] = row.start, row.state_from, row.state_to or 0
-        for table, window in zip(line[_TABLES:].reshape(-1, width), windows, strict=True):
+        line[_STATES_TO:tables] = row.state_to or 0  # where a state without a slot of its own is written over
+        line[: _STATES_TO + len(row.states_before_drafts)] = row.start, row.state_from, *row.states_before_drafts
+        for table, window in zip(line[tables:].reshape(-1, width), windows, strict=True):
             table[: len(row.tables[window])] = row.tables[window][:width]
     return torch.from_numpy(locations)
 
@@ -77,6 +84,7 @@ class CacheAccess:
         self._indices: dict[tuple[Any, ...], Tensor] = {}  # each is made once on a device, for all its layers
         self._touched: set[Name] = set()  # pages that have been copied, and states that have been written
         self.advances = 0  # how often a kernel has advanced a state in its slots
+        self._kept = range(metadata.kept_states)  # which of the step's states the running layer is to give
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CacheAccess, (self.kv_cache, self.metadata, self.locations if self.metadata.is_captured else None)
@@ -86,6 +94,15 @@ class CacheAccess:
         """Around a block that runs between graphs, and so can share no index with them."""
         with patched(self, _indices={}, _touched=set()):
             yield
+
+    @property
+    def keeps_every_state(self) -> bool:
+        """Whether the running layer has draft tokens, and so must give its state after each token."""
+        return len(self._kept) > 1
+
+    def only_token(self, token: int) -> AbstractContextManager[None]:
+        """Around a recurrent layer's call for one token of a step with drafts. The calls must be in order."""
+        return patched(self, _kept=range(token, token + 1))
 
     def first_visible(self, window: Window) -> int:
         """The first column of the padded rows that a new token attends to."""
@@ -122,6 +139,16 @@ class CacheAccess:
         columns = range(self.first_visible(self.kv_cache.windows[name]) - self.past, self.count * with_new)
         slots = self._slots(columns, name, columns, lambda starts, offsets: (starts + offsets).clamp(min=0))
         return self._gather(name, slots, heads)
+
+    def read_previous(self, name: Name) -> Tensor:
+        """For each new token, the entry of the token before it. A sequence's first token gets its own."""
+        columns = range(-1, self.count - 1)
+        slots = self._slots(columns, name, columns, lambda starts, offsets: (starts + offsets).clamp(min=0))
+        return self.values_of(name, self._entries(name).index_select(0, slots)).unflatten(0, (self._rows, -1))
+
+    def starts(self, beside: Tensor) -> Tensor:
+        """How many tokens each row has in the cache before the step, on the device of `beside`."""
+        return self._column(_START, beside)
 
     def read_for_attention(self, name: Name) -> Tensor:
         """Keys or values as (rows, heads, tokens, size). They stay in their pages if attention can use that."""
@@ -181,28 +208,42 @@ class CacheAccess:
             return None
 
         def sources() -> Tensor:
-            return self._column(_STATE_TO if name in self._touched else _STATE_FROM, states)
+            written = self._kept.start or self._kept.stop * (name in self._touched)  # of its states, in this step
+            return self._column(_STATE_FROM + written, states)
 
         def gather() -> Tensor:
             return states.index_select(0, sources())
 
         def claim() -> Slots:
-            slots = Slots(states, sources(), self._column(_STATE_TO, states))
+            slots = Slots(states, sources(), self._targets(states))
             self._touched.add(name)
             self.advances += 1
             return slots
 
         if takes_stored_states.get() and self._keeps_states:
-            return StoredState.of(states, self._rows, gather, claim)
+            return StoredState.of(states, self._rows, gather, claim, self.keeps_every_state)
         return gather()
 
-    def write_state(self, name: Name, state: Tensor) -> None:
-        if not self._keeps_states or (is_stored(state) and name in self._touched):
+    def write_state(self, name: Name, state: Tensor | list[Tensor]) -> None:
+        """A list has the state after each token."""
+        new = state if isinstance(state, list) else [state]
+        if not self._keeps_states or (is_stored(new[0]) and name in self._touched):
             return
+        if len(new) != len(self._kept):
+            raise Unbatchable("its code doesn't give a recurrent state for each draft token")
         if name not in self.kv_cache.states:
-            self.kv_cache.states[name] = state.new_empty(self.kv_cache.size.states, *state.shape[1:])
-        self.kv_cache.states[name].index_copy_(0, self._column(_STATE_TO, state), state)
+            self.kv_cache.states[name] = new[0].new_empty(self.kv_cache.size.states, *new[0].shape[1:])
+        states = self.kv_cache.states[name]
+        for token, each in zip(self._kept, new, strict=True):
+            states.index_copy_(0, self._column(_STATES_TO + token, states), each.to(states.dtype))
         self._touched.add(name)
+
+    def _targets(self, beside: Tensor) -> Tensor:
+        """As `Slots` has them."""
+        if not self.keeps_every_state:
+            return self._column(_STATES_TO + self._kept.start, beside)
+        columns = slice(_STATES_TO, _STATES_TO + self.count)
+        return self._index(("targets",), beside, lambda: self._locations(beside)[:, columns].T.contiguous().long())
 
     @cached_property
     def _keeps_states(self) -> bool:
@@ -241,9 +282,8 @@ class CacheAccess:
     def _tables(self, window: Window, beside: Tensor) -> Tensor:
         def select() -> Tensor:
             windows = _windows(self.metadata)
-            return (
-                self._locations(beside)[:, _TABLES:].unflatten(1, (len(windows), -1))[:, windows.index(window)].long()
-            )
+            tables = self._locations(beside)[:, _STATES_TO + self.metadata.kept_states :]
+            return tables.unflatten(1, (len(windows), -1))[:, windows.index(window)].long()
 
         return self._index(("tables", window), beside, select)
 

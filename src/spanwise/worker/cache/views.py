@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from spanwise.engine.batch import Window
+from spanwise.kernels.recurrent.states import kernel_keeps_states
 from spanwise.planning.blocks import find_blocks
 from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.runtime.hooks import MethodHook
@@ -68,6 +69,14 @@ class DynamicCacheView(DynamicCache, Reversible):
         with self.access.afresh(), patched(self, _updated=set(), _ended=False):
             yield
 
+    @contextmanager
+    def only_token(self, token: int) -> Iterator[None]:
+        """Around a recurrent layer's call for one token of a step with drafts."""
+        self.write_states()
+        with self.access.only_token(token):
+            yield
+            self.write_states()
+
     def rollback(self) -> Rollback | None:
         """Writing keys again does no harm, and states are written only after their block, unless by a kernel."""
         updated, advances = self._updated.copy(), self.access.advances
@@ -105,6 +114,25 @@ class DynamicCacheView(DynamicCache, Reversible):
 
         return tuple(map(write, names, (keys, values)))
 
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        """For so many tokens, the layer's own code takes its decode path, and gives `update_recurrent_state` a list."""
+        return self.access.count if self.access.keeps_every_state and not kernel_keeps_states.get() else 0
+
+    def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Any:
+        if not isinstance(recurrent_states, list):
+            return super().update_recurrent_state(recurrent_states, layer_idx, state_idx, **kwargs)
+        layer: Any = self.layers[layer_idx]
+        layer.recurrent_states[state_idx] = recurrent_states
+        return recurrent_states[-1]
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
+        """Returns the old state followed by the new inputs. The state after any token is a window of that."""
+        inputs = super().update_conv_state(conv_states, layer_idx, state_idx, **kwargs)
+        if self.access.keeps_every_state:
+            layer: Any = self.layers[layer_idx]
+            layer.conv_states[state_idx] = [*inputs.unfold(-1, layer.conv_kernel_size[state_idx], 1).unbind(-2)[1:]]
+        return inputs
+
     def update_compressed_states(
         self,
         states: Tensor,
@@ -121,6 +149,8 @@ class DynamicCacheView(DynamicCache, Reversible):
         if tail is not None:
             layer: Any = self.layers[layer_idx]
             layer.compression_tails[name] = tail
+            if self.access.keeps_every_state and groups is not None:
+                layer.compression_tails[name] = _tails(groups, tail, attention_mask[:, -query_length - 1 :])
         self.access.write((layer_idx, name), None, states, group_size, is_exact=True)  # noise would change its picks
         length = -(-(self.access.past + query_length) // group_size)
         return self.access.read_groups((layer_idx, name), group_size, length)
@@ -161,8 +191,19 @@ class DynamicCacheView(DynamicCache, Reversible):
             states.write_back()
 
 
-class _LayerStates(dict[int | str, Tensor | None]):
-    """A layer's states of one kind. Its block may replace one, or change it in place."""
+def _tails(groups: Tensor, last_tail: Tensor, counts: Tensor) -> list[Tensor]:
+    """The unfinished group after each new token, with zeros for the tokens still to come.
+
+    `groups` are (rows, groups, size, ...), and `counts` a row's tokens before the step and after each new one.
+    """
+    size, rows = groups.shape[2], torch.arange(len(groups), device=groups.device)[:, None]
+    own = torch.cat([groups, last_tail[:, None]], dim=1)[rows, counts[:, 1:] // size - counts[:, :1] // size]
+    is_to_come = torch.arange(size, device=groups.device) >= counts[:, 1:, None] % size
+    return [*own.masked_fill(is_to_come[..., None], 0).unbind(1)]
+
+
+class _LayerStates(dict[int | str, Any]):
+    """A layer's states of one kind. Its block may change one in place, or replace it: with drafts, by a list."""
 
     def __init__(self, access: CacheAccess, layer: int, kind: str) -> None:
         super().__init__()
