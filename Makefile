@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLD := $(VENV)-old
 
+test test-old quick: export PYTHONHASHSEED := 0
+
 .PHONY: demo test test-old quick gpu-check lint install
 
 demo: $(READY)

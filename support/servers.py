@@ -14,12 +14,17 @@ import httpx
 import openai
 import psutil
 
+from support import preloaded
+
+_TLS = httpx.create_ssl_context()  # each client would spend 30 ms on its own, though it speaks only plain HTTP
+
 
 def wait_for(condition, seconds=300):
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.05)
+        waited = time.monotonic() - began
+        assert waited < seconds, "gave up waiting"
+        time.sleep(min(0.05 + waited / 25, 0.5))  # asking a server twenty times a second takes a quarter of a core
     return found
 
 
@@ -32,15 +37,16 @@ def end(process):
     process.wait()
 
 
-def _is_worker(process):
-    with suppress(psutil.NoSuchProcess):
+def _is_worker(process, log):
+    with suppress(psutil.NoSuchProcess, psutil.AccessDenied):
         names = process.name(), *(each.removeprefix("spanwise.") for each in process.cmdline()[2:3])
-        return any(name.startswith(("engine_process", "distributed.wor")) for name in names)
+        is_worker = any(name.startswith(("engine_process", "distributed.wor")) for name in names)
+        return is_worker and any(file.path == str(log.resolve()) for file in process.open_files())
 
 
 def is_healthy(url):
     with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/health").status_code == 200
+        return httpx.get(f"{url}/health", verify=_TLS).status_code == 200
 
 
 @dataclass
@@ -52,13 +58,14 @@ class Server:
 
     @property
     def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=300)
+        http = openai.DefaultHttpxClient(verify=_TLS)
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key, max_retries=0, timeout=300, http_client=http)
 
     @property
     def workers(self):
-        """In the order in which they started, which for a pipeline is by rank. They are the fork server's children."""
-        family = psutil.Process(self.process.pid).children(recursive=True)
-        return sorted(filter(_is_worker, family), key=lambda each: (each.create_time(), each.pid))
+        """In the order in which they started, which for a pipeline is by rank. They write to the server's log."""
+        workers = (each for each in psutil.Process().children(recursive=True) if _is_worker(each, self.log))
+        return sorted(workers, key=lambda each: (each.create_time(), each.pid))
 
     @property
     def worker(self):
@@ -67,9 +74,8 @@ class Server:
     def call(self, path, body=None, **headers):
         """A GET, or with a body a POST."""
         headers = {"Authorization": f"Bearer {self.key}"} | headers
-        return httpx.request(
-            "GET" if body is None else "POST", self.url + path, json=body, headers=headers, timeout=300
-        )
+        method = "GET" if body is None else "POST"
+        return httpx.request(method, self.url + path, json=body, headers=headers, timeout=300, verify=_TLS)
 
     def metric(self, name):
         return float(re.search(rf"(?m)^spanwise_{re.escape(name)} (\S+)", self.call("/metrics").text)[1])
@@ -92,7 +98,7 @@ def serving(model, *flags, **options):
 
 @contextmanager
 def running(*arguments, key=None, env=None, launcher=(sys.executable,), patience=300):
-    command = [*launcher, "-m", "spanwise", "serve", "--port", "0", *arguments]
+    command = [*launcher, *preloaded.spanwise(), "serve", "--port", "0", *arguments]
     command += ["--api-key", key] if key else []
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen([*map(str, command)], stderr=log, env=os.environ | (env or {}))

@@ -1,7 +1,11 @@
 import gc
+import itertools
 import os
+import random
 import re
+import sys
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
 
@@ -9,7 +13,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["SPANWISE_CACHE"] = "off"  # for the processes that tests start, so that each does all its own checks
 os.environ.setdefault("SPANWISE_KERNEL_CACHE", f"{tempfile.gettempdir()}/spanwise-test-kernels-{os.getuid()}")
+_MODULES = tempfile.TemporaryDirectory(prefix="spanwise-test-modules-")
+os.environ["HF_MODULES_CACHE"] = _MODULES.name  # transformers' copies of models' own code aren't safe to share
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
@@ -17,6 +24,7 @@ from PIL import Image, ImageDraw
 import spanwise
 import tiny
 from spanwise.patches.base import Patch
+from support import preloaded
 
 if find_spec("hypothesis"):  # the tests on GPUs do without it
     from hypothesis import settings
@@ -25,6 +33,7 @@ if find_spec("hypothesis"):  # the tests on GPUs do without it
     settings.load_profile("seeded")
 
 _MISSING = re.compile(r"No module named '(?!spanwise|support|gpu)(\w+)'")
+_PRELOADED = pytest.StashKey[str]()
 
 
 def pytest_addoption(parser):
@@ -35,6 +44,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.option.markexpr == "gpu":
         config.pluginmanager.register(_WithoutMissingPackages())
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(_MODULES)
+    if sys.platform == "linux" and not torch.cuda.device_count():  # a real driver may not survive a fork
+        config.stash[_PRELOADED] = stack.enter_context(preloaded.server())
+        preloaded.install()
 
 
 class _WithoutMissingPackages:
@@ -57,6 +72,30 @@ def pytest_runtest_setup(item):
     is_rehearsal = item.config.getoption("simulate") and "cards" in item.fixturenames
     if item.get_closest_marker("gpu") and not (is_rehearsal or torch.cuda.is_available()):
         pytest.skip("no real GPU")
+    os.environ.pop(preloaded.VARIABLE, None)
+    if _PRELOADED in item.config.stash and not any(map(item.get_closest_marker, ("cold", "gpu"))):
+        os.environ[preloaded.VARIABLE] = item.config.stash[_PRELOADED]
+    _seed()  # for the fixtures that several tests share
+
+
+def _seed():
+    random.seed(0)
+    np.random.seed(0)
+    torch.default_generator.manual_seed(0)  # torch.manual_seed would queue a call for CUDA each time
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """No test's random numbers depend on the tests before it."""
+    _seed()
+
+
+@pytest.fixture(autouse=True)
+def _steady_machine(request, monkeypatch):
+    """Neither the time that a step takes nor the host's free memory changes what an engine in this process does."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr("spanwise.worker.speculation.speculator.perf_counter", itertools.count(1).__next__)
+        monkeypatch.setattr("spanwise.worker.host_cache._LEFT_AVAILABLE", 0)
 
 
 @pytest.fixture(autouse=True)

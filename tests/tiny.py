@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from spanwise.utils.versions import TRANSFORMERS_5
+from support import preloaded
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -73,5 +74,5 @@ def picture_part(data, **details):
 
 
 def spanwise_command(*arguments, stdin="", **options):
-    command = [sys.executable, "-m", "spanwise", *map(str, arguments)]
+    command = [sys.executable, *preloaded.spanwise(), *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, text=True, timeout=600, check=False, **options)

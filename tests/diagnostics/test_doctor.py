@@ -166,6 +166,7 @@ def test_what_triton_lacks_is_named(quick_doctor, monkeypatch, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.cold
 def test_after_a_hang_the_other_pairs_are_tested_and_no_process_is_left():
     before = psutil.Process().children(recursive=True)
     with spanwise.simulate("2xT4", ["peer-hang"]):
