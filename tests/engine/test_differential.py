@@ -17,10 +17,11 @@ from spanwise.engine import scheduler, snapshots
 from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.recording import is_per_token
 from spanwise.worker import budget, host_cache, step_graphs
-from spanwise.worker.speculation.speculator import Payoff, Speculation
+from spanwise.worker.speculation.speculator import Speculation
 from support import shrunken
 from support.engines import TinyEngine, as_inputs, other_picture
 from support.pictures import illustrated
+from support.speculation import fixed_depth
 from support.stages import InStages
 
 CONTEXT, WORDS, TOLERANCE = 96, range(4, 50), 1e-3
@@ -46,7 +47,8 @@ def _crowded(monkeypatch):
     monkeypatch.setattr(snapshots, "LEAST_SAVING", 12)
     monkeypatch.setattr(snapshots, "MARGINS", (4,))
     monkeypatch.setattr(host_cache, "_INTERVALS", (16, 16))
-    monkeypatch.setattr(Payoff, "best_length", lambda self, outlooks, lengths: min(lengths, default=0) * any(outlooks))
+    with fixed_depth(3):
+        yield
 
 
 @dataclass
@@ -58,6 +60,10 @@ class Cycle:
 
     def allowed(self, vocabulary):
         return np.arange(vocabulary) // 2 == 5 + self.position % 3
+
+    def allowed_after(self, drafts, vocabulary):
+        """It stops short, so that the last position waits for the others."""
+        return [Cycle(0, self.position + ahead).allowed(vocabulary) for ahead in range(1, len(drafts))]
 
     def advance(self, token):
         self.position += 1
@@ -195,7 +201,7 @@ def test_in_one_process(kind, cards, drafts):
         engine = TinyEngine.of(deepcopy(model), CONTEXT, 2, Speculation() if drafts else None, **further)
         served = [serve(engine, random.Random(seed), picture) for seed in SEEDS]
     assert (engine.batching.runner.is_ragged, bool(engine.batching.pictures)) == (kind != "padded", kind == "vision")
-    assert (bool(engine.batching.runner.graphs), engine.worker.limits.runs_ahead) == (bool(cards), bool(cards) > drafts)
+    assert (bool(engine.batching.runner.graphs), engine.worker.limits.runs_ahead) == (bool(cards), bool(cards))
     compare(model, picture, drafts, served)
 
 

@@ -62,9 +62,9 @@ class Request:
 class Rig:
     """An executor that runs a step's rows one by one in any order, and checks everything that each reads."""
 
-    def __init__(self, size, limits=LIMITS, drafter=None, seed=0, failures=0, host=None):
+    def __init__(self, size, limits=LIMITS, speculator=None, seed=0, failures=0, host=None):
         self.size, self.limits, self.chance, self.failures = size, limits, random.Random(seed), failures
-        self.scheduler = Scheduler(size, limits, drafter, host)
+        self.scheduler = Scheduler(size, limits, speculator, host)
         self.core = EngineCore(self.scheduler, self)
         self.requests, self.ids, self.running = {}, itertools.count(), None
         self.pages, self.states = defaultdict(lambda: [None] * PAGE_SIZE), {}
@@ -116,9 +116,7 @@ class Rig:
             assert not self.scheduler.running
             return partial(self._step_generate, *rows[0])
         rows = [
-            (replace(row, tokens=row.tokens or request.tokens[row.location.start : row.stop]), request)
-            for row, request in rows
-            if request.needs(row)
+            (replace(row, tokens=self._tokens_of(row, request)), request) for row, request in rows if request.needs(row)
         ]
         self._check_size(rows)
         self.steps += [[row.count for row, _ in rows]] if rows else []
@@ -127,6 +125,14 @@ class Rig:
         outputs = cache(lambda: [self._finish(*each) for each in ran if each[1].needs(each[0])])
         self.running = outputs if self.limits.runs_ahead else None
         return outputs
+
+    def _tokens_of(self, row, request):
+        """Most draft tokens are right. A drafter reads the scheduler's tokens, which must all have come."""
+        if not row.drafts:
+            return row.tokens or request.tokens[row.location.start : row.stop]
+        assert request.sequence.tokens == request.tokens
+        draft = continued(request.tokens, row.drafts)[-row.drafts :]
+        return row.tokens[:1] + [token if self.chance.random() < 0.8 else 3 - token for token in draft]
 
     def _swap(self, swap):
         is_state = swap.group == "states"
@@ -178,7 +184,8 @@ class Rig:
                 assert [self.pages[window, page][offset] for page, offset in places[first:]] == keys[first:]
         if self.size.states:
             assert is_garbled or not slots.start or self.states[slots.state_from] == keys[slots.start - 1]
-            self.states[slots.state_to] = keys[-1]
+            kept = *slots.states_before_drafts, slots.state_to
+            self.states |= zip(kept, keys[-1 - row.drafts :], strict=True)
         if request.sequence.finds_shift and slots.start:
             assert row.position_shift == (request.sequence.spans[0].stop,)
         return fails
@@ -226,7 +233,7 @@ class Rig:
         held, blocks = [each.allocation for each in self.scheduler.running], self.scheduler.blocks
         used = {pool: [page for each in held for page in each.tables[window]] for window, pool in blocks.pools.items()}
         if blocks.states:
-            used[blocks.states] = [each.state for each in held]
+            used[blocks.states] = [slot for each in held for slot in (each.state, *each.before_drafts.values())]
         for pool, pages in used.items():
             assert pool.users == [pages.count(page) for page in range(len(pool.users))]
             assert pool.free == pool.users.count(0)
@@ -238,23 +245,32 @@ def size_for(windows, states, further=0, stages=1):
     return CacheSize({window: least[window] + further for window in windows}, states)
 
 
-def random_drafts(chance, sequences):
-    """Of one length. Most of their tokens are right."""
-    length = min(chance.choice([0, 1, 3, 7]), CONTEXT - 1 - max(len(each.tokens) for each in sequences))
-    drafts = (continued(each.tokens, length)[len(each.tokens) :] for each in sequences)
-    return [[token if chance.random() < 0.8 else 3 - token for token in draft] for draft in drafts]
+class Depths:
+    """A speculator that asks for these depths, one in each step, and then for none."""
+
+    def __init__(self, depths):
+        self._depths = iter(depths)
+
+    def depth(self, sequences, most):
+        return max(min(next(self._depths, 0), most, CONTEXT - 1 - max(len(each.tokens) for each in sequences)), 0)
+
+
+def random_depths(chance):
+    """With stretches that have no drafts."""
+    while True:
+        yield from chance.choice([[0], [1], [3], [7], [3, 3], [0] * 8])
 
 
 def random_rig(chance):
     windows = chance.choice([[None], [None, WINDOW], [WINDOW], []])
     states = chance.choice([0, 0, 0, 1, 3, 12] if windows else [1, 3, 12])
     stages, chunks = chance.choice([1, 1, 2, 3]), chance.random() < 0.9
-    drafter = partial(random_drafts, chance) if chunks and not states and chance.random() < 0.6 else None
-    runs_ahead = stages == 1 and not drafter and chance.random() < 0.7
+    speculator = Depths(random_depths(chance)) if chunks and chance.random() < 0.6 else None
+    runs_ahead = stages == 1 and chance.random() < 0.7
     limits = replace(LIMITS, chunks=chunks, stages=stages, runs_ahead=runs_ahead, snapshot_interval=32)
     size, room = size_for(windows, states, chance.choice([0, 3, 20]), stages), chance.choice([0, 2, 9, 60, 60])
     host = HostCache(CacheSize(dict.fromkeys(windows, room), room * bool(states)), lambda: chance.random() < 0.9)
-    return Rig(size, limits, drafter, chance.random(), chance.choice([0, 0.03]), host)
+    return Rig(size, limits, speculator, chance.random(), chance.choice([0, 0.03]), host)
 
 
 def random_spans(chance, earlier, length, longest):
@@ -389,6 +405,17 @@ def test_a_step_is_scheduled_before_the_last_ones_tokens_are_known():
     assert (rig.steps, known) == ([[3], [1], [1], [1]], [3, 4, 5, 6])
 
 
+def test_it_runs_ahead_only_while_speculation_has_stepped_aside():
+    depths = [0] * 3 + [3] * 3
+    rig, in_flight = Rig(size_for([None], 0), replace(LIMITS, runs_ahead=True), Depths(depths)), []
+    sequence = rig.add([1, 2, 3], steps=40)
+    for _ in range(14):
+        rig.core.step()
+        in_flight.append(sequence.rows_in_flight)
+    assert rig.steps[:8] == [[3], [1], [1], [1], [4], [4], [1], [1]]
+    assert in_flight == [1] * 4 + [0] * 6 + [1] * 4
+
+
 def test_a_short_request_passes_a_long_prompt_which_still_gets_half_of_each_step():
     rig = Rig(CacheSize({None: 4096}), LONG_LIMITS)
     long = rig.add([1] * 20_000, steps=1)
@@ -439,8 +466,7 @@ def test_a_model_without_a_cache_reads_equal_inputs_together():
 
 def test_a_sequence_that_is_preempted_with_drafts_in_flight_waits_for_them():
     """Or else it would verify other drafts at the same positions, and keep their keys."""
-    drafts = iter([continued([1, 2, 1], 4)[4:], [7, 7, 7]])
-    rig = Rig(size_for([None], 0, further=9), replace(LIMITS, stages=2), lambda sequences: [next(drafts, [])])
+    rig = Rig(size_for([None], 0, further=9), replace(LIMITS, stages=2), Depths([0, 3, 3]))
     sequence = rig.add([1, 2, 1], steps=12)
     while len(rig.steps) < 2:
         rig.core.step()

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Literal
 
 import jsonschema
+import numpy as np
 import openai
 import pydantic
 import pytest
@@ -182,6 +183,22 @@ def test_no_other_spelling_gets_past_a_strict_tool():
     wrong = '[{"name": "tide", "arguments": {"port": 5}}]'
     assert model("Llama 3").given(wrong, tools=TOOLS).calls == []
     assert model("Hermes").given(f"[TOOL_CALLS]{wrong}", tools=TOOLS).calls == []
+
+
+@pytest.mark.parametrize("kind", ["Hermes", "Gemma 4", "gpt-oss"])
+def test_masks_after_draft_tokens_are_those_after_the_same_tokens(kind):
+    answering, chance, lengths = model(kind), np.random.default_rng(0), set()
+    body, size = {"tools": TOOLS, "tool_choice": "required"}, len(answering.tokenizer)
+    tokens = answering.tokenizer.encode(answering.drawn(1, **body).written, add_special_tokens=False)
+    grammar = answering.state_of(*answering.prepare(**body)).sampling.grammar
+    for at, token in enumerate(tokens):
+        drafts = [each if chance.random() < 0.8 else int(chance.integers(size)) for each in tokens[at : at + 3]]
+        masks, copy = grammar.allowed_after(drafts, size), grammar
+        lengths.add(len(masks))
+        for draft, mask in zip(drafts, masks, strict=False):
+            assert (mask == (copy := copy.after(draft)).allowed(size)).all()
+        grammar.advance(token)
+    assert lengths == {0, 1, 2, 3}
 
 
 def test_bounds_that_only_describe_a_type_are_no_obstacle():

@@ -13,7 +13,7 @@ from spanwise.config import SamplingParams
 from spanwise.engine import scheduler
 from spanwise.worker.graphs import sampling
 from spanwise.worker.sampler import SamplingState, sample, score, start_sampling
-from spanwise.worker.speculation.speculator import Payoff
+from support.speculation import fixed_depth
 
 pytestmark = pytest.mark.gpu
 SAMPLING = (
@@ -93,6 +93,20 @@ def test_the_sampling_graph(folder_of, best_dtype):
     assert all(each.logprob >= each.alternatives[2].logprob for each in answer.logprobs)
 
 
+def test_a_seed_draws_the_same_numbers_for_drafts(best_dtype):
+    """The generator's state goes back to that after the last accepted token."""
+    logits = torch.randn(8, 128256).to("cuda:0", getattr(torch, best_dtype))
+    plain, drafted = (SamplingState(SamplingParams(seed=1, temperature=1), None, ()) for _ in range(2))
+    expected = []
+    for row in logits:
+        expected += sample(row[None], [plain])
+        plain.add(expected[-1].token)
+    for at in (0, 2, 4):
+        assert sample(logits[at : at + 4], drafted.along([0, 0, 0], 128256)) == expected[at : at + 4]
+        for each in expected[at : at + 2]:
+            drafted.add(each.token)
+
+
 def test_a_grammars_mask_and_a_prompts_scores(best_dtype):
     logits = (3 * torch.randn(40, 128256)).to(getattr(torch, best_dtype))
     on_card, tokens = logits.to("cuda:0"), torch.randint(128256, (40,)).tolist()
@@ -104,9 +118,9 @@ def test_a_grammars_mask_and_a_prompts_scores(best_dtype):
     assert [each.logprob for each in score(on_card, tokens, states[0])] == pytest.approx(expected, abs=1e-4)
 
 
-def test_a_draft_model(folder_of, best_dtype, remark, monkeypatch):
+@fixed_depth(7)
+def test_a_draft_model(folder_of, best_dtype, remark):
     """The model drafts for itself, whether or not that pays, so nearly every guess comes true."""
-    monkeypatch.setattr(Payoff, "best_length", lambda self, outlooks, lengths: max(lengths, default=0))
     engine = WatchedEngine(folder := folder_of("dense"), dtype=best_dtype, speculate=folder)
     assert_right(answers := engine.answer(mixed_requests()), folder, best_dtype, remark)
     notes = [event.message for event in engine.events if getattr(event, "cause", "") in ("fast-path", "speculation")]

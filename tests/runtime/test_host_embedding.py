@@ -71,7 +71,7 @@ def test_the_engine_keeps_its_graphs_and_waits_no_more(folder, options):
         whole, engine = (TinyEngine.load(folder, device_map=places, **options) for places in ({"": 0}, ON_HOST))
         assert (engine.notes, engine.batching.fast.in_use) == ([], whole.batching.fast.in_use)
         assert engine.batching.runner.graphs.keys() == whole.batching.runner.graphs.keys() != set()
-        assert engine.worker.limits.runs_ahead == (not options)
+        assert engine.worker.limits.runs_ahead
         if not options:  # whether a step gets drafts depends on its timing
             (launches, waits), (usual_launches, usual_waits) = decode_cost(engine, rig), decode_cost(whole, rig)
             assert (launches, waits) == (usual_launches + 1, usual_waits)

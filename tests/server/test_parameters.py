@@ -1,13 +1,14 @@
 """What other servers' clients send is translated, accepted as asking for nothing, or refused by name."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from pydantic import ValidationError
 
 from spanwise import SpanwiseError
 from spanwise.engine.batch import Sample
-from spanwise.engine.events import Finished, ModelInfo, TokenDelta, ToolCall
+from spanwise.engine.events import Acceptance, Finished, ModelInfo, TokenDelta, ToolCall
 from spanwise.protocol.requests import API_DEFAULTS, ChatCompletionRequest, TextCompletionRequest
 from support.answering import QUESTION, Answering
 from support.tool_templates import KINDS
@@ -153,6 +154,8 @@ def test_timings_are_llama_cpp_s():
         assert "timings" not in next(formatter.events(0, TokenDelta("a")))
         assert next(formatter.events(0, TokenDelta("a", progress=finished)))["timings"] == expected
         assert [*formatter.events(0, finished)][-1]["timings"] == expected
+    drafted = chat().formatter("m").whole([[]], {0: replace(finished, acceptance=Acceptance(4, 12, 6))})
+    assert drafted["timings"] == expected | {"draft_n": 12, "draft_n_accepted": 6}
     unmeasured = chat().formatter("m").whole([[]], {0: Finished("length", 1, 0)})
     assert json.loads(json.dumps(unmeasured, allow_nan=False))["timings"]["predicted_per_second"] == 0
 

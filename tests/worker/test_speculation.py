@@ -9,9 +9,8 @@ import spanwise
 import tiny
 from spanwise.worker import step_graphs
 from spanwise.worker.speculation.drafters import NgramDrafter
-from spanwise.worker.speculation.speculator import Payoff
-from support import shrunken
 from support.engines import TinyEngine, as_inputs, reference, text
+from support.speculation import fixed_depth
 from support.stages import InStages
 from support.tight import engine_plan
 
@@ -20,11 +19,9 @@ STEPS = 40
 
 @pytest.fixture
 def _always_paying(monkeypatch):
-    def longest(self, outlooks, lengths):
-        return max(lengths, default=0) * any(outlooks)
-
-    monkeypatch.setattr(Payoff, "best_length", longest)
     monkeypatch.setattr(step_graphs, "ROWS", (1, 4, 32))
+    with fixed_depth(7):
+        yield
 
 
 def saved(folder, family="llama", **settings):
@@ -72,7 +69,7 @@ def test_a_draft_model_on_two_gpus_in_graphs(tmp_path):
         [note] = engine.notes  # its planned memory has no room for its largest graph
         assert note.message.startswith("for the draft model, on cuda:0, graph replay for 1 of its shapes")
         assert 8 < taken < 25
-        assert {shape.count for shape in engine.batching.runner.graphs} == {1, 4, 8}
+        assert {shape.count for shape in engine.batching.runner.graphs} == {1, 8}
         assert rig.peer_copies == 0
 
 
@@ -105,25 +102,13 @@ def test_sampled_answers_keep_their_distribution(tmp_path):
     assert (with_drafts, taken < STEPS) == (without, True)
 
 
-@pytest.mark.parametrize(
-    ("right", "cost", "length"), [(1, 1.5, 7), (0, 1.5, 0), (1, 9, 0), (0.5, 1.4, 3), (0.2, 1.4, 0)]
-)
-def test_it_steps_aside_when_it_does_not_pay(right, cost, length):
-    payoff = Payoff()
-    for turn in range(100):
-        payoff.note_draft([0], [1], [int(turn % 10 < 10 * right)])
-        for drafted, seconds in ((0, 1), (3, cost), (7, cost * 1.3)):
-            payoff.note_time(1, drafted, seconds)
-    assert payoff.best_length([[0] * 7], [3, 7]) == length
-
-
 @pytest.mark.usefixtures("_always_paying")
 def test_a_guess_that_overflows_is_only_a_wrong_guess(tmp_path, monkeypatch):
     (folder, model), prompts = saved(tmp_path), text(5)
     model.model.embed_tokens.weight.data[3] = torch.nan
     model.save_pretrained(folder)
-    monkeypatch.setattr(NgramDrafter, "confidence_groups", lambda self, entry: [0])
-    monkeypatch.setattr(NgramDrafter, "propose", lambda self, entries, length: [[3] * length])
+    monkeypatch.setattr(NgramDrafter, "confidence_groups", lambda self, sequence: [0] * 7)
+    monkeypatch.setattr(NgramDrafter, "propose", lambda self, sequences, locations, depth: [[3] * depth])
     with spanwise.simulate("A40"):
         engine = TinyEngine.load(folder, speculate="ngram")
         assert (run(engine, prompts, 12)[0], engine.notes) == (greedy(model, prompts, 12), [])
@@ -134,12 +119,6 @@ def test_a_draft_model_with_a_shorter_table(tmp_path):
     (folder, model), (draft, _) = saved(tmp_path / "target", vocab_size=400), saved(tmp_path / "draft")
     engine, prompts = TinyEngine.load(folder, gpus=None, speculate=draft), [as_inputs([5, 399, 7])]
     assert (run(engine, prompts, 8)[0], engine.notes) == (greedy(model, prompts, 8), [])
-
-
-def test_a_state_cannot_be_taken_back(tmp_path):
-    shrunken.build("lfm2", "text")[0].save_pretrained(tmp_path)
-    [note] = TinyEngine.load(tmp_path, gpus=None, speculate="ngram").notes
-    assert (note.cause, "recurrent state" in note.message) == ("speculation", True)
 
 
 def test_a_draft_model_is_planned_with_the_rest(llama_folder, tmp_path):

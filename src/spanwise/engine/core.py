@@ -29,11 +29,12 @@ class EngineCore:
 
     def step(self) -> list[Output]:
         """Start a step, and finish the oldest. So the caller handles one step's text while the next one runs."""
-        batch = self.scheduler.schedule()
-        outputs = self.executor.execute(batch)
-        if batch.rows:
-            self._in_flight.append((batch, outputs))
-        if not self._in_flight or (batch.rows and len(self._in_flight) < self.scheduler.limits.depth):
-            return []
+        if len(self._in_flight) < self.scheduler.steps_in_flight:
+            batch = self.scheduler.schedule()
+            outputs = self.executor.execute(batch)
+            if batch.rows:
+                self._in_flight.append((batch, outputs))
+            if not self._in_flight or (batch.rows and len(self._in_flight) < self.scheduler.steps_in_flight):
+                return []
         batch, outputs = self._in_flight.popleft()
         return self.scheduler.update(batch, outputs())

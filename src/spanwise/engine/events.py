@@ -119,6 +119,19 @@ class Tokenized:
 
 
 @dataclass(frozen=True)
+class Acceptance:
+    """How speculation fared."""
+
+    drafts: int = 0  # the steps that verified one
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+    def plus(self, draft_tokens: int, accepted_tokens: int) -> "Acceptance":
+        """With one more draft."""
+        return Acceptance(self.drafts + 1, self.draft_tokens + draft_tokens, self.accepted_tokens + accepted_tokens)
+
+
+@dataclass(frozen=True)
 class Finished:
     reason: FinishReason
     prompt_tokens: int
@@ -128,6 +141,7 @@ class Finished:
     reasoning_tokens: int = 0  # of the new ones, if the reasoning was separated
     prefill_seconds: float = field(default=0, compare=False)  # from its first step to its first token
     decode_seconds: float = field(default=0, compare=False)  # from its first token to its last
+    acceptance: Acceptance = field(default=Acceptance(), compare=False)
 
     @property
     def finish_reason(self) -> Literal["stop", "length"]:

@@ -8,8 +8,8 @@ import itertools
 import math
 from bisect import insort
 from collections import OrderedDict, deque
-from collections.abc import Callable
 from operator import attrgetter
+from typing import Protocol
 
 from spanwise.engine.batch import PAGE_SIZE, Batch, CacheLocation, CacheSize, Output, Row, Shift, StepLimits
 from spanwise.engine.block_manager import Allocation, BlockManager, HostCache
@@ -22,16 +22,21 @@ PREFILL_CHUNK, IDLE_PREFILL_CHUNK = 256, 1024
 DECODE_RESERVE = 128  # tokens of each answer that there must be room for before another sequence is admitted
 _REMEMBERED_SHIFTS = 4096
 _ADMISSION_PAUSE = 32  # steps after a sequence has found no room, unless another one leaves sooner
+_DRAFT_PATIENCE = 4  # steps without drafts before it runs ahead again, which costs the next drafts two steps
 _by_arrival = attrgetter("arrival")
 
-ProposeDrafts = Callable[[list[Sequence]], list[list[int]]]  # the draft tokens that follow each sequence
+
+class Speculator(Protocol):
+    def depth(self, sequences: list[Sequence], most: int) -> int:
+        """How many draft tokens a step of these sequences should verify. Their last tokens may not be known yet."""
 
 
 class Scheduler:
     def __init__(
-        self, size: CacheSize, limits: StepLimits, drafter: ProposeDrafts | None = None, host: HostCache | None = None
+        self, size: CacheSize, limits: StepLimits, speculator: Speculator | None = None, host: HostCache | None = None
     ) -> None:
-        self.limits, self._size, self._drafter, self._host = limits, size, drafter, host
+        self.limits, self._size, self._speculator, self._host = limits, size, speculator, host
+        self._speculates_for = 0  # steps
         self._has_cache = size != CacheSize()  # a model that only pools has none
         self._arrivals: deque[Sequence] = deque()  # other threads add to it
         self._sequences: dict[int, Sequence] = {}  # by id, until they have ended
@@ -46,6 +51,11 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self._arrivals or self._sequences)
+
+    @property
+    def steps_in_flight(self) -> int:
+        """How many there may be. Drafts follow a sequence's last token, so it doesn't run ahead while they pay."""
+        return self.limits.stages + (self.limits.runs_ahead and not self._speculates_for)
 
     def add(self, sequence: Sequence) -> None:
         """Any thread may call this."""
@@ -69,7 +79,7 @@ class Scheduler:
             return Batch((row,), uses_generate=True, ended=ended, swaps=self.blocks.end_step())
         counts = self._token_counts()
         drafts = self._drafts(counts)
-        rows = [self._row(each, counts[each], drafts.get(each, []), step) for each in sorted(counts, key=_by_arrival)]
+        rows = [self._row(each, counts[each], drafts.get(each, 0), step) for each in sorted(counts, key=_by_arrival)]
         swaps = self.blocks.end_step(prefills=any(count > 1 for count in counts.values()))
         return Batch(tuple(filter(None, rows)), ended=ended, swaps=swaps)
 
@@ -97,10 +107,10 @@ class Scheduler:
         if output.retry or isinstance(output.ending, Failed):
             self._preempt(sequence, is_sound=False)  # if it hasn't ended, it goes on from the prefix cache
             return
-        hashes, stop = self._hashes(sequence), len(sequence.tokens) - 1 if row.drafts else row.stop
+        hashes, stop = self._hashes(sequence), row.stop - row.drafts + max(len(output.samples) - 1, 0)
         self.blocks.commit(allocation, stop - allocation.computed)
         if row.drafts or output.ending:  # the keys of rejected drafts are written over, and a step ahead is dropped
-            allocation.scheduled = stop
+            self.blocks.rewind(allocation, stop)
         self._snapshots.take_due(sequence)
         if row.is_atomic and sequence.finds_shift:
             sequence.position_shift = self._shifts[hashes[0]] = output.position_shift
@@ -161,27 +171,36 @@ class Scheduler:
             budget = max(budget - count, kept)
         return counts
 
-    def _drafts(self, counts: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """For the sequences that decode, and only if that preempts none."""
-        decoding = [each for each in counts if 0 < each.computed == len(each.tokens) - 1 and not each.is_isolated]
-        if not (self._drafter and (decoding := [each for each in decoding if not each.next_span])):
+    def _drafts(self, counts: dict[Sequence, int]) -> dict[Sequence, int]:
+        """How many draft tokens the sequences that decode get: none if that would preempt one."""
+        self._speculates_for = max(self._speculates_for - 1, 0)
+        sampled = [each for each, count in counts.items() if each.scheduled + count >= len(each.tokens)]
+        if not (self._speculator and sampled):
             return {}
-        drafts = dict(zip(decoding, self._drafter(decoding), strict=True))
-        lengths = {each: each.scheduled + count + len(drafts.get(each, ())) for each, count in counts.items()}
-        growth = ((each.allocation, length) for each, length in lengths.items() if each.allocation)
-        return drafts if any(drafts.values()) and self.blocks.has_room(growth) else {}
+        running = [each.allocation for each in self.running if each.allocation]
+        most = self.blocks.room_for_drafts(running, waiting=bool(self.waiting)) // len(sampled)
+        if not (depth := self._speculator.depth(sampled, most)):
+            return {}
+        drafts = dict.fromkeys(filter(_takes_drafts, sampled), depth)
+        lengths = {each: each.scheduled + count + drafts.get(each, 0) for each, count in counts.items()}
+        if not self.blocks.has_room((each.allocation, length) for each, length in lengths.items() if each.allocation):
+            return {}
+        self._speculates_for = _DRAFT_PATIENCE
+        is_ahead = self.limits.runs_ahead and any(each.rows_in_flight for each in self.running)
+        return {} if is_ahead else drafts
 
-    def _row(self, sequence: Sequence, count: int, draft: list[int], step: int) -> Row | None:
+    def _row(self, sequence: Sequence, count: int, drafts: int, step: int) -> Row | None:
         """Give a sequence its pages, preempting the newest until there are enough. None if it was preempted itself."""
         span, is_isolated = sequence.next_span, sequence.is_isolated
         atomic = span.length if span and not span.start else 0
         while allocation := sequence.allocation:
-            if location := self.blocks.extend(allocation, count + len(draft), atomic):
+            if location := self.blocks.extend(allocation, count + drafts, atomic, drafts):
                 sequence.last_step = step
                 sequence.rows_in_flight += 1
-                tokens = sequence.tokens[location.start : location.start + count] + draft
-                flags = len(draft), sequence.attempt, span is not None, is_isolated
-                return Row(sequence.id, location, tokens, *flags, sequence.position_shift)
+                tokens = sequence.tokens[location.start : location.start + count]
+                tokens += tokens[-1:] * drafts  # padding, until the worker has drafted
+                flags = drafts, sequence.attempt, span is not None, is_isolated
+                return Row(sequence.id, location, tokens, *flags, sequence.position_shift, padding=drafts)
             assert self.running != [sequence], "the KV cache has no room for one sequence"
             self._preempt(self.running[-1])
         return None
@@ -287,6 +306,12 @@ class Scheduler:
                     self._snapshots.add_branch(other, shared)
                     return True
         return False
+
+
+def _takes_drafts(sequence: Sequence) -> bool:
+    """Whether its next row is a plain decode, with all its tokens known and no snapshot due."""
+    is_decoding = 0 < sequence.computed == sequence.scheduled == len(sequence.tokens) - 1
+    return is_decoding and not (sequence.is_isolated or sequence.next_span or sequence.snapshots)
 
 
 def _reserved_length(sequence: Sequence) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from spanwise.engine.batch import PAGE_SIZE, Output, Sample
-from spanwise.engine.events import Event, Failed, Finished, FinishReason, Logprob, Started, TokenDelta
+from spanwise.engine.events import Acceptance, Event, Failed, Finished, FinishReason, Logprob, Started, TokenDelta
 from spanwise.engine.request import Request
 from spanwise.frontend.detokenizer import Detokenizer, Echo, logprob_of
 from spanwise.frontend.generation import Stops
@@ -28,6 +28,7 @@ class OutputProcessor:
         self._request, self._stops, self._emit, self._tokenizer = request, stops, emit, inputs.tokenizer
         self._prompt_tokens, self._cached_tokens, self._new_tokens, self._reasoning_tokens = prompt.length, 0, 0, 0
         self._started_at = self._first_token_at = 0.0
+        self._acceptance = Acceptance()
         self.is_done = False
         self._parser = OutputParser(request, prompt, inputs.output_format, inputs.special_tokens)
         text = request.prompt if isinstance(request.prompt, str) else None
@@ -58,6 +59,8 @@ class OutputProcessor:
             self._echo.logprobs += filter(None, map(self._logprob_of, output.scores))
         if output.samples or isinstance(output.ending, str):
             self._begin_answer()
+        if output.drafted:
+            self._acceptance = self._acceptance.plus(output.drafted, output.accepted)
         for sample in output.samples:
             if not self.is_done:
                 self._add(sample)
@@ -106,7 +109,7 @@ class OutputProcessor:
         first_token = self._first_token_at or now
         seconds = first_token - (self._started_at or first_token), now - first_token
         counts = self._prompt_tokens, self._new_tokens, self._cached_tokens
-        return Finished(reason, *counts, stop, self._reasoning_tokens, *seconds)
+        return Finished(reason, *counts, stop, self._reasoning_tokens, *seconds, self._acceptance)
 
     def _logprob_of(self, sample: Sample) -> Logprob | None:
         if sample.logprob is None:

@@ -1,6 +1,7 @@
 """What /metrics reports."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.registry import Collector
@@ -19,6 +20,14 @@ class Metrics:
         self.first_token = Histogram(
             "spanwise_first_token_seconds", "From a request to its first text.", buckets=_SECONDS, registry=registry
         )
+        self._acceptance = {  # as vLLM and llama.cpp name them
+            field: Counter(f"spanwise_spec_decode_num_{field}", meaning, registry=registry)
+            for field, meaning in (
+                ("drafts", "Drafts that were verified for finished answers."),
+                ("draft_tokens", "The tokens of those drafts."),
+                ("accepted_tokens", "The draft tokens that were accepted."),
+            )
+        }
         for name, meaning, read in (
             ("ready", "1 while the model is loaded.", lambda: engine.ready),
             ("running", "Answers in flight.", lambda: engine.request_counts()[0]),
@@ -35,6 +44,8 @@ class Metrics:
             ("new", answer.new_tokens),
         ):
             self._tokens.labels(kind).inc(count)
+        for field, count in asdict(answer.acceptance).items():
+            self._acceptance[field].inc(count)
 
 
 class ByModel(Collector):

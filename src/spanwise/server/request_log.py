@@ -32,6 +32,9 @@ def line_for(path: str, exchange: Exchange, now: float) -> str:
         fields["prompt"] = sum(each.prompt_tokens for each in prompts)
         fields["cached"] = sum(each.cached_tokens for each in prompts)
         fields["new"] = sum(each.new_tokens for each in answers.values())
+    if drafted := sum(each.acceptance.draft_tokens for each in answers.values()):
+        fields["drafted"] = drafted
+        fields["accepted"] = sum(each.acceptance.accepted_tokens for each in answers.values())
     if exchange.first_token:
         fields["ttft"] = f"{exchange.first_token - exchange.arrived:.2f}s"
     if seconds := sum(each.decode_seconds for each in answers.values() if each.new_tokens > 1):

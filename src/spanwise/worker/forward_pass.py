@@ -3,6 +3,7 @@
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -16,10 +17,11 @@ from spanwise.worker import sampler
 from spanwise.worker.backends.padded import Rectangle
 from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.request_state import RequestState
-from spanwise.worker.sampler import Draw
+from spanwise.worker.sampler import Draw, SamplingState
 
 Logits = Callable[[], list[Tensor]]  # waits for those of each rectangle: (rows, vocabulary), or every token's
-_GREEDY = sampler.SamplingState(SamplingParams(), None, ())  # for a row whose logits need only be finite
+Samples = Callable[[], list[tuple[Row, RequestState, list[Sample | None]]]]  # waits for those of each row's positions
+_GREEDY = SamplingState(SamplingParams(), None, ())  # for a row whose logits need only be finite
 
 
 class ForwardPass:
@@ -33,7 +35,7 @@ class ForwardPass:
         self.nans, self.is_replay = NanReport(), False
         self.error: Exception | None = None
         self._logits: Logits | None = None
-        self._samples: Callable[[], list[Sample | None]] | None = None
+        self._samples: Samples | None = None
         self._every_token: dict[int, Tensor] = {}  # the logits of the rows that have drafts or are scored, by id
         self._due: set[int] = set()  # the ids of the rows that are being sampled
 
@@ -65,36 +67,65 @@ class ForwardPass:
 
     def _start_sampling(self) -> None:
         assert self._logits
-        wait, self._logits, firsts = self._logits, None, []
-        for rectangle, logits in zip(self.rectangles, wait(), strict=True):
-            if logits.dim() == 3:
-                self._every_token |= {row.id: own for row, own in zip(rectangle.rows, logits, strict=True)}
-                logits = logits[:, -1 - rectangle.rows[0].drafts]
-            elif rectangle.scores:
-                self._every_token |= {row.id: own[None] for row, own in zip(rectangle.rows, logits, strict=True)}
-            firsts.append(logits)
+        wait, self._logits, parts, samplings = self._logits, None, [], []
         self._due = {row.id for row, state in self.rows if state.needs(row) and _ends_at_last_token(row, state)}
-        self._samples = self._sample(torch.cat(firsts) if firsts[1:] else firsts[0], self.rows)
+        states = (state for _, state in self.rows)
+        for rectangle, logits in zip(self.rectangles, wait(), strict=True):
+            own = [self._samplings(row, next(states), logits.shape[-1]) for row in rectangle.rows]
+            samplings += own
+            if logits.dim() == 3:
+                self._every_token |= {row.id: each for row, each in zip(rectangle.rows, logits, strict=True)}
+                verified = logits[:, -1 - rectangle.rows[0].drafts :]
+                parts += [each[: len(positions)] for each, positions in zip(verified, own, strict=True)]
+            else:
+                if rectangle.scores:
+                    self._every_token |= {row.id: each[None] for row, each in zip(rectangle.rows, logits, strict=True)}
+                parts.append(logits)
+        self._samples = self._sample(self.rows, samplings, parts)
 
-    def _sample(self, logits: Tensor, rows: list[tuple[Row, RequestState]]) -> Callable[[], list[Sample | None]]:
-        states = [state.sampling if row.id in self._due else _GREEDY for row, state in rows]
-        return sampler.start_sampling(logits, states, self._draw)
+    def _samplings(self, row: Row, state: RequestState, vocabulary: int) -> list[SamplingState]:
+        """One for each of the row's positions that can be sampled now."""
+        return state.sampling.along(_drafts_left(row, state), vocabulary) if row.id in self._due else [_GREEDY]
+
+    def _sample(
+        self, rows: list[tuple[Row, RequestState]], samplings: list[list[SamplingState]], logits: list[Tensor]
+    ) -> Samples:
+        """Each position is sampled as it would be without drafts, from the same random numbers."""
+        joined = torch.cat(logits) if logits[1:] else logits[0]
+        wait = sampler.start_sampling(joined, [each for own in samplings for each in own], self._draw)
+
+        def by_row() -> list[tuple[Row, RequestState, list[Sample | None]]]:
+            samples = iter(wait())
+            return [(*row, [*islice(samples, len(own))]) for row, own in zip(rows, samplings, strict=True)]
+
+        return by_row
 
     def _take_samples(self) -> None:
-        """Each position is sampled as it would be without drafts, from the same random numbers."""
+        """Positions that couldn't be sampled with the first follow in further rounds, while drafts are accepted."""
         assert self._samples
-        for (row, state), chosen in zip(self.rows, self._samples(), strict=True):
+        sampled = self._samples()
+        for row, state in self.rows:
             if state.next_to_score and state.needs(row):
                 self._score(row, state)
+            if state.needs(row):
+                state.output.drafted = row.drafts - row.padding
+        while rows := [(row, state) for row, state, samples in sampled if self._verify(row, state, samples)]:
+            samplings, logits = [], []
+            for row, state in rows:
+                left = self._every_token[row.id][len(state.tokens) - 1 - row.stop :]
+                samplings.append(self._samplings(row, state, left.shape[1]))
+                logits.append(left[: len(samplings[-1])])
+            sampled = self._sample(rows, samplings, logits)()
+
+    def _verify(self, row: Row, state: RequestState, samples: list[Sample | None]) -> bool:
+        """Take the samples, up to the first that isn't the draft token. Returns whether the row has more positions."""
+        for chosen in samples:
+            is_accepted = bool(chosen and state.needs(row) and _drafts_left(row, state)[:1] == [chosen.token])
+            state.output.accepted += is_accepted
             self._take(row, state, chosen)
-        rows = [(row, state) for row, state in self.rows if row.drafts]
-        for position in range(1, 1 + max((row.drafts for row, _ in rows), default=0)):
-            self._due &= {row.id for row, state in rows if _has_accepted(row, state, position)}
-            if not (rows := [(row, state) for row, state in rows if row.id in self._due]):
-                return
-            logits = torch.stack([self._every_token[row.id][position] for row, _ in rows])
-            for (row, state), chosen in zip(rows, self._sample(logits, rows)(), strict=True):
-                self._take(row, state, chosen)
+            if not (is_accepted and state.needs(row)):
+                return False
+        return True
 
     def _score(self, row: Row, state: RequestState) -> None:
         """Take the prompt logprobs: each of the row's tokens predicts the prompt's next."""
@@ -156,6 +187,6 @@ def _ends_at_last_token(row: Row, state: RequestState) -> bool:
     return row.stop - row.drafts == len(state.tokens)
 
 
-def _has_accepted(row: Row, state: RequestState, position: int) -> bool:
-    """Whether the token that was just sampled is the row's draft token at this position."""
-    return state.needs(row) and row.tokens[position : position + 1] == state.tokens[-1:]
+def _drafts_left(row: Row, state: RequestState) -> list[int]:
+    """The row's draft tokens that come after the sequence's last."""
+    return row.tokens[len(state.tokens) - row.location.start : row.count - row.padding]

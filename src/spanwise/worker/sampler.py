@@ -83,6 +83,30 @@ def _keep_nucleus(shares: Tensor, top_p: float) -> None:
 _MIN_LOGPROB = -9999.0  # JSON has no -inf
 
 
+class _SeededNoise:
+    """A seeded sequence's random numbers, so that the seed gives one answer whatever else is in the batch.
+
+    A token that is drawn again gets the same ones: its step was repeated, or it came after a rejected draft token.
+    """
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._generator: torch.Generator | None = None
+        self._before: dict[int, Tensor] = {}  # the generator's state before each token that may be drawn again
+
+    def fill(self, noise: Tensor, index: int) -> None:
+        """For the answer's token at `index`. Its first draw must follow one of the token before."""
+        generator = self._generator = self._generator or torch.Generator(noise.device).manual_seed(self._seed)
+        if index in self._before:
+            generator.set_state(self._before[index])
+        else:
+            self._before[index] = generator.get_state()
+        noise.exponential_(generator=generator)
+
+    def forget(self, index: int) -> None:
+        self._before.pop(index, None)
+
+
 class SamplingState:
     """One sequence's settings, with the model's defaults filled in, and what its penalties count."""
 
@@ -104,13 +128,15 @@ class SamplingState:
         self.noise_power = 1.0
         if params.temperature_last and self.temperature >= GREEDY_BELOW:
             self.noise_power, self.temperature = self.temperature, 1.0
+        self.length = 0  # of the answer
         self.generated: Counter[int] = Counter()
         self.window: deque[int] | None = None  # the tokens that the penalties look at, with `repeat_last_n`
         if params.repeat_last_n is not None:
             self.window = deque(prompt, None if params.repeat_last_n < 0 else params.repeat_last_n)
-        self._end_tokens, self._tokens_owed = np.fromiter(end_tokens, np.int64), params.min_tokens
+        self._end_tokens = np.fromiter(end_tokens, np.int64)
         self._allowed_tokens = np.asarray(params.allowed_token_ids, np.int64)
         self.grammar: Matcher | None = None
+        self._mask: np.ndarray | None = None  # the grammar's, in a copy that has gone on with draft tokens
         self.budget: ThinkingBudget | None = None
         self.processors: Processors | None = None
         suppressed = dict.fromkeys(getattr(generation_config, "suppress_tokens", None) or (), -math.inf)
@@ -118,8 +144,7 @@ class SamplingState:
         self._bias = (np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)) if bias else None
         self._bias_on_device: tuple[Tensor, Tensor] | None = None
         self._prompt = np.unique(np.asarray(prompt, np.int64))
-        self._generator: torch.Generator | None = None
-        self._before_draw: Tensor | None = None  # the generator's state, until the drawn token is added
+        self.seeded = None if params.seed is None else _SeededNoise(params.seed)
 
     def generate_arguments(self) -> dict[str, Any]:
         """The same settings, for `generate()`."""
@@ -147,22 +172,43 @@ class SamplingState:
             self.processors.new_tokens = tokens
 
     def add(self, token: int) -> None:
-        self.generated[token] += 1
-        self._before_draw = None
-        self._tokens_owed -= 1
-        self.budget = self.budget and self.budget.after(token)
-        if self.window is not None:
-            self.window.append(token)
+        if self.seeded:
+            self.seeded.forget(self.length)
         if self.processors:
             self.processors.new_tokens.append(token)
+        self._count(token)
 
     def after(self, token: int) -> "SamplingState":
         """A copy for a beam that goes on with `token`."""
+        state = self._copy_with(token)
+        state.grammar = self.grammar and self.grammar.after(token)
+        return state
+
+    def along(self, drafts: list[int], vocabulary: int) -> list["SamplingState"]:
+        """This state, and a copy after each draft token, so that all those positions can be sampled at once.
+
+        They end where a grammar doesn't go on. transformers' processors can't take a token back, and get no copies.
+        """
+        states = [self]
+        if drafts and not self.processors:
+            masks = self.grammar.allowed_after(drafts, vocabulary) if self.grammar else [None] * len(drafts)
+            for token, mask in zip(drafts, masks, strict=False):
+                states.append(states[-1]._copy_with(token))
+                states[-1]._mask = mask
+        return states
+
+    def _copy_with(self, token: int) -> "SamplingState":
         state = copy(self)
         state.generated, state.window = self.generated.copy(), copy(self.window)
-        state.grammar = self.grammar and self.grammar.after(token)
-        state.add(token)
+        state._count(token)
         return state
+
+    def _count(self, token: int) -> None:
+        self.length += 1
+        self.generated[token] += 1
+        self.budget = self.budget and self.budget.after(token)
+        if self.window is not None:
+            self.window.append(token)
 
     def repeats(self) -> np.ndarray:
         """The tokens that the repetition penalty falls on. One may be there twice."""
@@ -183,12 +229,12 @@ class SamplingState:
     def allowed(self, vocabulary: int) -> np.ndarray | None:
         """Whether its grammar or `allowed_token_ids` lets each token come next. None if it has neither."""
         if self.grammar:
-            return self.grammar.allowed(vocabulary)
+            return self.grammar.allowed(vocabulary) if self._mask is None else self._mask
         return np.isin(np.arange(vocabulary), self._allowed_tokens) if self._allowed_tokens.size else None
 
     def held_back(self, allowed: np.ndarray | None) -> np.ndarray:
         """The end tokens while `min_tokens` isn't reached, unless nothing else is allowed."""
-        ends = self._end_tokens if self._tokens_owed > 0 else self._end_tokens[:0]
+        ends = self._end_tokens if self.length < self.params.min_tokens else self._end_tokens[:0]
         if ends.size and allowed is not None and allowed[ends[ends < len(allowed)]].sum() == allowed.sum():
             return ends[:0]
         return ends
@@ -206,21 +252,6 @@ class SamplingState:
             tokens, values = (each[self._bias[0] < scores.shape[1]] for each in self._bias)
             self._bias_on_device = _upload(tokens, torch.long, scores), _upload(values, scores.dtype, scores)
         scores[row].index_add_(0, *self._bias_on_device)
-
-    def generator(self, device: torch.device) -> torch.Generator | None:
-        """Its own, if it has a seed, so that the seed gives one answer whatever else is in the batch.
-
-        A token that is drawn again, because its step was repeated, gets the same random numbers.
-        """
-        if self.params.seed is None:
-            return None
-        if self._generator is None:
-            self._generator = torch.Generator(device).manual_seed(self.params.seed)
-        if self._before_draw is None:
-            self._before_draw = self._generator.get_state()
-        else:
-            self._generator.set_state(self._before_draw)
-        return self._generator
 
 
 def sample(logits: Tensor, states: Sequence[SamplingState]) -> list[Sample | None]:
@@ -332,12 +363,12 @@ def settings_of(states: Sequence[SamplingState], vocabulary: int) -> tuple[Tenso
 
 
 def _noise(like: Tensor, states: Sequence[SamplingState]) -> Tensor:
-    noise, generators = torch.empty_like(like), [state.generator(like.device) for state in states]
-    if None in generators:
+    noise = torch.empty_like(like)
+    if not all(state.seeded for state in states):
         noise.exponential_()
-    for row, state, generator in zip(noise, states, generators, strict=True):
-        if generator:
-            row.exponential_(generator=generator)
+    for row, state in zip(noise, states, strict=True):
+        if state.seeded:
+            state.seeded.fill(row, state.length)
         if state.noise_power != 1:
             row.pow_(state.noise_power)
     return noise

@@ -64,7 +64,7 @@ class Worker:
         try:
             if has_beams(self.generation_config):
                 raise Unbatchable("its generation config asks for beam search, with num_beams")
-            head = speculation.head if speculation else None
+            head = speculation.stored_for(model) if speculation else None
             self.batching = start_batching(model, example, contexts, ranks, trial_prompt, head)
         except Unbatchable as reason:
             if ranks.plan.kv_cache:

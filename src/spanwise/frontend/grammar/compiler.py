@@ -28,16 +28,31 @@ class Matcher:
     def __init__(self, matcher: "LLMatcher", subject: str = "schema") -> None:
         """`subject` is what an error calls the grammar."""
         self._matcher, self._subject = matcher, subject
+        self._scout: LLMatcher | None = None  # a copy for draft tokens, since an error would stay with a matcher
 
     def allowed(self, vocabulary: int) -> np.ndarray:
         """Whether each token may come next. Logits may have more columns than the tokenizer has tokens."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
+        return _mask(self._matcher, vocabulary)
+
+    def allowed_after(self, drafts: list[int], vocabulary: int) -> list[np.ndarray]:
+        """What `allowed` would give after each of these draft tokens, as far as the grammar goes on with them."""
+        scout, masks = self._scout or self._matcher.deep_copy(), []
+        for token in drafts:
+            if not scout.try_consume_tokens([token]):
+                break
+            mask = _mask(scout, vocabulary)
+            if scout.is_stopped():  # at the grammar's end, or at one of llguidance's limits
+                break
+            masks.append(mask)
+        self._scout = scout if not scout.is_stopped() and scout.rollback(len(masks)) else None
+        return masks
 
     def advance(self, token: int) -> bool:
         """Returns whether nothing can follow. Raises if the grammar has run into one of llguidance's limits."""
         if not self._matcher.consume_token(token):
             raise unhonoured(self._matcher.get_error(), self._subject)
+        if self._scout and not self._scout.consume_token(token):
+            self._scout = None
         return self._matcher.is_stopped()
 
     def after(self, token: int) -> "Matcher":
@@ -45,6 +60,11 @@ class Matcher:
         copy = self._matcher.deep_copy()
         copy.consume_token(token)
         return Matcher(copy, self._subject)
+
+
+def _mask(matcher: "LLMatcher", vocabulary: int) -> np.ndarray:
+    bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+    return np.unpackbits(bits, count=vocabulary, bitorder="little").view(bool)
 
 
 def unhonoured(error: str, subject: str = "schema") -> SpanwiseError:

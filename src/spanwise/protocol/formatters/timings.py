@@ -7,10 +7,12 @@ from spanwise.protocol.formatters.base import Json
 def timings_of(finished: Finished) -> Json:
     """`prompt_n` is what the prefix cache didn't have. The first new token comes from prefill, so no rate counts it."""
     computed = finished.prompt_tokens - finished.cached_tokens
+    drafted, accepted = finished.acceptance.draft_tokens, finished.acceptance.accepted_tokens
     return {
         "cache_n": finished.cached_tokens,
         **_phase("prompt", computed, computed, finished.prefill_seconds),
         **_phase("predicted", finished.new_tokens, finished.new_tokens - 1, finished.decode_seconds),
+        **({"draft_n": drafted, "draft_n_accepted": accepted} if drafted else {}),
     }
 
 

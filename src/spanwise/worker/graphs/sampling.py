@@ -12,6 +12,7 @@ from spanwise.worker.sampler import Filters, draw, rows_at_once
 NAME = "sampling by graph replay"
 _WRONG = "gave other tokens"
 _ROWS = (1, 4, 16)
+_DRAFT_ROWS = (4, 8)  # the positions of one sequence's draft
 _EVERY_FILTER = Filters(top_k=1, top_p=True, min_p=True)
 _BYTES = 64  # for each logit, in the inputs and the sorting
 _SETTINGS = ([0.7, 0, 0.9, 0], [1.3, 5, 1, 0], [1, 0, 1, 0.2], [0, 0, 1, 0])
@@ -31,6 +32,12 @@ class SamplingGraphs:
     @property
     def in_use(self) -> set[tuple[str, str]]:
         return {(NAME, str(self._device))} if self._programs else set()
+
+    def expect_drafts(self) -> None:
+        """One sequence then has several rows, even if a step has no room for so many sequences."""
+        if self._programs:
+            sizes = {min(rows, rows_at_once(self._vocabulary)) for rows in _DRAFT_ROWS}
+            self._uncaptured |= sizes - self._programs.keys()
 
     def __call__(self, scores: Tensor, settings: Tensor, noise: Tensor, filters: Filters) -> Tensor:
         sizes = sorted(rows for rows in (*self._programs, *self._uncaptured) if rows >= len(scores))

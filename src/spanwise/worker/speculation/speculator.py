@@ -8,6 +8,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from spanwise.checkpoint.assistant import is_assistant
 from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.config import MTP
 from spanwise.engine.batch import CacheLocation, Row
@@ -18,9 +19,11 @@ from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching, start_batching
 from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.rank_group import RankGroup
+from spanwise.worker.speculation.assistant import AssistantDrafter
 from spanwise.worker.speculation.depth import DepthPolicy, load_of
 from spanwise.worker.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from spanwise.worker.speculation.mtp import MtpDrafter
+from spanwise.worker.speculation.mtp_layer import Tap
 from spanwise.worker.step_graphs import ROWS
 
 
@@ -153,6 +156,10 @@ class Speculation:
             speculation.report(notify, no_speculation(error.findings[0].message.rstrip(".")))
             return None
 
+    def stored_for(self, model: Any) -> MtpHead | Tap | None:
+        """What the model's steps must store something for. An assistant reads the output of its final norm."""
+        return (model.get_decoder().norm, "output") if self.draft and is_assistant(self.draft.checkpoint) else self.head
+
     def report(self, notify: Callable[[Finding], None], finding: Finding) -> None:
         notify(finding if self.is_asked else Finding(finding.cause, finding.message, severity="note"))
 
@@ -178,6 +185,8 @@ def start_speculation(
 
 def _drafter_of(loader: Loader, target: Batching, notify: Callable[[Finding], None]) -> Drafter:
     model: Any = loader.load(notify)
+    if is_assistant(loader.checkpoint):
+        return AssistantDrafter(target, model)
     try:
         batching = start_batching(model, {}, _DRAFT_CONTEXTS, RankGroup.for_loaded(loader, model))
     except Unbatchable as reason:
