@@ -41,10 +41,10 @@ def with_head(family="qwen3_5_text", **changes):
     return model, MtpHead.for_model(model)
 
 
-def engine_of(family="qwen3_5_text", **options):
+def engine_of(family="qwen3_5_text", changes=None, **options):
     """On the CPU. Also the same model and head again, which no engine has touched."""
-    model, head = with_head(family)
-    return TinyEngine.of(model, speculation=Speculation(head=head), **options), *with_head(family)
+    model, head = with_head(family, **changes or {})
+    return TinyEngine.of(model, speculation=Speculation(head=head), **options), *with_head(family, **changes or {})
 
 
 def check(engine, model, head, prompts, steps=STEPS, tolerance=1e-3, staggered=True):

@@ -52,7 +52,8 @@ class FastDecoding:
     """Turns paged attention and CUDA graphs on, each once it has given the trial's logits on these GPUs.
 
     A model's first start captures all the graphs of plain steps. A later one captures the smallest, and the others on
-    demand. Those for steps with draft tokens are always captured on demand.
+    demand. Those for steps with draft tokens are always captured on demand, but not in a pipeline: a capture would
+    write over its other stages' pages, and over the steps in flight.
     """
 
     def __init__(self, trial: Trial, is_allowed: bool) -> None:
@@ -105,12 +106,12 @@ class FastDecoding:
         pads_freely = not self.gathers and (runner.is_ragged or runner.ranks.depth == 1)  # a mask goes to every stage
         shapes = shapes_for(budget.rows, counts, context, pads_freely, has_masks=not runner.is_ragged)
         self._draft_shapes = shapes_for(budget.rows, [1], context, not self.gathers, has_masks=True)
-        plain = [shape for shape in shapes if shape.count == 1]
-        have_passed = self._trial.memo.under("graphs", [*map(astuple, plain)], self.gathers)
+        early = [shape for shape in shapes if shape.count == 1 or runner.ranks.depth > 1]
+        have_passed = self._trial.memo.under("graphs", [*map(astuple, early)], self.gathers)
         self._postponed, smallest = set(shapes), shapes[0]
         failure = self._capture(graphs, smallest) if have_passed.recall() else None
         if not runner.graphs:
-            for shape in sorted(plain, key=lambda shape: shape.size, reverse=True):
+            for shape in sorted(early, key=lambda shape: shape.size, reverse=True):
                 # If the smallest fails as well, the cause is the model's code, and no other shape is tried.
                 failure = self._capture(graphs, shape) or failure
                 if not runner.graphs and shape != smallest:
@@ -120,7 +121,7 @@ class FastDecoding:
                     return
         have_passed.keep(True)
         if samples and not verify.is_barred(sampling.NAME, runner.device):
-            vocabulary, postpones = self._trial.vocabulary, not self._postponed.isdisjoint(plain)
+            vocabulary, postpones = self._trial.vocabulary, not self._postponed.isdisjoint(early)
             self.sampling = SamplingGraphs(graphs, runner.device, vocabulary, budget.rows, postpones)
         self._note_eager_blocks()
 

@@ -19,6 +19,7 @@ from spanwise.utils.scoped import patched
 from spanwise.worker.cache.kv_cache import KVCache, Name, Unbatchable
 
 _START, _STATE_FROM, _STATES_TO = range(3)  # the first columns of `pack_locations`
+ONLY_LAST_STATE = "this model's code doesn't give its recurrent state after each draft token"
 
 
 @dataclass(frozen=True)
@@ -146,6 +147,12 @@ class CacheAccess:
         slots = self._slots(columns, name, columns, lambda starts, offsets: (starts + offsets).clamp(min=0))
         return self.values_of(name, self._entries(name).index_select(0, slots)).unflatten(0, (self._rows, -1))
 
+    def read_at(self, name: Name, tokens: Tensor) -> Tensor:
+        """The entries of each row's `tokens`, which are indices within its sequence."""
+        tables = self._tables(self.kv_cache.windows[name], tokens)
+        slots = tables.gather(1, tokens // PAGE_SIZE) * PAGE_SIZE + tokens % PAGE_SIZE
+        return self.values_of(name, self._entries(name)[slots])
+
     def starts(self, beside: Tensor) -> Tensor:
         """How many tokens each row has in the cache before the step, on the device of `beside`."""
         return self._column(_START, beside)
@@ -230,7 +237,7 @@ class CacheAccess:
         if not self._keeps_states or (is_stored(new[0]) and name in self._touched):
             return
         if len(new) != len(self._kept):
-            raise Unbatchable("its code doesn't give a recurrent state for each draft token")
+            raise Unbatchable(ONLY_LAST_STATE)
         if name not in self.kv_cache.states:
             self.kv_cache.states[name] = new[0].new_empty(self.kv_cache.size.states, *new[0].shape[1:])
         states = self.kv_cache.states[name]

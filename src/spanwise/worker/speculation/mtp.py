@@ -16,19 +16,22 @@ from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.speculation.mtp_graphs import DraftPasses
 from spanwise.worker.speculation.mtp_layer import HeadLayer
 
+_DEPTHS = 1, 2, 3, 4, 7
+_DEPTHS_IN_STAGES = 1, 3  # a pipeline captures every depth's graphs as it starts
 _NOT_FINITE = -1  # in the place of a draft token
 
 
 class MtpDrafter:
     """It keeps nothing of a sequence: all that a draft starts from is in the sequence's pages."""
 
-    depths = (1, 2, 3, 4, 7)
+    name = "the MTP head"
     is_free = False
 
     def __init__(self, batching: Batching) -> None:
         """It drafts once, so that the head's kernels are proved before the first request. Raises `Unbatchable`."""
-        assert isinstance(layer := batching.head, HeadLayer)
-        self._layer, self._passes = layer, DraftPasses(batching, layer.head, layer.draft_logits)
+        assert batching.head
+        self._layer, self._passes = batching.head, self._passes_for(batching)
+        self.depths: tuple[int, ...] = _DEPTHS if batching.runner.ranks.depth == 1 else _DEPTHS_IN_STAGES
         self._device, self._embedding = batching.runner.device, batching.runner.language_model.get_input_embeddings()
         self._vocabulary, self._table_device = len(self._embedding.weight), self._embedding.weight.device
         try:
@@ -36,7 +39,7 @@ class MtpDrafter:
         except Exception as error:
             if is_fatal(error):
                 raise
-            raise Unbatchable(f"the MTP head failed ({layer.failure or summary(error)})") from error
+            raise Unbatchable(f"{self.name} failed ({self._layer.failure or summary(error)})") from error
 
     def confidence_groups(self, sequence: Sequence) -> list[int]:
         """A draft token's group is its place in the draft."""
@@ -44,6 +47,10 @@ class MtpDrafter:
 
     def propose(self, sequences: list[Sequence], locations: list[CacheLocation], depth: int) -> list[list[int]]:
         return self._draft(locations, [sequence.tokens[-1] for sequence in sequences], depth)
+
+    def _passes_for(self, batching: Batching) -> DraftPasses:
+        assert isinstance(batching.head, HeadLayer)
+        return DraftPasses(batching, batching.head.head, batching.head.draft_logits)
 
     @torch.inference_mode()
     def _draft(self, locations: list[CacheLocation], tokens: list[int], depth: int) -> list[list[int]]:

@@ -8,7 +8,7 @@ tokens, prefix hits, swaps and preemption need no code here.
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,18 +17,19 @@ from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.findings import summary
 from spanwise.kernels.paged.entries import mask_maker
 from spanwise.planning.blocks import find_blocks
-from spanwise.utils.scoped import scoped_value
+from spanwise.utils.scoped import patched, scoped_value
 from spanwise.verify import is_fatal
 from spanwise.worker.backends.ragged import RaggedView
-from spanwise.worker.cache.kv_cache import DynamicCacheSpec, Name
-from spanwise.worker.cache.views import DynamicCacheView, StepView, current_view
+from spanwise.worker.cache.access import CacheAccess
+from spanwise.worker.cache.kv_cache import Name
+from spanwise.worker.cache.views import StepView, current_view
+from spanwise.worker.speculation.mtp_views import HeadView, SparseHeadView, Stored
 
 Tap = tuple[nn.Module, str]  # where the hidden state is read: a module, and its "input" or "output"
 
 HIDDEN: Name = -1, "hidden states"
 _POSITIONS: Name = -1, "positions"
 _ROTARY_AXES = 3  # of multimodal positions: time, height and width. A model may put the token's index before them
-_FULL_ATTENTION = DynamicCacheSpec(())  # for a layer that isn't one of the model's
 
 
 class HiddenStates:
@@ -52,7 +53,7 @@ class HiddenStates:
 
     def _store(self, view: StepView, hidden: Tensor) -> None:
         for access, own in _by_rectangle(view, hidden):
-            access.write(HIDDEN, None, own)
+            access.write(HIDDEN, None, own.expand(-1, access.count, -1))  # a prefill may compute only the last
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -69,8 +70,7 @@ class HiddenStates:
 class HeadLayer(HiddenStates):
     """Fills the head's layer from the true hidden states in each step, and runs the head on that layer to draft.
 
-    As in training, an entry has the position of its hidden state's token, and the first slot is masked out, since no
-    hidden state comes before it.
+    An entry has the position of its hidden state's token, as in vLLM. Only around a picture does that matter.
     """
 
     def __init__(self, model: Any, head: MtpHead, axes: int = 1) -> None:
@@ -78,6 +78,8 @@ class HeadLayer(HiddenStates):
         super().__init__(head.tap(model))
         self.head, self._output_layer, self._axes = head, model.get_output_embeddings(), min(axes, _ROTARY_AXES)
         self._inputs = threading.local()  # of the step under way. In a pipeline, each step in flight has a thread
+        self._is_drafting = False
+        self._group_sizes: dict[str, int] = {}
         decoder = model.get_decoder()
         self._hooks += [
             decoder.register_forward_pre_hook(self._on_positions, with_kwargs=True),
@@ -91,50 +93,42 @@ class HeadLayer(HiddenStates):
         """
         access = view.access
         hidden, positions = access.read_previous(HIDDEN), access.read_previous(_POSITIONS)
-        seen = torch.arange(access.past + 1, device=hidden.device) > access.past - access.starts(hidden)[:, None]
-        cache = DynamicCacheView(access, _FULL_ATTENTION)
-        output, carried = self.head(hidden, embeddings, _as_ids(positions), cache=cache, attention_mask=seen)
+        with patched(self, _is_drafting=True):
+            output, carried = self._run_head(access, hidden, embeddings, positions)
         access.write(HIDDEN, None, carried)
         access.write(_POSITIONS, None, positions + 1)
         return self._output_layer(output)[:, -1]
+
+    def _run_head(self, access: CacheAccess, hidden: Tensor, embeddings: Tensor, positions: Tensor) -> Any:
+        """`positions` is (rows, tokens, axes). Unless the head is drafting, this raises `Stored`."""
+        only_fills, is_sparse = not self._is_drafting, self.head.wiring.attention != "full_attention"
+        cache = SparseHeadView(access, only_fills, self._group_sizes) if is_sparse else HeadView(access, only_fills)
+        mask, ids = cache.attention_mask(hidden), positions.movedim(-1, 0).squeeze(0)
+        with scoped_value(mask_maker, _no_mask if mask is None else None):
+            return self.head(hidden, embeddings, ids, cache=cache, attention_mask=mask)
 
     def _on_positions(self, decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._inputs.positions = kwargs.get("position_ids")
 
     def _on_embeddings(self, block: nn.Module, args: tuple[Tensor, ...]) -> None:
-        """The first block's input has the pictures' features in the place of their placeholder tokens."""
-        self._inputs.embeddings = args[0] if args and current_view.get() is not None else None
+        """The first block's input has pictures in the place of their tokens. Each of several streams is a copy."""
+        if args and current_view.get() is not None:
+            self._inputs.embeddings = args[0][..., : self.head.config.hidden_size]
 
     def _store(self, view: StepView, hidden: Tensor) -> None:
+        if self._is_drafting:  # the head shares the model's final norm
+            return
         ids, embeddings = (vars(self._inputs).pop(name) for name in ("positions", "embeddings"))
         by_axis = (ids[-self._axes :] if ids.dim() == 3 else ids).expand(self._axes, *hidden.shape[:2])
         for access, own, embedded, positions in _by_rectangle(view, hidden, embeddings, by_axis.movedim(0, -1).long()):
             access.write(HIDDEN, None, own)
             access.write(_POSITIONS, None, positions)
-            earlier, earlier_ids = access.read_previous(HIDDEN), _as_ids(access.read_previous(_POSITIONS))
-            with suppress(_Stored), scoped_value(mask_maker, _no_mask):
-                self.head(earlier, embedded, earlier_ids, cache=_FillingView(access, _FULL_ATTENTION))
-
-
-class _Stored(Exception):
-    pass
-
-
-class _FillingView(DynamicCacheView):
-    """Ends the head's pass once its keys and values are stored. Its attention and its MLP are only for drafting."""
-
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> NoReturn:
-        self.store(key_states, value_states, layer_idx)
-        raise _Stored
+            with suppress(Stored):
+                self._run_head(access, access.read_previous(HIDDEN), embedded, access.read_previous(_POSITIONS))
 
 
 def _no_mask(implementation: str, **given: Any) -> Any:
     return None
-
-
-def _as_ids(positions: Tensor) -> Tensor:
-    """From (rows, tokens, axes) to a model's `position_ids`."""
-    return positions.movedim(-1, 0).squeeze(0)
 
 
 def _by_rectangle(view: StepView, *tensors: Tensor) -> Iterator[tuple[Any, ...]]:
