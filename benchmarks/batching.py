@@ -25,6 +25,7 @@ import transformers
 
 import spanwise
 from spanwise.engine import scheduler
+from spanwise.worker import batching
 from support.drafts import assert_drafts_change_nothing
 from support.engines import TinyEngine, context_for, saved
 from support.shrunken import GROUPS, reason, tiny_config
@@ -84,6 +85,7 @@ def main():
         parser.add_argument(switch, action="store_true")
     options, counts = parser.parse_args(), Counter()
     scheduler.PREFILL_CHUNK = scheduler.IDLE_PREFILL_CHUNK = 20  # so that these short prompts are read in parts too
+    batching._EAGER_STEPS = 3  # and so that the CPU records graphs for these short answers
     for group in [options.group] if options.group else ("text", "vision"):
         for name in [name for name in GROUPS[group] if name in options.names or not options.names]:
             if options.speculate and not is_recurrent(name):

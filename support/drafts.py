@@ -28,7 +28,7 @@ def assert_drafts_change_nothing(engine, prompts, length=12, depths=(3, 7, 3, 0)
     engine.scheduler.empty_cache()
     chance = random.Random(0)
 
-    def propose(self, sequences, depth):
+    def propose(self, sequences, locations, depth):
         def draft(sequence):
             right = plain[(sequence.id - plain[0].id) % len(plain)].tokens[len(sequence.tokens) :] + [5] * depth
             return [token if chance.random() < _RIGHT else 5 + (token == 5) for token in right[:depth]]
@@ -39,7 +39,7 @@ def assert_drafts_change_nothing(engine, prompts, length=12, depths=(3, 7, 3, 0)
         drafted, logprobs, accepted = _conversations(engine, prompts, length, depths, preempts=True)
     assert [each.tokens for each in drafted] == [each.tokens for each in plain], "other tokens"
     torch.testing.assert_close(logprobs, expected, rtol=0, atol=2e-4)
-    assert len(accepted) > 2, f"steps gave only {accepted} tokens"
+    assert len(accepted) > 2, f"steps gave only {accepted} tokens: {engine.notes}"
     states = engine.scheduler.blocks.states
     assert not (states and any(states.users)), "a state slot wasn't returned"
 

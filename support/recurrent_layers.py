@@ -81,6 +81,12 @@ class CachedLayer:
         rows = tuple(CacheLocation(int(bool(sources)), {}, {}, *each) for each in slots)
         return view_of(self.kv_cache, AttentionMetadata(rows, count, is_captured=count == 1 and bool(sources)))
 
+    def verify(self, hidden, slots):
+        """A step with drafts, as in a graph. A row has a slot for each token, and goes on from the first."""
+        rows = tuple(CacheLocation(1, {}, {}, own[0], own[-1], tuple(own[:-1])) for own in slots)
+        metadata = AttentionMetadata(rows, hidden.shape[1], verifies=True, is_captured=True)
+        return self.run(hidden, view_of(self.kv_cache, metadata))
+
     def step(self, hidden, sources, targets):
         return self.run(hidden, self.view(hidden.shape[1], sources, targets))
 
@@ -90,6 +96,20 @@ class CachedLayer:
             outputs = self.layer(hidden, cache=view)
         view.end_step()
         return outputs
+
+
+def assert_drafts_leave_each_state(layer, is_fused=True):
+    """A padded step with three draft tokens, against four decode steps of the layer's own code."""
+    weight, slots = layer.conv1d.weight, [[0, 2, 4, 6], [1, 7, 5, 3], [0, 2, 4, 6]]
+    plain, verifying = (CachedLayer(layer, each, slots=8) for each in (False, is_fused))
+    prompts, hidden = torch.randn(2, 2, WIDTH).to(weight), torch.randn(2, 4, WIDTH)[[0, 1, 0]].to(weight)
+    for each in plain, verifying:
+        each.step(prompts, None, [0, 1])
+    columns = [*zip(*slots, strict=True)]
+    expected = torch.cat([*map(plain.step, hidden.split(1, dim=1), [columns[0], *columns], columns)], dim=1)
+    assert verify.matches(verifying.verify(hidden, slots), expected, weight.dtype)
+    for name, states in plain.kv_cache.states.items():
+        assert verify.matches(verifying.kv_cache.states[name], states, weight.dtype), name
 
 
 def assert_fused_matches_plain(layer, tokens=37):

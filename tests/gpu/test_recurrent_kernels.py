@@ -5,14 +5,15 @@ import torch
 
 from spanwise.kernels.recurrent import convolution, delta_rule, scan
 from spanwise.kernels.recurrent.states import Slots
-from support.recurrent_layers import REAL, SMALL, assert_fused_matches_plain, build
+from support.recurrent_layers import REAL, SMALL, assert_drafts_leave_each_state, assert_fused_matches_plain, build
 
 pytestmark = pytest.mark.gpu
 
 
 def test_recurrent_layers(cards, dtype, simulated):
     for kind in SMALL.values() if simulated else (*SMALL.values(), *REAL.values()):
-        assert_fused_matches_plain(build(*kind).to(cards[0], getattr(torch, dtype)))
+        assert_fused_matches_plain(layer := build(*kind).to(cards[0], getattr(torch, dtype)))
+        assert_drafts_leave_each_state(layer)
 
 
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (16, 1), (1, 1024)])

@@ -10,9 +10,17 @@ import torch
 import spanwise
 from spanwise.kernels.recurrent import convolution, delta_rule, gates, scan
 from spanwise.worker.cache.kv_cache import Unbatchable
+from spanwise.worker.replacements import Replacements
 from support import recurrent_layers, shrunken
 from support.engines import TinyEngine, reference, text
-from support.recurrent_layers import SMALL, WIDTH, CachedLayer, assert_fused_matches_plain, build
+from support.recurrent_layers import (
+    SMALL,
+    WIDTH,
+    CachedLayer,
+    assert_drafts_leave_each_state,
+    assert_fused_matches_plain,
+    build,
+)
 from support.sass import compiled
 
 
@@ -29,6 +37,15 @@ def rig():
 def test_a_fused_layer_gives_the_outputs_and_states_of_its_own_code(kind, dtype, device):
     with spanwise.simulate("T4" if dtype == torch.float32 else "RTX3090") if device == "cuda" else nullcontext():
         assert_fused_matches_plain(build(*SMALL[kind]).to(device, dtype))
+
+
+@pytest.mark.parametrize("path", ["cpu", "cuda", "plain", "no compiler"])
+@pytest.mark.parametrize("kind", SMALL)
+def test_a_step_with_drafts_leaves_the_state_after_each_token(kind, path, monkeypatch):
+    if path == "no compiler":
+        monkeypatch.setattr(Replacements, "proves", lambda *_: False)
+    with spanwise.simulate("T4") if path == "cuda" else nullcontext():
+        assert_drafts_leave_each_state(build(*SMALL[kind]).to("cuda" if path == "cuda" else "cpu"), path != "plain")
 
 
 @pytest.mark.parametrize("kind", SMALL)
@@ -57,6 +74,14 @@ def test_a_decode_step_reads_and_writes_each_state_once_and_none_for_padding(rig
     assert rig.loads["gated_delta_rule", "states"] == states
     assert 2 * states < rig.bytes_moved[0].total() < 3 * states
     assert rig.kernels[0]["rowwise"] == 1 and not rig.kernels[0].keys() & {"exp", "softplus", "sigmoid"}  # the gates
+
+    hidden, slots = torch.randn(1, 3, WIDTH, device="cuda"), [[0, 2, 3]]
+    cached.verify(hidden, slots)
+    rig.start_roofline()
+    cached.verify(hidden, slots)  # with drafts, one read, and a write for each token
+    torch.cuda.synchronize()
+    assert 2 * rig.loads["gated_delta_rule", "states"] == states < rig.bytes_moved[0].total() / 2 < 1.5 * states
+    assert (rig.kernels[0]["gated_delta_rule"], rig.kernels[0]["rowwise"], rig.kernels[0]["softplus"]) == (1, 1, 0)
 
 
 def test_a_postponed_gate_is_computed_for_any_other_use_and_keeps_a_change():

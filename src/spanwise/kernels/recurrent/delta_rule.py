@@ -33,7 +33,7 @@ def stand_in(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     **options: Any,
-) -> tuple[Tensor, Tensor | list[Tensor] | None]:
+) -> tuple[Tensor, Tensor | None]:
     """For transformers' chunked and recurrent forms alike."""
     inputs, state = (query, key, value, g, beta), initial_state
     layout = (len(value), value.shape[2], key.shape[3], value.shape[3]), torch.float32, value.device
@@ -53,16 +53,14 @@ def stand_in(
     return delta_rule(*inputs, slots), state
 
 
-def _token_by_token(
-    own: Callable[..., Any], inputs: tuple[Tensor, ...], state: Tensor | None
-) -> tuple[Tensor, list[Tensor]]:
-    """The outputs of the model's own function, and the state after each token."""
+def _token_by_token(own: Callable[..., Any], inputs: tuple[Tensor, ...], state: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The outputs of the model's own function, and a stack of the states after each token."""
     outputs, states = list[Tensor](), list[Tensor]()
     for query, key, value, g, beta in zip(*(each.split(1, dim=1) for each in inputs), strict=True):
         output, after = own(query, key, value, g=g, beta=beta, initial_state=states[-1] if states else state)
         outputs.append(output)
         states.append(after)
-    return torch.cat(outputs, dim=1), states
+    return torch.cat(outputs, dim=1), torch.stack(states)
 
 
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, slots: Slots) -> Tensor:

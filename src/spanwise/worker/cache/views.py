@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 from spanwise.engine.batch import Window
-from spanwise.kernels.recurrent.states import kernel_keeps_states
+from spanwise.kernels.recurrent.states import is_stored, kernel_keeps_states
 from spanwise.planning.blocks import find_blocks
 from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.runtime.hooks import MethodHook
 from spanwise.utils.nested import map_leaves
 from spanwise.utils.scoped import patched
-from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
+from spanwise.worker.cache.access import ONLY_LAST_STATE, AttentionMetadata, CacheAccess
 from spanwise.worker.cache.kv_cache import (
     DynamicCacheSpec,
     KVCache,
@@ -119,10 +119,13 @@ class DynamicCacheView(DynamicCache, Reversible):
         return self.access.count if self.access.keeps_every_state and not kernel_keeps_states.get() else 0
 
     def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Any:
-        if not isinstance(recurrent_states, list):
-            return super().update_recurrent_state(recurrent_states, layer_idx, state_idx, **kwargs)
+        """With drafts, this takes the states after each token: a list, or a stack."""
         layer: Any = self.layers[layer_idx]
-        layer.recurrent_states[state_idx] = recurrent_states
+        if not self.access.keeps_every_state or is_stored(recurrent_states):  # a kernel has stored them
+            return super().update_recurrent_state(recurrent_states, layer_idx, state_idx, **kwargs)
+        if recurrent_states[0].shape != layer.recurrent_states[state_idx].shape:
+            raise Unbatchable(ONLY_LAST_STATE)
+        layer.recurrent_states[state_idx] = [*recurrent_states]
         return recurrent_states[-1]
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
