@@ -60,6 +60,9 @@ def model_class(source: Source, config: Any, options: LoadOptions) -> Any:
     classes = built_in_classes(config, _AUTO_CLASSES)
     named: list[Any] = [getattr(transformers, name, None) for name in config.architectures or ()]
     classes = classes or [found for found in named if hasattr(found, "generate") and found.config_class is type(config)]
+    if not classes and hasattr(config, "target_layer_ids"):
+        message = f"{source.name} is a DFlash drafter, a kind that Spanwise can't run, alone or beside its target."
+        raise refusal("model-unsupported", message, "name its target as the model, with --speculate ngram")
     if not classes:
         raise refusal("model-unsupported", f"{source.name} is a {config.model_type} model, which doesn't write text.")
     return next((found for found in classes if found.__name__ in (config.architectures or ())), classes[0])
