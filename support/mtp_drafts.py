@@ -28,7 +28,8 @@ def recorded_drafts(answers=()):
     drafts, logits, propose, run, turns = [], [], MtpDrafter.propose, DraftPasses.__call__, itertools.count()
 
     def noting_logits(self, *arguments):
-        logits.append((result := run(self, *arguments)).to("cpu", torch.float32, copy=True))
+        result = run(self, *arguments)  # the hidden state follows them
+        logits.append(result[:, : -arguments[-1].shape[-1]].to("cpu", torch.float32, copy=True))
         return result
 
     def noting(self, sequences, locations, depth):

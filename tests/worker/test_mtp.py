@@ -8,7 +8,6 @@ import torch
 import spanwise
 from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.engine import scheduler
-from spanwise.engine.batch import CacheSize
 from spanwise.utils.versions import TRANSFORMERS_5
 from spanwise.verify import logits_error
 from spanwise.worker import batching, step_graphs
@@ -68,27 +67,33 @@ def replays_drafts(engine):
     return any(graph.is_proved for (name, _), graph in graphs.items() if name == mtp_graphs.NAME)
 
 
-@pytest.mark.parametrize("family", ["qwen3_5_text", "glm4_moe", "deepseek_v3"])
-def test_after_chunks_rejections_and_prefix_hits(family):
-    engine, model, head = engine_of(family)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5_text", {}),
+        ("deepseek_v3", {}),  # latent attention, in the padded backend
+        ("qwen4_text", {"indexer_budget": 8, "indexer_n_heads": 16}),  # with fewer heads, groups tie at a score of 0
+    ],
+)
+def test_after_chunks_rejections_and_prefix_hits(family, changes):
+    engine, model, head = engine_of(family, changes)
     _, long = check(engine, model, head, text(1, 37))
     follow_ups = [as_inputs([*long.tokens[:length], 7]) for length in (len(long.tokens) - 1, 21, 32)]
     hits = [sequence.cached_tokens for sequence in check(engine, model, head, follow_ups, 4)]
     assert hits[0] >= 36
-    assert family == "qwen3_5_text" or hits == [len(long.tokens) - 1, 21, 32]
+    assert family != "deepseek_v3" or hits == [len(long.tokens) - 1, 21, 32]
     assert family != "qwen3_5_text" or replays_drafts(engine)
 
 
-def test_after_preemption_and_swaps():
-    engine, model, head = engine_of("glm4_moe", host_cache="1MiB")
-    engine.worker.batching = small = replace(
-        engine.batching, budget=replace(engine.batching.budget, size=CacheSize({None: 5}))
-    )
-    engine.core.reset(scheduler := engine.worker.new_scheduler())
-    engine.scheduler = scheduler
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("spanwise.engine.scheduler.DECODE_RESERVE", 1)
-        sequences = check(engine, model, head, text(25, 28), 24, staggered=False)
+@pytest.mark.parametrize("family", ["qwen3_next", "ernie4_5_moe"])  # whose head shares the model's final norm
+def test_after_preemption_and_swaps(family, monkeypatch):
+    monkeypatch.setattr(scheduler, "DECODE_RESERVE", 1)
+    engine, model, head = engine_of(family, host_cache="1MiB")
+    budget = replace(engine.batching.budget, size=replace(engine.batching.budget.size, pages={None: 5}))
+    engine.worker.batching = small = replace(engine.batching, budget=budget)
+    engine.scheduler = engine.worker.new_scheduler()
+    engine.core.reset(engine.scheduler)
+    sequences = check(engine, model, head, text(28, 30), 12, staggered=False)
     assert any(sequence.attempt > 1 for sequence in sequences)
     assert small.runner.kv_cache.host
 
@@ -128,7 +133,6 @@ def test_in_graphs_on_a_broken_link_and_in_few_launches(saved):
             engine.step()
         launches, waits = rig.launches, rig.syncs
         engine.step()
-        print("LAUNCHES", rig.launches - launches, rig.syncs - waits)
         assert rig.launches - launches <= 100
         assert rig.syncs - waits <= 4  # for the drafts, each GPU's hidden states, and the tokens
         assert (replays_drafts(engine), rig.peer_copies) == (True, 0)

@@ -380,17 +380,17 @@ def start_batching(
 
 def _store_for(head: MtpHead | Tap, trial: Trial) -> HiddenStates:
     """Add a head's tensors to the KV cache, by a step that writes them. If that fails, the cache stays as it was."""
-    runner, pages = trial.runner, trial.runner.kv_cache.pages
+    runner, kv_cache = trial.runner, trial.runner.kv_cache
     if isinstance(head, tuple):
         stored = HiddenStates(head)
     else:
         fuse_small_ops(head, runner.replacements)
         replace_float32_linears(head, runner.replacements)
         stored = HeadLayer(runner.language_model, head, len(runner.convention.text_shift))
-    own = set(pages)
+    own = dict(kv_cache.pages), dict(kv_cache.states)
     trial.prefill_example()
     if stored.failure:
-        runner.kv_cache.pages = {name: pages[name] for name in pages if name in own}
+        kv_cache.pages, kv_cache.states = own
     else:
         trial.memo = trial.memo.under(type(stored).__name__)  # its steps take more memory
     return stored

@@ -11,7 +11,7 @@ from spanwise.findings import summary
 from spanwise.runtime.recording import ORDINARY_TOKEN
 from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching
-from spanwise.worker.cache.access import AttentionMetadata
+from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
 from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.speculation.mtp_graphs import DraftPasses
 from spanwise.worker.speculation.mtp_layer import HeadLayer
@@ -22,7 +22,7 @@ _NOT_FINITE = -1  # in the place of a draft token
 
 
 class MtpDrafter:
-    """It keeps nothing of a sequence: all that a draft starts from is in the sequence's pages."""
+    """It keeps nothing of a sequence: all that a draft starts from is in the KV cache."""
 
     name = "the MTP head"
     is_free = False
@@ -30,10 +30,11 @@ class MtpDrafter:
     def __init__(self, batching: Batching) -> None:
         """It drafts once, so that the head's kernels are proved before the first request. Raises `Unbatchable`."""
         assert batching.head
-        self._layer, self._passes = batching.head, self._passes_for(batching)
+        self._layer, self._passes, self._kv_cache = batching.head, self._passes_for(batching), batching.runner.kv_cache
         self.depths: tuple[int, ...] = _DEPTHS if batching.runner.ranks.depth == 1 else _DEPTHS_IN_STAGES
         self._device, self._embedding = batching.runner.device, batching.runner.language_model.get_input_embeddings()
-        self._vocabulary, self._table_device = len(self._embedding.weight), self._embedding.weight.device
+        self._vocabulary = min(len(self._embedding.weight), batching.trial.vocabulary)
+        self._table_device = self._embedding.weight.device
         try:
             self._draft([batching.trial.prefill_example()], [ORDINARY_TOKEN], 1)
         except Exception as error:
@@ -50,7 +51,7 @@ class MtpDrafter:
 
     def _passes_for(self, batching: Batching) -> DraftPasses:
         assert isinstance(batching.head, HeadLayer)
-        return DraftPasses(batching, batching.head.head, batching.head.draft_logits)
+        return DraftPasses(batching, batching.head.head, batching.head.draft)
 
     @torch.inference_mode()
     def _draft(self, locations: list[CacheLocation], tokens: list[int], depth: int) -> list[list[int]]:
@@ -68,11 +69,17 @@ class MtpDrafter:
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Each pass's highest logits and their tokens, which go into the next pass without leaving the device."""
         ids = torch.tensor([[min(token, self._vocabulary - 1)] for token in tokens])
+        rows = tuple(CacheLocation(row.start, row.tables, row.copies, row.state_from) for row in locations)
+        hidden = self._layer.last(CacheAccess(self._kv_cache, AttentionMetadata(rows, 1)))
         for ahead in range(depth):
-            rows = tuple(CacheLocation(row.start + ahead, row.tables, {} if ahead else row.copies) for row in locations)
-            logits = self._passes(AttentionMetadata(rows, 1), self._embed(ids))
-            scores, ids = logits[:, : self._vocabulary].max(1, keepdim=True)
+            result = self._passes(AttentionMetadata(self._rows_of_pass(rows, ahead), 1), self._embed(ids), hidden)
+            scores, ids = result[:, : self._vocabulary].max(1, keepdim=True)
+            hidden = result[:, None, -hidden.shape[-1] :].to(hidden.dtype)
             yield scores, ids
+
+    def _rows_of_pass(self, rows: tuple[CacheLocation, ...], ahead: int) -> tuple[CacheLocation, ...]:
+        """For the pass that comes after `ahead` others. Only the first makes the copies of shared pages."""
+        return tuple(CacheLocation(row.start + ahead, row.tables) for row in rows) if ahead else rows
 
     def _embed(self, ids: Tensor) -> Tensor:
         """The ids are within the table, so this does without the model's guard, which would wait to check them."""

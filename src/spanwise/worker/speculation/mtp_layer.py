@@ -1,13 +1,14 @@
-"""What a multi-token-prediction head keeps in the KV cache: each token's hidden state, and a layer of keys and values.
+"""What a multi-token-prediction head keeps in the KV cache: the model's hidden states, and a layer of keys and values.
 
-All of it is in pages, under the model's own block tables, and every step fills them. The head's entry in slot i is made
-from hidden state i - 1 and input embedding i, so a page depends on no later token. That is why chunks, rejected draft
+Every step stores both, under the model's own block tables and state slots. The head's entry in slot i is made from
+hidden state i - 1 and input embedding i, so a page depends on no later token. That is why chunks, rejected draft
 tokens, prefix hits, swaps and preemption need no code here.
 """
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,13 +34,22 @@ _ROTARY_AXES = 3  # of multimodal positions: time, height and width. A model may
 
 
 class HiddenStates:
-    """Stores every token's hidden state under `HIDDEN`, in each step. An error ends that, and the step goes on."""
+    """Stores the hidden state of each token from which a sequence may go on. An error ends that, and no step.
+
+    Without a recurrent state that is any token, so they are in pages. A hybrid goes on only from one of its states, so
+    each state slot has one, which takes far less memory.
+    """
 
     def __init__(self, tap: Tap) -> None:
         module, side = tap
         self.failure: str | None = None
         self._takes_input = side == "input"
         self._hooks = [module.register_forward_hook(self._on_hidden)]
+
+    def last(self, access: CacheAccess) -> Tensor:
+        """Of the token before each row's one new token: (rows, 1, size)."""
+        state = access.read_state(HIDDEN)
+        return access.read_previous(HIDDEN) if state is None else state[:, None]
 
     def close(self) -> None:
         """Leave later steps alone. A graph that has been captured goes on writing, which does no harm."""
@@ -53,7 +63,16 @@ class HiddenStates:
 
     def _store(self, view: StepView, hidden: Tensor) -> None:
         for access, own in _by_rectangle(view, hidden):
-            access.write(HIDDEN, None, own.expand(-1, access.count, -1))  # a prefill may compute only the last
+            self._write(access, own.expand(-1, access.count, -1))  # a prefill may compute only the last
+
+    def _write(self, access: CacheAccess, hidden: Tensor) -> Callable[[], Tensor]:
+        """Returns the function that gives the hidden state before each token. A sequence's first gets its own."""
+        if not access.kv_cache.states:
+            access.write(HIDDEN, None, hidden)
+            return partial(access.read_previous, HIDDEN)
+        last = access.read_state(HIDDEN)
+        access.write_state(HIDDEN, list(hidden[:, -access.metadata.kept_states :].unbind(1)))
+        return lambda: torch.cat([hidden[:, :1] if last is None else last[:, None], hidden[:, :-1]], dim=1)
 
     @contextmanager
     def _contained(self) -> Iterator[None]:
@@ -86,18 +105,17 @@ class HeadLayer(HiddenStates):
             find_blocks(decoder)[0].module.register_forward_pre_hook(self._on_embeddings),
         ]
 
-    def draft_logits(self, view: StepView, embeddings: Tensor) -> Tensor:
-        """The head's logits for the token after each row's one new token, whose `embeddings` are given.
+    def draft(self, view: StepView, embeddings: Tensor, hidden: Tensor) -> Tensor:
+        """One pass, for one new token in each row. The verifying step writes over the entries that it stores.
 
-        The head's own hidden state is stored for that token, for its next pass. The verifying step writes over it.
+        Each row of the result has the next token's logits, and then the hidden state for the next pass.
         """
         access = view.access
-        hidden, positions = access.read_previous(HIDDEN), access.read_previous(_POSITIONS)
+        positions = access.read_previous(_POSITIONS)
         with patched(self, _is_drafting=True):
             output, carried = self._run_head(access, hidden, embeddings, positions)
-        access.write(HIDDEN, None, carried)
         access.write(_POSITIONS, None, positions + 1)
-        return self._output_layer(output)[:, -1]
+        return torch.cat([self._output_layer(output), carried], dim=-1)[:, 0]
 
     def _run_head(self, access: CacheAccess, hidden: Tensor, embeddings: Tensor, positions: Tensor) -> Any:
         """`positions` is (rows, tokens, axes). Unless the head is drafting, this raises `Stored`."""
@@ -121,10 +139,10 @@ class HeadLayer(HiddenStates):
         ids, embeddings = (vars(self._inputs).pop(name) for name in ("positions", "embeddings"))
         by_axis = (ids[-self._axes :] if ids.dim() == 3 else ids).expand(self._axes, *hidden.shape[:2])
         for access, own, embedded, positions in _by_rectangle(view, hidden, embeddings, by_axis.movedim(0, -1).long()):
-            access.write(HIDDEN, None, own)
+            previous = self._write(access, own)
             access.write(_POSITIONS, None, positions)
             with suppress(Stored):
-                self._run_head(access, access.read_previous(HIDDEN), embedded, access.read_previous(_POSITIONS))
+                self._run_head(access, previous(), embedded, access.read_previous(_POSITIONS))
 
 
 def _no_mask(implementation: str, **given: Any) -> Any:
