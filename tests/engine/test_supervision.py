@@ -106,6 +106,20 @@ def test_a_rank_that_stands_still_as_it_loads(start, monkeypatch):
         pytest.raises(SpanwiseError, match="rank 1 hung: its loading"),
     ):
         engine.wait_until_ready()
+    engine.follow_progress((told := []).append)  # however late
+    assert told == [Progress("loading")]
+
+
+def test_closing_ends_every_wait(start):
+    events = queue.SimpleQueue()
+    with start(stuck_in_loading) as engine:
+        engine.submit(Request("Early", SamplingParams()), events.put)
+    engine.submit(Request("Late", SamplingParams()), events.put)
+    assert [events.get_nowait().findings[0].cause for _ in range(2)] == ["model-stopped"] * 2
+    for wait in (engine.wait_until_ready, engine.wait_for_fingerprint):
+        with pytest.raises(SpanwiseError, match="was closed"):
+            wait()
+    assert engine.failure is None
 
 
 def test_a_request_that_kills_two_workers_is_named(start):

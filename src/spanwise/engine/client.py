@@ -33,6 +33,7 @@ from spanwise.utils.subprocesses import ChildProcess, Start, spawn
 
 MAX_RESTARTS = 5  # in a row, with no answer finished in between
 _MAX_NOTES = 20
+_CLOSED = Failed((Finding("model-stopped", "the engine was closed."),))
 # What comes from the loop that loads and runs steps; None is its heartbeat. Another thread accepts requests.
 _SIGNS_OF_PROGRESS = (NoneType, TokenDelta, Progress, ModelInfo)
 
@@ -73,11 +74,13 @@ class EngineClient:
         self.model_info: ModelInfo | None = None  # known once it has first loaded
         self.ready = False
         self.progress = Progress("starting")
-        self.on_progress: Callable[[Progress], None] = lambda progress: None
+        self._unfollowed: list[Progress] = []  # this worker's, until `follow_progress` is called
+        self._on_progress: Callable[[Progress], None] = self._unfollowed.append
         self.notes: deque[Finding] = deque(maxlen=_MAX_NOTES)  # the latest that `notify` was given
         self._once_ready: dict[Finding, Finding | None] = {}  # what becomes of the notes that tell of loading
         self.restarts = 0
         self.failure: Failed | None = None  # set when the engine has failed for good
+        self._ending: Failed | None = None  # what requests and waiters get, once it has failed for good or is closed
         self._pipeline_down: Failed | None = None  # for new requests, while a pipeline is down
         self._blame = Blame()
         self._fingerprint: Fingerprint | None = None  # of the first worker's files
@@ -95,10 +98,17 @@ class EngineClient:
     def closed(self) -> bool:
         return self._closed.is_set()
 
+    def follow_progress(self, listener: Callable[[Progress], None]) -> None:
+        """`listener` is given all the progress of loading, including what came before this call."""
+        with self._lock:
+            for progress in self._unfollowed:
+                listener(progress)
+            self._on_progress = listener
+
     def wait_until_ready(self) -> ModelInfo:
         self._loaded_or_failed.wait()
         if self.model_info is None:
-            raise SpanwiseError(*(self.failure.findings if self.failure else ()))
+            raise SpanwiseError(*(self._ending.findings if self._ending else ()))
         return self.model_info
 
     def wait_while_restarting(self) -> None:
@@ -124,7 +134,7 @@ class EngineClient:
         """
         request_id = next(self._request_ids)
         with self._lock:
-            if failure := self.failure or self._pipeline_down:
+            if failure := self._ending or self._pipeline_down:
                 deliver(failure)
             else:
                 self._requests[request_id] = _OpenRequest(request, deliver)
@@ -147,11 +157,11 @@ class EngineClient:
             return started, len(self._requests) - started
 
     def close(self, error: Failed | None = None) -> None:
-        """Stop the worker. Open requests, and any that come later, fail with `error` if it is given."""
+        """Stop the worker. Open and later requests fail, as does a wait for the load: with `error`, if given."""
         with self._lock:
             self._closed.set()
             worker = self._worker
-            if error and not self.failure:
+            if not self.failure:
                 self._end_with(error)
         worker.stop()
 
@@ -194,6 +204,7 @@ class EngineClient:
             with self._lock:
                 if self._closed.is_set():
                     return
+                self._unfollowed.clear()
                 self._worker = self._start_worker()
 
     def _should_restart(self, failure: Failed) -> bool:
@@ -254,8 +265,9 @@ class EngineClient:
         elif isinstance(event, Proving):
             self._blame.note(event)
         elif isinstance(event, Progress):
-            self.progress = event
-            self.on_progress(event)
+            with self._lock:
+                self.progress = event
+                self._on_progress(event)
         elif isinstance(event, ModelInfo):
             self._on_ready(event)
 
@@ -305,12 +317,12 @@ class EngineClient:
             self._notify(failure.findings[0])
         self._end_with(failure)
 
-    def _end_with(self, failure: Failed) -> None:
+    def _end_with(self, failure: Failed | None) -> None:
         with self._lock:
-            self.failure = failure
-            self._fingerprints.put(failure)
+            self.failure, self._ending = failure, (ending := failure or _CLOSED)
+            self._fingerprints.put(ending)
             for request_id in list(self._requests):
-                self._deliver(request_id, failure)
+                self._deliver(request_id, ending)
         self._loaded_or_failed.set()
 
 

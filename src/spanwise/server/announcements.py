@@ -35,5 +35,5 @@ def announce(model: ServedModel, on_failure: Callable[[SpanwiseError], None]) ->
             tell(f"{model.name} is ready: {info.placement}, with a context of {info.served_context:,} tokens.")
 
     if not sys.stderr.isatty():
-        model.engine.on_progress = log
+        model.engine.follow_progress(log)
     threading.Thread(target=wait, daemon=True).start()
