@@ -12,6 +12,7 @@ from transformers import pipeline
 
 import tiny
 from compat import habits
+from spanwise.autopatch.main import run_program
 from tiny import spanwise_command
 
 pytestmark = pytest.mark.slow
@@ -96,6 +97,18 @@ def test_a_request_to_stop_reaches_the_program():
         run.stdout.readline()
         run.terminate()
         assert run.wait(30) == 128 + signal.SIGTERM
+
+
+def test_so_does_one_that_comes_as_the_program_starts(monkeypatch):
+    def interrupted(*args, start=subprocess.Popen, **options):
+        handlers[signal.SIGTERM](signal.SIGTERM, None)
+        return start(*args, **options)
+
+    handlers = {}
+    with monkeypatch.context() as patch:
+        patch.setattr(signal, "signal", handlers.__setitem__)
+        patch.setattr(subprocess, "Popen", interrupted)
+        assert run_program(["-c", "import signal; signal.pause()"], None) == 128 + signal.SIGTERM
 
 
 def test_an_uncaught_exception_is_explained():

@@ -20,7 +20,7 @@ def run_program(words: list[str], overrides: LoadOptions | None) -> int:
     variables = {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
     if overrides:
         variables |= {OVERRIDES: json.dumps(overrides.as_keywords()), **HOST_ROUTE}
-    status = _wait_for(subprocess.Popen(_command(words), env=os.environ | variables))
+    status = _run(_command(words), os.environ | variables)
     return 128 - status if status < 0 else status
 
 
@@ -37,10 +37,16 @@ def _command(words: list[str]) -> list[str]:
     return [sys.executable, *words]
 
 
-def _wait_for(process: subprocess.Popen[bytes]) -> int:
-    """The terminal gives Ctrl-C to the program itself. Other requests to stop are passed on."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda number, _: process.send_signal(number))
+def _run(command: list[str], environment: dict[str, str]) -> int:
+    """The terminal gives Ctrl-C to the program itself. Other requests to stop are passed on, even as it starts."""
+    passed_on = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    early: list[int] = []
+    for number in (signal.SIGINT, *passed_on):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup, which the program must inherit
+            signal.signal(number, lambda number, _: early.append(number))
+    process = subprocess.Popen(command, env=environment)
+    for number in passed_on:
+        signal.signal(number, lambda number, _: process.send_signal(number))
+    for number in filter(passed_on.__contains__, early):
+        process.send_signal(number)
     return process.wait()
