@@ -32,6 +32,9 @@ from spanwise.server.origins import opened_to
 from spanwise.server.request_log import log
 
 DRAIN_SECONDS = 120
+# Longer than clients keep an idle connection, or one could send a request just as the server closes it. uvicorn's
+# default is 5, which is also httpx's, and so that of OpenAI's and Anthropic's clients.
+_IDLE_CONNECTION_SECONDS = 120
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -67,7 +70,12 @@ def application(state: AppState) -> ASGIApp:
 
 def run(state: AppState) -> None:
     """Serve until SIGTERM, Ctrl-C or `state.closing`, then finish the open requests."""
-    config = uvicorn.Config(application(state), log_level="warning", timeout_graceful_shutdown=DRAIN_SECONDS)
+    config = uvicorn.Config(
+        application(state),
+        log_level="warning",
+        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        timeout_graceful_shutdown=DRAIN_SECONDS,
+    )
     server = uvicorn.Server(config)
 
     def exit_when_told() -> None:
