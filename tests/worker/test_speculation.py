@@ -137,7 +137,7 @@ def test_a_draft_model_is_planned_with_the_rest(llama_folder, tmp_path):
 def test_what_is_refused(llama_folder, tmp_path):
     with pytest.raises(spanwise.SpanwiseError, match="only in the engine"):
         spanwise.load(llama_folder, speculate="ngram")
-    with pytest.raises(spanwise.SpanwiseError, match='takes "ngram" or a draft model'):
+    with pytest.raises(spanwise.SpanwiseError, match='"ngram" or a draft model'):
         spanwise.plan(llama_folder, speculate=tmp_path / "ngrams")
     path = saved(tmp_path)[0] / "tokenizer.json"
     path.write_text(path.read_text().replace('"a":', '"aa":'))

@@ -1,5 +1,6 @@
 """All of a step's positions are sampled at once, and each just as it would be without drafts."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ import tiny
 from spanwise.engine.events import Acceptance, ModelInfo
 from spanwise.protocol.requests import API_DEFAULTS, TextCompletionRequest
 from spanwise.utils.scoped import patched
-from spanwise.worker import sampler, step_graphs
+from spanwise.worker import forward_pass, sampler, step_graphs
 from spanwise.worker.speculation.drafters import NgramDrafter
 from spanwise.worker.speculation.speculator import Speculation
 from support.engines import TinyEngine, text
@@ -50,14 +51,15 @@ def drafting(answer_of, wrong=()):
     return patched(NgramDrafter, propose=propose, confidence_groups=lambda self, sequence: [0] * 7)
 
 
-def answers(engine, settings, depth, earlier=(), wrong=()):
-    """Also how often the sampler ran. Each request is known by its prompt's length."""
+def answers(engine, settings, depth, earlier=(), wrong=(), as_on_a_gpu=True):
+    """Also the sampler's rounds after each pass's first. Each request is known by its prompt's length."""
     usual = {"max_tokens": LENGTH, "temperature": 0, "logprobs": 2, "ignore_eos": False}
     bodies = [TextCompletionRequest(prompt=[9] * (1 + at), **usual | each) for at, each in enumerate(settings)]
     requests = [body.engine_requests(MODEL, API_DEFAULTS, bytes)[0] for body in bodies]
     calls, start = [], sampler.start_sampling
     with (
         fixed_depth(depth),
+        patched(forward_pass, _samples_ahead=lambda logits: True) if as_on_a_gpu else nullcontext(),
         drafting(lambda sequence: earlier[sequence.prompt_length - 1].tokens if earlier else [], wrong),
         patched(sampler, start_sampling=lambda *arguments: calls.append(1) or start(*arguments)),
     ):
@@ -80,6 +82,13 @@ def test_one_round_of_sampling_gives_the_answer_without_drafts(engine, names):
         assert_same(*pair)
     assert further_rounds == 0
     assert all(0 < each.ending.acceptance.accepted_tokens < each.ending.acceptance.draft_tokens for each in drafted)
+
+
+def test_the_cpu_samples_only_the_positions_that_it_reaches(engine):
+    [plain], _ = answers(engine, [SEEDED | FEW], 0)
+    [drafted], further_rounds = answers(engine, [SEEDED | FEW], 3, [plain], wrong={3, 10}, as_on_a_gpu=False)
+    assert_same(drafted, plain)
+    assert further_rounds == drafted.ending.acceptance.accepted_tokens > 10
 
 
 def test_transformers_processors_take_one_position_after_another(engine):

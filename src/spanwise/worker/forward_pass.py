@@ -71,7 +71,7 @@ class ForwardPass:
         self._due = {row.id for row, state in self.rows if state.needs(row) and _ends_at_last_token(row, state)}
         states = (state for _, state in self.rows)
         for rectangle, logits in zip(self.rectangles, wait(), strict=True):
-            own = [self._samplings(row, next(states), logits.shape[-1]) for row in rectangle.rows]
+            own = [self._samplings(row, next(states), logits) for row in rectangle.rows]
             samplings += own
             if logits.dim() == 3:
                 self._every_token |= {row.id: each for row, each in zip(rectangle.rows, logits, strict=True)}
@@ -83,9 +83,11 @@ class ForwardPass:
                 parts.append(logits)
         self._samples = self._sample(self.rows, samplings, parts)
 
-    def _samplings(self, row: Row, state: RequestState, vocabulary: int) -> list[SamplingState]:
-        """One for each of the row's positions that can be sampled now."""
-        return state.sampling.along(_drafts_left(row, state), vocabulary) if row.id in self._due else [_GREEDY]
+    def _samplings(self, row: Row, state: RequestState, logits: Tensor) -> list[SamplingState]:
+        """One for each of the row's positions that is sampled now."""
+        if row.id not in self._due:
+            return [_GREEDY]
+        return state.sampling.along(_drafts_left(row, state) if _samples_ahead(logits) else [], logits.shape[-1])
 
     def _sample(
         self, rows: list[tuple[Row, RequestState]], samplings: list[list[SamplingState]], logits: list[Tensor]
@@ -101,7 +103,7 @@ class ForwardPass:
         return by_row
 
     def _take_samples(self) -> None:
-        """Positions that couldn't be sampled with the first follow in further rounds, while drafts are accepted."""
+        """Positions that weren't sampled with the first follow in further rounds, while drafts are accepted."""
         assert self._samples
         sampled = self._samples()
         for row, state in self.rows:
@@ -113,7 +115,7 @@ class ForwardPass:
             samplings, logits = [], []
             for row, state in rows:
                 left = self._every_token[row.id][len(state.tokens) - 1 - row.stop :]
-                samplings.append(self._samplings(row, state, left.shape[1]))
+                samplings.append(self._samplings(row, state, left))
                 logits.append(left[: len(samplings[-1])])
             sampled = self._sample(rows, samplings, logits)()
 
@@ -181,6 +183,11 @@ class ForwardPass:
                 raise
             self.error = error
             traceback.clear_frames(error.__traceback__)  # they hold the pass's activations
+
+
+def _samples_ahead(logits: Tensor) -> bool:
+    """On a GPU that saves launches and waits. On the CPU it would only add the positions after a rejected token."""
+    return not logits.is_cpu
 
 
 def _ends_at_last_token(row: Row, state: RequestState) -> bool:
