@@ -4,7 +4,8 @@
 
 A float32 file must give the original's logits, over twice the length that its RoPE was trained for. A quantized file,
 split over two simulated cards with a broken link, must give those of the weights that it holds. Those weights are what
-llama-quantize makes of it in float32, so Spanwise's readers of blocks have no part in the reference.
+llama-quantize makes of it in float32, so Spanwise's readers of blocks have no part in the reference. The same goes
+for an MTP head.
 """
 
 import argparse
@@ -23,9 +24,12 @@ from transformers import AutoConfig
 import spanwise
 from benchmarks import gguf_mixtures
 from spanwise.checkpoint.gguf.header import read_header
+from spanwise.checkpoint.model import read_checkpoint
 from spanwise.checkpoint.source import Source
+from spanwise.config import LoadOptions
 from spanwise.planning.blocks import complete_map, find_blocks
 from spanwise.planning.weight_sizes import tensor_sizes
+from spanwise.runtime.mtp import read_head
 
 TRAINED, TOLERANCE = 32, 2e-4  # tokens; of the largest logit
 IDS = torch.arange(3, 3 + 2 * TRAINED)[None] * 7 % 500
@@ -169,6 +173,16 @@ def on_cpu(file):
     return spanwise.load(file, device_map="cpu", dtype="float32")[0]
 
 
+@torch.no_grad()
+def drafts_of(path):
+    """The output of its MTP head, for random states and embeddings."""
+    checkpoint = read_checkpoint(path, LoadOptions())
+    head = read_head(checkpoint, checkpoint.skeleton("float32"), torch.device("cpu"))
+    torch.manual_seed(0)
+    inputs = (torch.randn(*IDS.shape, width) for width in (head.state_size, head.config.hidden_size))
+    return head(*inputs, torch.arange(IDS.shape[1])[None])[0]
+
+
 def error(logits, expected):
     return float((logits - expected).abs().max() / expected.abs().max())
 
@@ -183,7 +197,7 @@ def check_quantized(file, reference):
         assert {weight.device.index for weight in model.parameters()} == {0, 1}
         held = sum(tensor_sizes(model).values())
     tensors = read_header(Source.locate(file.parent, {}), file.name).tensors
-    predictor = f"blk.{reference.config.num_hidden_layers}."  # which isn't loaded
+    predictor = f"blk.{reference.config.num_hidden_layers}."  # which only the engine loads
     stored = sum(tensor.size for name, tensor in tensors.items() if not name.startswith(predictor))
     return found, held / stored
 
@@ -191,11 +205,17 @@ def check_quantized(file, reference):
 def check(folder, programs, types):
     errors = [error(logits_of(on_cpu(folder / "F32.gguf")), torch.load(folder / "logits.pt"))]
     report = f"F32 {errors[0]:.0e}"
+    if has_head := any(".nextn." in name for name in read_header(Source.locate(folder, {}), "F32.gguf").tensors):
+        errors.append(error(drafts_of(folder / "F32.gguf"), drafts_of(folder)))
+        report += f", MTP {errors[-1]:.0e}"
     for kind in types:
         file = quantize(programs, folder / "F32.gguf", kind, kind)
-        found, share = check_quantized(file, on_cpu(quantize(programs, file, "F32", f"{kind}-expanded")))
+        found, share = check_quantized(file, on_cpu(expanded := quantize(programs, file, "F32", f"{kind}-expanded")))
         errors.append(found)
         report += f"  {kind} {found:.0e}, {share:.3f} of the file's size"
+        if has_head:
+            errors.append(error(drafts_of(file), drafts_of(expanded)))
+            report += f", MTP {errors[-1]:.0e}"
     return all(each < TOLERANCE for each in errors), report
 
 

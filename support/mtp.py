@@ -43,6 +43,7 @@ _LATENT = {
     "qk_nope_head_dim": 8,
     "v_head_dim": 8,
 }
+_INDEXER = {"index_n_heads": 2, "index_head_dim": 16, "index_topk": 64}
 _M_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]}
 _QWEN3_5 = _DELTA_NET | {"rope_parameters": _M_ROPE}
 _QWEN4 = _QWEN3_5 | {
@@ -63,6 +64,8 @@ SETTINGS = {
     "qwen4_moe_text": _QWEN4 | _QWEN_EXPERTS,
     "qwen4_exp_text": _QWEN4 | _QWEN_EXPERTS,
     "deepseek_v3": _LATENT | _GROUPED_EXPERTS,
+    "deepseek_v32": _LATENT | _GROUPED_EXPERTS | _INDEXER,
+    "glm_moe_dsa": _LATENT | _GROUPED_EXPERTS | _INDEXER,
     "glm4_moe": _GROUPED_EXPERTS,
     "glm4_moe_lite": _LATENT | _GROUPED_EXPERTS,
     "hy_v3": _EXPERTS | {"num_experts": 4},
@@ -106,7 +109,7 @@ def stored_tensors(head):
                 tensors |= {f"{experts}.{number}.{part}.weight": matrix for part, matrix in pieces}
         elif not (head.wiring.borrows_norm and name.startswith("norm.")):
             tensors[name] = tensor
-    return {head.wiring.stored_name(name, head.model_config): each.clone() for name, each in tensors.items()}
+    return {head.wiring.stored_name(name, head.layer_index): each.clone() for name, each in tensors.items()}
 
 
 def save_with_head(folder, model, head=None, **options):

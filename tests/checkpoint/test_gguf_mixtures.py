@@ -14,12 +14,15 @@ from safetensors.torch import load_file
 
 import spanwise
 from checkpoint.gguf_originals import answer_of, picture, picture_inputs
+from checkpoint.mtp.heads import assert_close, checkpoint_at, loaded, output_of
 from spanwise.checkpoint.model import read_checkpoint
 from spanwise.compat.processor_call import ProcessorCall
 from spanwise.config import LoadOptions
 from spanwise.engine.request import Message
 from spanwise.frontend.chat_renderer import ChatRenderer
 from spanwise.planning.blocks import named_tensors
+from spanwise.quantization.layers.matrix import PackedMatrix
+from spanwise.quantization.mtp import why_no_head
 
 TEXT_MODELS = ["qwen2-moe", "qwen3-moe", "mixtral", "phimoe", "minimax-m2", "gpt-oss", "glm4-moe", "glm4-moe-lite"]
 TEXT_MODELS += ["deepseek-v2", "deepseek-v3", "deepseek-v3.2", "glm-dsa", "qwen3-next", "qwen3.5", "qwen3.5-moe-fused"]
@@ -178,13 +181,67 @@ def test_mixed_types_stay_packed_on_a_broken_split(copy_of, tmp_path, name, gate
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "glm4-moe"])
-def test_the_head_for_multi_token_prediction_keeps_its_names_and_is_not_loaded(originals, name):
-    checkpoint = read_checkpoint(originals / name / "model.gguf", LoadOptions())
+def test_the_mtp_head_gets_its_original_names_and_values_back(originals, name):
+    checkpoint = checkpoint_at(originals / name / "model.gguf")
     head = load_file(originals / name / "expected.safetensors")
     del head["logits"]
-    predictors = {name: each.floats() for name, each in checkpoint.gguf.predictors.items() if ".experts." not in name}
-    torch.testing.assert_close(predictors, head)
+    found = {name: each.floats() for name, each in checkpoint.mtp.gguf.weights.items() if ".experts." not in name}
+    torch.testing.assert_close(found, head)
     assert (checkpoint.config.num_hidden_layers, head.keys() & checkpoint.headers.tensors.keys()) == (2, set())
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3-next", "qwen3.5-moe-vl", "glm4-moe"])
+def test_a_quantized_mtp_head_stays_packed(copy_of, tmp_path, name):
+    def quantize(keys, tensors, expand=False):
+        for tensor, values in tensors.items():
+            is_matrix = values.ndim > 1 and values.shape[-1] % 32 == 0 and "_inp" not in tensor
+            if tensor.startswith("blk.2.") and is_matrix:
+                blocks = gguf.quantize(values, Type.Q4_0)
+                tensors[tensor] = gguf.dequantize(blocks, Type.Q4_0) if expand else (blocks, Type.Q4_0)
+
+    packed = copy_of(name) / "model.gguf"
+    rewrite(expanded := shutil.copyfile(packed, tmp_path / "expanded.gguf"), lambda *file: quantize(*file, expand=True))
+    rewrite(packed, quantize)
+    head = loaded(packed)
+    assert isinstance(head.layers[0].self_attn.o_proj, PackedMatrix)
+    assert_close(output_of(head), output_of(loaded(expanded)))
+
+
+def test_qwen4s_mtp_head_gets_its_two_projections_back(originals):
+    head, reader = loaded(file := originals / "qwen4-exp" / "model.gguf"), gguf.GGUFReader(file)
+    (joined,) = (torch.tensor(each.data).float() for each in reader.tensors if "eh_proj" in each.name)
+    assert torch.equal(torch.cat((head.embedding_projection.weight, head.projection.weight), 1), joined)
+
+
+def test_an_mtp_head_in_a_file_of_its_own(copy_of):
+    def keep(is_wanted, **changes):
+        def change(keys, tensors):
+            keys.update({f"qwen35.{name}": value for name, value in changes.items()})
+            for name in [name for name in tensors if not is_wanted(name)]:
+                del tensors[name]
+
+        return change
+
+    file = (folder := copy_of("qwen3.5")) / "Tiny-1B-F32.gguf"
+    expected = output_of(loaded((folder / "model.gguf").rename(file)))
+    rewrite(side := shutil.copyfile(file, folder / "mtp-Other-F32.gguf"), keep(lambda name: "blk.2." in name))
+    rewrite(file, keep(lambda name: "blk.2." not in name, block_count=2, nextn_predict_layers=0))
+    assert why_no_head(checkpoint_at(file)) == "it has no MTP head"
+    side.rename(folder / "mtp-Tiny-F32.gguf")
+    assert_close(output_of(loaded(folder)), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda keys, tensors: tensors.pop("blk.2.ffn_up_exps.weight"), "its files have no MTP head"),
+        (lambda keys, tensors: tensors.pop("blk.2.nextn.hnorm.weight"), "mtp.pre_fc_norm_hidden.weight"),
+        (lambda keys, tensors: [each.fill(0) for name, each in tensors.items() if "blk.2." in name], "all zeros"),
+    ],
+)
+def test_a_faulty_mtp_head_is_no_head(copy_of, change, reason):
+    rewrite(file := copy_of("qwen3-next") / "model.gguf", change)
+    assert reason in why_no_head(checkpoint_at(file))
 
 
 def test_a_picture_through_the_engine(originals):

@@ -106,6 +106,7 @@ def _model_facts(checkpoint: Checkpoint, digest: Callable[[Path], str]) -> dict[
             if name not in _NOT_THE_MODEL:
                 facts[f"{name} in {config}"] = json.dumps(value, sort_keys=True)
         facts |= _digests(source, list(files), digest)
+    facts |= _digests(checkpoint.source, list(checkpoint.headers.optional_files), digest)  # as stored digests have them
     if is_own_code(checkpoint.model_class):
         code = {name: checkpoint.source.file(name) for name in checkpoint.source.filenames if name.endswith(".py")}
         main = Path(inspect.getfile(checkpoint.model_class))  # which may come from another repository

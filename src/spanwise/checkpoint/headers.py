@@ -41,6 +41,7 @@ class Headers:
     tensors: dict[str, StoredTensor] = field(default_factory=dict)  # empty unless every file could be read
     findings: tuple[Finding, ...] = ()
     file_of: dict[str, str] = field(default_factory=dict)  # each tensor's file
+    optional_files: tuple[str, ...] = ()  # further shards of the index, which hold nothing that the model needs
 
 
 class _Unwritten(Exception):
@@ -60,9 +61,9 @@ def read_headers(
     variant: str | None = None,
     is_optional: Callable[[str], bool] = lambda name: False,
 ) -> Headers:
-    """`is_optional` tells the tensors that the model runs without, so that zeros in them are no damage."""
+    """`is_optional` tells the tensors that the model runs without. They may be zeros, or their shards absent."""
     try:
-        files = _weight_files(source, choices, variant)
+        files, optional_files = _weight_files(source, choices, variant, is_optional)
     except SpanwiseError as error:
         return Headers(("index",), findings=tuple(error.findings))
     if source.folder and (absent := [name for name in files if source.file(name) is None]):
@@ -82,14 +83,17 @@ def read_headers(
     with ThreadPoolExecutor(1 if source.folder else 8) as threads:
         results = list(threads.map(read, files))
     if findings := tuple(result for result in results if isinstance(result, Finding)):
-        return Headers(files, findings=findings)
+        return Headers(files, findings=findings, optional_files=optional_files)
     contents = {file: result for file, result in zip(files, results, strict=True) if isinstance(result, dict)}
     file_of = {name: file for file, tensors in contents.items() for name in tensors}
-    return Headers(files, {name: contents[file][name] for name, file in file_of.items()}, file_of=file_of)
+    tensors = {name: contents[file][name] for name, file in file_of.items()}
+    return Headers(files, tensors, file_of=file_of, optional_files=optional_files)
 
 
-def _weight_files(source: Source, choices: tuple[str, ...], variant: str | None) -> tuple[str, ...]:
-    """The files that transformers would choose."""
+def _weight_files(
+    source: Source, choices: tuple[str, ...], variant: str | None, is_optional: Callable[[str], bool]
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The files that transformers would choose: those that the model needs, and those with only optional tensors."""
 
     def named(filename: str) -> str:
         stem, _, extension = filename.rpartition(".")
@@ -97,19 +101,21 @@ def _weight_files(source: Source, choices: tuple[str, ...], variant: str | None)
 
     for choice in choices:
         if named(choice) in source.filenames:
-            return (named(choice),)
+            return (named(choice),), ()
         index = named(f"{choice}.index.json")
         if index in source.filenames:
             shards = (source.json(index) or {}).get("weight_map")
             if not isinstance(shards, dict) or not shards:
                 raise refusal("checkpoint-damaged", f"{index} in {source.name} lists no weights.", _COPY_AGAIN)
-            return tuple(sorted(set(map(str, shards.values()))))
+            listed = set(map(str, shards.values()))
+            needed = {str(file) for name, file in shards.items() if not is_optional(name)} or listed
+            return tuple(sorted(needed)), tuple(sorted(listed - needed))
     if shards_found := sorted(
         name for name in source.filenames if "-of-" in name and name.endswith((".safetensors", ".bin"))
     ):
         message = f"{source.name} has {listing(shards_found)}, but not the index.json that lists them."
         raise refusal("checkpoint-damaged", message, _COPY_AGAIN)
-    return ()
+    return (), ()
 
 
 def _read(source: Source, filename: str, is_optional: Callable[[str], bool]) -> dict[str, StoredTensor]:

@@ -17,12 +17,12 @@ from transformers.modeling_utils import load_state_dict
 from spanwise.checkpoint.chat_template import ChatTemplate
 from spanwise.checkpoint.config import class_with_twin_config, model_class, read_config, unbuildable
 from spanwise.checkpoint.gguf.header import read_header
-from spanwise.checkpoint.gguf.model import GgufModel, Projector, read_gguf
+from spanwise.checkpoint.gguf.model import GgufModel, Projector, read_gguf, read_predictors
 from spanwise.checkpoint.gguf.naming import find_projector, locate_model
 from spanwise.checkpoint.gguf.projector import with_projector
 from spanwise.checkpoint.headers import ADAPTER_FILES, Headers, describe, model_files, read_headers
 from spanwise.checkpoint.keywords import checked_keywords
-from spanwise.checkpoint.mtp.families import Wiring, wiring_of
+from spanwise.checkpoint.mtp.families import head_test, wiring_of
 from spanwise.checkpoint.mtp.files import head_headers
 from spanwise.checkpoint.newer import translate_config
 from spanwise.checkpoint.pictures import Pictures, limit_pictures
@@ -95,26 +95,17 @@ class Checkpoint:
         if self.gguf:
             return self.gguf.headers
         choices = model_files(self.config, self.model_arguments)
-        return read_headers(self.source, choices, self.model_arguments.get("variant"), self.is_only_for_mtp)
-
-    def is_only_for_mtp(self, stored_name: str) -> bool:
-        wiring, config = self._mtp_wiring
-        return bool(wiring and wiring.is_only_for_head(stored_name, config))
-
-    @cached_property
-    def _mtp_wiring(self) -> tuple[Wiring | None, Any]:
-        return wiring_of(self.text_config), self.text_config
+        return read_headers(self.source, choices, self.model_arguments.get("variant"), head_test(self.text_config))
 
     @cached_property
     def mtp(self) -> "Checkpoint | None":
         """A copy that has only the tensors of the MTP head, and their files. None if the files have none of them."""
-        wiring, config = self._mtp_wiring
-        if not wiring:
+        if not (wiring := wiring_of(self.text_config)):
             return None
-        head = replace(self, adapter=None)
+        head, layers = replace(self, adapter=None), self.text_config.num_hidden_layers
         if self.gguf:
-            return replace(head, gguf=gguf) if (gguf := self.gguf.only_predictors()) else None
-        vars(head)["headers"] = headers = head_headers(self.source, self.headers, wiring, config)
+            return replace(head, gguf=gguf) if (gguf := read_predictors(self.source, self.gguf)) else None
+        vars(head)["headers"] = headers = head_headers(self.source, self.headers, wiring, layers)
         return head if headers else None
 
     def open_tensors(self) -> Mapping[str, torch.Tensor]:
@@ -129,7 +120,7 @@ class Checkpoint:
 
     def holding(self, tensors: Mapping[str, torch.Tensor]) -> "Checkpoint":
         """A copy with the headers of these tensors, once its files have been opened."""
-        vars(changed := replace(self))["headers"] = Headers(self.headers.files, describe(tensors))
+        vars(changed := replace(self))["headers"] = replace(self.headers, tensors=describe(tensors), findings=())
         return changed
 
     def with_options(self, options: LoadOptions) -> "Checkpoint":

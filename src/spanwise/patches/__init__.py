@@ -24,7 +24,8 @@ no_dispatch = Patch("weight_loading:without_dispatch")
 # `from_pretrained` reads safetensors files instead of mapping them. Held by a load to the CPU, until it returns.
 no_mmap = Patch("weight_loading:without_mmap")
 
-# `from_pretrained` leaves out the quantized weights of other ranks. Held by a pipeline rank's load, until it returns.
+# `from_pretrained` leaves out the quantized weights of other ranks, and the shards that hold only an MTP head.
+# Held by a load that has either, until it returns.
 skip_weights = Patch("weight_loading:skipping")
 
 # `from_pretrained` leaves the packed layers to Spanwise. Held by the load of a model that has any, until it returns.

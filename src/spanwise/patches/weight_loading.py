@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import json
+import tempfile
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,12 +51,15 @@ def without_mmap() -> AbstractContextManager[None]:
     return patched(modeling_utils, safe_open=open_for_reading)
 
 
-def skipping(stored_names: Container[str], is_skipped: Callable[[str], bool]) -> AbstractContextManager[None]:
-    """Don't read these stored tensors, and leave the modules and weights that `is_skipped` names on `meta`.
+def skipping(
+    stored_names: Container[str], is_skipped: Callable[[str], bool], shards: Container[str] = ()
+) -> AbstractContextManager[None]:
+    """Don't fetch these shards or read these tensors, and leave on `meta` what `is_skipped` names.
 
     Plain weights need no such patch, since loading one to `meta` reads nothing. A quantized one would be unpacked.
     """
     load: Any = getattr(modeling_utils, _LOAD_STATE_DICT, None)
+    find_shards = modeling_utils.get_checkpoint_shard_files
 
     def load_the_rest(*, model: Any, state_dict: dict[str, Any], **rest: Any) -> Any:
         wanted = {name: value for name, value in state_dict.items() if name not in stored_names}
@@ -64,7 +70,15 @@ def skipping(stored_names: Container[str], is_skipped: Callable[[str], bool]) ->
                 module._is_hf_initialized = True  # or it would be filled with random numbers
         return report, *more
 
-    return patched(modeling_utils, **{_LOAD_STATE_DICT: load_the_rest} if stored_names and load else {})
+    def find_the_rest(location: Any, index_file: str, **options: Any) -> Any:
+        index = json.loads(Path(index_file).read_bytes())
+        index["weight_map"] = {name: file for name, file in index["weight_map"].items() if file not in shards}
+        with tempfile.TemporaryDirectory() as folder:
+            (shorter := Path(folder, "index.json")).write_text(json.dumps(index))
+            return find_shards(location, str(shorter), **options)
+
+    changes: dict[str, Any] = {_LOAD_STATE_DICT: load_the_rest} if stored_names and load else {}
+    return patched(modeling_utils, **changes | ({"get_checkpoint_shard_files": find_the_rest} if shards else {}))
 
 
 def recording_keys(model_class: Any, reports: dict[Any, Any]) -> AbstractContextManager[None]:

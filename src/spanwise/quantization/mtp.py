@@ -75,7 +75,7 @@ def head_recipe(checkpoint: Checkpoint, head: MtpHead, quantize: str | None) -> 
         recipe = Recipe({})
         if codes := [each.stored_name for each in matches if len(each.stored.shape) > 1 and holds_codes(each.stored)]:
             raise refusal("speculation", f"its MTP head is quantized in a way that isn't read: {listing(codes)}.")
-        if quantize and not (quantization or (checkpoint.gguf and checkpoint.gguf.is_quantized)):
+        if quantize and not quantization_of(checkpoint):
             recipe = while_loading(quantize).recipe(stored, head, blocks | {"projection": head.projection}, matches)
             # All that the head knows comes through this one matrix.
             exact = [replace(part, packing=PACKINGS["8bit"]) for part in recipe.layers.get("projection", ())]
@@ -88,7 +88,7 @@ def head_recipe(checkpoint: Checkpoint, head: MtpHead, quantize: str | None) -> 
 def _require_filled(stored: Checkpoint, head: MtpHead, matches: list[WeightMatch]) -> None:
     expected = head.state_dict()
     if missing := sorted(expected.keys() - {name for match in matches for name in match.names}):
-        names = listing(head.wiring.stored_name(name, head.model_config) for name in missing)
+        names = listing(head.wiring.stored_name(name, head.layer_index) for name in missing)
         raise refusal("speculation", f"its files lack a part of the MTP head: {names}.")
     raise_errors(check_fit(stored, expected, matches))
 
@@ -97,7 +97,8 @@ def require_trained(checkpoint: Checkpoint, head: MtpHead) -> None:
     """Some tools write zeros for a head that they didn't load. That shows once its files are on this machine."""
     if not (stored := checkpoint.mtp) or not (tensors := stored.open_tensors()):
         return
-    matrices = (name for name, each in stored.headers.tensors.items() if len(each.shape) > 1)
+    # Of a quantized matrix, either the codes or the scales are zeros then. Its zero points may always be.
+    matrices = (name for name, each in stored.headers.tensors.items() if len(each.shape) > 1 and "zero" not in name)
     values = (tensors[name].view(torch.uint8) for name in matrices if head.name_of(name).startswith("projection."))
-    if not any(each[0].any() or each.any() for each in values):
+    if not all(each[0].any() or each.any() for each in values):
         raise refusal("speculation", "its MTP head is all zeros.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from spanwise.checkpoint.gguf.model import GgufModel
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.checkpoint.mtp.families import head_test
 from spanwise.checkpoint.weights import check_weights, match_weights
 from spanwise.findings import raise_errors, refusal, summary
 from spanwise.quantization.formats.auto_round import AutoRound
@@ -58,8 +59,8 @@ def quantization_of(checkpoint: Checkpoint, of_head: bool = False) -> Quantizati
         return LibraryQuantization.of(method, settings, bool(stored))
     try:
         reader = _READERS[method](stored)
-        tensors = checkpoint.headers.tensors.items()
-        own = {name: each for name, each in tensors if of_head or not checkpoint.is_only_for_mtp(name)}
+        tensors, is_of_head = checkpoint.headers.tensors.items(), head_test(checkpoint.text_config)
+        own = {name: each for name, each in tensors if of_head or not is_of_head(name)}
         return PackedCheckpoint(reader.title, True, reader, reader.scan(own), expands)
     except Unread as variant:
         if method == "modelopt":  # transformers has no library for it

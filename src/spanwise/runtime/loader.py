@@ -256,7 +256,7 @@ class Loader:
             no_dispatch.held(),
             no_adapter_lookup.held() if checkpoint.adapter else nullcontext(),
             no_mmap.held() if "cpu" in plan.device_map.values() else nullcontext(),
-            self._skipping_other_ranks(),
+            self._skipping(),
             self._packing(),
         ):
             yield
@@ -325,9 +325,9 @@ class Loader:
         packing = PackedLoading(recipe_for, partial(device_in, device_map), main_device_of(device_map))
         return divert_weights.applied(checkpoint.model_class, packing.divert, packing.finish, stored)
 
-    def _skipping_other_ranks(self) -> AbstractContextManager[None]:
+    def _skipping(self) -> AbstractContextManager[None]:
         skipped = {match.stored_name for match in self.needs.library_tensors if self._is_on_other_rank(match.names[0])}
-        return skip_weights.applied(skipped, self._is_on_other_rank)
+        return skip_weights.applied(skipped, self._is_on_other_rank, self.checkpoint.headers.optional_files)
 
     def _is_on_other_rank(self, name: str) -> bool:
         return place_of(name, self.plan.device_map) == OTHER_RANK

@@ -1,4 +1,4 @@
-"""Sorts the GGUF files of a folder or a repository: which are models, and which projector belongs to which."""
+"""Sorts the GGUF files of a folder or a repository: which are models, and which projector or MTP head is whose."""
 
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -79,6 +79,21 @@ class Contents:
             if found := [*filter(belongs, projectors)]:
                 return min(found, key=lambda name: (-name.count("/"), [*_PRECISIONS, tag_of(name)].index(tag_of(name))))
         return None
+
+    def mtp_head_of(self, filename: str) -> str | None:
+        """The `mtp-` file that has the model's name, or none. Of several, the one of its quantization, or Q8_0."""
+        folders, model = PurePosixPath(filename).parents, model_of(filename)
+        heads = [
+            name
+            for name in self.files
+            if stem_of(name).lower().startswith("mtp-")
+            and PurePosixPath(name).parent in folders
+            and model.startswith(model_of(name).removeprefix("mtp"))  # the converter may leave out the size
+        ]
+        tags = tag_of(filename), "Q8_0"
+        return min(
+            heads, key=lambda name: (-len(model_of(name)), [*tags, tag_of(name)].index(tag_of(name))), default=None
+        )
 
     @cached_property
     def _general(self) -> dict[str, dict[str, Any]]:

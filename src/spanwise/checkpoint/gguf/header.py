@@ -4,6 +4,7 @@ The format is described in https://github.com/ggml-org/ggml/blob/master/docs/ggu
 """
 
 import math
+import re
 import struct
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from spanwise.checkpoint.zeros import Extent, find_unwritten
 from spanwise.findings import SpanwiseError, listing, refusal, summary
 from spanwise.utils.units import format_size
 
+_BLOCK = re.compile(r"blk\.(\d+)\.")
 _FORMATS = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -103,6 +105,11 @@ def read_tensor(source: Source, tensor: TensorInfo) -> bytes:
     return source.read(tensor.file, tensor.offset, tensor.offset + tensor.size)
 
 
+def block_of(tensor: str) -> int | None:
+    """The number of the block that a tensor's name puts it in."""
+    return int(block[1]) if (block := _BLOCK.match(tensor)) else None
+
+
 def peek(source: Source, filename: str) -> dict[str, Any]:
     """The `general.` keys with which a file begins. They tell what it is, for a fraction of the header's cost."""
     try:
@@ -156,7 +163,9 @@ def _read_part(source: Source, filename: str) -> Header:
         metadata = {key: reader.value() for key in reader.keys(key_count)}
         tensors = reader.tensors(tensor_count, metadata.get(Keys.General.ALIGNMENT, GGUF_DEFAULT_ALIGNMENT))
         if path := source.file(filename, download=False):
-            extents = [Extent(each.name, each.shape, each.offset, each.offset + each.size) for each in tensors]
+            heads = {block_of(each.name) for each in tensors if ".nextn.eh_proj." in each.name}  # MTP's may be zeros
+            needed = (each for each in tensors if block_of(each.name) not in heads)
+            extents = [Extent(each.name, each.shape, each.offset, each.offset + each.size) for each in needed]
             with path.open("rb", buffering=0) as file:
                 if unwritten := find_unwritten(file, extents):
                     message = f"{where} is incomplete: in {unwritten[1]}, it has zeros in place of weights."

@@ -150,7 +150,11 @@ def _gather_ngrams(weights: Weights, fields: Fields) -> None:
 
 
 def _regroup_qwen4(weights: Weights, fields: Fields) -> None:
-    """The converter merges two matrices of each hyper-connection, and cuts the indexer's in two."""
+    """The converter merges two matrices of each hyper-connection and of the MTP head, and cuts the indexer's in two."""
+    for block in blocks_with(weights, "nextn.eh_proj.weight"):
+        both = weights.pop(f"{block}nextn.eh_proj.weight")
+        weights[f"{block}nextn.e_proj.weight"] = computed(lambda matrix: matrix.chunk(2, 1)[0], both)
+        weights[f"{block}nextn.h_proj.weight"] = computed(lambda matrix: matrix.chunk(2, 1)[1], both)
     for name in [name for name in weights if name.endswith("_down_inject.weight")]:
         parts = cut(weights.pop(name), fields["hc_lowrank"])
         weights[name.replace("_inject", "")], weights[name.replace("_down", "")] = parts
@@ -199,7 +203,9 @@ _MIXER = {
     "inject": "block_inject_weight",
 }
 _QWEN4_NAMES = {
-    **{name: original for name, original in _NAMES.items() if original != "mtp.fc"},  # which it has as two matrices
+    **_NAMES,
+    "blk.{}.nextn.e_proj": "mtp.fc_embedding",
+    "blk.{}.nextn.h_proj": "mtp.fc_hidden",
     **{f"blk.{{}}.nextn.hc_head_{name}": f"mtp.hyper_connection_mixer.{original}" for name, original in _MIXER.items()},
     **{f"output_hc_{name}": f"model.hyper_connection_mixer.{original}" for name, original in _MIXER.items()},
     **layer_names(

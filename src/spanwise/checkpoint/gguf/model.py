@@ -1,24 +1,25 @@
 """A GGUF file, presented as the checkpoint that it was converted from: a config's fields, and named weights."""
 
 import math
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
+from spanwise.checkpoint.gguf.contents import Contents
 from spanwise.checkpoint.gguf.families import FAMILIES, WITH_EXPERTS
 from spanwise.checkpoint.gguf.family import Family, Fields, Keys, Weights
 from spanwise.checkpoint.gguf.generation import check_sampling, generation_settings
-from spanwise.checkpoint.gguf.header import BLOCK_SIZES, Header, read_header
+from spanwise.checkpoint.gguf.header import BLOCK_SIZES, Header, TensorInfo, block_of, read_header
 from spanwise.checkpoint.gguf.weight import DTYPES, Weight, of_one_layer
 from spanwise.checkpoint.headers import Headers, StoredTensor
 from spanwise.checkpoint.source import Source
 from spanwise.config import LoadOptions
-from spanwise.findings import Finding, listing, refusal, summary
+from spanwise.findings import Finding, SpanwiseError, listing, refusal, summary
 
 ORDER = "_order"  # ends the name of the tensor that has a quantized matrix's `Weight.order`
 OTHER_RELEASE = "use the model's safetensors release, or llama.cpp"
@@ -27,7 +28,6 @@ MISFITS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError
 # What else llama.cpp computes with. Keys of any other prefix describe the file, its making or its tokenizer.
 _FEATURES = ("adapter.", "diffusion.", "lilicorr.", "prism.", "xielu.")
 _ROUNDING_SCALES = (".input_scale", ".k_scale", ".v_scale")  # for activations and the KV cache, which stay as they are
-_BLOCK = re.compile(r"blk\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,6 @@ class GgufModel:
     fields: Fields
     weights: Weights  # by the original's names
     stored_names: Mapping[str, str]  # the file's name for each of those
-    predictors: Weights  # for multi-token prediction, by the original's names too
     unread: tuple[str, ...]  # keys and tensors
     projector: Projector | None = None
     findings: tuple[Finding, ...] = ()
@@ -92,11 +91,6 @@ class GgufModel:
         """Those of `headers`. Each is read when it is looked up."""
         return _Tensors(self.weights, list(self.headers.tensors))
 
-    def only_predictors(self) -> "GgufModel | None":
-        """The MTP head as a model of its own, if the file has one."""
-        names = {name: name for name in self.predictors}
-        return replace(self, weights=self.predictors, stored_names=names, predictors={}) if names else None
-
     def check(self, options: LoadOptions) -> Iterator[Finding]:
         yield from self.findings
         if unread := [name for name in self.unread if options.pools or not name.endswith(".pooling_type")]:
@@ -108,19 +102,14 @@ class GgufModel:
 def read_gguf(source: Source, filename: str) -> GgufModel:
     header = read_header(source, filename)
     keys = Keys(source, header, header.architecture)
-    family = (WITH_EXPERTS.get(header.architecture) if keys.peek("expert_count") else None) or _family(header)
+    family = _family(keys)
     try:
         fields = family.config(keys)
-        weights = {name: Weight.stored(source, each) for name, each in header.tensors.items()}
-        weights = {name: weight for name, weight in weights.items() if name not in keys.taken_tensors}
-        _attach_scales(weights, family)
-        _pack_experts_together(weights)
-        last = range(keys.layers, keys.take("block_count"))
-        predictors = {name: weights.pop(name) for name in list(weights) if _block_of(name) in last}
-        for step in family.steps:
-            step(weights, fields)
-            if predictors:
-                step(predictors, fields)
+        last = range(keys.layers, keys.take("block_count"))  # an MTP head's
+        own = (
+            each for name, each in header.tensors.items() if not (name in keys.taken_tensors or block_of(name) in last)
+        )
+        weights = _as_original(source, own, family, fields)
     except MISFITS as error:
         message = f"the keys and tensors of {filename} don't make a {header.architecture} model. {summary(error)}"
         raise refusal("checkpoint-damaged", message, f"download it again, or {OTHER_RELEASE}") from error
@@ -133,12 +122,48 @@ def read_gguf(source: Source, filename: str) -> GgufModel:
         fields,
         {original: weights[name] for original, name in stored_names.items()},
         stored_names,
-        {family.predictor_name(name, last.start): weight for name, weight in predictors.items()},
         unread=(*keys.unread(), *foreign, *(name for name in weights if name not in named)),
     )
 
 
-def _family(header: Header) -> Family:
+def read_predictors(source: Source, model: GgufModel) -> GgufModel | None:
+    """The model's MTP head as a model of its own: the block after its last, in its file or in one beside it.
+
+    llama.cpp's converter writes such a file with `--mtp`. None if there is no head, or none that can be read.
+    """
+    keys = Keys(source, model.header, model.header.architecture)
+    family, block = _family(keys), keys.layers
+
+    def tensors_in(header: Header) -> list[TensorInfo]:
+        is_alike = header.architecture == model.header.architecture
+        return [each for name, each in header.tensors.items() if is_alike and name.startswith(f"blk.{block}.")]
+
+    with suppress(SpanwiseError, *MISFITS):
+        header = model.header
+        if not tensors_in(header) and (side_file := Contents(source).mtp_head_of(model.name)):
+            header = read_header(source, side_file)
+        if tensors := tensors_in(header):
+            weights = _as_original(source, tensors, family, dict(model.fields.get("text_config", model.fields)))
+            names = {family.predictor_name(name, block): name for name in weights}
+            originals = {original: weights[name] for original, name in names.items()}
+            return replace(model, header=header, files=header.files, weights=originals, stored_names=names)
+    return None
+
+
+def _as_original(source: Source, tensors: Iterable[TensorInfo], family: Family, fields: Fields) -> Weights:
+    """Undo the converter. The weights still have the file's names."""
+    weights = {each.name: Weight.stored(source, each) for each in tensors}
+    _attach_scales(weights, family)
+    _pack_experts_together(weights)
+    for step in family.steps:
+        step(weights, fields)
+    return weights
+
+
+def _family(keys: Keys) -> Family:
+    header = keys.header
+    if keys.peek("expert_count") and header.architecture in WITH_EXPERTS:
+        return WITH_EXPERTS[header.architecture]
     if header.architecture not in FAMILIES:
         message = f"{header.files[0]} has the architecture {header.architecture!r}, which isn't read from GGUF files."
         raise refusal("model-unsupported", message, OTHER_RELEASE)
@@ -160,13 +185,9 @@ def _pack_experts_together(weights: Weights) -> None:
     by_block = defaultdict(list)
     for name in weights:
         if name.endswith("_exps.weight"):
-            by_block[_block_of(name)].append(name)
+            by_block[block_of(name)].append(name)
     for names in by_block.values():
         weights.update(zip(names, of_one_layer(*(weights[name] for name in names)), strict=True))
-
-
-def _block_of(name: str) -> int | None:
-    return int(block[1]) if (block := _BLOCK.match(name)) else None
 
 
 def _stored(weight: Weight) -> StoredTensor:

@@ -10,15 +10,16 @@ its formula in tests/checkpoint/mtp/.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 _WRAPPERS = re.compile(r"^((language_)?model\.)+")  # vision models nest the language model in several ways
 _COUNTS = ("num_mtp_layers", "num_nextn_predict_layers", "mtp_num_hidden_layers")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Wiring:
     # The stored name of each of `MtpHead`'s modules, with {} for the number of the model's layers. Where a checkpoint
     # has several heads, these are the first one's, which then drafts every token.
@@ -37,23 +38,27 @@ class Wiring:
         """The type of its attention, by which transformers chooses a mask."""
         return self.layers.get("layer_types", ("full_attention",))[0]
 
-    def name_in_head(self, stored_name: str, config: Any) -> str | None:
-        """The head's name for a stored tensor, or None if that isn't the head's. `config` is the language model's."""
+    def name_in_head(self, stored_name: str, layers: int) -> str | None:
+        """The head's name for a stored tensor, or None if that isn't the head's. `layers` counts the model's."""
         name = _WRAPPERS.sub("", stored_name)
-        for module, stored in self.names.items():
-            prefix = _WRAPPERS.sub("", stored.format(config.num_hidden_layers))
-            if name.startswith(f"{prefix}."):
-                return module + name.removeprefix(prefix)
+        for prefix, module in _prefixes(self, layers).items():
+            if name.startswith(prefix):
+                return f"{module}.{name.removeprefix(prefix)}"
         return None
 
-    def stored_name(self, name: str, config: Any) -> str:
+    def stored_name(self, name: str, layers: int) -> str:
         """The makers' name for one of the head's tensors."""
         module = next(module for module in self.names if name.startswith(f"{module}."))
-        return self.names[module].format(config.num_hidden_layers) + name.removeprefix(module)
+        return self.names[module].format(layers) + name.removeprefix(module)
 
-    def is_only_for_head(self, stored_name: str, config: Any) -> bool:
-        name = self.name_in_head(stored_name, config)
+    def is_only_for_head(self, stored_name: str, layers: int) -> bool:
+        name = self.name_in_head(stored_name, layers)
         return name is not None and not (self.borrows_norm and name.startswith("norm."))
+
+
+@cache
+def _prefixes(wiring: Wiring, layers: int) -> dict[str, str]:
+    return {_WRAPPERS.sub("", f"{stored.format(layers)}."): module for module, stored in wiring.names.items()}
 
 
 def _in_layer(layer: str, norm: str) -> dict[str, str]:
@@ -67,6 +72,8 @@ _QWEN3 = Wiring(
     _QWEN_INPUTS | {"projection": "mtp.fc", "layers.0": "mtp.layers.0", "norm": "mtp.norm"},
     {"layer_types": ("full_attention",)},
 )
+# Its hidden state is normalized stream by stream, as in transformers and llama.cpp, and like every other norm of the
+# streams in these models. vLLM and SGLang normalize all the streams together.
 _QWEN4 = Wiring(
     {
         **_QWEN_INPUTS,
@@ -80,6 +87,9 @@ _QWEN4 = Wiring(
     has_streams=True,
 )
 _DEEPSEEK = Wiring(_in_layer("model.layers.{}", "model.layers.{}.shared_head.norm"), {"mlp_layer_types": ("sparse",)})
+_DEEPSEEK_SPARSE = replace(
+    _DEEPSEEK, layers={**_DEEPSEEK.layers, "layer_types": ("indexed_attention",), "indexer_types": ("full",)}
+)
 _GLM_VISION = replace(
     _DEEPSEEK, names=_in_layer("model.language_model.layers.{}", "model.language_model.layers.{}.shared_head.norm")
 )
@@ -93,11 +103,14 @@ WIRINGS = {
     "qwen4_moe_text": _QWEN4,
     "qwen4_exp_text": _QWEN4,
     "deepseek_v3": _DEEPSEEK,
+    "deepseek_v32": _DEEPSEEK_SPARSE,
+    "glm_moe_dsa": _DEEPSEEK_SPARSE,
     "glm4_moe": _DEEPSEEK,
     "glm4_moe_lite": _DEEPSEEK,
     "glm4v_moe_text": _GLM_VISION,
     "glm_ocr_text": _GLM_VISION,
     "hy_v3": replace(_DEEPSEEK, names=_in_layer("model.layers.{}", "model.layers.{}.final_layernorm")),
+    # Its layer is dense. It ends with the model's norm, as in Baidu's FastDeploy and in transformers. vLLM omits that.
     "ernie4_5_moe": Wiring(
         {
             "embedding_norm": "model.mtp_emb_norm.0",
@@ -109,6 +122,7 @@ WIRINGS = {
         settings={"moe_layer_end_index": 0},
         borrows_norm=True,
     ),
+    # Its last norm is an RMSNorm like the model's, as in vLLM. llama.cpp has a LayerNorm there.
     "nemotron_h": Wiring(
         _in_layer("mtp.layers.0", "mtp.layers.1.final_layernorm") | {"layers.1": "mtp.layers.1"},
         {"layers_block_type": ("full_attention", "moe")},
@@ -125,3 +139,11 @@ def wiring_of(config: Any) -> Wiring | None:
 def counts_a_head(config: Any) -> bool:
     """Whether a config says that there is a head. Fine-tuning and quantizing often drop it and leave that standing."""
     return any(getattr(config, name, None) for name in _COUNTS)
+
+
+def head_test(config: Any) -> Callable[[str], bool]:
+    """A test for the stored tensors that only the head needs. A further layer is one only if the config says so."""
+    if not (wiring := wiring_of(config)):
+        return lambda name: False
+    layers, is_counted = config.num_hidden_layers, counts_a_head(config)
+    return lambda name: (is_counted or "mtp" in name) and wiring.is_only_for_head(name, layers)

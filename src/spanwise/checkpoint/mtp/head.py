@@ -25,7 +25,6 @@ class MtpHead(nn.Module):
         super().__init__()
         decoder = model.get_decoder()
         self.wiring = wiring = WIRINGS[decoder.config.model_type]
-        self.model_config = decoder.config
         self.config = config = _with_head_layers(decoder.config, wiring)
         self.layer_index: int = decoder.config.num_hidden_layers
         # How transformers rearranges a layer's stored tensors, such as experts that are stored one by one.
@@ -68,7 +67,7 @@ class MtpHead(nn.Module):
 
     def name_of(self, stored_name: str) -> str:
         """Its name for a stored tensor, before `conversions`."""
-        return self.wiring.name_in_head(stored_name, self.model_config) or stored_name
+        return self.wiring.name_in_head(stored_name, self.layer_index) or stored_name
 
     def tap(self, model: Any) -> tuple[nn.Module, Literal["input", "output"]]:
         """The module of the model whose first argument, or whose output, is the hidden state that the head takes."""
@@ -98,6 +97,7 @@ class MtpHead(nn.Module):
             kwargs["position_embeddings"] = self.rotary_emb(embeds, positions)
         for layer in self.layers:
             state = layer(state, attention_mask=mask, position_ids=text_positions, cache=cache, **kwargs)
+            state = state[0] if isinstance(state, tuple) else state  # with its indexer's choice, for a next layer
         output = self.norm(state)
         return output, state if self.wiring.has_streams else output
 
