@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from spanwise.checkpoint.assistant import require_standalone
 from spanwise.checkpoint.draft import read_draft
 from spanwise.checkpoint.fingerprint import check_unchanged
 from spanwise.checkpoint.hub import access_failure
@@ -112,6 +113,8 @@ class Loader:
             machine = describe_gpus() if gpus is None else gpus
             with saying_which_fit(machine, options):
                 checkpoint = read_checkpoint(name_or_path, options, model_class)
+            if engine:
+                require_standalone(checkpoint)
             return cls.for_gpus(checkpoint, machine, with_remedies, engine)
 
     @staticmethod
@@ -142,7 +145,7 @@ class Loader:
         if not self.checkpoint.options.draft_model:
             return None
         with _inspecting(self.checkpoint.options):
-            draft = read_draft(self.checkpoint, self.plan.context)
+            draft = read_draft(self.checkpoint, self.plan.context, self.plan.dtype)
         main = next((gpu for gpu in self.plan.gpus[:1] if gpu.index >= 0), None)
         machine = [replace(gpu, free=sys.maxsize) for gpu in describe_gpus() if main and gpu.index == main.index]
         limited = replace(draft.options, max_memory=main.draft if main else None)
