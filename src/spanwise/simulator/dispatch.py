@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -53,28 +54,25 @@ def virtual_kernels(rig: Rig) -> Iterator[None]:
         namespace, _, name = op.partition("::")
         if namespace not in libraries:
             libraries[namespace] = torch._C._dispatch_library("IMPL", namespace, "")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
-            libraries[namespace].impl(name, "CUDA", kernels.for_op(op), False)
-            if namespace == "aten" and name.partition(".")[0] in _TAKEN_WHOLE:
-                libraries[namespace].impl(name, "AutogradCUDA", differentiable(rig, op), False)
+        libraries[namespace].impl(name, "CUDA", kernels.for_op(op), False)
+        if _is_taken_whole(op):
+            libraries[namespace].impl(name, "AutogradCUDA", differentiable(rig, op), False)
 
     register = torch.library.Library.impl
 
     def register_then_cover(library: Any, op: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
         """Covers the ops of a library, such as bitsandbytes, that is imported during the simulation."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            register(library, op, fn, dispatch_key, **options)
         name = op if isinstance(op, str) else op.name()
-        if (dispatch_key or library.dispatch_key) in _KEYS_WITH_KERNELS:
-            name = name if "::" in name else f"{library.ns}::{name}"
-            if _computes(name):
+        name = name if "::" in name else f"{library.ns}::{name}"
+        with _overriding():
+            register(library, op, fn, dispatch_key, **options)
+            if (dispatch_key or library.dispatch_key) in _KEYS_WITH_KERNELS and _computes(name):
                 cover(name)
 
     try:
-        for op in filter(_computes, torch._C._dispatch_get_all_op_names()):
-            cover(op)
+        with _overriding():
+            for op in _computing_ops():
+                cover(op)
         with patched(torch.library.Library, impl=register_then_cover), device_guard(rig):
             yield
     finally:
@@ -82,16 +80,37 @@ def virtual_kernels(rig: Rig) -> Iterator[None]:
             library.reset()
 
 
+@contextmanager
+def _overriding() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # "Overriding a previously registered kernel"
+        yield
+
+
+def _computing_ops() -> list[str]:
+    """The ops that need a virtual kernel."""
+    with_kernels = {
+        op for key in _KEYS_WITH_KERNELS for op in torch._C._dispatch_get_registrations_for_dispatch_key(key)
+    }
+    ops = torch._C._dispatch_get_all_op_names()
+    return [op for op in ops if _is_taken_whole(op) or (op in with_kernels and _computes(op))]
+
+
+def _is_taken_whole(op: str) -> bool:
+    return op.partition(".")[0].removeprefix("aten::") in _TAKEN_WHOLE
+
+
 def _computes(op: str) -> bool:
-    name, _, overload = op.partition(".")
-    short = name.removeprefix("aten::")
-    if short in _TAKEN_WHOLE:
-        return True
-    has_kernel = any(torch._C._dispatch_has_kernel_for_dispatch_key(op, key) for key in _KEYS_WITH_KERNELS)
-    if not has_kernel or short in _METADATA_ONLY:
-        return False
+    """Whether it is defined, and does more than make a view or change metadata."""
     try:
-        arguments = torch._C._get_schema(name, overload).arguments
-    except RuntimeError:  # a kernel whose op isn't defined
+        return _touches_data(op)
+    except RuntimeError:  # a kernel whose op isn't defined, or not yet
         return False
-    return not any(argument.alias_info and not argument.alias_info.is_write for argument in arguments)
+
+
+@cache
+def _touches_data(op: str) -> bool:
+    name, _, overload = op.partition(".")
+    arguments = torch._C._get_schema(name, overload).arguments
+    is_view = any(argument.alias_info and not argument.alias_info.is_write for argument in arguments)
+    return not is_view and name.removeprefix("aten::") not in _METADATA_ONLY

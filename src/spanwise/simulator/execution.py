@@ -31,11 +31,12 @@ class _Operands:
         self.devices: list[torch.device] = []
 
     def to_host(self, value: torch.Tensor) -> torch.Tensor:
-        if not value.is_cuda and (value.dim() == 0 or any(value is other for other in self._may_be_on_host)):
+        is_cuda = value.is_cuda
+        if not is_cuda and (value.dim() == 0 or any(value is other for other in self._may_be_on_host)):
             return value
-        if value.device not in self.devices:
-            self.devices.append(value.device)
-        if not value.is_cuda:
+        if (device := value.device) not in self.devices:
+            self.devices.append(device)
+        if not is_cuda:
             return value
         alias = memory.on_host(value)
         self._aliases.append((value, alias))
@@ -72,7 +73,8 @@ class Execution:
     def compute(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         name = op._opname
         operands = _Operands(self.rig, may_be_on_host=args[1] if name in _INDEXING else ())
-        host_args, host_kwargs = map_leaves((args, kwargs), operands.to_host, within=(tuple, list, dict))
+        host_args = map_leaves(args, operands.to_host, within=SEQUENCES)
+        host_kwargs = {key: map_leaves(value, operands.to_host, within=SEQUENCES) for key, value in kwargs.items()}
         device = kwargs.get("device")
         if device is None:
             if len(operands.devices) > 1:

@@ -36,16 +36,9 @@ class Kernels:
     def __init__(self, rig: Rig) -> None:
         self.rig, self._compute = rig, Execution(rig).compute
         self._lookups: defaultdict[int, list[torch.Size]] = defaultdict(list)
-
-    def for_op(self, qualified_name: str) -> Kernel:
-        """The CUDA kernel of an op such as `aten::add.Tensor`."""
-        namespace, _, rest = qualified_name.partition("::")
-        name, _, overload = rest.partition(".")
-        if namespace == "spanwise" and name in OPS and not OPS[name].is_triton:
-            return partial(self._cuda_c_op, name)
-        special: dict[str, Kernel] = {
-            "copy_": partial(copies.copy, self.rig),
-            "_to_copy": partial(copies.to_copy, self.rig),
+        self._special: dict[str, Kernel] = {
+            "copy_": partial(copies.copy, rig),
+            "_to_copy": partial(copies.to_copy, rig),
             "empty": self._empty,
             "set_": self._set,
             "_softmax": self._softmax,
@@ -57,7 +50,14 @@ class Kernels:
             "scaled_dot_product_attention": self._attention,
             "record_stream": lambda *_: None,
         }
-        run = special.get(name, self._compute) if namespace == "aten" and overload != "out" else self._compute
+
+    def for_op(self, qualified_name: str) -> Kernel:
+        """The CUDA kernel of an op such as `aten::add.Tensor`."""
+        namespace, _, rest = qualified_name.partition("::")
+        name, _, overload = rest.partition(".")
+        if namespace == "spanwise" and name in OPS and not OPS[name].is_triton:
+            return partial(self._cuda_c_op, name)
+        run = self._special.get(name, self._compute) if namespace == "aten" and overload != "out" else self._compute
         if namespace == "aten" and overload == "dtype" and name in _PRODUCTS:
             run = self._product
         if namespace == "bitsandbytes" and name in _INT8_PRODUCTS:

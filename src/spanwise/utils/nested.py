@@ -35,8 +35,11 @@ def leaves(
         items, object_depth = vars(value).values(), object_depth - 1
     else:
         return
-    for item in items:
-        yield from leaves(item, kind, within=within, skip_keys=skip_keys, object_depth=object_depth)
+    for item in items:  # this runs for every op, so it recurses only where it must
+        if isinstance(item, kind):
+            yield item
+        elif object_depth or isinstance(item, within):
+            yield from leaves(item, kind, within=within, skip_keys=skip_keys, object_depth=object_depth)
 
 
 def map_leaves(
@@ -56,10 +59,16 @@ def map_leaves(
         return change(value)
     if not isinstance(value, within):
         return value
-    entries = None if isinstance(value, tuple | list) else _entries(value, skip_keys)
+    entries = None if isinstance(value, SEQUENCES) else _entries(value, skip_keys)
     container: Any = value
     before = container if entries is None else entries.values()
-    after = [map_leaves(item, change, kind, within=within, skip_keys=skip_keys) for item in before]
+    after = []
+    for item in before:  # as in `leaves`
+        if isinstance(item, kind):
+            item = change(item)
+        elif isinstance(item, within):
+            item = map_leaves(item, change, kind, within=within, skip_keys=skip_keys)
+        after.append(item)
     if all(map(operator.is_, after, before)):
         return container
     if entries is None:
