@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 OLD := $(VENV)-old
+PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
 test test-old quick: export PYTHONHASHSEED := 0
 
@@ -13,17 +14,17 @@ demo: $(READY)
 		--temperature 0 --prompt "What is the capital of France?"
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest $(PARALLEL)
 
 # The same environment, with transformers 4.48.0 laid over it. The newer huggingface_hub's pytest plugin must stay out.
 test-old: $(READY)
 	test -d $(OLD) || $(BIN)/pip install --quiet --no-deps --target $(OLD) \
 		transformers==4.48.0 "tokenizers==0.21.*" "huggingface_hub==0.36.*" requests urllib3 charset_normalizer
 	PYTHONPATH=$(abspath $(OLD)) PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-		$(BIN)/pytest -p xdist -p pytest_timeout -n 2 --dist loadgroup -m transformers4 --ignore tests/runtime/test_architectures.py
+		$(BIN)/pytest -p xdist -p pytest_timeout $(PARALLEL) -m transformers4 --ignore tests/runtime/test_architectures.py
 
 quick: $(READY)
-	$(BIN)/pytest -n 2 --dist loadgroup -m "not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 # It installs nothing: it runs in the environment if that has been made, and otherwise with PYTHON.
 gpu-check:

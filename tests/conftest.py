@@ -3,6 +3,7 @@ import itertools
 import os
 import random
 import re
+import shutil
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -13,8 +14,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["SPANWISE_CACHE"] = "off"  # for the processes that tests start, so that each does all its own checks
 os.environ.setdefault("SPANWISE_KERNEL_CACHE", f"{tempfile.gettempdir()}/spanwise-test-kernels-{os.getuid()}")
-_MODULES = tempfile.TemporaryDirectory(prefix="spanwise-test-modules-")
-os.environ["HF_MODULES_CACHE"] = _MODULES.name  # transformers' copies of models' own code aren't safe to share
+os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="spanwise-test-modules-")  # transformers doesn't lock it
 
 import numpy as np
 import pytest
@@ -46,7 +46,7 @@ def pytest_configure(config):
         config.pluginmanager.register(_WithoutMissingPackages())
     stack = ExitStack()
     config.add_cleanup(stack.close)
-    stack.enter_context(_MODULES)
+    stack.callback(shutil.rmtree, os.environ["HF_MODULES_CACHE"], ignore_errors=True)
     if sys.platform == "linux" and not torch.cuda.device_count():  # a real driver may not survive a fork
         config.stash[_PRELOADED] = stack.enter_context(preloaded.server())
         preloaded.install()
@@ -63,9 +63,27 @@ class _WithoutMissingPackages:
         return report
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # or each later collection would go through all of the libraries' objects
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """A file's tests stay in one process, so that its fixtures, imports and kernels are made only once."""
+    from xdist.scheduler import LoadGroupScheduling
+
+    class ByGroupOrFile(LoadGroupScheduling):
+        def _split_scope(self, nodeid):
+            return super()._split_scope(nodeid).partition("::")[0]
+
+    return ByGroupOrFile(config, log) if config.option.dist == "loadgroup" else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # the imports make a million objects, and next to no garbage
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()  # or each later collection would go through all of those
+        gc.enable()
 
 
 def pytest_runtest_setup(item):

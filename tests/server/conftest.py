@@ -9,9 +9,11 @@ from support.servers import running
 
 @pytest.fixture(scope="session")
 def smolvlm_with_one_tile(tmp_path_factory):
+    """The tile has a quarter of the usual pixels, which is enough to tell colours, and takes a fifth of the time."""
     folder = tmp_path_factory.mktemp("models") / "SmolVLM-256M-Instruct"
     AutoModelForImageTextToText.from_pretrained(tiny.SMOLVLM, **tiny.OFFLINE).save_pretrained(folder)
-    AutoProcessor.from_pretrained(tiny.SMOLVLM, do_image_splitting=False).save_pretrained(folder)
+    tile = {"do_image_splitting": False, "max_image_size": {"longest_edge": 256}, "image_seq_len": 16}
+    AutoProcessor.from_pretrained(tiny.SMOLVLM, **tile).save_pretrained(folder)
     return folder
 
 
