@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 IN_CHROMIUM = [
@@ -21,11 +22,23 @@ def look(page, name):
     before = page.viewport_size
     for label, size in (("phone", PHONE), ("desktop", DESKTOP)):
         page.set_viewport_size(size)
+        expect(page.locator("html")).to_have_js_property("clientWidth", size["width"])
         assert page.evaluate("() => document.documentElement.scrollWidth") <= size["width"]
         for scheme in ("dark", "light") if (folder := os.environ.get("SCREENSHOTS")) else ():
             page.emulate_media(color_scheme=scheme)
             page.screenshot(path=Path(folder, f"{name}-{label}-{scheme}.png"))
     page.set_viewport_size(before)
+
+
+def wait_until_drawn(page):
+    """For the server's first answers. Until then the page knows no model, and a banner may yet move every button."""
+    expect(page.locator("#simulated")).to_be_visible()
+    expect(page.locator("button.model").first).to_be_attached()
+
+
+def reload(page):
+    page.reload()
+    wait_until_drawn(page)
 
 
 def visit(page, view):

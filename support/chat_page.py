@@ -6,7 +6,7 @@ import io
 from PIL import Image
 from playwright.sync_api import expect
 
-from support.browser import button, visit
+from support.browser import button, reload, visit
 
 
 class ChatPage:
@@ -18,6 +18,7 @@ class ChatPage:
         self.notices, self.status = page.locator("#notices"), page.locator("#chat-status")
         self.titles = page.locator("#chats button:first-child")
         visit(page, "Chat")
+        expect(self.box).to_be_visible()
 
     def send(self, text):
         expect(button(self.page, "Send")).to_be_enabled()
@@ -62,7 +63,7 @@ class ChatPage:
 
     def reload(self):
         self.stored()
-        self.page.reload()
+        reload(self.page)
 
 
 def _payload(name, data):

@@ -1,9 +1,10 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.browser import CHROMIUM, DESKTOP
+from support.browser import CHROMIUM, DESKTOP, wait_until_drawn
 
-expect.set_options(timeout=60_000)
+PATIENCE_MS = 240_000  # enough for the doctor, or to load real weights, on a busy machine
+expect.set_options(timeout=PATIENCE_MS)
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +23,7 @@ def locked_page(browser, offline_server, storage_state):
     """A new tab. An uncaught error, a dialog or a request to another host fails the test."""
     clipboard = ["clipboard-read", "clipboard-write"]
     context = browser.new_context(viewport=DESKTOP, permissions=clipboard, storage_state=storage_state)
-    context.set_default_timeout(60_000)
+    context.set_default_timeout(PATIENCE_MS)
     context.add_init_script("if (location.host) sessionStorage['spanwise-chosen'] ??= 'tiny-llama'")  # quick to plan
     surprises, own = [], (offline_server.url, "data:", "blob:")
     context.on("weberror", lambda each: surprises.append(each.error))
@@ -37,4 +38,5 @@ def locked_page(browser, offline_server, storage_state):
 def page(locked_page, offline_server):
     locked_page.context.add_init_script(f"if (location.host) sessionStorage['spanwise-key'] = {offline_server.key!r}")
     locked_page.goto(offline_server.url)
+    wait_until_drawn(locked_page)
     return locked_page

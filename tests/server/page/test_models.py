@@ -1,6 +1,7 @@
 """The Models view: remedies, defaults, what was typed, a long list, and states that must not stick."""
 
 import json
+import os
 import re
 import shutil
 
@@ -8,7 +9,8 @@ import pytest
 from playwright.sync_api import expect
 
 import tiny
-from support.browser import DESKTOP, IN_CHROMIUM, MARKUP, PHONE, button, choose, look
+from support.browser import DESKTOP, IN_CHROMIUM, MARKUP, PHONE, button, choose, look, reload
+from support.servers import wait_for
 
 pytestmark = IN_CHROMIUM
 
@@ -18,9 +20,11 @@ def add_model(offline_server):
     added = []
 
     def add_model(name, **settings):
-        added.append(shutil.copytree(offline_server.models / "tiny-llama", offline_server.models / name))
-        config = added[-1] / "config.json"
+        """In one step, since the page is watching the folder."""
+        hidden = shutil.copytree(offline_server.models / "tiny-llama", offline_server.models / ".copying")
+        config = hidden / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+        added.append(hidden.rename(offline_server.models / name))
         return added[-1]
 
     yield add_model
@@ -76,7 +80,7 @@ def test_what_the_form_cant_set_is_text_and_other_fixes_are_buttons(page, offlin
 
     remedies = [
         {"text": "--offload, which runs 1 GiB on the CPU", "options": {"offload": True}, "new_gpus": []},
-        {"text": "no draft model and --batch 1", "options": {"speculate": None, "batch": 1}, "new_gpus": []},
+        {"text": "no device map and --batch 1", "options": {"device_map": None, "batch": 1}, "new_gpus": []},
         {"text": "--gpus 0,4 and 1 more GPU like the T4", "options": {"gpus": [0, 4]}, "new_gpus": ["T4"]},
     ]
     findings = [
@@ -95,13 +99,15 @@ def test_what_the_form_cant_set_is_text_and_other_fixes_are_buttons(page, offlin
     expect(page.locator(".remedies li")).to_have_text(
         [
             re.compile("which runs 1 GiB on the CPU"),
-            "the server started without --speculate and “Full contexts at once: 1”",
+            "the server started without --device-map and “Full contexts at once: 1”",
             "1 more GPU like the T4 and “GPUs: 0,4”",
         ]
     )
     look(page, "fixes")
     with page.expect_request(lambda request: (request.post_data_json or {}).get("offload") is True):
         button(page, buttons[0]).click()
+    with page.expect_request(lambda request: (request.post_data_json or {}).get("speculate") == "none"):
+        field(page, "speculate").select_option("none")
 
 
 def test_defaults_are_shown_and_what_is_typed_is_kept(page, add_model):
@@ -122,7 +128,7 @@ def test_defaults_are_shown_and_what_is_typed_is_kept(page, add_model):
     expect(page.locator("#plan")).to_contain_text("no GPU 7")
     expect(page.get_by_label("GPU 3")).to_be_checked()
     expect(button(page, "Launch")).to_be_disabled()
-    page.reload()
+    reload(page)
     expect(field(page, "gpus")).to_have_value("3,7")
     choose(page, "first")
     expect(page.locator(".memory b")).to_have_text(["GPU 2", "GPU 0", "GPU 1"])
@@ -138,7 +144,7 @@ def test_defaults_are_shown_and_what_is_typed_is_kept(page, add_model):
 
 def test_a_long_list_marks_damage_and_keeps_the_card_and_the_focus_in_view(page, add_model):
     folders = [add_model(f"z{number:02}") for number in range(15)]
-    (folders[12] / "model.safetensors").write_bytes((folders[12] / "model.safetensors").read_bytes()[:-9])
+    os.truncate(weights := folders[12] / "model.safetensors", weights.stat().st_size - 9)
     (folders[13] / "adapter_config.json").write_text("{}")
     expect(listed(page, "z12").locator(".pill")).to_have_text("damaged")
     expect(listed(page, "z13").locator(".pill")).to_have_text("can't launch")
@@ -169,8 +175,8 @@ def test_launch_comes_back_after_a_break_in_the_network(page, add_model):
     page.route("**/api/**", lambda route: route.fulfill(status=502, content_type="text/html", body="<h1>Oops</h1>"))
     expect(page.locator("#plan")).to_contain_text("HTTP 502")
     expect(page.locator("#unreachable")).to_contain_text("HTTP 502")
-    assert page.evaluate(reachable) is False
-    page.unroute_all()
+    wait_for(lambda: page.evaluate(reachable) is False)  # the banner may be about the machine, and not yet the models
+    page.unroute_all(behavior="ignoreErrors")
     expect(button(page, "Launch")).to_be_enabled()
     expect(page.locator("#unreachable")).to_be_hidden()
     assert page.evaluate(reachable) is True

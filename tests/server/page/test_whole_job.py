@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import IN_CHROMIUM, button, choose, look
+from support.browser import IN_CHROMIUM, button, choose, look, reload
 from support.servers import wait_for
 
 pytestmark = IN_CHROMIUM
@@ -22,8 +22,8 @@ def test_the_whole_job(page, offline_server, red_circle):
     page.get_by_role("link", name="Machine").click()
     expect(page.locator(".gpu")).to_have_count(4)
     button(page, "Run the doctor").click()
-    wait_for(lambda: offline_server.call("/api/machine").json()["doctor_running"])
-    page.reload()
+    wait_for(lambda: (machine := offline_server.call("/api/machine").json())["doctor_running"] or machine["doctor"])
+    reload(page)
     expect(page.locator("#links .corrupt")).to_have_count(12)
     expect(page.locator("#doctor-findings")).to_contain_text("peer-copy")
 
@@ -41,7 +41,7 @@ def test_the_whole_job(page, offline_server, red_circle):
     look(page, "fits")
     button(page, "Launch").click()
     expect(page.locator("#model-status progress")).to_be_visible()
-    expect(page.locator("#model-status")).to_contain_text("Running in float32 on GPU 0, 1, 2, 3", timeout=240_000)
+    expect(page.locator("#model-status")).to_contain_text("Running in float32 on GPU 0, 1, 2, 3")
     look(page, "running")
 
     page.locator("#to-chat").click()
@@ -53,6 +53,8 @@ def test_the_whole_job(page, offline_server, red_circle):
     expect(button(page, "Send")).to_be_enabled()
     look(page, "chat")
 
+    endless = {"ignore_eos": True}  # so that Stop can't come too late
+    page.route("**/completions", lambda route: route.continue_(post_data=route.request.post_data_json | endless))
     page.get_by_label("Message").fill("Describe it in great detail, then tell a long story about it.")
     page.keyboard.press("Enter")
     expect(page.locator(".turn > .markdown").nth(1)).not_to_be_empty()

@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from support.browser import IN_CHROMIUM, MARKUP, button, look, visit
 from support.chat_page import sent_texts
+from support.servers import wait_for
 
 pytestmark = IN_CHROMIUM
 CODE = 'def greet(name):\n    print(f"<b>Hello</b>, {name}, on a line that is far too long for the width of a phone")'
@@ -45,10 +46,10 @@ def test_markdown_reasoning_speed_and_copying(chat, script):
     page.get_by_text("Reasoning").click()
     expect(page.get_by_text(f"Let me think. {MARKUP}")).to_be_visible()
     button(page, "Copy code").click()
-    assert clipboard(page) == CODE
+    wait_for(lambda: clipboard(page) == CODE)
     page.evaluate("() => { window.real = navigator.clipboard; delete Navigator.prototype.clipboard }")  # as on http
     button(chat.answers, "Copy").click()
-    assert page.evaluate("() => real.readText()") == RICH
+    wait_for(lambda: page.evaluate("() => real.readText()") == RICH)
 
 
 def test_a_selection_outlasts_the_stream(chat, script):

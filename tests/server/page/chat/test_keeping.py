@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from spanwise.cli.saved_chat import load_chat, save_chat
 from spanwise.engine.request import Media, Message
-from support.browser import IN_CHROMIUM, PHONE, button, look
+from support.browser import IN_CHROMIUM, PHONE, button, look, wait_until_drawn
 from support.chat_page import ChatPage, picture, sent_pictures, sent_texts
 from support.servers import wait_for
 
@@ -48,13 +48,15 @@ def test_the_list_opens_deletes_and_restores(chat, script):
     script.write("One")
     button(page, "New chat").click()
     expect(chat.answers).to_have_count(0)
-    script.finish(", written unseen.")
     chat.box.fill("Never sent")
-    expect(chat.titles).to_have_count(2)
+    script.finish(", written unseen.")
+    wait_for(lambda: "written unseen" in chat.stored())
+    expect(chat.titles).to_have_text(["First", "Never sent"])  # so the list won't be reordered under a click
     button(page, "First").click()
     expect(chat.words).to_have_text(["One, written unseen."])
     button(page, "Delete First").dblclick()
     expect(chat.titles).to_have_text(["Never sent"])
+    expect(button(page, "Undo")).to_be_focused()
     button(page, "New chat").click()
     chat.box.fill("Erased")
     chat.box.fill("")
@@ -79,6 +81,7 @@ def test_editing_and_regenerating_keep_the_earlier_versions(chat, script):
     for question, answer in (("A?", "a"), ("B?", "b")):
         script.finish(answer)
         chat.ask(question)
+    expect(chat.words).to_have_text(["a", "b"])
     script.finish("b again")
     button(chat.answers.last, "Regenerate").dblclick()
     expect(chat.words).to_have_text(["a", "b again"])
@@ -135,6 +138,7 @@ def test_files_go_both_ways_between_the_terminal_and_the_page(chat, script, tmp_
 def second_tab(chat):
     page = chat.page.context.new_page()
     page.goto(chat.page.url)
+    wait_until_drawn(page)
     return ChatPage(page)
 
 
@@ -150,8 +154,8 @@ def test_two_tabs_share_a_draft_and_an_answer_and_lose_nothing(chat, script):
     other.reload()
     expect(other.box).to_have_value("A draft")
     button(other.page, "Stop").click()
-    script.hang_up()
     expect(chat.answers).to_contain_text("You stopped")
+    script.hang_up()
     expect(chat.notices).to_contain_text("Both are in the list")
     expect(other.titles).to_have_count(2)
     expect(other.page.locator("#system-prompt")).to_contain_text("Changed")

@@ -61,7 +61,7 @@ def test_a_full_context_cuts_an_answer_and_then_drops_old_turns(page):
 
 
 def test_a_model_that_is_stopped_while_another_view_is_open(page, offline_server):
-    chat = steered(page, ONLY_X)
+    chat = steered(page, ONLY_X | {"n": 16})  # far from its end when the model is stopped
     chat.send("hi")
     expect(chat.words).to_contain_text("x")
     page.evaluate("() => { location.hash = 'machine' }")

@@ -104,8 +104,12 @@ hear("draft", ({ id, draft }) => {
 hear("deleted", ({ id }) => (held(id) ? erase(held(id), "changed") : relist())); // this tab may have just written it again
 hear("writing", () => redraw());
 
-/** Opens what this tab had open, or in a new tab the latest. */
+/** Opens what this tab had open, or in a new tab the latest, unless the user has begun or opened another meanwhile. */
 export async function restore() {
+  const first = chat;
   await relist().catch(complain);
-  await openStored(sessionStorage.getItem(OPEN) ?? chats()[0]?.id ?? "");
+  const found = await find(sessionStorage.getItem(OPEN) ?? chats()[0]?.id ?? "");
+  if (!found || chat !== first || !isBlank(first)) return;
+  inMemory.add(found);
+  open(found);
 }
