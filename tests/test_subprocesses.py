@@ -12,6 +12,7 @@ from spanwise.utils.fork_server import fork_server
 from spanwise.utils.subprocesses import ChildProcess
 from support.servers import wait_for
 
+pytestmark = pytest.mark.cold
 PARENT = """
 import time
 from spanwise.utils.subprocesses import ChildProcess

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import sys
 import pytest
 
 import tiny
+from support import preloaded
 from support.servers import serving, wait_for
 
 pytestmark = pytest.mark.slow
@@ -13,19 +15,17 @@ pytestmark = pytest.mark.slow
 
 def test_killed_and_rerun_it_has_every_row_once(llama_folder, tmp_path):
     rows = [json.dumps({"id": f"q{n}", "prompt": f"Question {n}", "max_tokens": 4 + n % 9}) for n in range(900)]
-    rows[:4] = [
-        "{broken",
-        '{"prompt": "x", "image": "absent.png"}',
-        "",
-        '{"messages": [{"role": "user", "content": "é"}]}',
-    ]
+    rows[1:4] = ["{broken", "", '{"messages": [{"role": "user", "content": "é"}]}']
+    rows[-2] = '{"prompt": "x", "image": "absent.png"}'
+    os.mkfifo(tmp_path / "absent.png")  # which the first run would wait at for ever, so it can't end before the kill
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\r\n".join(rows), "utf-8-sig")
     arguments = ["batch", llama_folder, source, "-o", output, "--max-new-tokens", "4"]
-    with subprocess.Popen([sys.executable, "-m", "spanwise", *arguments], stderr=subprocess.DEVNULL) as first:
+    with subprocess.Popen([sys.executable, *preloaded.spanwise(), *arguments], stderr=subprocess.DEVNULL) as first:
         wait_for(lambda: output.exists() and output.read_bytes().count(b"\n") > 10)
         first.kill()
-    before = output.read_bytes()
+    (tmp_path / "absent.png").unlink()
+    before = output.read_bytes().rpartition(b"\n")[0] + b"\n"
     assert before.count(b"\n") < 899
     output.write_bytes(before + b'{"version": 1, "li')
 
@@ -33,8 +33,8 @@ def test_killed_and_rerun_it_has_every_row_once(llama_folder, tmp_path):
     assert output.read_bytes().startswith(before)
     records = sorted(map(json.loads, output.read_bytes().splitlines()), key=lambda record: record["line"])
     assert [record["line"] for record in records] == [1, 2, *range(4, 901)]
-    assert ["error" in record for record in records] == [True, True] + [False] * 897
-    assert "absent.png" in records[1]["error"]["message"]
+    assert [record["line"] for record in records if "error" in record] == [2, 899]
+    assert "absent.png" in records[-2]["error"]["message"]
     assert (records[-1]["id"], records[-1]["usage"]["completion_tokens"]) == ("q899", 12)
 
     finished = output.read_bytes()

@@ -1,13 +1,16 @@
+import fcntl
 import json
 import os
 import signal
 import subprocess
 import sys
+import termios
 
 import pytest
 
 import tiny
 from spanwise.simulator.config import FAULTS
+from support.servers import wait_for
 from tiny import spanwise_command
 
 pytestmark = pytest.mark.slow
@@ -26,8 +29,10 @@ def test_real_gpus_give_the_cpus_answer():
     assert spanwise_command(*FRANCE, "--gpus", "all").stdout == PARIS
 
 
-def test_faults_do_not_change_the_answer():
-    run = spanwise_command(*FRANCE, "--simulate", "2xRTX4090", "--gpus", "0,1", *(f"--fault={f}" for f in FAULTS))
+def test_faults_do_not_change_the_answer(tmp_path):
+    cache = os.environ | {"SPANWISE_CACHE": str(tmp_path)}  # so that each restart recalls what has passed
+    faults = [f"--fault={fault}" for fault in FAULTS]
+    run = spanwise_command(*FRANCE, "--simulate", "2xRTX4090", "--gpus", "0,1", *faults, env=cache)
     assert (run.returncode, run.stdout) == (0, PARIS)
     assert "Simulated" in run.stderr
     assert "warning[device-assert]" in run.stderr
@@ -73,15 +78,28 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+def unread_bytes(pipe):
+    return int.from_bytes(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
 def test_ctrl_c_stops_an_answer_and_keeps_the_chat(tmp_path):
     command = [sys.executable, "-m", "spanwise", "chat", tiny.SMOLLM, "--temperature", "0", "--dtype", "float32"]
-    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, cwd=tmp_path, text=True, preexec_fn=heed_ctrl_c, **pipes) as chat:
+    reading, writing = os.pipe()
+    size = fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 1)  # one page
+    os.write(writing, b" " * (size - 24))  # the story is held up after a few words, however late the signal is
+    pipes = {"stdin": subprocess.PIPE, "stdout": writing, "stderr": subprocess.PIPE}
+    with (
+        subprocess.Popen(command, cwd=tmp_path, text=True, preexec_fn=heed_ctrl_c, **pipes) as chat,
+        os.fdopen(reading, "rb", buffering=0) as stdout,
+    ):
+        os.close(writing)
         print("Write a very long story about a dragon.", file=chat.stdin, flush=True)
-        opening = chat.stdout.read(10)
+        wait_for(lambda: unread_bytes(stdout) >= size - 14)
         chat.send_signal(signal.SIGINT)
+        opening = stdout.read(size).decode()
         assert any("Stopped" in line for line in chat.stderr)
-        chat.communicate("What is the capital of France?\n/save chat.json\n", timeout=300)
+        print("What is the capital of France?\n/save chat.json\n/exit", file=chat.stdin, flush=True)
+        stdout.read()
     _, story, _, capital = (message["text"] for message in json.loads((tmp_path / "chat.json").read_text())["messages"])
     assert chat.returncode == 0
     assert story.startswith(opening.strip())

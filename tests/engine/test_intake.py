@@ -10,6 +10,7 @@ from spanwise.engine.events import Accepted, Failed
 from spanwise.engine.request import Message, Request
 from spanwise.engine_process import EngineProcess
 from spanwise.frontend.input_processor import InputProcessor
+from support.servers import wait_for
 
 TEMPLATE = "{{ tools | tojson }}" + tiny.CHATML
 
@@ -63,5 +64,7 @@ def test_a_small_request_overtakes_a_large_one_which_can_still_be_cancelled(tmp_
     assert accepted() == 3
     go_on.set()
     assert [accepted(), accepted()] == [0, 2]
-    small, other_small, cancelled = list(worker._engine.core.scheduler._arrivals)[:3]
+    arrivals = worker._engine.core.scheduler._arrivals
+    wait_for(lambda: len(arrivals) == 4)  # each is queued a moment after it is accepted
+    small, other_small, cancelled, _ = sorted(arrivals, key=lambda sequence: sequence.id)
     assert [each.is_done for each in (small, other_small, cancelled)] == [False, False, True]

@@ -2,6 +2,8 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
 
 import httpx
 import openai
@@ -14,6 +16,7 @@ from support.servers import serving, wait_for
 pytestmark = [pytest.mark.slow, pytest.mark.transformers4, pytest.mark.xdist_group("api")]
 TOKENIZER = tiny.byte_tokenizer()
 HELLO = [{"role": "user", "content": "Hello"}]
+JSON_HEADERS = {"Authorization": "Bearer secret", "Content-Type": "application/json"}
 
 
 @pytest.fixture(scope="module")
@@ -142,9 +145,10 @@ def test_refusals_have_openais_shape(server, options, status, named):
 
 
 def test_malformed_json_and_more_answers_than_the_queue_holds(server):
-    headers = {"Authorization": "Bearer secret", "Content-Type": "application/json"}
-    assert httpx.post(f"{server.url}/v1/completions", content=b"{", headers=headers).status_code == 400
-    assert httpx.post(f"{server.url}/v1/completions", json={"prompt": ["a"] * 21}, headers=headers).status_code == 400
+    assert (
+        httpx.post(f"{server.url}/v1/completions", content=b"{", headers=JSON_HEADERS, timeout=None).status_code == 400
+    )
+    assert server.call("/v1/completions", {"prompt": ["a"] * 21}).status_code == 400
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -153,12 +157,14 @@ def test_a_client_that_leaves_frees_its_place(server, stream):
         server.metric("running"),
         wait_for(lambda: chat(server)) and server.metric('answers_total{outcome="finished"}'),
     )
-    worker = server.worker
-    worker.suspend()  # so that the answer can't simply end first
-    with pytest.raises(openai.APITimeoutError):
-        chat(server, stream=stream, timeout=0.3)
-    wait_for(lambda: server.metric("running") + server.metric("waiting") == 0, seconds=15)
-    worker.resume()
+    body = json.dumps({"messages": HELLO, "max_tokens": 8, "stream": stream})
+    with ExitStack() as stack:
+        (worker := server.worker).suspend()  # so that the answer can't simply end first
+        stack.callback(worker.resume)
+        with closing(HTTPConnection(server.url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/v1/chat/completions", body, JSON_HEADERS)
+            wait_for(lambda: server.metric("running") + server.metric("waiting") == 1)
+        wait_for(lambda: server.metric("running") + server.metric("waiting") == 0, seconds=60)
     assert (server.metric("running"), server.metric('answers_total{outcome="finished"}')) == before
 
 

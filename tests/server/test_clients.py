@@ -75,7 +75,8 @@ def test_the_reasoning_is_apart_unless_a_client_wants_it_in_the_content(server):
 
 def test_structured_output_starts_after_the_reasoning(server):
     chat = server.client.chat.completions
-    message = chat.parse(model="model", messages=QUESTION, response_format=Tide, temperature=1).choices[0].message
+    sampling = {"temperature": 1, "seed": 0}
+    message = chat.parse(model="model", messages=QUESTION, response_format=Tide, **sampling).choices[0].message
     assert (message.reasoning_content, type(message.parsed)) == (REASONING, Tide)
     tools = [openai.pydantic_function_tool(Tide, name=name) for name in ("Tide", "tide")]
     choice = {"type": "function", "function": {"name": "Tide"}}
@@ -118,7 +119,7 @@ def test_responses(server):
     ],
 )
 def test_every_event_has_the_fields_that_the_clients_declare(server, path, body, event_type):
-    events = re.findall(r"event: (.*)\ndata: (.*)\n\n", server.call(path, body | {"stream": True}).text)
+    events = re.findall(r"event: (?!ping)(.*)\ndata: (.*)\n\n", server.call(path, body | {"stream": True}).text)
     assert len(events) > 12
     for name, data in events:
         assert pydantic.TypeAdapter(event_type).validate_json(data).type == name
@@ -252,7 +253,7 @@ def test_a_named_site_may_use_v1_and_nothing_else(server):
     def preflight(path, origin):
         asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key, x-stainless-os"}
         asked["Access-Control-Request-Private-Network"] = "true"
-        reply = httpx.options(server.url + path, headers={"Origin": origin, **asked})
+        reply = httpx.options(server.url + path, headers={"Origin": origin, **asked}, timeout=None)
         return reply.status_code, reply.headers.get("access-control-allow-origin")
 
     assert preflight("/v1/messages", SITE) == (200, SITE)

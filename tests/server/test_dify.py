@@ -41,7 +41,7 @@ def test_the_xinference_client_chats(server):
 
 
 def test_difys_requests(server):
-    assert httpx.get(f"{server.url}/v1/cluster/auth").json() == {"auth": True}
+    assert httpx.get(f"{server.url}/v1/cluster/auth", timeout=None).json() == {"auth": True}
     card = server.call(f"/v1/models/{UID}").json()
     wanted = {"model_type": "LLM", "model_name": UID, "model_ability": ["chat", "generate", "vision"]}
     assert card.items() >= (wanted | {"context_length": 1024}).items()

@@ -169,6 +169,6 @@ REFUSED = [
 @pytest.mark.parametrize(("route", "body", "said"), REFUSED, ids=[said for *_, said in REFUSED])
 def test_a_bad_request_is_told_why(server, route, body, said):
     headers = {"Authorization": f"Bearer {server.key}", "Content-Type": "application/json"}
-    reply = httpx.post(f"{server.url}/v1/{route}", content=json.dumps(body), headers=headers)
+    reply = httpx.post(f"{server.url}/v1/{route}", content=json.dumps(body), headers=headers, timeout=None)
     assert reply.status_code == 400
     assert said in reply.json()["error"]["message"]

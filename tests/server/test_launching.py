@@ -18,13 +18,18 @@ FLAGS = ("--simulate", "3xT4:8MiB", "--gpus", "0,1", "--fault", "peer-zeros")
 
 def answer(server, model, **options):
     bias = {tiny.byte_tokenizer().encode("a")[0]: 100}
-    return server.client.completions.create(model=model, prompt="Hi", logit_bias=bias, **{"max_tokens": 3} | options)
+    return server.client.completions.create(model=model, logit_bias=bias, **{"prompt": "Hi", "max_tokens": 3} | options)
 
 
-def worker_started_by(server, action):
-    before = set(server.workers)
-    action()
-    return wait_for(lambda: set(server.workers) - before).pop()
+def killed_as_it_loads(server, uid):
+    """Its entry, on a server that has one other worker. If the load ends before the kill, it is tried again."""
+    others = set(wait_for(lambda: server.workers))
+    while True:
+        server.call(f"/api/models/{uid}/launch", {})
+        wait_for(lambda: set(server.workers) - others).pop().kill()
+        if "placement" not in (entry := server.settled(uid)):
+            return entry
+        server.call(f"/api/models/{uid}/stop", {})
 
 
 def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
@@ -54,8 +59,7 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
 
         assert "tokenizer" in server.entry(loser)["damage"]  # which only a plan finds
 
-        worker_started_by(server, lambda: server.call("/api/models/two/launch", {})).kill()
-        assert server.settled("two")["findings"][0]["cause"] == "worker-died"
+        assert killed_as_it_loads(server, "two")["findings"][0]["cause"] == "worker-died"
         wait_for(lambda: server.call("/api/machine").json()["gpus"][1]["claims"] == {})
         assert server.settled(first)["status"] == "ready"
         assert answer(server, first).choices[0].text == "aaa"
@@ -70,7 +74,8 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
     with running("--models-dir", tmp_path, *FLAGS) as server:
         assert (server.entry("two")["status"], server.entry(loser)["status"]) == ("failed", "stopped")
         assert server.settled(first)["settings"] == large
-        stream = answer(server, first.removeprefix("acme--"), max_tokens=250, stream=True)
+        lasting = {"prompt": ["Hi"] * 8, "n": 16, "max_tokens": 250}  # so that the stop can't be late
+        stream = answer(server, first.removeprefix("acme--"), stream=True, **lasting)
         next(stream)
         assert server.call(f"/api/models/{first}/stop", {}).json()["status"] == "stopped"
         with pytest.raises(openai.APIError, match="was stopped") as stopped:
@@ -81,6 +86,7 @@ def test_models_share_the_gpus_fail_alone_and_come_back(tmp_path, llama_folder):
     assert kept == {"version": 1, "launches": [{"uid": "two", "settings": {"context": 100}}]}
 
 
+@pytest.mark.cold
 def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_folder):
     (config := tmp_path / "models.yaml").write_text(
         f"""
@@ -90,11 +96,13 @@ def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_fo
         """
     )
     flags = ("--simulate", "2xT4", "--max-memory", "600MiB", "--enforce-eager", "--idle-unload", "3")
-    with running("--config", config, *flags, env={"SPANWISE_CACHE": str(tmp_path / "cache")}) as server:
+    cache = {"SPANWISE_CACHE": str(tmp_path / "cache")}
+    with running("--config", config, *flags, env=cache) as server, ThreadPoolExecutor() as threads:
         assert [model.id for model in server.client.models.list()] == ["piped", "plain"]
-        assert answer(server, "gpt-5").choices[0].finish_reason == "stop"
-        assert server.entry("piped")["placement"] == "float32 in 2 stages"
-        stages = server.workers
+        asking = threads.submit(answer, server, "gpt-5")  # its workers may be gone soon after it has returned
+        stages = wait_for(lambda: len(workers := server.workers) == 2 and workers)
+        assert {each.parent().ppid() for each in stages} == {server.process.pid}  # the fork server
+        assert asking.result().choices[0].finish_reason == "stop"
         assert "".join(chunk.choices[0].text for chunk in answer(server, "plain", stream=True)) == "aaa"
         assert [each.is_running() for each in stages] == [False, False]
         wait_for(lambda: server.entry("plain")["status"] == "stopped")
@@ -102,7 +110,7 @@ def test_configured_models_load_on_demand_and_leave_when_idle(tmp_path, llama_fo
         remembered = set(tmp_path.glob("cache/measurements/*"))
         assert answer(server, "plain").choices[0].text == "aaa"
         assert set(tmp_path.glob("cache/measurements/*")) == remembered != set()
-        assert server.worker.parent().ppid() == server.process.pid  # the fork server
+        assert "piped is ready: float32 in 2 stages" in server.log.read_text()
         assert "imports them again" not in server.log.read_text()
         assert "plain is unloaded, after 3 idle seconds." in server.log.read_text()
         assert re.search(
@@ -128,7 +136,7 @@ def test_the_guards(tmp_path, llama_folder, key):
         assert server.call("/api/models", Origin=server.url).status_code == 200
         assert server.call("/api/models", Host="other.test").status_code == (200 if key else 403)
         for path in ("models/inside/launch", "models/inside/stop", "doctor", "explain") if key else ():
-            assert httpx.post(f"{server.url}/api/{path}").status_code == 401
-        assert httpx.get(f"{server.url}/api/models").status_code == (401 if key else 200)
-        assert httpx.get(f"{server.url}/page/..%2Fauth.py").status_code in (401, 404)
+            assert httpx.post(f"{server.url}/api/{path}", timeout=None).status_code == 401
+        assert httpx.get(f"{server.url}/api/models", timeout=None).status_code == (401 if key else 200)
+        assert httpx.get(f"{server.url}/page/..%2Fauth.py", timeout=None).status_code in (401, 404)
         assert server.entry("inside")["status"] == "stopped"

@@ -11,6 +11,7 @@ import pytest
 
 from spanwise.engine.events import Failed
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.protocol.formatters.base import Formatter
 from spanwise.server import responses
 from spanwise.server.app import application
 from spanwise.server.app_state import AppState
@@ -49,7 +50,7 @@ class Server:
 
     @property
     def loaded(self):
-        return {uid for uid, launch in self.launcher.launches.items() if not launch.failed}
+        return {uid for uid, launch in dict(self.launcher.launches).items() if not launch.failed}
 
     def engine(self, uid):
         return self.launcher.launches[uid].served_model.engine
@@ -196,7 +197,7 @@ async def test_two_clients_take_turns(server, folder, monkeypatch):
     answered = []
 
     async def client(model):
-        while len(answered) < 60:
+        while len(server.loads) < 5:  # so each has had two whole turns
             with await server.hold(model):
                 await asyncio.sleep(0.005)
                 answered.append(model)
@@ -204,7 +205,7 @@ async def test_two_clients_take_turns(server, folder, monkeypatch):
 
     await asyncio.gather(client("large"), client("larger"))
     assert min(map(answered.count, ("large", "larger"))) >= 6
-    assert 3 <= len(server.loads) <= len(answered) // 3 + 2
+    assert len(server.loads) <= len(answered) // 3 + 2
 
 
 def test_a_turn_is_long_beside_the_load():
@@ -233,9 +234,10 @@ async def test_a_waiting_request_is_told_why_the_load_ended(server, folder, monk
 @with_server(loads_at_once=False)
 async def test_a_stream_gets_keep_alives_and_a_failed_load_is_tried_again(server, folder, monkeypatch):
     monkeypatch.setattr(responses, "KEEP_ALIVE", 0.01)
+    sent, keep_alive = [], Formatter.keep_alive
+    monkeypatch.setattr(Formatter, "keep_alive", lambda self: sent.append(self) or keep_alive(self))
     asking = asyncio.create_task(server.ask("a", stream=True))
-    await until(lambda: server.loads)
-    await asyncio.sleep(0.1)
+    await until(lambda: "a" in server.loaded and len(sent) >= 2)
     server.engine("a").close(Failed((Finding("worker-died", "it died."),)))
     text = (await asking).text
     assert text.startswith(": keep-alive\n\n: keep-alive")

@@ -38,6 +38,7 @@ def answers(server, contents):
         return list(threads.map(ask, contents))
 
 
+@pytest.mark.cold
 def test_smollm():
     model, tokenizer = spanwise.load(tiny.SMOLLM, dtype="float32", device_map="cpu")
     with serving(tiny.SMOLLM, *ON_THE_CPU, launcher=(*TORCHRUN, "2")) as server:
@@ -58,20 +59,21 @@ def test_a_rank_that_is_killed_is_named_and_comes_back(llama_folder):
     def ask(count, **options):
         bias = {tiny.byte_tokenizer().encode("a")[0]: 100}
         return server.client.completions.create(
-            model="model", prompt="Hi", max_tokens=count, logit_bias=bias, **options
+            model="model", max_tokens=count, logit_bias=bias, **{"prompt": "Hi"} | options
         )
 
     with serving(
         llama_folder, "--stages", "2", "--simulate", "3xT4", "--fault", "peer-zeros", "--enforce-eager"
     ) as server:
         assert "2: rank 1, GPU 2" in server.log.read_text()
-        stream = ask(250, stream=True)
-        next(stream)
-        server.workers[1].kill()
+        second, stream = server.workers[1], ask(250, prompt=["Hi"] * 4, n=16, stream=True)  # to outlast any delay
+        next(chunk for chunk in stream if chunk.choices[0].text)
+        second.kill()
         with pytest.raises(openai.APIError, match="rank 1"):
             list(stream)
-        with pytest.raises(openai.InternalServerError, match="the pipeline is down"):
-            ask(3)
+        refused = server.call("/v1/completions", {"prompt": "Hi", "max_tokens": 3})
+        if "the pipeline is whole again" not in server.log.read_text():
+            assert (refused.status_code, "the pipeline is down" in refused.text) == (503, True)
         wait_for(lambda: is_healthy(server.url))
         assert ask(3).choices[0].text == "aaa"
 

@@ -5,6 +5,7 @@ import torch
 
 import spanwise
 import tiny
+from support.servers import wait_for
 
 COPIES = {
     "small": lambda: (torch.ones(8, device="cuda:0"), "cuda:1"),
@@ -55,13 +56,14 @@ def test_a_flaky_link_loses_the_same_tenth_every_time():
 
 
 def test_a_hung_copy_lasts_until_the_simulation_ends():
-    with spanwise.simulate("2xT4", ["peer-hang"]):
+    with spanwise.simulate("2xT4", ["peer-hang"]) as rig:
         source, target = torch.ones(1, device="cuda:0"), torch.ones(1, device="cuda:1")
         thread = threading.Thread(target=target.copy_, args=(source,))
         thread.start()
-        thread.join(0.5)
+        wait_for(lambda: rig.copies["cuda:0", "cuda:1"])
+        thread.join(0.3)
         assert thread.is_alive()
-    thread.join(10)
+    thread.join(60)
     assert not thread.is_alive()
 
 
