@@ -99,6 +99,7 @@ def require_trained(checkpoint: Checkpoint, head: MtpHead) -> None:
         return
     # Of a quantized matrix, either the codes or the scales are zeros then. Its zero points may always be.
     matrices = (name for name, each in stored.headers.tensors.items() if len(each.shape) > 1 and "zero" not in name)
-    values = (tensors[name].view(torch.uint8) for name in matrices if head.name_of(name).startswith("projection."))
+    parts = (tensors[name] for name in matrices if head.name_of(name).startswith("projection."))
+    values = (each.view(torch.uint8) if each.element_size() == 1 else each for each in parts)  # FP8 has no `any`
     if not all(each[0].any() or each.any() for each in values):
         raise refusal("speculation", "its MTP head is all zeros.")

@@ -95,6 +95,7 @@ def zero(tensors):
         (lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(32, 32)}), "mtp.fc.weight is stored as [32, 32]"),
         (lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(32, 64).char()}), "quantized in a way"),
         (zero, "all zeros"),
+        (lambda tensors: tensors["mtp.fc.weight"].mul_(0), "all zeros"),  # with their signs
     ],
 )
 def test_a_faulty_head_is_no_head(folder, change, reason):
