@@ -8,7 +8,7 @@ import torch
 
 from spanwise.utils.scoped import patched
 from spanwise.worker.speculation.mtp import MtpDrafter
-from spanwise.worker.speculation.mtp_graphs import DraftPasses
+from spanwise.worker.speculation.mtp_graphs import NAME, DraftPasses
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,12 @@ def recorded_drafts(answers=()):
 
     with patched(MtpDrafter, propose=noting), patched(DraftPasses, __call__=noting_logits):
         yield drafts
+
+
+def replays_drafts(batching):
+    """Whether a graph of the drafter's has been proved."""
+    graphs = batching.runner.kv_cache.graphs.steps
+    return any(graph and graph.is_proved for (name, _), graph in graphs.items() if name == NAME)
 
 
 @torch.no_grad()

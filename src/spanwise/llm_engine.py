@@ -152,7 +152,7 @@ class LLMEngine:
 
         contexts, ranks = config.kv_cache_contexts, self._start_ranks(loader, model)
         notify = self._notify if contexts > 1 else partial(_unless_about_batching, self._notify)
-        speculation = Speculation.planned(loader, model, self._notify)
+        speculation = Speculation.planned(loader, model, self._notify, draft)
         further = config.debug, speculation, config.options.host_cache, inputs.trial_prompt
         self.worker = worker = Worker(model, inputs.example, contexts, ranks, notify, *further)
         if worker.batching and worker.batching.pictures:

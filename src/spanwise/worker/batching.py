@@ -142,6 +142,10 @@ class FastDecoding:
         """The shape of the graph that a drafter's pass on this KV cache should have, if any."""
         return min((shape for shape in self._draft_shapes if self._may_capture and shape.holds(metadata)), default=None)
 
+    def awaits_graph(self, rows: int, count: int) -> bool:
+        """Whether steps of this size run eagerly only until they have been common."""
+        return False
+
     def stop_replaying(self, failure: str) -> None:
         if self._may_capture and (graphs := self._runner.kv_cache.graphs):
             graphs.turn_off(pool.NAME, failure)
@@ -239,6 +243,9 @@ class CpuDecoding(FastDecoding):
                 if (failure := self._capture(graphs, shape)) and not runner.graphs:
                     self.stop_replaying(failure)
         return shape if shape in runner.graphs else None
+
+    def awaits_graph(self, rows: int, count: int) -> bool:
+        return self._may_capture and 0 < self._steps[Shape(rows, count, self._context)] < _EAGER_STEPS
 
     def draft_shape(self, metadata: AttentionMetadata) -> Shape | None:
         shape = Shape(len(metadata.rows), 1, self._context)

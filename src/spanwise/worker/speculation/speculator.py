@@ -143,10 +143,12 @@ class Speculation:
     is_asked: bool = True  # if it is only the default, doing without it is worth a note and no warning
 
     @classmethod
-    def planned(cls, loader: Loader, model: Any, notify: Callable[[Finding], None]) -> "Speculation | None":
-        """As the plan has it. An MTP head is loaded here, beside `model`."""
+    def planned(
+        cls, loader: Loader, model: Any, notify: Callable[[Finding], None], draft: Loader | None = None
+    ) -> "Speculation | None":
+        """As the plan has it. An MTP head is loaded here, beside `model`. `draft` saves planning that again."""
         if loader.plan.speculation != MTP:
-            return cls(loader.for_draft()) if loader.plan.speculation else None
+            return cls(draft or loader.for_draft()) if loader.plan.speculation else None
         speculation = cls(is_asked=loader.checkpoint.options.asks_to_speculate)
         try:
             return replace(speculation, head=loader.load_head(model, notify))
