@@ -9,9 +9,9 @@ time more. The host's time isn't counted. A decode step includes its sampling, w
 bandwidth counts only what it must read: the stored weights of the blocks, the chosen experts and the head, the keys,
 and the recurrent states.
 
-With --mtp, a second engine drafts with the model's MTP head, at each of those depths. Its step has the head's passes, the
-verifying pass with the states that it keeps, and the sampling of every position. That costs the same whatever is accepted,
-so the gain follows from --acceptance: the chance of each draft token, once those before it have been accepted.
+With --mtp, a second engine drafts with the model's MTP head, at each of those depths. Its step has the head's passes,
+the verifying pass with the states that it keeps, and the sampling of every position. That costs the same whatever is
+accepted, so the gain follows from --acceptance: the chance of each draft token, once those before it are accepted.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from transformers import AutoConfig
 
 from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.config import MTP, NO_SPECULATION, LoadOptions
-from spanwise.engine.batch import PAGE_SIZE
+from spanwise.engine.batch import PAGE_SIZE, Output
 from spanwise.hardware.roofline import KERNEL_SECONDS
 from spanwise.patches import quiet_libraries
 from spanwise.planning.blocks import find_blocks
@@ -42,6 +42,7 @@ from support.mtp import stored_tensors
 from support.speculation import fixed_depth
 
 ANSWER = 2048  # tokens of context beside the prompt
+COUNTED_PREFILL = 2048  # tokens
 WARM_UP = 3  # steps, in which the graphs for drafts are captured and proved
 SAMPLING = {"temperature": 0.7, "top_k": 20, "top_p": 0.95}
 
@@ -140,9 +141,18 @@ class Run:
         self._prompt = as_inputs(torch.randint(4, 1000, (options.prompt,)).tolist())
 
     def prefill(self):
-        """Its seconds. The later sequences find the prompt in the prefix cache."""
-        self.engine.add(self._prompt, 1, **SAMPLING)
-        return self._seconds(f"prefill of {self._options.prompt:,}", self.engine.finish)
+        """The tokens a second at the end of the prompt, which the later sequences find in the prefix cache.
+
+        Hollow keys are zeros whether or not they are computed, so the chunks before those that count are left out.
+        """
+        engine, length = self.engine, self._options.prompt
+        sequence = engine.add(self._prompt, 1, **SAMPLING)
+        with patched(engine.worker, execute=lambda batch: lambda: [Output(row.id) for row in batch.rows]):
+            while length - sequence.scheduled > COUNTED_PREFILL:
+                engine.step()
+        tokens = length - sequence.scheduled
+        title = f"prefill of {tokens:,}" + f", up to {length:,}" * (tokens < length)
+        return tokens / self._seconds(title, engine.finish)
 
     def decode(self, rows, depth=0):
         """The seconds of a step, with the drafting of `depth` tokens for each row. None if it can't have as many."""
@@ -174,7 +184,7 @@ def measure(folder, periods, card, options):
     """Without speculation. Returns a decode step's seconds, by its rows."""
     with hollow_simulation(card) as rig:
         run, steps = Run(rig, folder, periods, options, NO_SPECULATION), {}
-        rate, chunk = options.prompt / run.prefill(), run.engine.worker.limits.prefill_tokens
+        rate, chunk = run.prefill(), run.engine.worker.limits.prefill_tokens
         print(f"    => {rate:,.0f} tokens a second, in chunks of up to {chunk:,}")
         for rows in options.rows:
             steps[rows] = seconds = run.decode(rows)
@@ -189,7 +199,7 @@ def measure(folder, periods, card, options):
 def measure_with_head(folder, periods, card, options, plain_steps):
     with hollow_simulation(card) as rig:
         run = Run(rig, folder, periods, options, MTP)
-        print(f"    => {options.prompt / run.prefill():,.0f} tokens a second")
+        print(f"    => {run.prefill():,.0f} tokens a second")
         for (rows, plain), depth in itertools.product(plain_steps.items(), options.mtp):
             if (seconds := run.decode(rows, depth)) is None:
                 print(f"  decode of {rows} can't have drafts of depth {depth}")

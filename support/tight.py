@@ -11,6 +11,7 @@ from spanwise.config import LoadOptions
 from spanwise.llm_engine import plan_engine
 from support.engines import TinyEngine, text
 from support.shrunken import build
+from support.speculation import fixed_depth
 
 # Windows and sinks with experts; two hybrids, one with experts; windows beside larger heads.
 FAMILIES = {
@@ -70,12 +71,17 @@ def save_family(folder, model_type, **changes):
     return folder
 
 
-def read_whole_context(folder, context, gpus=1, card="A40", **options):
-    """Answer a prompt that fills the context, on tight cards. Returns the engine, and each GPU's plan and peak."""
+def read_whole_context(folder, context, gpus=1, card="A40", depth=0, **options):
+    """Answer a prompt that fills the context, on tight cards. Returns the engine, and each GPU's plan and peak.
+
+    With a `depth`, the answer must have draft tokens.
+    """
     with tight_cards(folder, gpus, card, context=context, **options) as (rig, plan):
         engine = TinyEngine.load(folder, context=context, **options)
-        [prompt] = text(context - _ANSWER)
-        sequence = engine.add(prompt, _ANSWER, top_p=0.9, repetition_penalty=1.1)
-        engine.finish()
+        length, events = _ANSWER + 2 * depth, []
+        sequence = engine.add(*text(context - length), length, events.append, top_p=0.9, repetition_penalty=1.1)
+        with fixed_depth(depth):
+            engine.finish()
+        assert events[-1].acceptance.draft_tokens >= depth
         assert (len(sequence.tokens), sequence.attempt > 1, sequence.uses_generate) == (context, False, False)
         return engine, [(gpu.needed, rig.peak_memory[gpu.index]) for gpu in plan.gpus]

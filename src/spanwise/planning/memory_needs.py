@@ -22,7 +22,7 @@ from spanwise.kernels.paged.ranked import MOST_DECODED
 from spanwise.planning.blocks import blocks_by_name, find_blocks, place_of
 from spanwise.planning.experts import largest_merged_weight, routed_experts
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
-from spanwise.planning.tracing.engine_profiler import EngineProfiler, NotChunked
+from spanwise.planning.tracing.engine_profiler import AssistantProfiler, EngineProfiler, NotChunked
 from spanwise.planning.tracing.footprint import BlockCache, GpuUsage, HiddenStates
 from spanwise.planning.tracing.profiler import MemoryProfiler
 from spanwise.planning.tracing.split_points import SplitPoints
@@ -38,7 +38,6 @@ from spanwise.utils.torch_internals import allocation_size
 
 _GRAPH_TOKENS = 2
 _STATE_COPIES = 6  # of a layer's recurrent state, while a token updates it
-_POSITION_BYTES = 32  # that are kept with a hidden state, on up to four axes
 _LOGIT_BYTES = 16  # in float32, before and after the guards' check, and with room for a pool's fragments
 
 
@@ -77,8 +76,9 @@ class MemoryNeeds:
         self.weights = WeightSizes.of(sizes | in_adapter, self.blocks)
         self.split_points: SplitPoints | None = None  # for a pipeline
         self.whole_profiler = MemoryProfiler(checkpoint, model, self.blocks, scratch, dummy_inputs)
-        self.profiler: MemoryProfiler | EngineProfiler = self.whole_profiler
+        self.profiler: MemoryProfiler | EngineProfiler | AssistantProfiler = self.whole_profiler
         self.embedding = movable_embedding(checkpoint, model)  # the name of a table that can be in host memory
+        self.drafts_from_states = False  # an MTP head or an assistant reads the model's hidden states
         self.head: Any = None  # the skeleton of an MTP head that drafts
         self._of_load: MemoryNeeds | None = None
 
@@ -91,11 +91,17 @@ class MemoryNeeds:
     def drafting_from(self, state_size: int, head: Any = None) -> "MemoryNeeds":
         """With a drafter that reads hidden states of that size: an MTP `head`, or else an assistant."""
         needs, dtype = copy(self), self.model.dtype
-        needs.head = head
+        needs.drafts_from_states, needs.head = True, head
         if isinstance(self.profiler, EngineProfiler):
             computed = state_size * dtype.itemsize
-            stored = (stored_bytes(state_size, dtype) if self.options.kv_cache else computed) + _POSITION_BYTES
+            stored = stored_bytes(state_size, dtype) if self.options.kv_cache else computed
             needs.profiler = self.profiler.with_hidden_states(HiddenStates(computed, stored, bool(head)))
+        return needs
+
+    def as_assistant(self) -> "MemoryNeeds":
+        """The needs of an assistant itself, while it drafts in the engine."""
+        needs = copy(self)
+        needs.profiler = AssistantProfiler(self.model, len(self.blocks))
         return needs
 
     def head_weights(self, on_cpu: bool) -> int:
@@ -179,7 +185,8 @@ class MemoryNeeds:
     def graphs(self, usage: GpuUsage, context: int) -> int:
         """For one answer: twice a token's activations, a copy of one block's cache, and the logits.
 
-        With an MTP head, that is for each token of the longest draft. Graphs for more answers take what is left over.
+        With an MTP head or an assistant, that is for each token of the longest draft.
+        Graphs for more answers take memory that is left over.
         """
         if self.options.enforce_eager or self.options.pools:
             return 0
@@ -191,7 +198,7 @@ class MemoryNeeds:
         token = (
             _GRAPH_TOKENS * usage.activations // (chunk or context) + usage.is_main * _LOGIT_BYTES * self._vocabulary
         )
-        return keys + token * (MOST_DECODED if self.head else 1)
+        return keys + token * (MOST_DECODED if self.drafts_from_states else 1)
 
     @cached_property
     def experts(self) -> list[dict[str, int]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from spanwise.checkpoint.draft import read_draft, require_same_tokens
+from spanwise.checkpoint.draft import require_same_tokens
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.config import MTP
 from spanwise.findings import Finding, by_severity, raise_errors
@@ -38,7 +38,7 @@ class Planner:
         self._checkpoint, self._machine, self._options = checkpoint, machine, checkpoint.options
         if self._options.speculate == MTP:
             require_head(checkpoint)
-        self._sizer = Sizer(checkpoint, partial(_draft_size, engine), engine)
+        self._sizer = Sizer(checkpoint, partial(_draft_size, checkpoint, engine), engine)
         self._planned_context = self._sizer.context(self._options)
         self._search_limit = checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
         self._findings = list(self._sizer.findings)
@@ -174,11 +174,10 @@ class Planner:
         )
 
 
-def _draft_size(engine: Engine | None, checkpoint: Checkpoint, context: int, gpus: Sequence[Gpu]) -> int:
+def _draft_size(target: Checkpoint, engine: Engine | None, draft: Checkpoint, gpus: Sequence[Gpu]) -> int:
     """All that the draft model needs on a GPU. On the CPU, its weights."""
-    draft = read_draft(checkpoint, context)
-    if checkpoint.headers.files:
-        require_same_tokens(checkpoint, draft)
+    if target.headers.files:
+        require_same_tokens(target, draft)
     plan, _ = Planner(draft, gpus, engine).plan()
     raise_errors(plan.findings)
     return plan.gpus[0].needed if plan.gpus else plan.cpu_weights

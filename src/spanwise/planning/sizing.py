@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 from spanwise.checkpoint.adapters import resize_embeddings
+from spanwise.checkpoint.assistant import is_assistant
+from spanwise.checkpoint.draft import read_draft
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
 from spanwise.compat.dtypes import main_dtype
@@ -32,7 +34,7 @@ from spanwise.quantization.selection import quantization_of, while_loading
 from spanwise.utils.scoped import scoped_value
 
 Placement = tuple[PlacementProblem, Layout]
-DraftSize = Callable[[Checkpoint, int, Sequence[Gpu]], int]  # of a checkpoint's draft model, at a context, on GPUs
+DraftSize = Callable[[Checkpoint, Sequence[Gpu]], int]  # all that a draft model takes on these GPUs
 
 
 class Sizer:
@@ -90,18 +92,24 @@ class Sizer:
             needs.split_points = self._once(("split points", stages), find)
         if not options.draft_model:
             return PlacementProblem(needs, gpus, options, needs.head_weights(on_cpu=not gpus))
-        checkpoint, roomy = self._checkpoint(options), [replace(g, free=sys.maxsize, unified=False) for g in gpus[:1]]
-        key = "draft", checkpoint.options.dtype, options.batch, context, *(gpu.capability for gpu in roomy)
-        return PlacementProblem(
-            needs, gpus, options, self._once(key, lambda: self._draft_size(checkpoint, context, roomy))
-        )
+        draft, roomy = self._draft(options, gpus), [replace(g, free=sys.maxsize, unified=False) for g in gpus[:1]]
+        key = "draft size", draft.options.dtype, context, *(gpu.capability for gpu in roomy)
+        return PlacementProblem(needs, gpus, options, self._once(key, lambda: self._draft_size(draft, roomy)))
 
     def needs(self, options: LoadOptions, gpus: Sequence[Gpu]) -> MemoryNeeds:
         plain = self._plain_needs(options, gpus)
         if options.speculate == MTP:
             head = self._head(options, gpus)
             return self._once(("with head", id(plain)), lambda: plain.drafting_from(head.state_size, head))
+        if options.draft_model and is_assistant(draft := self._draft(options, gpus)):
+            state_size = draft.config.backbone_hidden_size
+            return self._once(("with assistant", id(plain)), lambda: plain.drafting_from(state_size))
         return plain
+
+    def _draft(self, options: LoadOptions, gpus: Sequence[Gpu]) -> Checkpoint:
+        context, dtype = self.context(options), self.dtype(options, gpus).value
+        key = "draft", options.dtype, context, dtype
+        return self._once(key, lambda: read_draft(self._checkpoint(options), context, dtype))
 
     def _head(self, options: LoadOptions, gpus: Sequence[Gpu]) -> Any:
         dtype, quantize = self.dtype(options, gpus).value, None if self.is_quantized_already else options.quantize
@@ -112,6 +120,8 @@ class Sizer:
         whole = self._whole_needs(options, gpus)
         if (engine := self._engine) is None:
             return whole
+        if is_assistant(self.checkpoint):
+            return whole.as_assistant()
         checkpoint, stages, profiler = self._checkpoint(options), _stages(gpus), whole.whole_profiler
 
         def find() -> MemoryNeeds:

@@ -43,14 +43,22 @@ def as_asked(problem: PlacementProblem, context: int) -> SpeculationChoice:
     options = problem.options
     if not options.asks_to_speculate:
         return SpeculationChoice(reason="as asked")
-    if (whole := _not_chunked(problem, context)) and whole.uses_generate and problem.needs.for_engine:
-        why = f"generate() answers for this model: {whole.reason}"
+    if why := _why_impossible(problem, context):
         warning = Finding("speculation", f"speculation is off, because {why}.", "leave --speculate out", "warning")
         return SpeculationChoice(None, why, (warning,))
     if options.draft_model:
         return SpeculationChoice(DRAFT_MODEL, f"as asked: {options.draft_model} drafts")
     drafter = "the checkpoint's MTP head drafts" if problem.needs.head else "drafts come from the text so far"
     return SpeculationChoice(str(options.speculate), f"as asked: {drafter}")
+
+
+def _why_impossible(problem: PlacementProblem, context: int) -> str | None:
+    needs, whole = problem.needs, _not_chunked(problem, context)
+    if whole and whole.uses_generate and needs.for_engine:
+        return f"generate() answers for this model: {whole.reason}"
+    if needs.split_points and needs.drafts_from_states and not needs.head:
+        return "an assistant reads the keys of the last layers, which are in another stage of the pipeline"
+    return None
 
 
 def ruled_out(checkpoint: Checkpoint, plain: Candidate, context: int) -> SpeculationChoice | None:

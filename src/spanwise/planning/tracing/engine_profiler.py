@@ -18,6 +18,8 @@ from spanwise.planning.tracing.tracer import Tracer
 _DECODE_ROWS = 16  # that a plan has room to sample for. A short context gets fewer
 _TOKENS_FOR_A_ROW = 256
 _MASK_BYTES = 5  # for a query and a key: the boolean mask, an additive one, and SDPA's aligned copy
+_DRAFTED_ROWS = 32  # the most sequences that have drafts in one step
+_DRAFT_COPIES = 8  # of a row's logits and its widest activation, in a pass and in its graph
 _PENALTY_BYTES = 32  # for each token of a sequence, whose ids the penalties take to the GPU
 
 
@@ -90,7 +92,7 @@ class EngineProfiler:
         rows, own = self._sampled_rows(context), found.non_block
         verifying = self._whole.sampling(max(MOST_DECODED, rows)) - self._whole.sampling(rows)
         found = replace(found, non_block=replace(own, held=own.held + verifying))
-        return found.with_hidden_states(self._hidden_states, context)
+        return found.with_hidden_states(self._hidden_states, context, self._checkpoint.options.batch)
 
     def _sampled_rows(self, context: int) -> int:
         return max(self._checkpoint.options.batch, min(context // _TOKENS_FOR_A_ROW, _DECODE_ROWS))
@@ -130,6 +132,22 @@ class EngineProfiler:
             mask = tokens * context * _MASK_BYTES * self._one_picture.has_picture_mask(context)
             found = found.combined(picture.mapped(partial(_in_engine, mask)))
         return replace(found, in_order=False, is_step=True).with_margins(sampling)
+
+
+class AssistantProfiler:
+    """An assistant can't be traced without its target. It has no KV cache, and a pass has one token for each row."""
+
+    def __init__(self, model: Any, blocks: int) -> None:
+        config, text = model.config, model.config.get_text_config()
+        widest = text.intermediate_size
+        if config.use_ordered_embeddings:  # it copies the embeddings of the tokens that it scores
+            scored = text.vocab_size // config.num_centroids * config.centroid_intermediate_top_k
+            widest = max(widest, scored * text.hidden_size // _DRAFT_COPIES)
+        working = _DRAFTED_ROWS * _DRAFT_COPIES * (text.vocab_size + widest) * model.dtype.itemsize
+        self._footprint = Footprint(MemoryUse(working=working), (MemoryUse(),) * blocks, is_step=True).with_margins(0)
+
+    def footprint(self, context: int, capability: Capability) -> Footprint:
+        return self._footprint
 
 
 def _in_engine(mask: int, use: MemoryUse) -> MemoryUse:

@@ -10,6 +10,7 @@ from spanwise.utils.torch_internals import allocation_size
 SPARE_STATES = 8  # of a hybrid, for answers beside the planned ones and for snapshots
 _PAGE = 16  # tokens
 _HEAD_INPUTS = 4  # times a hidden state: that and an embedding once they are normed, and the two joined
+_POSITION_BYTES = 24  # that an MTP head keeps for a token, on up to three axes
 _SLACK = 16 * 1024  # a few dozen tiny tensors, at the allocator's smallest size
 
 
@@ -37,7 +38,7 @@ class BlockCache(NamedTuple):
 
 
 class HiddenStates(NamedTuple):
-    """What the engine keeps of each token for a drafter that reads the model's hidden states, in bytes."""
+    """What the engine keeps for a drafter that reads the model's hidden states. The sizes are one token's, in bytes."""
 
     computed: int
     stored: int  # in the KV cache's pages
@@ -96,11 +97,16 @@ class Footprint:
         )
         return replace(self, blocks=blocks, in_order=False, is_step=True)
 
-    def with_hidden_states(self, states: HiddenStates, context: int) -> "Footprint":
-        """An MTP head is taken to be one more layer like the model's last with full attention, on the main device."""
+    def with_hidden_states(self, states: HiddenStates, context: int, batch: int) -> "Footprint":
+        """A hybrid keeps one with each recurrent state, and any other model one for each token.
+
+        An MTP head is taken to be one more layer like the model's last with full attention, on the main device.
+        """
         keeping = [use for use in self.blocks if use and use.per_token]
         layer = min(reversed(keeping), key=lambda use: bool(use.window), default=MemoryUse())
-        cache = layer.cache // max(layer.per_token, 1) * states.stored + layer.cache * states.has_layer
+        tokens, is_hybrid = layer.cache // max(layer.per_token, 1), any(use and use.state for use in self.blocks)
+        cache = (batch + SPARE_STATES) * states.computed if is_hybrid else tokens * states.stored
+        cache += (layer.cache + tokens * _POSITION_BYTES) * states.has_layer
         step, own = states.computed * (max(self.chunk, self.picture_tokens) or context), self.non_block
         working = max(own.working, (layer.working + layer.on_main_gpu + _HEAD_INPUTS * step) * states.has_layer)
         # A step holds its hidden states and its input embeddings until the head has run.
