@@ -1,0 +1,1 @@
+"""How a model is cut into shards for tensor parallelism. Nothing here knows of processes or devices."""

@@ -1,0 +1,73 @@
+"""The hooks that make the whole module's output out of its shards' outputs."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from spanwise.sharding.rule import Ranks, Rule
+from spanwise.utils.nested import leaves
+from spanwise.utils.override import Override
+
+# Terms that cancel may each be beyond float16's range although their sum isn't. So they are computed and summed at a
+# fraction of their size, which a power of two does without rounding.
+_HEADROOM = 8
+
+
+def connect_output(module: nn.Module, rule: Rule, bounds: Sequence[int], returns: int | None, ranks: Ranks) -> None:
+    """With `returns`, this rank has none of the module's units, and only takes part in the sum."""
+    if rule.gathers:
+        cut = next(iter(rule.splits[0].cuts.values()))
+        widths = [cut.length(range(*pair)) for pair in pairwise(bounds)]
+        module.register_forward_hook(partial(_gather, ranks, widths))
+        return
+    layer: Any = module.get_submodule(rule.output)
+    floats = (weight.dtype for weight in layer.parameters() if weight.is_floating_point())
+    scale = _HEADROOM if rule.output and next(floats, None) == torch.float16 else 1
+    if returns is not None:
+        keeps_length = rule.splits[0].kind == "attention"
+        Override(module, "forward", partial(_without_units, module, ranks, scale, returns, keeps_length))
+        return
+    if scale != 1:
+        layer.register_forward_pre_hook(_shrink_input)
+        if layer.bias is not None:
+            layer.bias.data = layer.bias.data / scale
+    layer.register_forward_hook(partial(_reduce, ranks, scale))
+
+
+def _shrink_input(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+    return args[0] / _HEADROOM
+
+
+def _reduce(ranks: Ranks, scale: int, layer: nn.Module, args: Any, output: Any) -> Any:
+    if isinstance(output, tuple):
+        return _sum(ranks, scale, output[0]), *output[1:]
+    return _sum(ranks, scale, output)
+
+
+def _sum(ranks: Ranks, scale: int, term: Tensor) -> Tensor:
+    total = ranks.all_reduce(term.reshape(-1, term.shape[-1]).contiguous()).view(term.shape)
+    return total if scale == 1 else total * scale
+
+
+def _gather(ranks: Ranks, widths: list[int], layer: nn.Module, args: Any, logits: Tensor) -> Tensor:
+    """The other ranks go on with zeros, since the model's code may rely on the shape."""
+    whole = ranks.gather(logits, widths)
+    return logits.new_zeros(*logits.shape[:-1], sum(widths)) if whole is None else whole
+
+
+def _without_units(
+    module: nn.Module, ranks: Ranks, scale: int, returns: int, keeps_length: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    hidden: Tensor = kwargs["hidden_states"] if "hidden_states" in kwargs else next(leaves((args, kwargs)))
+    if keeps_length and (cache := next(leaves((args, kwargs), Cache), None)) is not None:
+        # A model asks one of its cache's layers for the length, so this one has a single number for each token.
+        placeholder = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+        if not getattr(module, "is_kv_shared_layer", False):
+            cache.update(placeholder, placeholder, module.layer_idx)
+    total = _sum(ranks, scale, torch.zeros_like(hidden))
+    return (total, *[None] * (returns - 1)) if returns else total
