@@ -68,6 +68,16 @@ def test_each_sequence_has_its_own_depth():
     assert (decoding.depths[-1], copying, writing <= 2) == (7, 7, True)
 
 
+def test_a_step_that_awaits_its_graph_is_credited_with_what_another_graph_saved():
+    times = DepthPolicy(probes=True).times
+    for depth, seconds in [(0, 30), (3, 40)] * 2:
+        times.note((0, 0), depth, seconds, awaits_graph=True)
+    assert times.costs((0, 0), [3])[3] == 40 / 30
+    for seconds in (300, 14):  # the first has the capture
+        times.note((0, 0), 0, seconds)
+    assert times.costs((0, 0), [3])[3] == 24 / 14
+
+
 def test_a_depth_that_fails_rules_out_the_deeper_ones():
     times = DepthPolicy(probes=True).times
     for depth, seconds in [(0, 2), (1, 3), (3, math.inf)] * 2:

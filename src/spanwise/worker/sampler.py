@@ -191,6 +191,7 @@ class SamplingState:
         """
         states = [self]
         if drafts and not self.processors:
+            masks: Sequence[np.ndarray | None]
             masks = self.grammar.allowed_after(drafts, vocabulary) if self.grammar else [None] * len(drafts)
             for token, mask in zip(drafts, masks, strict=False):
                 states.append(states[-1]._copy_with(token))

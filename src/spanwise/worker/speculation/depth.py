@@ -4,6 +4,7 @@ A step's rows have one length, so that one graph takes them all. Its depth is th
 second for all of them together. A sequence whose draft is unlikely to be accepted that far gets a shorter one.
 """
 
+import math
 import operator
 import weakref
 from collections import defaultdict, deque
@@ -74,6 +75,7 @@ class AcceptanceRates:
 _TIMINGS, _FEWEST_TIMINGS = 5, 2  # of one kind of step. The first may include a graph's capture
 _TIMING_LIFE = 512  # in timed steps
 _HOPED_COST = 0.05  # of one more draft token, as a share of a plain step, until that has been timed
+_LEAST_GRAPH_SHARE = 0.4  # of an eager step's time, that its graph is expected to take
 _FEW_KEYS = 8192  # in a step. Attention to fewer takes little of its time
 
 Load = tuple[int, int]
@@ -85,16 +87,23 @@ def load_of(lengths: Collection[int]) -> Load:
 
 
 class StepTimes:
-    """The seconds that a decode step takes at each depth, with its drafting. Depth 0 is a plain step."""
+    """The seconds that a decode step takes at each depth, with its drafting. Depth 0 is a plain step.
+
+    On the CPU a kind of step gets its graph only once it has been common. Until then it is credited with what the last
+    graph has saved, or else it would never be chosen often enough.
+    """
 
     def __init__(self) -> None:
-        self._steps = 0
-        self._timings: defaultdict[tuple[Load, int], deque[tuple[int, float]]]
+        self._steps, self._graph_saving = 0, 0.0
+        self._timings: defaultdict[tuple[Load, int, bool], deque[tuple[int, float]]]
         self._timings = defaultdict(lambda: deque(maxlen=_TIMINGS))
 
-    def note(self, load: Load, depth: int, seconds: float) -> None:
+    def note(self, load: Load, depth: int, seconds: float, awaits_graph: bool = False) -> None:
         self._steps += 1
-        self._timings[load, depth].append((self._steps, seconds))
+        self._timings[load, depth, awaits_graph].append((self._steps, seconds))
+        if (before := self._median(load, depth, True)) and (after := self._median(load, depth, False)):
+            self._graph_saving = before - after if after < before < math.inf else 0
+            del self._timings[load, depth, True]
 
     def is_known(self, load: Load, depth: int) -> bool:
         return self._seconds(load, depth) is not None
@@ -114,7 +123,13 @@ class StepTimes:
         return costs
 
     def _seconds(self, load: Load, depth: int) -> float | None:
-        recent = [seconds for step, seconds in self._timings[load, depth] if self._steps - step < _TIMING_LIFE]
+        if eager := self._median(load, depth, True):
+            return max(eager - self._graph_saving, eager * _LEAST_GRAPH_SHARE)
+        return self._median(load, depth, False)
+
+    def _median(self, load: Load, depth: int, awaits_graph: bool) -> float | None:
+        timings = self._timings[load, depth, awaits_graph]
+        recent = [seconds for step, seconds in timings if self._steps - step < _TIMING_LIFE]
         return median_low(recent) if len(recent) >= _FEWEST_TIMINGS else None
 
 

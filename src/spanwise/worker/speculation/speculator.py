@@ -60,7 +60,7 @@ class Speculator:
         """If the drafter fails, speculation ends, and `on_failure` is called."""
         self.depths, self.policy = drafter.depths, DepthPolicy(probes=not drafter.is_free)
         self._drafter: Drafter | None = drafter
-        self._budget, self._notify, self._on_failure = batching.budget, notify, on_failure
+        self._budget, self._fast, self._notify, self._on_failure = batching.budget, batching.fast, notify, on_failure
         self._sequences: dict[int, Sequence] = {}  # by id, those that a depth has been chosen for
         self._unjudged: dict[int, _Draft] = {}
         self._stepped_at: dict[int, float] = {}  # when each one's last step ended
@@ -90,7 +90,8 @@ class Speculator:
         self._stepped_at |= {row.id: now for row in rows}
         if began is not None and all(row.count == 1 + depth for row in rows):
             seconds = math.inf if has_failed and depth else now - began  # it may have no room for its drafts
-            self.policy.times.note(load_of([row.location.start + 1 for row in rows]), depth, seconds)
+            load = load_of([row.location.start + 1 for row in rows])
+            self.policy.times.note(load, depth, seconds, self._fast.awaits_graph(len(rows), 1 + depth))
 
     def forget(self, number: int) -> None:
         for records in (self._sequences, self._unjudged, self._stepped_at):
