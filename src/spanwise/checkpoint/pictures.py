@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -192,8 +191,9 @@ class _ScalingDown(Override):
         def pixels_of(picture: Picture) -> int:
             return _pixels(self.module, self.__wrapped__([picture], *args, **kwargs))
 
-        fitted = map_leaves(images, partial(_fitted, most=self.most, pixels_of=pixels_of), cast(type, Picture))
-        return self.__wrapped__(fitted, *args, **kwargs)
+        distinct = {id(each): each for each in leaves(images, cast(type, Picture))}  # a plan repeats one picture
+        fitted = {key: _fitted(each, self.most, pixels_of) for key, each in distinct.items()}
+        return self.__wrapped__(map_leaves(images, lambda each: fitted[id(each)], cast(type, Picture)), *args, **kwargs)
 
 
 class _WithoutOverrides(Override):

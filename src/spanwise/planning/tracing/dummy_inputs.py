@@ -103,6 +103,8 @@ class DummyInputs:
 
 
 def _repeated(value: Any, times: int) -> Any:
+    if times == 1:  # copying several large pictures takes a while
+        return value
     return torch.cat([value] * times) if isinstance(value, torch.Tensor) else value * times
 
 
