@@ -59,8 +59,9 @@ def _conversations(engine, prompts, length, depths, preempts=False):
                 assert not output.retry and output.ending in (None, "length"), output
                 logprobs[output.id] += [sample.logprob for sample in output.samples]
                 accepted.update([len(output.samples)] if output.samples else [])
-            if preempts and step % _PREEMPTS_EVERY == 0 and engine.scheduler.running[1:]:
-                engine.scheduler._preempt(engine.scheduler.running[-1])
+            for newest in engine.scheduler.running[1:][-1:] if preempts and step % _PREEMPTS_EVERY == 0 else ():
+                if newest.tokens_to_come > newest.rows_in_flight * (1 + max(depths)):  # or it might leave no snapshot
+                    engine.scheduler._preempt(newest)
         return sequences
 
     firsts = answer(prompts)

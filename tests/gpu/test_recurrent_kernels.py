@@ -3,9 +3,13 @@
 import pytest
 import torch
 
+from gpu.answers import assert_right, mixed_requests
+from gpu.engines import WatchedEngine
 from spanwise.kernels.recurrent import convolution, delta_rule, scan
 from spanwise.kernels.recurrent.states import Slots
+from spanwise.worker.speculation.drafters import ModelDrafter
 from support.recurrent_layers import REAL, SMALL, assert_drafts_leave_each_state, assert_fused_matches_plain, build
+from support.speculation import fixed_depth
 
 pytestmark = pytest.mark.gpu
 
@@ -14,6 +18,22 @@ def test_recurrent_layers(cards, dtype, simulated):
     for kind in SMALL.values() if simulated else (*SMALL.values(), *REAL.values()):
         assert_fused_matches_plain(layer := build(*kind).to(cards[0], getattr(torch, dtype)))
         assert_drafts_leave_each_state(layer)
+
+
+@fixed_depth(3)
+def test_states_are_taken_back(folder_of, best_dtype, remark, monkeypatch):
+    """A hybrid drafts for itself, in graphs. One token of most drafts is spoiled, so both models go back."""
+
+    def spoiled(self, sequences, *args):
+        drafts = zip(sequences, propose(self, sequences, *args), strict=True)
+        return [[t ^ (at == len(each.tokens) % 4) for at, t in enumerate(draft)] for each, draft in drafts]
+
+    propose, folder = ModelDrafter.propose, folder_of("hybrid")
+    monkeypatch.setattr(ModelDrafter, "propose", spoiled)
+    engine = WatchedEngine(folder, dtype=best_dtype, speculate=folder)
+    assert_right(answers := engine.answer(mixed_requests()[1::2]), folder, best_dtype, remark)
+    assert 4 in {shape.count for shape in engine.worker.batching.runner.graphs}, engine.events
+    assert 0 < len(engine.replayed_steps) < max(len(answer.logprobs) for answer in answers) - 1
 
 
 @pytest.mark.parametrize(("rows", "count"), [(1, 1), (16, 1), (1, 1024)])

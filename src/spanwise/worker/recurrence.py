@@ -1,4 +1,8 @@
-"""Runs a recurrent layer's own code with fused kernels in place of the functions that it calls for its states."""
+"""Runs a recurrent layer's own code with fused kernels in place of the functions that it calls for its states.
+
+In a step with draft tokens, the state after each token is kept. A kernel stores those itself, and transformers' code
+gives them when the cache asks. The few layers that can do neither are called token by token.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable
