@@ -281,7 +281,7 @@ def test_a_stage_keeps_its_other_graphs(tmp_path, monkeypatch):
     record = stage.record_step
 
     def failing(*arguments):
-        if arguments[-1] == 16:
+        if arguments[-1] == (16, 1):
             raise RuntimeError("too few registers")
         return record(*arguments)
 

@@ -37,10 +37,10 @@ from spanwise.worker.graphs.cpu import CpuGraphPool
 from spanwise.worker.graphs.pool import GraphPool
 from spanwise.worker.graphs.sampling import SamplingGraphs
 from spanwise.worker.model_runner import ModelRunner
+from spanwise.worker.mtp_layer import HeadLayer, HiddenStates, Tap
 from spanwise.worker.picture_prefill import TRIAL_ANSWER, PicturePrefill, TrialPrompt
 from spanwise.worker.rank_group import RankGroup, rpc
 from spanwise.worker.replacements import Replacements
-from spanwise.worker.speculation.mtp_layer import HeadLayer, HiddenStates, Tap
 from spanwise.worker.step_graphs import Shape, shapes_for
 from spanwise.worker.trial import TRIAL_LENGTH, WRONG_LOGITS, Trial
 

@@ -13,8 +13,8 @@ from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching
 from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
 from spanwise.worker.cache.kv_cache import Unbatchable
+from spanwise.worker.mtp_layer import HeadLayer
 from spanwise.worker.speculation.mtp_graphs import DraftPasses
-from spanwise.worker.speculation.mtp_layer import HeadLayer
 
 _DEPTHS = 1, 2, 3, 4, 7
 _DEPTHS_IN_STAGES = 1, 3  # a pipeline captures every depth's graphs as it starts

@@ -18,12 +18,12 @@ from spanwise.runtime.loader import Loader
 from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching, start_batching
 from spanwise.worker.cache.kv_cache import Unbatchable
+from spanwise.worker.mtp_layer import Tap
 from spanwise.worker.rank_group import RankGroup
 from spanwise.worker.speculation.assistant import AssistantDrafter
 from spanwise.worker.speculation.depth import DepthPolicy, load_of
 from spanwise.worker.speculation.drafters import Drafter, ModelDrafter, NgramDrafter
 from spanwise.worker.speculation.mtp import MtpDrafter
-from spanwise.worker.speculation.mtp_layer import Tap
 from spanwise.worker.step_graphs import ROWS
 
 

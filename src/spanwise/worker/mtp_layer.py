@@ -23,8 +23,8 @@ from spanwise.verify import is_fatal
 from spanwise.worker.backends.ragged import RaggedView
 from spanwise.worker.cache.access import CacheAccess
 from spanwise.worker.cache.kv_cache import Name
+from spanwise.worker.cache.mtp_views import HeadView, SparseHeadView, Stored
 from spanwise.worker.cache.views import StepView, current_view
-from spanwise.worker.speculation.mtp_views import HeadView, SparseHeadView, Stored
 
 Tap = tuple[nn.Module, str]  # where the hidden state is read: a module, and its "input" or "output"
 
