@@ -4,7 +4,6 @@ Each pass of a draft has the position of the sequence's last token, and sees the
 embedding and a hidden state: at first the target's, and then its own from the pass before. It writes nothing.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,20 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from spanwise.checkpoint.assistant import shared_layers
-from spanwise.engine.batch import CacheLocation
+from spanwise.engine.batch import CacheLocation, Window
 from spanwise.hardware.transfers import move
 from spanwise.kernels.paged.entries import DeferredMask
 from spanwise.runtime.cache_rollback import Reversible, Rollback
 from spanwise.worker.backends.ragged import Attention, CausalMask
 from spanwise.worker.batching import Batching
-from spanwise.worker.cache.access import AttentionMetadata, CacheAccess
+from spanwise.worker.cache.access import CacheAccess
 from spanwise.worker.cache.kv_cache import Unbatchable
 from spanwise.worker.cache.views import StepView
 from spanwise.worker.cpu_linear import replace_float32_linears
 from spanwise.worker.fusion import fuse_small_ops
 from spanwise.worker.speculation.mtp import MtpDrafter
 from spanwise.worker.speculation.mtp_graphs import DraftPasses
-from spanwise.worker.speculation.mtp_layer import HIDDEN
 
 
 class AssistantDrafter(MtpDrafter):
@@ -34,7 +32,7 @@ class AssistantDrafter(MtpDrafter):
     def __init__(self, batching: Batching, assistant: Any) -> None:
         """The target's steps must store their hidden states. Raises `Unbatchable`."""
         runner = batching.runner
-        self._assistant, self._kv_cache = assistant, runner.kv_cache
+        self._assistant = assistant
         self._shared = shared_layers(runner.language_model.config.get_text_config())
         if any((layer, "keys") not in runner.kv_cache.pages for layer in self._shared.values()):
             raise Unbatchable("the layers whose keys the assistant reads are in a later stage of the pipeline")
@@ -45,17 +43,9 @@ class AssistantDrafter(MtpDrafter):
     def _passes_for(self, batching: Batching) -> DraftPasses:
         return DraftPasses(batching, self._assistant, self._forward)
 
-    def _choices(self, locations: list[CacheLocation], tokens: list[int], depth: int) -> Iterator[tuple[Tensor, ...]]:
-        ids = torch.tensor([[min(token, self._vocabulary - 1)] for token in tokens])
-        rows = tuple(map(_without_copies, locations))
-        hidden = CacheAccess(self._kv_cache, AttentionMetadata(rows, 1)).read_previous(HIDDEN)
-        # The assistant sees the keys that the last cached token saw.
-        seen = AttentionMetadata(tuple(CacheLocation(row.start - 1, row.tables) for row in rows), 1)
-        for _ in range(depth):
-            result = self._passes(seen, self._embed(ids), hidden)
-            scores, ids = result[:, : self._vocabulary].max(1, keepdim=True)
-            hidden = result[:, None, -hidden.shape[-1] :]
-            yield scores, ids
+    def _rows_of_pass(self, rows: tuple[CacheLocation, ...], ahead: int) -> tuple[CacheLocation, ...]:
+        """Every pass sees the keys that the last cached token saw."""
+        return tuple(CacheLocation(row.start - 1, _tables_before_copies(row)) for row in rows)
 
     def _forward(self, view: StepView, embeddings: Tensor, hidden: Tensor) -> Tensor:
         """One pass. Each row of the result has the logits, and then the hidden state for the next pass.
@@ -95,12 +85,12 @@ class _SharedAttention(DeferredMask, Reversible):
         return move(output, query.device), None
 
 
-def _without_copies(row: CacheLocation) -> CacheLocation:
-    """The step has yet to copy a page that the row shares, so this has the original in its place."""
+def _tables_before_copies(row: CacheLocation) -> dict[Window, list[int]]:
+    """The step has yet to copy a page that the row shares, so these have the original in its place."""
     tables = dict(row.tables)
     for window, (shared, own) in row.copies.items():
         tables[window] = [shared if page == own else page for page in tables[window]]
-    return CacheLocation(row.start, tables)
+    return tables
 
 
 def _clustered_logits(assistant: Any, output: Tensor) -> Tensor:
