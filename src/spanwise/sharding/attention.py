@@ -44,6 +44,12 @@ class Heads(Split):
         if any(name in names for name in _BIASES):
             module.register_forward_pre_hook(partial(self._cut_biases, names, units), with_kwargs=True)
 
+    def stand_in(self, module: nn.Module, hidden: Tensor, cache: Any) -> None:
+        """A model asks one of its cache's layers for the length, so this one keeps a single number for each token."""
+        if not self.borrows:
+            placeholder = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
+            cache.update(placeholder, placeholder, module.layer_idx)
+
     def _cut_biases(self, names: list[str], units: range, module: nn.Module, args: Any, kwargs: Any) -> Any:
         """ALiBi comes as an argument, and may have been added to the mask as well."""
         heads = Cut.even(1, self.units, self.heads)
@@ -144,8 +150,9 @@ class _Attention:
         if shares_keys and "num_key_value_groups" in vars(self.inner):
             counts[join(self.path, "num_key_value_groups")] = Cut.even(0, units, self.heads)
         cuts = {name: cut for name, cut in cuts.items() if any(width for _, width in cut.sections)}
-        once = bias_of(self.output, last)
-        return Heads("attention", units, cuts, counts, once, heads=self.heads, late=late) if units > 1 else None
+        once, borrows = bias_of(self.output, last), set(self.layers) <= {"q_proj", "gate_proj", "g_proj"}
+        split = Heads("attention", units, cuts, counts, once, borrows=borrows, heads=self.heads, late=late)
+        return split if units > 1 else None
 
     def _norms_across_heads(self, *sizes: int) -> dict[str, str]:
         """By their initials, which are also those of their projections: q and k."""

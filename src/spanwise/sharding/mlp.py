@@ -18,7 +18,19 @@ from spanwise.sharding.layers import (
 from spanwise.sharding.rule import Cut, Rule, Section, Split
 from spanwise.utils.dotted_names import join
 
-_OUTPUTS = ("down_proj", "fc2", "c_proj", "dense_4h_to_h", "fc_out", "w2", "wo", "output_linear", "linear_fc2", "lin2", "2")
+_OUTPUTS = (
+    "down_proj",
+    "fc2",
+    "c_proj",
+    "dense_4h_to_h",
+    "fc_out",
+    "w2",
+    "wo",
+    "output_linear",
+    "linear_fc2",
+    "lin2",
+    "2",
+)
 _WIDEST_UNIT, _NARROWEST_UNIT, _ENOUGH_UNITS = 128, 8, 8
 
 

@@ -29,8 +29,7 @@ def connect_output(module: nn.Module, rule: Rule, bounds: Sequence[int], returns
     floats = (weight.dtype for weight in layer.parameters() if weight.is_floating_point())
     scale = _HEADROOM if rule.output and next(floats, None) == torch.float16 else 1
     if returns is not None:
-        keeps_length = rule.splits[0].kind == "attention"
-        Override(module, "forward", partial(_without_units, module, ranks, scale, returns, keeps_length))
+        Override(module, "forward", partial(_without_units, module, rule, ranks, scale, returns))
         return
     if scale != 1:
         layer.register_forward_pre_hook(_shrink_input)
@@ -61,13 +60,11 @@ def _gather(ranks: Ranks, widths: list[int], layer: nn.Module, args: Any, logits
 
 
 def _without_units(
-    module: nn.Module, ranks: Ranks, scale: int, returns: int, keeps_length: bool, /, *args: Any, **kwargs: Any
+    module: nn.Module, rule: Rule, ranks: Ranks, scale: int, returns: int, /, *args: Any, **kwargs: Any
 ) -> Any:
     hidden: Tensor = kwargs["hidden_states"] if "hidden_states" in kwargs else next(leaves((args, kwargs)))
-    if keeps_length and (cache := next(leaves((args, kwargs), Cache), None)) is not None:
-        # A model asks one of its cache's layers for the length, so this one has a single number for each token.
-        placeholder = hidden.new_zeros(len(hidden), 1, hidden.shape[1], 1)
-        if not getattr(module, "is_kv_shared_layer", False):
-            cache.update(placeholder, placeholder, module.layer_idx)
+    if (cache := next(leaves((args, kwargs), Cache), None)) is not None:
+        for split in rule.splits:
+            split.stand_in(module, hidden, cache)
     total = _sum(ranks, scale, torch.zeros_like(hidden))
     return (total, *[None] * (returns - 1)) if returns else total

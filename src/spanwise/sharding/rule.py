@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -76,12 +76,17 @@ class Split:
     once: tuple[str, ...] = ()  # the biases that are added before the sum. They are zero except where unit 0 is
     name: str = ""  # tells it from its rule's other splits
     tie: str = ""  # splits with the same tie get the same ranges, as layers that share keys and values must
+    borrows: bool = False  # it uses an earlier layer's keys and values, so all splits like it are tied
+    fewest: int = 3  # of its units, for the proof of a large module
 
     def adapt(self, module: nn.Module, units: range) -> None:
         """For a subclass: whatever else a shard needs before its weights are loaded. Its tensors are narrow by now."""
 
     def connect(self, module: nn.Module, units: range, ranks: Ranks) -> None:
         """For a subclass: the hooks that a shard needs, once its weights and adapters are loaded."""
+
+    def stand_in(self, module: nn.Module, hidden: Tensor, cache: Any) -> None:
+        """For a subclass: what a rank that has none of the module's units must still do to the cache."""
 
 
 @dataclass(frozen=True)

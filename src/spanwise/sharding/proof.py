@@ -1,0 +1,163 @@
+"""Proves a rule: unequal shards, which run in step as threads, must give what the whole module gives.
+
+A large module is proved on its first few units, so a proof takes a moment whatever the model's size.
+"""
+
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from spanwise import verify
+from spanwise.findings import summary
+from spanwise.sharding.rehearsal import LARGE, Call, Earlier, by_products
+from spanwise.sharding.rule import Rule, Split
+from spanwise.sharding.shard import Held, connect_model, narrow
+from spanwise.utils.nested import leaves, map_leaves
+
+_MOST_WEIGHTS = 4 * LARGE  # of a split's units, unless its fewest have more
+
+
+class Disproved(Exception):
+    """The message says what went wrong."""
+
+
+def prove(model: nn.Module, rules: Mapping[str, Rule], calls: Sequence[Call]) -> int | None:
+    """`model` has random weights. Returns what `ModuleShard` calls `returns`, and raises `Disproved`."""
+    proof = _Proof(model, rules, calls)
+    expected = proof.run(lambda units: [0, units])[0]
+    results = [_result(output) for output in expected.outputs]
+    if not all(isinstance(each, Tensor) and each.isfinite().all() for each in results) or not results[0].any():
+        raise Disproved("it gives no numbers to compare")
+    returns = len(first) if isinstance(first := expected.outputs[0], tuple) else 0
+    try:
+        proof.check(proof.run(lambda units: [0, 0, max(units // 3, 1), units], returns), expected)
+    except Disproved:
+        proof.check(proof.run(lambda units: [0, max(units // 3, 1), units]), expected)
+        return None
+    return returns
+
+
+def weights_of(module: nn.Module, split: Split) -> int:
+    """How many the split cuts."""
+    tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers())
+    shared = {name: sum(size for size, width in cut.sections if width) for name, cut in split.cuts.items()}
+    return sum(tensors[name].numel() // tensors[name].shape[cut.dim] * shared[name] for name, cut in split.cuts.items())
+
+
+@dataclass
+class _Outcome:
+    outputs: list[Any]
+    cached: list[int]  # the tokens in each layer of each cache
+
+
+@dataclass(frozen=True)
+class _Proof:
+    model: nn.Module
+    rules: Mapping[str, Rule]
+    calls: Sequence[Call]
+
+    def run(self, bounds_for: Any, returns: int | None = None) -> list[_Outcome]:
+        """Each rank's outcome. `bounds_for` divides a number of units."""
+        group = _Group(len(bounds_for(1)) - 1)
+        with ThreadPoolExecutor(group.size) as threads:
+            ranks = [_Rank(group, rank) for rank in range(group.size)]
+            futures = [threads.submit(self._run_rank, rank, bounds_for, returns) for rank in ranks]
+        errors = [error for future in futures if (error := future.exception())]
+        if error := next((each for each in errors if not isinstance(each, threading.BrokenBarrierError)), None):
+            raise Disproved(f"a shard fails ({summary(error)})") from error
+        return [future.result() for future in futures]
+
+    def check(self, outcomes: list[_Outcome], expected: _Outcome) -> None:
+        for outcome in outcomes[: 1 if any(rule.gathers for rule in self.rules.values()) else None]:
+            if outcome.cached != expected.cached:
+                raise Disproved("a shard's cache has another length")
+            for ours, theirs in zip(outcome.outputs, expected.outputs, strict=True):
+                others = zip(by_products(ours), by_products(theirs), strict=False)
+                pairs = [(_result(ours), _result(theirs)), *((a, b) for a, b in others if a.shape == b.shape)]
+                if not all(verify.matches(*pair, torch.float32) for pair in pairs if pair[1].numel()):
+                    raise Disproved("its shards don't add up to it")
+
+    def _run_rank(self, rank: "_Rank", bounds_for: Any, returns: int | None) -> _Outcome:
+        try:
+            with torch.no_grad():
+                modules = {name: self._shard(name, rank, bounds_for, returns) for name in self.rules}
+                outcome = _replay(modules, deepcopy(self.calls))
+            rank.exchange("the end", torch.empty(0))
+        except BaseException:
+            rank.group.barrier.abort()
+            raise
+        return outcome
+
+    def _shard(self, name: str, rank: "_Rank", bounds_for: Any, returns: int | None) -> nn.Module:
+        whole, rule = self.model.get_submodule(name), self.rules[name]
+        bounds = [bounds_for(self._sample(name, split)) for split in rule.splits]
+        # The copy has tensors of its own, but on the same memory. So does its config.
+        shared = {id(each): nn.Parameter(each.data, False) for each in whole.parameters()}
+        shared |= {id(config): config for each in whole.modules() if (config := getattr(each, "config", None))}
+        module = deepcopy(whole, shared | {id(each): each for each in whole.buffers()})
+        narrow(module, Held(rule, rank.rank, bounds, returns))
+        connect_model(module, rank)
+        return module
+
+    def _sample(self, name: str, split: Split) -> int:
+        """How many of its units take part."""
+        fitting = _MOST_WEIGHTS * split.units // max(weights_of(self.model.get_submodule(name), split), 1)
+        return min(split.units, split.fewest if split.tie else max(split.fewest, fitting))
+
+
+def _replay(modules: Mapping[str, nn.Module], calls: Sequence[Call]) -> _Outcome:
+    outputs: list[Any] = []
+    for name, *arguments in calls:
+        args, kwargs = map_leaves(arguments, lambda each: by_products(outputs[each.call])[each.index], Earlier)
+        outputs.append(modules[name](*args, **kwargs))
+    layers = [layer for cache in leaves(calls[-1], Cache) for layer in getattr(cache, "layers", ())]
+    lengths = (layer.get_seq_length() for layer in layers if getattr(layer, "keys", None) is not None)
+    return _Outcome(outputs, list(map(int, lengths)))
+
+
+def _result(output: Any) -> Any:
+    return output[0] if isinstance(output, tuple | list) else output
+
+
+class _Group:
+    def __init__(self, size: int) -> None:
+        self.size, self.barrier = size, threading.Barrier(size)
+        self.posted: list[Any] = [None] * size
+
+
+@dataclass(frozen=True)
+class _Rank:
+    """The collectives of ranks that are threads."""
+
+    group: _Group
+    rank: int
+
+    @property
+    def size(self) -> int:
+        return self.group.size
+
+    def exchange(self, purpose: str, tensor: Tensor) -> list[Tensor]:
+        self.group.posted[self.rank] = purpose, tensor.clone()
+        self.group.barrier.wait()
+        purposes, tensors = zip(*self.group.posted, strict=True)
+        self.group.barrier.wait()
+        if len(set(purposes)) > 1:
+            raise RuntimeError(f"the ranks are out of step, at {' and '.join(sorted(set(purposes)))}")
+        return list(tensors)
+
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(torch.stack(self.exchange("an all-reduce", tensor)).sum(0))
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        return tensor.copy_(self.exchange("a broadcast", tensor)[0])
+
+    def gather(self, tensor: Tensor, widths: Sequence[int]) -> Tensor | None:
+        parts = self.exchange("a gather", tensor)
+        return None if self.rank else torch.cat(parts, -1)
