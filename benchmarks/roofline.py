@@ -138,6 +138,8 @@ class Run:
             self.engine = TinyEngine.load(str(folder), max(options.rows), context=options.prompt + ANSWER, **settings)
         if not self.engine.batching or (speculate == MTP and not self.engine.worker.speculator):
             raise SystemExit(self.engine.notes[0])
+        if (context := self.engine.worker.limits.context) <= options.prompt:
+            raise SystemExit("\n".join([f"the engine batches only {context:,} tokens", *map(str, self.engine.notes)]))
         self._prompt = as_inputs(torch.randint(4, 1000, (options.prompt,)).tolist())
 
     def prefill(self):
