@@ -37,6 +37,8 @@ _ENGINE_ONLY = {
     "speculate": "generate()'s prompt_lookup_num_tokens or assistant_model",
     "kv_cache": 'generate()\'s cache_implementation="quantized"',
     "host_cache": "leave it out",
+    "tensor_parallel": "leave it out, and the model's layers are split over the GPUs",
+    "replicas": "leave it out",
 }
 _HUB_OPTIONS = ("cache_dir", "code_revision", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -217,6 +219,22 @@ class LoadOptions:
             changes_answers=True,
         ),
     ] = None
+    tensor_parallel: Annotated[
+        int | None,
+        Option(
+            "Cut each layer over N GPUs, which work on every token at once.",
+            PLACEMENT,
+            bounds=(1, 64),
+            label="Tensor parallelism",
+            advanced=True,
+        ),
+    ] = None
+    replicas: Annotated[
+        int | None,
+        Option(
+            "Run N copies of the model, on separate GPUs.", PLACEMENT, bounds=(1, 64), label="Replicas", advanced=True
+        ),
+    ] = None
 
     def __post_init__(self) -> None:
         _check_gpus(self.gpus)
@@ -230,6 +248,24 @@ class LoadOptions:
             raise refusal("usage", f"speculate must be {keywords} or a draft model, not {self.speculate!r}.")
         if not isinstance(self.mmproj, str | PathLike | None) or self.mmproj == "":
             raise refusal("usage", f'mmproj must be "{NO_PROJECTOR}" or a file, not {self.mmproj!r}.')
+        if self.shard_count > 1:
+            self._check_tensor_parallel()
+
+    def _check_tensor_parallel(self) -> None:
+        flag = f"--tensor-parallel {self.shard_count}"
+        clashes = {
+            "--offload": self.offload,
+            "a --device-map other than cpu": self.device_map not in (None, "cpu"),
+            "--links direct": self.links == "direct",
+            f"--task {self.task}": self.pools,
+        }
+        if given := next(filter(clashes.get, clashes), None):
+            raise refusal("usage", f"{flag} can't be run with {given}.", "leave one of them out")
+        wanted = self.shard_count * self.replica_count
+        if isinstance(self.gpus, list | tuple) and len(self.gpus) != wanted:
+            asked = f"{flag} with --replicas {self.replicas}" if self.replica_count > 1 else flag
+            message = f"{asked} takes {wanted} GPUs, one for each rank, and --gpus lists {len(self.gpus)}."
+            raise refusal("usage", message, f"list {wanted}, or leave --gpus out")
 
     @classmethod
     def of(cls, **keywords: Any) -> "LoadOptions":
@@ -268,6 +304,15 @@ class LoadOptions:
         return self.gpus is None or self.gpus == "all"
 
     @property
+    def shard_count(self) -> int:
+        """The ranks that each layer is cut over. 1 without tensor parallelism."""
+        return self.tensor_parallel or 1
+
+    @property
+    def replica_count(self) -> int:
+        return self.replicas or 1
+
+    @property
     def pools(self) -> bool:
         return self.task in ("embed", "rerank")
 
@@ -281,9 +326,15 @@ class LoadOptions:
         if self.pools:
             raise refusal("usage", f"the task {self.task} works only in the server.", "use spanwise serve")
         for name, instead in _ENGINE_ONLY.items():
-            if getattr(self, name) not in (None, NO_SPECULATION):
+            if getattr(self, name) not in (None, NO_SPECULATION, 1):
                 message = f"{name} works only in the engine: chat, serve, batch and spanwise.Engine."
                 raise refusal("usage", message, f"use spanwise.Engine, or {instead}")
+        return self
+
+    def require_one_replica(self, user: str) -> "LoadOptions":
+        """For a `user` that has one engine."""
+        if self.replica_count > 1:
+            raise refusal("usage", f"{user} runs one copy of a model.", "use spanwise serve or batch for replicas")
         return self
 
     def unread(self, message: str, fix: str = "") -> Finding:

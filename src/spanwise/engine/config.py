@@ -84,6 +84,8 @@ class EngineConfig:
         }
         if (self.rank or self.stages > 1) and (given := next(filter(clashes.get, clashes), None)):
             raise refusal("usage", f"a pipeline can't be run with {given}.")
+        if self.stages > 1 and self.options.shard_count > 1:
+            raise refusal("usage", "--stages and --tensor-parallel don't combine.", "leave one of them out")
 
     @classmethod
     def for_batching(cls, model: str, options: LoadOptions, template: Template | None) -> "EngineConfig":
