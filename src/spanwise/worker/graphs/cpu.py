@@ -7,6 +7,8 @@ with the pointers that it had. PyTorch's own ops run again, and write to where t
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -35,6 +37,15 @@ _CPU = torch.device("cpu")
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _EXPORTS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})  # they read a tensor without an op
 _BRANCHES = "the model's code depends on the values in a tensor"
+_recorder: ContextVar["_Recorder | None"] = ContextVar("cpu_recorder", default=None)
+
+
+def exchanging(collective: Callable[..., None], *tensors: Tensor) -> None:
+    """Call `collective(*tensors)`, which other ranks take part in. A program that is being recorded takes it whole."""
+    if recorder := _recorder.get():
+        recorder.add_exchange(collective, tensors)
+    else:
+        collective(*tensors)
 
 
 class CpuGraphPool(GraphPool):
@@ -48,7 +59,7 @@ class CpuGraphPool(GraphPool):
         """The first of two runs is a warm-up, in which kernels prove themselves and the model fills its caches."""
         fixed, recorder = tuple(each.clone(memory_format=torch.contiguous_format) for each in inputs), _Recorder()
         function(*fixed)
-        with _NoExports(), recorder, scoped_value(cc.recording, recorder.add_launch):
+        with _NoExports(), recorder, scoped_value(cc.recording, recorder.add_launch), scoped_value(_recorder, recorder):
             result = function(*fixed)
         replay = partial(_replay, recorder.actions, result)
         return Program(fixed, [replay], result, frozenset(), frozenset(self.devices), recorder.held)
@@ -58,12 +69,31 @@ class _Surprise(Exception):
     """A number that the code read from a tensor isn't the one that was recorded."""
 
 
+@dataclass(frozen=True)
+class _Exchange:
+    collective: Callable[..., None]
+    tensors: Sequence[Tensor]
+
+    def __call__(self) -> None:
+        self.collective(*self.tensors)
+
+    def spoil(self) -> None:
+        """Take part, so that the other ranks stay in step, but with NaN, so that their results are NaN too."""
+        for tensor in self.tensors:
+            tensor.fill_(math.nan if tensor.is_floating_point() else 0)
+        self()
+
+
 def _replay(actions: list[Action], result: Tensor) -> None:
     """After a surprise the result is NaN, as on a GPU, so that the step is repeated eagerly."""
+    remaining = iter(actions)
     try:
-        for action in actions:
+        for action in remaining:
             action()
     except _Surprise:
+        for action in remaining:
+            if isinstance(action, _Exchange):
+                action.spoil()
         result.fill_(math.nan)
 
 
@@ -112,6 +142,11 @@ class _Recorder(TorchDispatchMode):
         self.actions.append(launch)
         with without_dispatch_modes():
             self.held += self._buffers.kept(tensors)
+
+    def add_exchange(self, collective: Callable[..., None], tensors: Sequence[Tensor]) -> None:
+        with without_dispatch_modes():
+            self.actions.append(exchange := _Exchange(collective, self._buffers.kept(tensors)))
+            exchange()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
