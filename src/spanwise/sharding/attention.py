@@ -1,6 +1,7 @@
 """Rules for attention, which is cut between groups of KV heads, or between query heads if they all share one."""
 
 import inspect
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,7 +24,7 @@ from spanwise.sharding.layers import (
 from spanwise.sharding.rule import Cut, Ranks, Rule, Section, Split
 from spanwise.utils.dotted_names import join
 
-_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "wo", "o", "out_lin", "output_proj", "proj")
+_OUTPUTS = ("o_proj", "out_proj", "dense", "c_proj", "wo", "Wo", "o", "out_lin", "output_proj", "proj")
 _HEAD_WIDTHS = ("head_dim", "head_size", "attention_head_size", "key_value_proj_dim", "depth", "dim_head")
 _KEYS = ("k_proj", "key", "wk", "k", "k_lin", "Wk", "key_proj")
 _VALUES = ("v_proj", "value", "wv", "v", "v_lin", "Wv", "value_proj")
@@ -151,7 +152,8 @@ class _Attention:
             counts[join(self.path, "num_key_value_groups")] = Cut.even(0, units, self.heads)
         cuts = {name: cut for name, cut in cuts.items() if any(width for _, width in cut.sections)}
         once, borrows = bias_of(self.output, last), set(self.layers) <= {"q_proj", "gate_proj", "g_proj"}
-        split = Heads("attention", units, cuts, counts, once, borrows=borrows, heads=self.heads, late=late)
+        keeps = "" if shares_keys else "keys"
+        split = Heads("attention", units, cuts, counts, once, borrows=borrows, keeps=keeps, heads=self.heads, late=late)
         return split if units > 1 else None
 
     def _norms_across_heads(self, *sizes: int) -> dict[str, str]:
@@ -165,7 +167,7 @@ class _Attention:
 
     def _cut_by_head(self, name: str, tensor: Tensor, kv_heads: int, units: int, is_own: bool) -> dict[str, Cut]:
         """For sinks, slopes and norms' weights. A child's vector that is as long as a head is one that all share."""
-        if not is_own and tensor.shape == (self.width,):
+        if (not is_own and tensor.shape == (self.width,)) or re.search("freq|rotary|indexer", name):
             return {}
         counts = {self.heads, kv_heads} - {1}
         sizes = counts | ({count * self.width for count in counts} if tensor.ndim == 1 else set())

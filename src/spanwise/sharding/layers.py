@@ -11,6 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from spanwise.sharding.rule import Cut
 from spanwise.utils.dotted_names import join
 
+ONE_EXPERT = re.compile(r"experts\.\w*\d+(\.|$)")  # in the name of a module that runs only for some tokens
+
 
 def is_linear(layer: object) -> bool:
     return isinstance(layer, nn.Linear | Conv1D)

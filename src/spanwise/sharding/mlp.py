@@ -26,6 +26,7 @@ _OUTPUTS = (
     "fc_out",
     "w2",
     "wo",
+    "Wo",
     "output_linear",
     "linear_fc2",
     "lin2",
@@ -36,6 +37,8 @@ _WIDEST_UNIT, _NARROWEST_UNIT, _ENOUGH_UNITS = 128, 8, 8
 
 def mlp_rules(module: nn.Module, styles: Mapping[str, str]) -> Iterator[Rule]:
     """For an MLP, or a block that has an MLP's layers as its own children or, like BERT's, in two of those."""
+    if hasattr(module, "is_causal"):
+        return
     if output := output_layer(module, styles, _OUTPUTS):
         layers = linears(module)
     else:

@@ -4,24 +4,29 @@ A large module is proved on its first few units, so a proof takes a moment whate
 """
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import Cache
 
 from spanwise import verify
 from spanwise.findings import summary
+from spanwise.sharding.layers import ONE_EXPERT
 from spanwise.sharding.rehearsal import LARGE, Call, Earlier, by_products
 from spanwise.sharding.rule import Rule, Split
 from spanwise.sharding.shard import Held, connect_model, narrow
 from spanwise.utils.nested import leaves, map_leaves
 
 _MOST_WEIGHTS = 4 * LARGE  # of a split's units, unless its fewest have more
+
+_Division = Callable[[int], list[int]]  # from a number of units to each rank's first, and the end
 
 
 class Disproved(Exception):
@@ -35,11 +40,13 @@ def prove(model: nn.Module, rules: Mapping[str, Rule], calls: Sequence[Call]) ->
     results = [_result(output) for output in expected.outputs]
     if not all(isinstance(each, Tensor) and each.isfinite().all() for each in results) or not results[0].any():
         raise Disproved("it gives no numbers to compare")
+    if expected.unused:
+        raise Disproved(f"a text doesn't use its {min(expected.unused)}")
     returns = len(first) if isinstance(first := expected.outputs[0], tuple) else 0
-    try:
-        proof.check(proof.run(lambda units: [0, 0, max(units // 3, 1), units], returns), expected)
+    try:  # a shard of one unit shows that a cut may fall after any
+        proof.check(proof.run(lambda units: [0, 0, 1, max(units // 2, 1), units], returns), expected)
     except Disproved:
-        proof.check(proof.run(lambda units: [0, max(units // 3, 1), units]), expected)
+        proof.check(proof.run(lambda units: [0, 1, units]), expected)
         return None
     return returns
 
@@ -55,6 +62,7 @@ def weights_of(module: nn.Module, split: Split) -> int:
 class _Outcome:
     outputs: list[Any]
     cached: list[int]  # the tokens in each layer of each cache
+    unused: set[str]  # the tensors that are cut, and of which the proof says nothing
 
 
 @dataclass(frozen=True)
@@ -63,8 +71,8 @@ class _Proof:
     rules: Mapping[str, Rule]
     calls: Sequence[Call]
 
-    def run(self, bounds_for: Any, returns: int | None = None) -> list[_Outcome]:
-        """Each rank's outcome. `bounds_for` divides a number of units."""
+    def run(self, bounds_for: _Division, returns: int | None = None) -> list[_Outcome]:
+        """Each rank's outcome."""
         group = _Group(len(bounds_for(1)) - 1)
         with ThreadPoolExecutor(group.size) as threads:
             ranks = [_Rank(group, rank) for rank in range(group.size)]
@@ -84,25 +92,27 @@ class _Proof:
                 if not all(verify.matches(*pair, torch.float32) for pair in pairs if pair[1].numel()):
                     raise Disproved("its shards don't add up to it")
 
-    def _run_rank(self, rank: "_Rank", bounds_for: Any, returns: int | None) -> _Outcome:
+    def _run_rank(self, rank: "_Rank", bounds_for: _Division, returns: int | None) -> _Outcome:
         try:
             with torch.no_grad():
                 modules = {name: self._shard(name, rank, bounds_for, returns) for name in self.rules}
-                outcome = _replay(modules, deepcopy(self.calls))
+                outcome = self._replay(modules)
             rank.exchange("the end", torch.empty(0))
         except BaseException:
             rank.group.barrier.abort()
             raise
         return outcome
 
-    def _shard(self, name: str, rank: "_Rank", bounds_for: Any, returns: int | None) -> nn.Module:
+    def _shard(self, name: str, rank: "_Rank", bounds_for: _Division, returns: int | None) -> nn.Module:
         whole, rule = self.model.get_submodule(name), self.rules[name]
         bounds = [bounds_for(self._sample(name, split)) for split in rule.splits]
-        # The copy has tensors of its own, but on the same memory. So does its config.
+        # The copy has parameters of its own, but on the same memory.
         shared = {id(each): nn.Parameter(each.data, False) for each in whole.parameters()}
         shared |= {id(config): config for each in whole.modules() if (config := getattr(each, "config", None))}
         module = deepcopy(whole, shared | {id(each): each for each in whole.buffers()})
         narrow(module, Held(rule, rank.rank, bounds, returns))
+        for split in rule.splits:
+            split.narrow_to_sample(module, self._sample(name, split))
         connect_model(module, rank)
         return module
 
@@ -111,15 +121,31 @@ class _Proof:
         fitting = _MOST_WEIGHTS * split.units // max(weights_of(self.model.get_submodule(name), split), 1)
         return min(split.units, split.fewest if split.tie else max(split.fewest, fitting))
 
+    def _replay(self, modules: Mapping[str, nn.Module]) -> _Outcome:
+        calls, uses = deepcopy(self.calls), _Uses()
+        outputs: list[Any] = []
+        for name, *arguments in calls:
+            args, kwargs = map_leaves(arguments, lambda each: by_products(outputs[each.call])[each.index], Earlier)
+            with uses:
+                outputs.append(modules[name](*args, **kwargs))
+        layers = [layer for cache in leaves(calls[-1], Cache) for layer in getattr(cache, "layers", ())]
+        lengths = [int(layer.get_seq_length()) for layer in layers if getattr(layer, "keys", None) is not None]
+        cut = [(name, key) for name, rule in self.rules.items() for split in rule.splits for key in split.cuts]
+        unused = {key for name, key in cut if id(attrgetter(key)(modules[name])) not in uses.ids}
+        return _Outcome(outputs, lengths, {key for key in unused if not ONE_EXPERT.search(key)})
 
-def _replay(modules: Mapping[str, nn.Module], calls: Sequence[Call]) -> _Outcome:
-    outputs: list[Any] = []
-    for name, *arguments in calls:
-        args, kwargs = map_leaves(arguments, lambda each: by_products(outputs[each.call])[each.index], Earlier)
-        outputs.append(modules[name](*args, **kwargs))
-    layers = [layer for cache in leaves(calls[-1], Cache) for layer in getattr(cache, "layers", ())]
-    lengths = (layer.get_seq_length() for layer in layers if getattr(layer, "keys", None) is not None)
-    return _Outcome(outputs, list(map(int, lengths)))
+
+class _Uses(TorchFunctionMode):
+    """Notes the tensors that ops are given."""
+
+    def __init__(self) -> None:
+        self.ids: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if isinstance(result, Tensor | tuple) and not isinstance(result, torch.Size):
+            self.ids.update(map(id, leaves((args, kwargs))))
+        return result
 
 
 def _result(output: Any) -> Any:

@@ -18,16 +18,19 @@ from spanwise.utils.override import Override
 _HEADROOM = 8
 
 
-def connect_output(module: nn.Module, rule: Rule, bounds: Sequence[int], returns: int | None, ranks: Ranks) -> None:
+def connect_output(
+    module: nn.Module, rule: Rule, bounds: Sequence[int], returns: int | None, ranks: Ranks, is_half: bool
+) -> None:
     """With `returns`, this rank has none of the module's units, and only takes part in the sum."""
+    if rule.sums_itself:
+        return
     if rule.gathers:
         cut = next(iter(rule.splits[0].cuts.values()))
         widths = [cut.length(range(*pair)) for pair in pairwise(bounds)]
         module.register_forward_hook(partial(_gather, ranks, widths))
         return
     layer: Any = module.get_submodule(rule.output)
-    floats = (weight.dtype for weight in layer.parameters() if weight.is_floating_point())
-    scale = _HEADROOM if rule.output and next(floats, None) == torch.float16 else 1
+    scale = _HEADROOM if rule.output and is_half else 1
     if returns is not None:
         Override(module, "forward", partial(_without_units, module, rule, ranks, scale, returns))
         return
@@ -66,5 +69,7 @@ def _without_units(
     if (cache := next(leaves((args, kwargs), Cache), None)) is not None:
         for split in rule.splits:
             split.stand_in(module, hidden, cache)
-    total = _sum(ranks, scale, torch.zeros_like(hidden))
+    weights = module.get_submodule(rule.output).parameters() if rule.output else ()  # they may be kept in float32
+    dtype = next((each.dtype for each in weights if each.is_floating_point() and each.itemsize > 1), hidden.dtype)
+    total = _sum(ranks, scale, torch.zeros_like(hidden, dtype=dtype))
     return (total, *[None] * (returns - 1)) if returns else total

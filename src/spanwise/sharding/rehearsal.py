@@ -81,7 +81,7 @@ def with_random_weights(skeleton: nn.Module) -> nn.Module:
 def _random_like(name: str, tensor: Tensor) -> Tensor:
     """Scaled so that a layer's outputs are about as large as its inputs."""
     if not tensor.is_floating_point():
-        filled = torch.full((), tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+        filled = torch.full((), not name.endswith("ids"), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         return filled if tensor.is_meta else tensor.cpu()
     strides = [(1, 3, 101)[min(dim, 2)] for dim in reversed(range(tensor.ndim))]
     is_large = tensor.numel() > LARGE

@@ -77,6 +77,7 @@ class Split:
     name: str = ""  # tells it from its rule's other splits
     tie: str = ""  # splits with the same tie get the same ranges, as layers that share keys and values must
     borrows: bool = False  # it uses an earlier layer's keys and values, so all splits like it are tied
+    keeps: str = ""  # what of its layer's cache is divided with its units: "keys" (and values), or "state"
     fewest: int = 3  # of its units, for the proof of a large module
 
     def adapt(self, module: nn.Module, units: range) -> None:
@@ -84,6 +85,9 @@ class Split:
 
     def connect(self, module: nn.Module, units: range, ranks: Ranks) -> None:
         """For a subclass: the hooks that a shard needs, once its weights and adapters are loaded."""
+
+    def narrow_to_sample(self, module: nn.Module, units: int) -> None:
+        """For a subclass: make the calls in a proof use the first `units`, which are all that take part."""
 
     def stand_in(self, module: nn.Module, hidden: Tensor, cache: Any) -> None:
         """For a subclass: what a rank that has none of the module's units must still do to the cache."""
@@ -94,6 +98,7 @@ class Rule:
     splits: tuple[Split, ...]  # several share one all-reduce, as routed experts and a shared expert do
     output: str = ""  # the linear layer whose output is summed over the ranks. By default, the module's own is
     gathers: bool = False  # the ranks' outputs aren't summed, but joined on rank 0, as logits are
+    sums_itself: bool = False  # its splits' hooks make the sum, also on a rank without units, where it still runs
 
 
 # Suggests rules for a module without weights, the best first. The first that passes its proof is used. It also gets

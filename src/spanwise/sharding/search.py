@@ -10,6 +10,7 @@ from torch import nn
 
 from spanwise.findings import listing, refusal, summary
 from spanwise.sharding.finders import candidates, output_embeddings
+from spanwise.sharding.layers import ONE_EXPERT
 from spanwise.sharding.proof import Disproved, prove, weights_of
 from spanwise.sharding.rehearsal import Script, rehearse, with_random_weights
 from spanwise.sharding.rule import Rule
@@ -20,8 +21,7 @@ from spanwise.utils.memo import Memo
 LEAST_FRACTION = 1 / 3  # of the blocks' weights. With less cut, two ranks are at best a fifth faster than one
 _NOTABLE = 0.02  # of a block's weights
 _BLOCK = re.compile(r"(.*?\.)?\d+(?=\.|$)")
-_ONE_EXPERT = re.compile(r"experts\.\w*\d+(\.|$)")  # it runs only for some tokens, so it can't wait for other ranks
-_NO_RULE = "no rule fits it"
+_NO_RULE, _NOT_RUN = "no rule fits it", "a text doesn't use it"
 
 Verdict = tuple[int, int | None] | str  # the candidate's number and its `returns`, or why there is none
 
@@ -30,7 +30,7 @@ def find_sharding(skeleton: nn.Module, memo: Memo | None = None) -> Sharding:
     """`skeleton` has plain layers, which need no weights, and isn't changed. A vision tower is left whole."""
     head = output_embeddings(skeleton)
     names = [name for name, each in skeleton.named_modules() if each is head or _BLOCK.match(name)]
-    found = _with_ties(candidates(skeleton, [name for name in names if not _ONE_EXPERT.search(name)]))
+    found = _with_ties(candidates(skeleton, [name for name in names if not ONE_EXPERT.search(name)]))
     groups = (memo or Memo()).under("sharding").get(lambda: _grouped(_Search(skeleton, found).verdicts()))
     verdicts = {name: verdict for verdict, names in groups for name in names}
     rules = {}
@@ -61,13 +61,15 @@ class _Search:
         self._by_kind: dict[Hashable, Verdict] = {}
 
     def verdicts(self) -> dict[str, Verdict]:
-        """For each block that ran, and each module with candidates that isn't part of a sharded one."""
+        """For each block of the decoder, and each module with candidates that isn't part of a sharded one."""
         try:
             ran, scripts = rehearse(self.model, self.kinds, self._group_of)
         except Exception as error:
             message = f"this model can't be sharded, because a trial without weights fails. {summary(error)}"
             raise refusal("model-unsupported", message, "leave out --tensor-parallel") from error
-        verdicts: dict[str, Verdict] = {name: _NO_RULE for name in sorted(ran) if _BLOCK.fullmatch(name)}
+        stacks = {name.rpartition(".")[0] for name in ran if _BLOCK.fullmatch(name)}
+        blocks = [name for name, _ in self.model.named_modules() if name.rpartition(".")[0] in stacks]
+        verdicts: dict[str, Verdict] = {name: _NO_RULE if name in ran else _NOT_RUN for name in blocks}
         taken: set[str] = set()
         for name in (name for name in self.found if name in ran):
             if name in taken or any(f"{parent}.*" in taken for parent in parents_of([name])):
@@ -76,7 +78,8 @@ class _Search:
             if not isinstance(verdict, str):
                 rule = self.found[name][verdict[0]]
                 taken |= parents_of(join(name, tensor) for split in rule.splits for tensor in split.cuts)
-                taken |= {f"{name}.*"} if verdict[1] is not None or not rule.output else set()
+                may_be_skipped = verdict[1] is not None and not rule.sums_itself
+                taken |= {f"{name}.*"} if may_be_skipped or not rule.output else set()
         return self._all_or_none(verdicts, ran)
 
     def _group_of(self, name: str) -> Hashable:
@@ -138,7 +141,7 @@ def _kind(module: nn.Module, rules: list[Rule]) -> Hashable:
 
 
 def _is_setting(name: str, value: Any) -> bool:
-    return isinstance(value, int | str | None) and not re.fullmatch(r"layer_(idx|id|number|num)", name)
+    return isinstance(value, int | float | str | None) and not re.fullmatch(r"layer_(idx|id|number|num)", name)
 
 
 def _grouped(verdicts: Mapping[str, Verdict]) -> list[tuple[Verdict, list[str]]]:
@@ -153,12 +156,13 @@ def _replicated(
     skeleton: nn.Module, blocks: list[str], rules: Mapping[str, Proven], verdicts: Mapping[str, Verdict]
 ) -> dict[str, str]:
     cut = parents_of(join(name, each) for name in rules for split in rules[name].rule.splits for each in split.cuts)
-    whole = [name for name in verdicts if not _BLOCK.match(name)]  # the output layer
+    whole = {name: verdict for name, verdict in verdicts.items() if not _BLOCK.match(name)}  # the output layer
     for block in blocks:
         module = skeleton.get_submodule(block)
         least = _NOTABLE * _size(module)
-        whole += [join(block, name) for name, child in module.named_children() if _size(child) > least]
-    return {name: why for name in whole if name not in cut and isinstance(why := verdicts.get(name, _NO_RULE), str)}
+        large = (join(block, name) for name, child in module.named_children() if _size(child) > least)
+        whole |= {name: verdicts.get(name, _NOT_RUN if verdicts[block] == _NOT_RUN else _NO_RULE) for name in large}
+    return {name: why for name, why in whole.items() if name not in cut and isinstance(why, str)}
 
 
 def _size(module: nn.Module) -> int:

@@ -73,13 +73,14 @@ def narrow_model(model: nn.Module, shard: Shard) -> dict[str, Slice]:
 
 def connect_model(model: nn.Module, ranks: Ranks) -> None:
     """Make a rank's model work with the others. Call it once, when its weights and adapters are loaded."""
+    is_half = getattr(model, "dtype", None) == torch.float16
     for module in list(model.modules()):
         if held := held_by(module):
             for split, units in zip(held.rule.splits, held.ranges, strict=True):
                 for bias in (attrgetter(name)(module) for name in split.once if 0 not in units):
                     bias.data = torch.zeros_like(bias)
                 split.connect(module, units, ranks)
-            connect_output(module, held.rule, held.bounds[0], held.returns if held.is_empty else None, ranks)
+            connect_output(module, held.rule, held.bounds[0], held.returns if held.is_empty else None, ranks, is_half)
 
 
 def held_by(module: nn.Module) -> Held | None:
