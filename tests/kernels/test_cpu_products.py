@@ -97,7 +97,7 @@ def test_wrong_shapes_and_experts_are_refused():
     with pytest.raises(RuntimeError, match="can't be multiplied"):
         KERNEL.product(inputs[:, 1:], stack.select(0))
     with pytest.raises(RuntimeError, match="doesn't have"):
-        KERNEL.experts_product(inputs, stack, Routing(torch.tensor([[0, EXPERTS]]), EXPERTS))
+        KERNEL.experts_product(inputs, stack, Routing(torch.tensor([[0, EXPERTS + 1]]), EXPERTS))
 
 
 def test_a_16_bit_layer_is_still_pytorchs_to_train_trace_cast_and_copy():

@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from torch import nn
 
 from spanwise.sharding.attention import attention_rules
+from spanwise.sharding.experts import expert_rules
+from spanwise.sharding.latent import latent_rules
 from spanwise.sharding.mlp import mlp_rules, vocabulary_rules
+from spanwise.sharding.recurrent import recurrent_rules
 from spanwise.sharding.rule import Finder, Rule
 
-FINDERS: tuple[Finder, ...] = (attention_rules, mlp_rules)
+FINDERS: tuple[Finder, ...] = (recurrent_rules, latent_rules, attention_rules, expert_rules, mlp_rules)
 
 
 def candidates(model: nn.Module, names: list[str]) -> dict[str, list[Rule]]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from spanwise.sharding.choices import share_choices
 from spanwise.sharding.finders import candidates
 from spanwise.sharding.reduction import connect_output
 from spanwise.sharding.rule import Ranks, Rule
@@ -80,6 +81,7 @@ def connect_model(model: nn.Module, ranks: Ranks) -> None:
                 for bias in (attrgetter(name)(module) for name in split.once if 0 not in units):
                     bias.data = torch.zeros_like(bias)
                 split.connect(module, units, ranks)
+            share_choices(module, ranks)
             connect_output(module, held.rule, held.bounds[0], held.returns if held.is_empty else None, ranks, is_half)
 
 

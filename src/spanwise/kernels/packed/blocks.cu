@@ -60,10 +60,10 @@ extern "C" __global__ void expand(const u8* __restrict__ blocks, T* __restrict__
 // blockIdx.y numbers a tile of inputs; or with `ids` a pair, whose expert they name; or with `starts` an expert, whose
 // pairs are a run of `pairs`. `shared_by` pairs have the same row of inputs.
 extern "C" __global__ void product(const T* __restrict__ inputs, const u8* __restrict__ blocks, const i64* ids,
-                                   const i64* pairs, const i64* starts, T* __restrict__ output, int count,
+                                   const i64* pairs, const i64* starts, T* __restrict__ output, int experts, int count,
                                    int shared_by, int rows, int columns) {
     int lane = threadIdx.x % WARP, first_row = (blockIdx.x * blockDim.x + threadIdx.x) / WARP * ROWS, y = blockIdx.y;
-    if (first_row >= rows) return;
+    if (first_row >= rows || (ids && u32(ids[y]) >= u32(experts))) return;  // that expert is another rank's
     int start = starts ? starts[y] : y * TOKENS, stop = starts ? starts[y + 1] : min(start + TOKENS, count);
     i64 row_bytes = columns / COLUMNS * BYTES;
     const u8* matrix = blocks + (ids ? ids[y] : starts ? y : 0) * rows * row_bytes;

@@ -149,7 +149,7 @@ def _launch_product(inputs: Tensor, blocks: Tensor, block_type: str, ids: Any, p
     grid = math.ceil(rows / _ROWS_OF_BLOCK), math.ceil(count / tokens) if starts is None else len(blocks)
     given = aligned(inputs.contiguous()), blocks.contiguous(), ids, pairs, starts, output
     kernel = cuda_kernel("product", block_type, inputs.dtype, tokens)
-    kernel.launch(grid, _THREADS, *given, count, count // len(inputs), rows, inputs.shape[1])
+    kernel.launch(grid, _THREADS, *given, len(blocks), count, count // len(inputs), rows, inputs.shape[1])
     return output
 
 

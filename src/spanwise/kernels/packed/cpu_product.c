@@ -333,16 +333,17 @@ KERNEL void linear(void *outputs, const void *inputs, int64_t tokens, const void
     run((Product){matrix, inputs, bias, outputs, .top_k = 1}, (int64_t[]){0, tokens}, 1);
 }
 
-// Row `n` of the outputs is row `n / top_k` of the inputs times the matrix of expert `ids[n]`.
+// Row `n` of the outputs is row `n / top_k` of the inputs times the matrix of expert `ids[n]`. It is left as it is
+// where that is `experts`, which stands for another rank's.
 KERNEL void routed(void *outputs, const void *inputs, int64_t tokens, int64_t top_k, const int64_t *ids,
                    int64_t experts, int64_t rows, int64_t columns, int64_t block_rows, const void *codes,
                    const void *scales, const void *zeros, const void *high, const void *super_scales) {
-    int64_t *starts = calloc(experts + 2 + tokens, sizeof *starts);
+    int64_t *starts = calloc(experts + 3 + tokens, sizeof *starts);
     if (!starts) kernel_error = "there is not enough memory to sort tokens by expert";
     for (int64_t n = 0; n < tokens; n++)
-        if (ids[n] < 0 || ids[n] >= experts) kernel_error = "a token chose an expert that the layer doesn't have";
+        if (ids[n] < 0 || ids[n] > experts) kernel_error = "a token chose an expert that the layer doesn't have";
     if (!kernel_error) {
-        int64_t *sorted = starts + experts + 2;  // by counting: each start is kept one place late until it is filled
+        int64_t *sorted = starts + experts + 3;  // by counting: each start is kept one place late until it is filled
         for (int64_t n = 0; n < tokens; n++) starts[ids[n] + 2]++;
         for (int64_t expert = 0; expert < experts; expert++) starts[expert + 2] += starts[expert + 1];
         for (int64_t n = 0; n < tokens; n++) sorted[starts[ids[n] + 1]++] = n;

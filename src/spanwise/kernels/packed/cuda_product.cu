@@ -27,6 +27,7 @@ struct Tile {
 INLINE Tile find_tile(const i64* ids, const i64* starts, int experts, int count, int rows) {
     int row_tiles = ceil_div(rows, TILE_ROWS), tile = blockIdx.x / row_tiles;
     int expert = 0, first_tile = 0, start = 0;
+    if (ids && u32(ids[tile]) >= u32(experts)) return {};  // another rank's
     if (ids) expert = ids[tile], first_tile = start = tile, count = 1;
     if (starts)
         for (int lane = threadIdx.x % WARP;; expert += WARP) {  // each lane looks at an expert

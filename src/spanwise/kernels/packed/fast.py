@@ -50,7 +50,7 @@ class FastKernel:
     def experts_product(self, inputs: Tensor, stack: Stack, routing: Routing) -> Tensor:
         """Each pair's inputs times its expert's matrix, as (pairs, rows) and unsorted. It never waits for a GPU.
 
-        `inputs` has a row for each token, or one for each pair.
+        `inputs` has a row for each token, or one for each pair. The rows of other ranks' pairs may hold anything.
         """
         raise NotImplementedError
 

@@ -130,7 +130,7 @@ def _launch(*arguments: Any) -> Tensor:
 def _plainly(*arguments: Any) -> Tensor:
     inputs, matrix, routed, tiling, *_ = call = _Call.of(*arguments)
     if isinstance(routed, Tensor):
-        routed = Routing(routed[None], int(routed.max()) + 1).by_expert
+        routed = Routing(routed[None], len(matrix.codes if isinstance(matrix, Packed) else matrix)).by_expert
     if routed:
         product = plain.sorted_product(inputs, matrix, routed)
     else:
@@ -151,7 +151,7 @@ def _bytes_read(*arguments: Any) -> int:
     if routed is None:
         return inputs.nbytes + tiling.grid[0] * stored
     if isinstance(routed, Tensor):
-        return inputs.nbytes + routed.nbytes + tiling.grid[0] * stored // len(parts[0])
+        return inputs.nbytes + routed.nbytes + int((routed < len(parts[0])).sum()) * stored // len(parts[0])
     counts = routed.starts.diff().tolist()
     tiles = sum(-(-count // tiling.tile.inputs) for count in counts)
     return inputs.nbytes + routed.pairs.nbytes + routed.starts.nbytes + tiles * stored // len(counts)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -40,8 +41,9 @@ def sorted_product(
 ) -> Tensor:
     pairs, starts = routed
     output = inputs.new_empty(len(pairs), stack.rows if isinstance(stack, Packed) else stack.shape[1])
-    for expert, own in enumerate(pairs.split(starts.diff().tolist())):
-        if len(own):
+    for expert, (start, stop) in enumerate(pairwise(starts.tolist())):
+        if start < stop:
+            own = pairs[start:stop]
             given = inputs[own // (len(pairs) // len(inputs))]
             output[own] = product(given, stack.select(expert)) if isinstance(stack, Packed) else given @ stack[expert].T
     return output
@@ -49,7 +51,7 @@ def sorted_product(
 
 def gathered_product(inputs: Tensor, stack: Packed, routing: Routing) -> Tensor:
     """The same without waiting for a GPU, but it expands an expert once for each token that chose it."""
-    inputs, experts = routing.for_each_pair(routing.in_column_order(inputs, stack.order)), routing.ids
+    inputs, experts = routing.for_each_pair(routing.in_column_order(inputs, stack.order)), routing.indices
     stack = stack._replace(order=None)
     at_once = max(min(PIECE // (stack.rows * stack.columns), int(len(stack.codes) * _MOST_OF_A_STACK)), 1)
     if inputs.is_meta:

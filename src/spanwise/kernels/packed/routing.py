@@ -18,11 +18,15 @@ class ByExpert(NamedTuple):
 class Routing:
     """The experts that a layer's tokens chose. A pair is one choice of one token, numbered `token * top_k + choice`."""
 
-    def __init__(self, chosen: Tensor, experts: int) -> None:
-        """`chosen` is (tokens, top_k), and `experts` is how many the layer has."""
+    def __init__(self, chosen: Tensor, experts: int, is_shard: bool = False) -> None:
+        """`chosen` is (tokens, top_k), and `experts` is how many the layer has.
+
+        In a shard, the id `experts` stands for one that another rank has. A kernel reads nothing for such a pair, and
+        leaves its row of results unwritten.
+        """
         self.ids = chosen.flatten().long().contiguous()  # each pair's expert
         self.tokens, self.top_k = chosen.shape
-        self.experts = experts
+        self.experts, self.is_shard = experts, is_shard
         self._by_expert: ByExpert | None = None
 
     @property
@@ -34,10 +38,15 @@ class Routing:
             self._by_expert = ByExpert(pairs, torch.searchsorted(ids, bounds))
         return self._by_expert
 
+    @property
+    def indices(self) -> Tensor:
+        """`ids` for indexing a stack, with the last expert in place of another rank's."""
+        return self.ids.clamp(max=self.experts - 1) if self.is_shard else self.ids
+
     def for_each_pair(self, inputs: Tensor) -> Tensor:
         """Inputs with a row for each token or for each pair, as the latter."""
         return inputs if len(inputs) == len(self.ids) else inputs.repeat_interleave(self.top_k, 0)
 
     def in_column_order(self, inputs: Tensor, order: Tensor | None) -> Tensor:
         """For act-order, in which each expert has its own order of columns. That takes a row for each pair."""
-        return inputs if order is None else self.for_each_pair(inputs).gather(-1, order[self.ids].long())
+        return inputs if order is None else self.for_each_pair(inputs).gather(-1, order[self.indices].long())

@@ -41,6 +41,20 @@ def is_packed(experts: nn.Module) -> bool:
     return "stacks" in experts._modules
 
 
+def make_shard(experts: Any) -> None:
+    """Say that these are a rank's part of a layer's experts, for which an id beyond the last is another rank's."""
+    experts.is_shard = experts._is_expert_parallel = True  # transformers' kernels read the second
+
+
+def is_shard(experts: nn.Module) -> bool:
+    return getattr(experts, "is_shard", False)
+
+
+def skips_absent_experts(experts: Any) -> bool:
+    """Whether the code that runs a shard takes such an id. A model's own loop, or a kernel from elsewhere, may not."""
+    return is_packed(experts) or experts.config._experts_implementation in _TRANSFORMERS_KERNELS
+
+
 def weight_names(experts: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
@@ -201,8 +215,10 @@ def _routed(
     if len(hidden) > ROUTED_TOKENS:
         chunks = zip(*(each.split(ROUTED_TOKENS) for each in (hidden, chosen, weights)), strict=True)
         return torch.cat([_routed(experts, stacks, product, *chunk) for chunk in chunks])
-    routing = Routing(chosen, len(stacks[0] if isinstance(stacks[0], Tensor) else stacks[0].codes))
-    outputs = _run(experts, stacks, hidden, routing.ids, lambda stack, rows: product(stack, rows, routing))
+    routing = Routing(chosen, len(stacks[0] if isinstance(stacks[0], Tensor) else stacks[0].codes), is_shard(experts))
+    outputs = _run(experts, stacks, hidden, routing.indices, lambda stack, rows: product(stack, rows, routing))
+    if routing.is_shard:
+        outputs = outputs.masked_fill((routing.ids == routing.experts)[:, None], 0)
     return (outputs.unflatten(0, chosen.shape) * weights[..., None]).sum(1).to(hidden.dtype)
 
 
@@ -212,7 +228,7 @@ def _by_expert(experts: Any, hidden: Tensor, chosen: Tensor, weights: Tensor) ->
     total = torch.zeros_like(hidden, dtype=torch.float32)
     parts = (each.split(counts) for each in (ids, order // chosen.shape[1], weights.flatten()[order, None]))
     for expert, (own_ids, tokens, shares) in enumerate(zip(*parts, strict=True)):
-        if counts[expert]:
+        if counts[expert] and expert < len(experts.stacks[0].codes):  # or else it is another rank's
             product = partial(PackedMatrix.product, expert=expert)
             outputs = _run(experts, experts.stacks, hidden[tokens], own_ids, product)
             total.index_add_(0, tokens, (outputs * shares).float())
