@@ -237,7 +237,7 @@ class LoadOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        _check_gpus(self.gpus)
+        _check_gpus(self.gpus, may_repeat=self.tensor_parallel not in (None, 1))
         check_options(self, LOAD_OPTIONS)
         self.memory_limit(0)  # parses every size
         if self.host_cache is not None and 0 < (size := parse_size(self.host_cache)) < MiB:
@@ -465,10 +465,11 @@ def _in_own_spelling(keywords: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def _check_gpus(gpus: GpuChoice) -> None:
+def _check_gpus(gpus: GpuChoice, may_repeat: bool) -> None:
+    """Ranks of tensor parallelism may share a GPU, which is of use only for trying it out."""
     if gpus is None or gpus == "all":
         return
     if not isinstance(gpus, Sequence) or not gpus or not all(isinstance(index, int) for index in gpus):
         raise refusal("usage", f'gpus must be "all" or a list of indices such as [0, 1], not {gpus!r}.')
-    if repeated := [index for index in gpus if list(gpus).count(index) > 1]:
+    if not may_repeat and (repeated := [index for index in gpus if list(gpus).count(index) > 1]):
         raise refusal("usage", f"GPU {repeated[0]} is named twice.")

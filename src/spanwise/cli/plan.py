@@ -45,8 +45,10 @@ def plan(
                 notes = stack.enter_context(with_suitable_build())
             if (count := EngineConfig(model, options, stages=checked_stages(stages)).stages) > 1:
                 require_generation(model, options, why="runs without --stages")
+            if options.shard_count > 1:
+                require_generation(model, options, why="runs without --tensor-parallel")
             loader = plan_engine(model, with_task(model, options), count)
-            if loader.whole_prompts and loader.plan.fits and count == 1:
+            if loader.whole_prompts and loader.plan.fits and count == options.shard_count == 1:
                 notes = [*notes, *filter(None, [loader.whole_prompts.note_on_load()])]
             made = replace(loader.plan, findings=by_severity([*loader.plan.findings, *notes]))
     except SpanwiseError as error:

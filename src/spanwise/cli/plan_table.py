@@ -20,9 +20,16 @@ _DRAFT = "draft", "░", "green"
 def plan_table(plan: Plan) -> Group:
     verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
     lines: list[Text | Table] = [Text.assemble((printable(plan.model), "bold"), " ", verdict), Text()]
-    for allocation in plan.gpus:
-        lines += [*_allocation(allocation), Text()]
-    if plan.cpu_weights:
+    shares = [f"rank {rank}: {share.summary}" for rank, share in enumerate(plan.ranks)]
+    for allocation, share in zip(plan.gpus, shares or [None] * len(plan.gpus), strict=False):
+        lines += [*_allocation(allocation, share or _ranges(allocation.blocks)), Text()]
+    if plan.ranks and not plan.gpus:
+        for rank, share in zip(plan.ranks, shares, strict=True):
+            lines += [
+                Text.assemble(("CPU", "bold"), f"  weights {format_size(rank.weights)}  ", (share, "dim")),
+                Text(),
+            ]
+    elif plan.cpu_weights:
         lines += [Text.assemble(("CPU", "bold"), f"  weights {format_size(plan.cpu_weights)}"), Text()]
 
     room = f"{counted(plan.context, 'token')}, batch {plan.batch}" + f", {counted(plan.images, 'image')}" * bool(
@@ -31,6 +38,7 @@ def plan_table(plan: Plan) -> Group:
     chosen = {
         "gpus": ", ".join(str(allocation.index) for allocation in plan.gpus),
         "split": counted(sum(len(allocation.blocks) for allocation in plan.gpus), "block"),
+        "sharding": counted(len(plan.ranks), "rank"),
         "dtype": plan.dtype,
         "attention": plan.attention,
         "quantization": plan.quantization,
@@ -56,7 +64,7 @@ def _rough(rate: float) -> str:
     return f"~{float(f'{rate:.2g}'):,.10g}"
 
 
-def _allocation(allocation: GpuAllocation) -> list[Text]:
+def _allocation(allocation: GpuAllocation, holds: str) -> list[Text]:
     scale = _BAR / max(allocation.needed, allocation.available, 1)
     bar, legend, filled = Text("  "), Text("  "), 0
     for part, symbol, colour in (*_PARTS, _DRAFT) if allocation.draft else _PARTS:
@@ -69,9 +77,7 @@ def _allocation(allocation: GpuAllocation) -> list[Text]:
     over = allocation.needed > allocation.available
     bar.append(f"  {format_size(allocation.needed)} of {format_size(allocation.available)}", "bold red" if over else "")
     bar.append(f", after a reserve of {format_size(allocation.reserve)}", "dim")
-    heading = Text.assemble(
-        (f"GPU {allocation.index}", "bold"), f"  {allocation.name}  ", (_ranges(allocation.blocks), "dim")
-    )
+    heading = Text.assemble((f"GPU {allocation.index}", "bold"), f"  {allocation.name}  ", (holds, "dim"))
     return [heading, bar, legend]
 
 

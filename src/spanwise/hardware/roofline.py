@@ -24,3 +24,12 @@ KERNEL_SECONDS = 2e-6
 
 # Nothing reports a processor's rates. These are a desktop's, with eight cores of AVX2 and two channels of DDR4.
 CPU_PEAKS = Peaks(50, 1.0, 1.0)
+
+# NCCL without peer copies, as a user reports it (sglang#39605): 39 µs for 10 KB, and 1.9 GB/s for 20 MB.
+_REDUCTION_BANDWIDTH = 1.9e9
+_REDUCTION_LATENCY = 39e-6 - 10_240 / _REDUCTION_BANDWIDTH
+
+
+def reduction_seconds(size: float, ranks: int) -> float:
+    """Of an all-reduce of `size` bytes. The report is taken to be for two ranks, and is scaled as for a ring."""
+    return (ranks - 1) * (_REDUCTION_LATENCY + 2 / ranks * size / _REDUCTION_BANDWIDTH)

@@ -11,16 +11,24 @@ from spanwise.hardware.builds import build_for
 from spanwise.hardware.gpus import Gpu
 from spanwise.utils.units import GiB, counted
 
+COLLECTIVE_MEMORY = GiB // 2  # that NCCL may take on a rank's GPU, outside PyTorch's allocator
 
-def reserve(gpu: Gpu) -> int:
-    """The bytes left free for the CUDA context, the libraries' workspaces and the allocator's fragmentation."""
-    return min(GiB // 2 + gpu.total // 50, gpu.total // 8)
+
+def reserve(gpu: Gpu, options: LoadOptions | None = None) -> int:
+    """The bytes left free for the CUDA context, the libraries' workspaces and the allocator's fragmentation.
+
+    With `options` that ask for tensor parallelism, for NCCL too.
+    """
+    collective = min(COLLECTIVE_MEMORY, gpu.total // 8) if options and options.shard_count > 1 else 0
+    return min(GiB // 2 + gpu.total // 50, gpu.total // 8) + collective
 
 
 def available(gpu: Gpu, options: LoadOptions, cpu_weights: int = 0) -> int:
     """The bytes that a plan may use on a GPU. With unified memory, the weights on the CPU take from those."""
-    capacity, limit = max(gpu.free - reserve(gpu) - cpu_weights * gpu.unified, 0), options.memory_limit(gpu.index)
-    return capacity if limit is None else min(capacity, limit)
+    ranks = 1 if options.chooses_gpus else max(list(options.gpus or ()).count(gpu.index), 1)  # that share it
+    capacity = max(gpu.free // ranks - reserve(gpu, options) - cpu_weights * gpu.unified, 0)
+    limit = options.memory_limit(gpu.index)
+    return capacity if limit is None else min(capacity, limit // ranks)
 
 
 def check_kernels(machine: Sequence[Gpu], chosen: Sequence[Gpu], options: LoadOptions) -> Iterator[Finding]:
@@ -46,10 +54,31 @@ def roomiest_first(gpus: Sequence[Gpu], options: LoadOptions) -> list[Gpu]:
 
 def orders(gpus: Sequence[Gpu], options: LoadOptions) -> list[Sequence[Gpu]]:
     """The orders to try. The first GPU is the main device, so it is the roomiest unless the usual one comes close."""
+    if options.shard_count > 1:
+        return _for_ranks(gpus, options) if options.chooses_gpus else [gpus]
     by_room = roomiest_first(gpus, options)
     if not options.chooses_gpus or by_room[0] is gpus[0]:
         return [gpus]
     return [gpus, by_room] if 2 * available(gpus[0], options) >= available(by_room[0], options) else [by_room, gpus]
+
+
+def _for_ranks(gpus: Sequence[Gpu], options: LoadOptions) -> list[Sequence[Gpu]]:
+    """Sets of one GPU for each rank: the fastest, then with more and more of the roomiest in place of those.
+
+    Rank 0 holds and does more than the others, so it gets the fastest, unless another has far more room.
+    """
+    count, by_room = options.shard_count, roomiest(gpus, options)
+    largest = available(by_room[0], options)
+    fastest = sorted(gpus, key=lambda gpu: (-gpu.peaks.bandwidth, 2 * available(gpu, options) < largest))
+    found: list[Sequence[Gpu]] = []
+    for fast in reversed(range(count + 1)):
+        chosen = set(map(id, fastest[:fast]))
+        chosen |= set([id(gpu) for gpu in by_room if id(gpu) not in chosen][: count - fast])
+        own = [gpu for gpu in fastest if id(gpu) in chosen]
+        tries = [own, roomiest_first(own, options)]
+        is_cramped = 2 * available(own[0], options) < available(tries[1][0], options)
+        found += map(tuple, tries[is_cramped:])
+    return list(dict.fromkeys(found))
 
 
 def roomiest(gpus: Sequence[Gpu], options: LoadOptions) -> list[Gpu]:
@@ -70,7 +99,10 @@ def pools(machine: Sequence[Gpu], options: LoadOptions) -> list[list[Gpu]]:
     """The sets of GPUs to choose from. A card before Ampere may cost all their dtype, so the first set has none."""
     gpus = allowed(machine, options)
     modern = [gpu for gpu in gpus if gpu.capability >= AMPERE]
-    return [modern, gpus] if options.gpus is None and 0 < len(modern) < len(gpus) else [gpus] * bool(gpus)
+    if 0 < len(gpus) < (ranks := options.shard_count):
+        message = f"each rank needs a GPU, and --tensor-parallel {ranks} has {counted(len(gpus), 'GPU')}."
+        raise refusal("gpu-missing", message, f"--tensor-parallel {len(gpus)}")
+    return [modern, gpus] if options.gpus is None and ranks <= len(modern) < len(gpus) else [gpus] * bool(gpus)
 
 
 def candidates(machine: Sequence[Gpu], options: LoadOptions) -> list[list[Gpu]]:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 from spanwise.checkpoint.model import Checkpoint
@@ -13,8 +13,10 @@ from spanwise.planning.blocks import complete_map, place_of
 from spanwise.planning.gpu_selection import available, reserve
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.partitioner import Partitioner
-from spanwise.planning.plan import DeviceMap, GpuAllocation, Place, Streaming
+from spanwise.planning.plan import DeviceMap, GpuAllocation, Place, Speed, Streaming
+from spanwise.planning.speed import SpeedModel
 from spanwise.planning.tracing.footprint import Footprint, GpuUsage
+from spanwise.sharding.shard import Shard
 
 _CONTEXT_STEP = 64
 _MAX_TRIES = 6
@@ -33,6 +35,7 @@ class Layout:
     cpu_weights: int = 0
     caveats: tuple[str, ...] = ()
     host_embedding: int = 0  # the bytes of an embedding in host memory. Nothing computes there, so they are apart
+    shards: tuple[Shard, ...] = field(default=(), repr=False)  # under tensor parallelism, one for each rank
 
     @property
     def fullness(self) -> float:
@@ -118,6 +121,19 @@ class PlacementProblem:
         table = needs.embedding if needs.can_offload else None
         embedding = needs.host_weights.under(table) if table and place_of(table, device_map) == "cpu" else 0
         return Layout(dict(device_map), tuple(allocations), on_cpu - embedding, tuple(sorted(caveats)), embedding)
+
+    def keeping(self, layout: Layout) -> "PlacementProblem":
+        """The problem whose `measure` gives this layout for its device map. Only shards aren't told by that."""
+        return self
+
+    def speed_model(self, layout: Layout, context: int) -> SpeedModel:
+        return SpeedModel(self.needs, self.gpus, context, self.streaming)
+
+    def speed(self, layout: Layout, context: int) -> Speed | None:
+        """None for a model that doesn't fit or isn't a decoder, and on CPUs, whose speed isn't known."""
+        is_decoder = not (self.options.pools or self.needs.model.config.is_encoder_decoder)
+        is_known = layout.fits and is_decoder and not all(gpu.is_cpu for gpu in self.gpus)
+        return self.speed_model(layout, context).speed(layout.device_map) if is_known else None
 
     def without_full_gpus(self, layout: Layout) -> tuple["PlacementProblem", Layout]:
         """Leave out the GPUs that have got nothing, and have no room for a block."""

@@ -47,7 +47,8 @@ class Lever:
 def levers(sizer: Sizer, problem: PlacementProblem, machine: Sequence[Gpu]) -> list[Lever]:
     found = [*_for_weights(sizer, problem, machine)]
     if problem.gpus:
-        found += [*_for_gpus(problem, machine), *_for_workload(sizer, problem)]
+        for_gpus = _for_ranks if problem.options.shard_count > 1 else _for_gpus
+        found += [*for_gpus(problem, machine), *_for_workload(sizer, problem)]
     return [lever for lever in found if lever.steps]
 
 
@@ -62,7 +63,8 @@ def _for_weights(sizer: Sizer, problem: PlacementProblem, machine: Sequence[Gpu]
     for name, cost in _QUANTIZED.items() if not sizer.is_quantized_already else ():
         if cost > _QUANTIZED.get(options.quantize or "", 0):
             yield Lever("quantize", (Step({"quantize": name}, cost),))
-    if problem.gpus and problem.needs.can_offload and not (options.offload or problem.needs.split_points):
+    has_ranks = problem.needs.split_points or options.shard_count > 1
+    if problem.gpus and problem.needs.can_offload and not (options.offload or has_ranks):
         yield Lever("offload", (Step({"offload": True}, _OFFLOAD),))
 
 
@@ -96,6 +98,20 @@ def _for_gpus(problem: PlacementProblem, machine: Sequence[Gpu]) -> Iterator[Lev
         is_chosen = options.chooses_gpus and options.memory_limit(first) != 0
         steps.append(Step({} if is_chosen else {"gpus": listed([*used, *new])}, _NEW_GPUS + _EACH_NEW_GPU * count, new))
     yield Lever("gpus", tuple(steps))
+
+
+def _for_ranks(problem: PlacementProblem, machine: Sequence[Gpu]) -> Iterator[Lever]:
+    """Other GPUs, more ranks, or a layer split, which replicates nothing and can offload."""
+    options, count = problem.options, len(problem.gpus)
+    any_gpus = {} if options.chooses_gpus else {"gpus": "all"}
+    usable = allowed(machine, replace(options, gpus=None))
+    counts = range(count + options.chooses_gpus, len(usable) + 1)
+    more = ({"tensor_parallel": ranks} if ranks > count else {} for ranks in counts)
+    yield Lever("gpus", tuple(Step(each | any_gpus, FREE) for each in more if len(usable) > count))
+    split = {"tensor_parallel": 1} | (any_gpus if len(usable) > count else {})
+    yield Lever(
+        "gpus", (Step(split, _SLOWER), Step(split | {"offload": True}, _OFFLOAD))[: 1 + problem.needs.can_offload]
+    )
 
 
 def _for_workload(sizer: Sizer, problem: PlacementProblem) -> Iterator[Lever]:

@@ -1,10 +1,13 @@
 """The plan: where each part of a model goes, what that takes, and why."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 from spanwise.findings import Finding
+
+if TYPE_CHECKING:
+    from spanwise.sharding.shard import Shard
 
 Place = int | str  # a GPU's index, or "cpu": the values of a transformers device map
 DeviceMap = dict[str, Place]
@@ -34,6 +37,20 @@ class GpuAllocation:
     @property
     def needed(self) -> int:
         return self.weights + self.cache + self.activations + self.draft
+
+
+@dataclass(frozen=True)
+class RankShare:
+    """What one rank holds under tensor parallelism."""
+
+    device: Place
+    weights: int  # in bytes, with those that every rank has whole
+    shares: dict[str, float]  # its fraction of each kind of unit, such as "attention" or "MLP"
+    device_map: DeviceMap  # in which what only rank 0 holds is on "meta"
+
+    @property
+    def summary(self) -> str:
+        return ", ".join(f"{kind} {share:.0%}" for kind, share in self.shares.items())
 
 
 @dataclass(frozen=True)
@@ -91,6 +108,9 @@ class Plan:
     speed: Speed | None = None
     streamed_chunk: int | None = None  # the longer `prefill_chunk` of an engine whose offloaded experts are streamed
     speculation: str | None = None  # what drafts tokens: "mtp", "ngram" or "model"
+    ranks: tuple[RankShare, ...] = ()  # under tensor parallelism. `gpus` has them in the same order
+    shards: tuple["Shard", ...] = field(default=(), repr=False)  # their units, module by module
+    shard: "Shard | None" = field(default=None, repr=False)  # in the plan of one of those ranks, its own
 
     @property
     def max_context(self) -> int:
@@ -99,4 +119,5 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         """What `spanwise plan --json` prints."""
-        return {"version": VERSION, **asdict(self)}
+        fields = asdict(replace(self, shards=(), shard=None))
+        return {"version": VERSION, **{name: fields[name] for name in fields if name not in ("shards", "shard")}}

@@ -24,8 +24,8 @@ from spanwise.planning.selection import fastest, with_longest_context
 from spanwise.planning.shortfall import listed, too_large
 from spanwise.planning.sizing import Placement, Sizer
 from spanwise.planning.speculation import Candidate, SpeculationChoice, as_asked, by_default, require_head, ruled_out
-from spanwise.planning.speed import estimate
 from spanwise.planning.streaming import with_streamed_experts
+from spanwise.planning.tensor_parallel import ShardedProblem
 from spanwise.planning.tracing.engine_profiler import Engine
 from spanwise.planning.user_map import parse_map, repair_map
 
@@ -36,6 +36,7 @@ class Planner:
     def __init__(self, checkpoint: Checkpoint, machine: Sequence[Gpu], engine: Engine | None = None) -> None:
         """With an `engine` the plan is for that, and otherwise for the model's own `generate()`."""
         self._checkpoint, self._machine, self._options = checkpoint, machine, checkpoint.options
+        self._engine = engine
         if self._options.speculate == MTP:
             require_head(checkpoint)
         self._sizer = Sizer(checkpoint, partial(_draft_size, checkpoint, engine), engine)
@@ -45,9 +46,12 @@ class Planner:
 
     def plan(self, with_remedies: bool = True) -> tuple[Plan, PlacementProblem]:
         """The search for remedies takes most of the time, for a model that doesn't fit."""
+        if self._engine is None and self._options.shard_count * self._options.replica_count > 1:
+            self._options.require_no_engine()
         problem, layout = self._choose() if self._options.device_map is None else self._follow_map()
         problem, layout = with_streamed_experts(problem, layout, self._planned_context)
         (problem, layout, longest), speculation = self._with_speculation(self._with_longest_context(problem, layout))
+        problem = problem.keeping(layout)
         if longest and problem.gpus:
             layout = problem.with_longest_activations(layout, longest)
         if problem.gpus or self._options.device_map is None:
@@ -65,7 +69,6 @@ class Planner:
         if speculation.reason:
             reasons["speculation"] = speculation.reason
         quantization = problem.needs.quantization
-        placed = problem.needs, problem.gpus, layout.device_map, self._planned_context, problem.streaming
         plan = Plan(
             model=self._checkpoint.name,
             fits=not any(f.cause == "out-of-memory" and f.severity == "error" for f in self._findings),
@@ -87,16 +90,18 @@ class Planner:
             max_pixels=self._options.max_pixels,
             kv_cache=self._options.kv_cache if problem.needs.for_engine else None,
             host_embedding=layout.host_embedding,
-            speed=estimate(*placed) if layout.fits else None,
+            speed=problem.speed(layout, self._planned_context),
             speculation=speculation.method,
+            ranks=tuple(problem.rank_shares(layout)) if isinstance(problem, ShardedProblem) else (),
+            shards=layout.shards,
         )
         plan = with_prefill(plan, problem)
         self._sizer.forget_pictures()
         return plan, problem
 
-    def needs(self) -> MemoryNeeds:
-        """The model's needs on all the GPUs, for a pipeline's rank that has been given its plan."""
-        return self._sizer.needs(self._options, self._machine)
+    def needs(self, dtype: str | None = None) -> MemoryNeeds:
+        """The whole model's needs, for a rank that has been given its plan, which has that `dtype`."""
+        return self._sizer.needs(replace(self._options, dtype=dtype or self._options.dtype), self._machine)
 
     def _choose(self) -> Placement:
         options, sizer = self._options, self._sizer

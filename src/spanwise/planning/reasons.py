@@ -12,6 +12,7 @@ from spanwise.planning.gpu_selection import allowed, are_alike
 from spanwise.planning.layout import Layout, PlacementProblem
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.partitioner import FULLEST
+from spanwise.planning.tensor_parallel import ShardedProblem
 from spanwise.utils.units import counted, format_size
 
 
@@ -19,6 +20,9 @@ def placement_reasons(
     problem: PlacementProblem, layout: Layout, planned_context: int, machine: Sequence[Gpu]
 ) -> Iterator[tuple[str, str]]:
     options = problem.options
+    if isinstance(problem, ShardedProblem):
+        yield from _sharding_reasons(problem, machine)
+        return
     if options.device_map is not None:
         yield "gpus", "as the device map has them"
     elif problem.gpus:
@@ -42,6 +46,21 @@ def placement_reasons(
     if len(problem.gpus) > 1:
         direct = "each is tested at loading, and used if it passes"
         yield "links", direct if options.links == "direct" else "through the host, which no bad link can affect"
+
+
+def _sharding_reasons(problem: ShardedProblem, machine: Sequence[Gpu]) -> Iterator[tuple[str, str]]:
+    if problem.gpus:
+        usable = allowed(machine, problem.options)
+        chosen = "all there are" if len(usable) == len(problem.gpus) else "the fastest that hold it"
+        not_old = "" if left_out(problem.gpus) else left_out(usable)
+        yield "gpus", f"{chosen}{not_old}" if problem.options.chooses_gpus else "as asked"
+    shares = "shares by each GPU's bandwidth, within its memory" if problem.gpus else "equal shares of the processor"
+    yield "sharding", f"tensor parallelism, as asked, with {shares}; rank 0 also has the embedding and the sampler"
+    if replicated := problem.sizes.sharding.replicated:
+        kinds = dict.fromkeys(f"{name.rpartition('.')[2]} ({why})" for name, why in replicated.items())
+        yield "replicated", f"every rank has the whole of {listing(kinds)}"
+    if problem.gpus:
+        yield "links", "the ranks' sums go through host memory, which no bad link can affect"
 
 
 def _why_these(problem: PlacementProblem, layout: Layout, planned_context: int, machine: Sequence[Gpu]) -> str:

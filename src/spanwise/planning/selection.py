@@ -39,7 +39,8 @@ def with_longest_context(problem: PlacementProblem, layout: Layout, context: int
     """
 
     def split_for(length: int) -> Layout:
-        return problem.measure(problem.lay_out(length, host_embedding=bool(layout.host_embedding)).device_map, context)
+        longer = problem.lay_out(length, host_embedding=bool(layout.host_embedding))
+        return problem.keeping(longer).measure(longer.device_map, context)
 
     target = longest = replace(problem, by_speed=False).longest_context(context, limit)
     if longest <= context:
@@ -47,7 +48,9 @@ def with_longest_context(problem: PlacementProblem, layout: Layout, context: int
     split, affordable = split_for(target), problem.by_speed and _WORTHWHILE * _cost((problem, layout), context)
     while affordable and target > USEFUL_CONTEXTS[0] and _cost((problem, split), context) > affordable:
         split = split_for(target := max(target // 2, USEFUL_CONTEXTS[0]))
-    return split, longest if target == longest else problem.longest_context(target, longest, split.device_map)
+    if target == longest:
+        return split, longest
+    return split, problem.keeping(split).longest_context(target, longest, split.device_map)
 
 
 def is_noticeably_slower(placement: Placement, other: Placement, context: int) -> bool:
@@ -78,8 +81,13 @@ class _Selection:
         return min(tried, key=partial(_badness, self._context))
 
     def _fewest_from(self, pool: Sequence[Gpu]) -> Iterator[Placement]:
-        """As few of the roomiest GPUs as hold the model, and as few of the fastest."""
+        """As few of the roomiest GPUs as hold the model, and as few of the fastest. Or one for each rank."""
         if not _may_hold(self._sizer, self._options, pool):
+            return
+        if self._options.shard_count > 1:
+            problems = (self._sizer.problem(self._options, order) for order in orders(pool, self._options))
+            placements = [(problem, problem.lay_out(self._context)) for problem in problems]
+            yield from (placement for placement in placements if placement[1].fits)
             return
         rankings = [roomiest(pool, self._options)]
         if self._options.gpus is None and not are_alike(pool):
@@ -137,7 +145,7 @@ class _Selection:
 
 def _cost(placement: Placement, context: int) -> float:
     problem, layout = placement
-    return SpeedModel(problem.needs, problem.gpus, context).cost(layout.device_map)
+    return replace(problem, streaming=None).speed_model(layout, context).cost(layout.device_map)
 
 
 def _badness(context: int, placement: Placement) -> tuple[float, ...]:

@@ -3,12 +3,13 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from spanwise.checkpoint.adapters import resize_embeddings
 from spanwise.checkpoint.assistant import is_assistant
 from spanwise.checkpoint.draft import read_draft
+from spanwise.checkpoint.memo import memo_of
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import match_weights
 from spanwise.compat.dtypes import main_dtype
@@ -24,6 +25,8 @@ from spanwise.planning.layout import Layout, PlacementProblem, planned_context
 from spanwise.planning.memory_needs import MemoryNeeds
 from spanwise.planning.pipeline import split_points_for
 from spanwise.planning.precision import Decision, as_built, choose_dtype
+from spanwise.planning.shard_sizes import ShardSizes
+from spanwise.planning.tensor_parallel import ShardedProblem, require_shardable
 from spanwise.planning.tracing.dummy_inputs import DummyInputs
 from spanwise.planning.tracing.engine_profiler import Engine, EngineProfiler
 from spanwise.quantization.loading import pack_skeleton
@@ -31,6 +34,8 @@ from spanwise.quantization.mtp import head_skeleton
 from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.recipe import Recipe
 from spanwise.quantization.selection import quantization_of, while_loading
+from spanwise.sharding.search import find_sharding, require_enough
+from spanwise.sharding.sharding import Sharding
 from spanwise.utils.scoped import scoped_value
 
 Placement = tuple[PlacementProblem, Layout]
@@ -82,6 +87,8 @@ class Sizer:
 
     def on_cpu(self, options: LoadOptions) -> Placement:
         problem = self.problem(options, ())
+        if isinstance(problem, ShardedProblem):
+            return problem, problem.on_cpu()
         return problem, Layout({"": "cpu"}, (), problem.needs.host_weights.total + problem.draft)
 
     def problem(self, options: LoadOptions, gpus: Sequence[Gpu]) -> PlacementProblem:
@@ -90,11 +97,27 @@ class Sizer:
             raise_errors(self.findings)  # damaged files would be taken for a model that can't be traced
             find = partial(split_points_for, self.checkpoint, needs.of_load, stages, context)
             needs.split_points = self._once(("split points", stages), find)
+        if options.shard_count == 1:
+            return PlacementProblem(needs, gpus, options, self._drafter_size(needs, options, gpus))
+        sharding = self._once(("sharding",), self._sharding)
+        sizes = self._once(("shard sizes", id(needs.model)), lambda: ShardSizes(needs, sharding))
+        divide = self._once(("divide", id(needs.recipe)), lambda: cache(partial(sharding.divide)))
+        drafter = self._drafter_size(needs, options, gpus)
+        return ShardedProblem(needs, gpus, options, drafter, by_speed=True, sizes=sizes, divide=divide)
+
+    def _sharding(self) -> Sharding:
+        raise_errors(self.findings)  # damaged files would be taken for a model that can't be sharded
+        require_shardable(self.checkpoint)
+        sharding = find_sharding(self.model, memo_of(self.checkpoint))
+        require_enough(sharding, self.checkpoint.name)
+        return sharding
+
+    def _drafter_size(self, needs: MemoryNeeds, options: LoadOptions, gpus: Sequence[Gpu]) -> int:
         if not options.draft_model:
-            return PlacementProblem(needs, gpus, options, needs.head_weights(on_cpu=not gpus))
+            return needs.head_weights(on_cpu=not gpus)
         draft, roomy = self._draft(options, gpus), [replace(g, free=sys.maxsize, unified=False) for g in gpus[:1]]
-        key = "draft size", draft.options.dtype, context, *(gpu.capability for gpu in roomy)
-        return PlacementProblem(needs, gpus, options, self._once(key, lambda: self._draft_size(draft, roomy)))
+        key = "draft size", draft.options.dtype, self.context(options), *(gpu.capability for gpu in roomy)
+        return self._once(key, lambda: self._draft_size(draft, roomy))
 
     def needs(self, options: LoadOptions, gpus: Sequence[Gpu]) -> MemoryNeeds:
         plain = self._plain_needs(options, gpus)

@@ -58,6 +58,8 @@ def _why_impossible(problem: PlacementProblem, context: int) -> str | None:
         return f"generate() answers for this model: {whole.reason}"
     if needs.split_points and needs.drafts_from_states and not needs.head:
         return "an assistant reads the keys of the last layers, which are in another stage of the pipeline"
+    if problem.options.shard_count > 1 and needs.drafts_from_states and not needs.head:
+        return "an assistant reads the keys of the last layers, of which each rank has only its own heads'"
     return None
 
 

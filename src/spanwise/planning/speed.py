@@ -2,9 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -90,12 +90,12 @@ class SpeedModel:
         """A pipeline's stages work on consecutive chunks at once, so the slowest sets the pace."""
         step = self._middle_chunk(length, sequences)
         steps = sequences * length / (step.sequences * step.tokens)
-        stages = self._by_stage(device_map, partial(self._seconds, step))
+        stages = self._by_stage(device_map, step)
         return sum(stages) + (steps - 1) * max(stages)
 
     def seconds(self, device_map: Mapping[str, Place], step: Step) -> float:
         """With a fixed time for each kernel, which layouts aren't compared by, since it is the same on all GPUs."""
-        return sum(self._by_stage(device_map, partial(self._seconds, step))) + self.kernels(device_map) * KERNEL_SECONDS
+        return sum(self._by_stage(device_map, step)) + self.kernels(device_map) * KERNEL_SECONDS
 
     def kernels(self, device_map: Mapping[str, Place]) -> int:
         """About how many the GPUs run in a decode step."""
@@ -108,7 +108,17 @@ class SpeedModel:
 
     def cost(self, device_map: Mapping[str, Place]) -> float:
         """Seconds for a token of a typical answer with its share of the prompt. In a pipeline, the slowest stage's."""
-        return max(self._by_stage(device_map, self._cost_of))
+        token, chunk = self._typical_steps
+        stages = zip(self._by_stage(device_map, token), self._by_stage(device_map, chunk), strict=True)
+        return max(decode + prefill * _PROMPT_TO_ANSWER / chunk.tokens for decode, prefill in stages)
+
+    def throughput(self, device_map: Mapping[str, Place], sequences: int) -> float:
+        """Tokens a second for this many answers at once, half-way through the context. Each stage has a step of some."""
+        depth = min(len({gpu.stage for gpu in self._gpus.values()}), sequences)
+        step = Step(-(-sequences // depth), 1, self._context // 2)
+        stages = self._by_stage(device_map, step)
+        launches = self.kernels(device_map) * KERNEL_SECONDS
+        return sequences / (max(sum(stages), depth * max(stages)) + launches)
 
     def costs_on(self, gpu: Gpu) -> tuple[float, list[float]]:
         """What the head, and each block, would add to `cost` on this GPU."""
@@ -130,9 +140,12 @@ class SpeedModel:
         main, step = next(iter(self._gpus.values())), Step(1, 1 + depth, self._context - 1 - depth, depth)
         token = Step(1, 1, self._context - 1)
         launches = len(mtp_head.matrices) * self._kernels.small_ops.kernels * KERNEL_SECONDS
-        draft = self._seconds(token, mtp_head, main) + self._seconds(token, self._head, main) + launches
+        draft = self._seconds(token, mtp_head, main) + self._head_seconds(token) + launches
         seconds = self.seconds(device_map, step) + self._seconds(step, mtp_head, main) + launches + depth * draft
         return sum(ACCEPTANCE_RATE**ahead for ahead in range(1 + depth)) / seconds
+
+    def _head_seconds(self, step: Step) -> float:
+        return self._seconds(step, self._head, next(iter(self._gpus.values())))
 
     def _mtp_part(self, head: Any, config: Any) -> Part:
         """Its attention is like that of the model's last layer with keys."""
@@ -144,8 +157,12 @@ class SpeedModel:
         mixers = (part.mixer for parts in reversed(self._blocks) for part in parts.values() if part.mixer)
         return Part(tuple(matrices.values()), next((mixer for mixer in mixers if mixer.per_token), None))
 
+    @property
+    def _typical_steps(self) -> tuple[Step, Step]:
+        return Step(1, 1, self._context // 2), self._middle_chunk(self._context)
+
     def _cost_of(self, part: Part, gpu: Gpu | None) -> float:
-        token, chunk = Step(1, 1, self._context // 2), self._middle_chunk(self._context)
+        token, chunk = self._typical_steps
         return self._seconds(token, part, gpu) + self._seconds(chunk, part, gpu) * _PROMPT_TO_ANSWER / chunk.tokens
 
     def _middle_chunk(self, length: int, sequences: int = 1) -> Step:
@@ -162,11 +179,11 @@ class SpeedModel:
         copy = sum(matrix.size for matrix in experts.matrices) / (1e9 * gpu.upload_speed)
         return copy + _roofline(experts, step, self._kernels_on(gpu))
 
-    def _by_stage(self, device_map: Mapping[str, Place], time: Callable[[Part, Gpu | None], float]) -> list[float]:
+    def _by_stage(self, device_map: Mapping[str, Place], step: Step) -> list[float]:
         stages: dict[int, float] = defaultdict(float)
         for place, part in self._placed(device_map):
             gpu = self._gpus.get(place)
-            stages[gpu.stage if gpu else 0] += time(part, gpu)
+            stages[gpu.stage if gpu else 0] += self._seconds(step, part, gpu)
         return list(stages.values())
 
     def _placed(self, device_map: Mapping[str, Place]) -> Iterator[tuple[Place, Part]]:
@@ -182,15 +199,6 @@ class SpeedModel:
         if gpu is None or gpu.is_cpu:
             return self._kernels
         return self._kernels._replace(capability=gpu.capability, peaks=gpu.peaks)
-
-
-def estimate(
-    needs: MemoryNeeds, gpus: Sequence[Gpu], device_map: Mapping[str, Place], context: int, streaming: Streaming | None
-) -> Speed | None:
-    """None for a model that isn't a decoder, and on CPUs, whose speed isn't known."""
-    if all(gpu.is_cpu for gpu in gpus) or needs.options.pools or needs.model.config.is_encoder_decoder:
-        return None
-    return SpeedModel(needs, gpus, context, streaming).speed(device_map)
 
 
 @lru_cache(1024)  # most blocks are alike

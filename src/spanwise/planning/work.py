@@ -5,7 +5,7 @@ It counts matrix products, attention and recurrent states, with a rough share fo
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -94,6 +94,7 @@ class Matrix:
     packing: Packing | None = None
     stack: int = 1
     share: float = 1  # of the tokens that use each matrix
+    name: str = field(default="", compare=False)  # of its weight, or of the module that holds it packed
 
     def work(self, tokens: int, kernels: Kernels) -> Iterator[Work]:
         inputs, weights = tokens * self.share * self.stack, self.rows * self.columns
@@ -175,14 +176,14 @@ def matrices_of(module: nn.Module, path: str, sizes: Mapping[str, int], share: f
             packed = layer.packed
             size = sum(part.nbytes for part in packed.planes if part is not None)
             stack = len(packed.scales) if packed.scales.dim() == 3 else 1
-            found[name] = Matrix(packed.rows, packed.columns, size, packed.packing, stack, share)
+            found[name] = Matrix(packed.rows, packed.columns, size, packed.packing, stack, share, name)
         else:
             for key, weight in layer.named_parameters(name, recurse=False):
                 if weight.dim() > 1 and weight.numel() and not key.endswith("bias"):
                     stack = len(weight) if weight.dim() == 3 and share < 1 else 1
                     rows = weight.shape[stack > 1]
                     size = sizes.get(key, weight.nbytes)
-                    found[key] = Matrix(rows, weight.numel() // stack // rows, size, None, stack, share)
+                    found[key] = Matrix(rows, weight.numel() // stack // rows, size, None, stack, share, key)
     return found
 
 
