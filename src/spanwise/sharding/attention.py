@@ -42,7 +42,7 @@ class Heads(Split):
         for name, cut in self.late.items():
             module.get_submodule(name).register_forward_hook(partial(_cut_output, cut, units))
         names = list(inspect.signature(module.forward).parameters)
-        if any(name in names for name in _BIASES):
+        if any(name in names or getattr(getattr(module, "config", None), name, None) is True for name in _BIASES):
             module.register_forward_pre_hook(partial(self._cut_biases, names, units), with_kwargs=True)
 
     def stand_in(self, module: nn.Module, hidden: Tensor, cache: Any) -> None:

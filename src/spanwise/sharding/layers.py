@@ -54,7 +54,7 @@ def output_layer(module: nn.Module, styles: Mapping[str, str], names: Iterable[s
 
 
 def counts_in(module: nn.Module, pattern: str, units: int, values: Iterable[int], path: str = "") -> dict[str, Cut]:
-    """The numbers, in a module or its config, that have such a name and one of these values, and that its code names."""
+    """The numbers of a module or its config that its code reads, if they have such a name and one of these values."""
     functions = [each for kind in type(module).__mro__[:-2] for name, each in vars(kind).items() if name != "__init__"]
     named = {name for function in functions for name in _names_in(function) if re.fullmatch(pattern, name)}
     owners = {path: module, join(path, "config"): getattr(module, "config", None)}

@@ -71,7 +71,7 @@ def _splits(module: nn.Module, layers: Mapping[str, nn.Module], output: str, pat
     inputs = {name: each for name, each in layers.items() if name != output and each and outputs_of(each) % size == 0}
     if not inputs:
         return
-    width = _unit_width(size)
+    width = unit_width(size)
     units, inner = -(-size // width), Section(size, width)
     counts = counts_in(module, r".*(intermediate|ff|inner|expert).*", 1, [size], path)
     is_fused = any(outputs_of(layer) > size for layer in inputs.values())
@@ -85,7 +85,7 @@ def _splits(module: nn.Module, layers: Mapping[str, nn.Module], output: str, pat
         yield Split("MLP", units, cuts, dict.fromkeys(counts, Cut(0, (inner,))), once, name=path)
 
 
-def _unit_width(size: int) -> int:
+def unit_width(size: int) -> int:
     """Kernels like widths that are multiples of a large power of two."""
     width = _WIDEST_UNIT
     while width > _NARROWEST_UNIT and size < width * _ENOUGH_UNITS:

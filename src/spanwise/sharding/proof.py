@@ -3,9 +3,7 @@
 A large module is proved on its first few units, so a proof takes a moment whatever the model's size.
 """
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
 from operator import attrgetter
@@ -19,8 +17,9 @@ from transformers import Cache
 from spanwise import verify
 from spanwise.findings import summary
 from spanwise.sharding.layers import ONE_EXPERT
+from spanwise.sharding.lockstep import in_lockstep
 from spanwise.sharding.rehearsal import LARGE, Call, Earlier, by_products
-from spanwise.sharding.rule import Rule, Split
+from spanwise.sharding.rule import Ranks, Rule, Split
 from spanwise.sharding.shard import Held, connect_model, narrow
 from spanwise.utils.nested import leaves, map_leaves
 
@@ -73,14 +72,14 @@ class _Proof:
 
     def run(self, bounds_for: _Division, returns: int | None = None) -> list[_Outcome]:
         """Each rank's outcome."""
-        group = _Group(len(bounds_for(1)) - 1)
-        with ThreadPoolExecutor(group.size) as threads:
-            ranks = [_Rank(group, rank) for rank in range(group.size)]
-            futures = [threads.submit(self._run_rank, rank, bounds_for, returns) for rank in ranks]
-        errors = [error for future in futures if (error := future.exception())]
-        if error := next((each for each in errors if not isinstance(each, threading.BrokenBarrierError)), None):
+
+        def run_rank(rank: Ranks) -> _Outcome:
+            return self._replay({name: self._shard(name, rank, bounds_for, returns) for name in self.rules})
+
+        try:
+            return in_lockstep(len(bounds_for(1)) - 1, run_rank)
+        except Exception as error:
             raise Disproved(f"a shard fails ({summary(error)})") from error
-        return [future.result() for future in futures]
 
     def check(self, outcomes: list[_Outcome], expected: _Outcome) -> None:
         for outcome in outcomes[: 1 if any(rule.gathers for rule in self.rules.values()) else None]:
@@ -92,18 +91,7 @@ class _Proof:
                 if not all(verify.matches(*pair, torch.float32) for pair in pairs if pair[1].numel()):
                     raise Disproved("its shards don't add up to it")
 
-    def _run_rank(self, rank: "_Rank", bounds_for: _Division, returns: int | None) -> _Outcome:
-        try:
-            with torch.no_grad():
-                modules = {name: self._shard(name, rank, bounds_for, returns) for name in self.rules}
-                outcome = self._replay(modules)
-            rank.exchange("the end", torch.empty(0))
-        except BaseException:
-            rank.group.barrier.abort()
-            raise
-        return outcome
-
-    def _shard(self, name: str, rank: "_Rank", bounds_for: _Division, returns: int | None) -> nn.Module:
+    def _shard(self, name: str, rank: Ranks, bounds_for: _Division, returns: int | None) -> nn.Module:
         whole, rule = self.model.get_submodule(name), self.rules[name]
         bounds = [bounds_for(self._sample(name, split)) for split in rule.splits]
         # The copy has parameters of its own, but on the same memory.
@@ -150,40 +138,3 @@ class _Uses(TorchFunctionMode):
 
 def _result(output: Any) -> Any:
     return output[0] if isinstance(output, tuple | list) else output
-
-
-class _Group:
-    def __init__(self, size: int) -> None:
-        self.size, self.barrier = size, threading.Barrier(size)
-        self.posted: list[Any] = [None] * size
-
-
-@dataclass(frozen=True)
-class _Rank:
-    """The collectives of ranks that are threads."""
-
-    group: _Group
-    rank: int
-
-    @property
-    def size(self) -> int:
-        return self.group.size
-
-    def exchange(self, purpose: str, tensor: Tensor) -> list[Tensor]:
-        self.group.posted[self.rank] = purpose, tensor.clone()
-        self.group.barrier.wait()
-        purposes, tensors = zip(*self.group.posted, strict=True)
-        self.group.barrier.wait()
-        if len(set(purposes)) > 1:
-            raise RuntimeError(f"the ranks are out of step, at {' and '.join(sorted(set(purposes)))}")
-        return list(tensors)
-
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        return tensor.copy_(torch.stack(self.exchange("an all-reduce", tensor)).sum(0))
-
-    def broadcast(self, tensor: Tensor) -> Tensor:
-        return tensor.copy_(self.exchange("a broadcast", tensor)[0])
-
-    def gather(self, tensor: Tensor, widths: Sequence[int]) -> Tensor | None:
-        parts = self.exchange("a gather", tensor)
-        return None if self.rank else torch.cat(parts, -1)

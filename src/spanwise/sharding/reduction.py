@@ -27,7 +27,7 @@ def connect_output(
     if rule.gathers:
         cut = next(iter(rule.splits[0].cuts.values()))
         widths = [cut.length(range(*pair)) for pair in pairwise(bounds)]
-        module.register_forward_hook(partial(_gather, ranks, widths))
+        _Gather(module, ranks, widths)
         return
     layer: Any = module.get_submodule(rule.output)
     scale = _HEADROOM if rule.output and is_half else 1
@@ -38,6 +38,10 @@ def connect_output(
         layer.register_forward_pre_hook(_shrink_input)
         if layer.bias is not None:
             layer.bias.data = layer.bias.data / scale
+    sum_output(layer, ranks, scale)
+
+
+def sum_output(layer: nn.Module, ranks: Ranks, scale: int = 1) -> None:
     layer.register_forward_hook(partial(_reduce, ranks, scale))
 
 
@@ -47,19 +51,25 @@ def _shrink_input(layer: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
 
 def _reduce(ranks: Ranks, scale: int, layer: nn.Module, args: Any, output: Any) -> Any:
     if isinstance(output, tuple):
-        return _sum(ranks, scale, output[0]), *output[1:]
-    return _sum(ranks, scale, output)
+        return sum_terms(ranks, output[0], scale), *output[1:]
+    return sum_terms(ranks, output, scale)
 
 
-def _sum(ranks: Ranks, scale: int, term: Tensor) -> Tensor:
+def sum_terms(ranks: Ranks, term: Tensor, scale: int = 1) -> Tensor:
     total = ranks.all_reduce(term.reshape(-1, term.shape[-1]).contiguous()).view(term.shape)
     return total if scale == 1 else total * scale
 
 
-def _gather(ranks: Ranks, widths: list[int], layer: nn.Module, args: Any, logits: Tensor) -> Tensor:
-    """The other ranks go on with zeros, since the model's code may rely on the shape."""
-    whole = ranks.gather(logits, widths)
-    return logits.new_zeros(*logits.shape[:-1], sum(widths)) if whole is None else whole
+class _Gather(Override):
+    """The other ranks go on with zeros, since the model's code may rely on the logits' shape."""
+
+    def __init__(self, module: nn.Module, ranks: Ranks, widths: list[int]) -> None:
+        super().__init__(module, "forward")
+        self._ranks, self._widths = ranks, widths
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Tensor:
+        whole = self._ranks.gather(logits := self.__wrapped__(*args, **kwargs), self._widths)
+        return logits.new_zeros(*logits.shape[:-1], sum(self._widths)) if whole is None else whole
 
 
 def _without_units(
@@ -71,5 +81,5 @@ def _without_units(
             split.stand_in(module, hidden, cache)
     weights = module.get_submodule(rule.output).parameters() if rule.output else ()  # they may be kept in float32
     dtype = next((each.dtype for each in weights if each.is_floating_point() and each.itemsize > 1), hidden.dtype)
-    total = _sum(ranks, scale, torch.zeros_like(hidden, dtype=dtype))
+    total = sum_terms(ranks, torch.zeros_like(hidden, dtype=dtype), scale)
     return (total, *[None] * (returns - 1)) if returns else total

@@ -2,8 +2,9 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -94,45 +95,50 @@ def _random_like(name: str, tensor: Tensor) -> Tensor:
     return pool.as_strided(tensor.shape, strides) if is_large else pool.view(tensor.shape)
 
 
-def rehearse(
-    model: nn.Module, kinds: Mapping[str, Hashable], group_of: Callable[[str], Hashable]
-) -> tuple[set[str], dict[Hashable, Script]]:
-    """Prefill and decode a text. Returns the modules that ran, and for each group the calls of one module of each kind.
+@dataclass
+class Rehearsal:
+    """Modules of one kind are alike, so only the first that runs has its calls noted, in the script of its group."""
 
-    `model` has random weights. Raises if it can't be run on text alone.
-    """
-    failure: Exception | None = None
+    kinds: Mapping[str, Hashable]
+    group_of: Callable[[str], Hashable]
+    ran: set[str] = field(default_factory=set)
+    scripts: defaultdict[Hashable, Script] = field(default_factory=lambda: defaultdict(Script))
+    _first: dict[Hashable, str] = field(default_factory=dict)
+
+    def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.ran.add(name)
+        if self._is_noted(name):
+            self.scripts[self.group_of(name)].add(name, args, kwargs)
+
+    def after(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        if self._is_noted(name):
+            self.scripts[self.group_of(name)].add_output(output)
+
+    def _is_noted(self, name: str) -> bool:
+        return name in self.kinds and self._first.setdefault(self.kinds[name], name) == name
+
+
+def rehearse(model: nn.Module, kinds: Mapping[str, Hashable], group_of: Callable[[str], Hashable]) -> Rehearsal:
+    """Prefill and decode a text. `model` has random weights. Raises if it can't be run on text alone."""
+    failures = []
     for run in _ways_to_run(model):
-        ran: set[str] = set()
-        scripts: dict[Hashable, Script] = {}
-        chosen: dict[Hashable, str] = {}
-
-        def before(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
-            ran.add(name)  # noqa: B023
-            if name in kinds and chosen.setdefault(kinds[name], name) == name:  # noqa: B023
-                scripts.setdefault(group_of(name), Script()).add(name, args, kwargs)  # noqa: B023
-
-        def after(name: str, module: nn.Module, args: Any, output: Any) -> None:
-            if name in kinds and chosen[kinds[name]] == name:  # noqa: B023
-                scripts[group_of(name)].add_output(output)  # noqa: B023
-
-        changes: list[Any] = []
-        for name, module in model.named_modules():
-            changes.append(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
-            changes.append(module.register_forward_hook(partial(after, name)))
-            if any(each.numel() > LARGE and (is_linear(module) or each.ndim == 3) for each in module.parameters(False)):
-                changes.append(Override(module, "forward", partial(_without_computing, module)))
-        try:
-            with torch.no_grad():
+        rehearsal = Rehearsal(kinds, group_of)
+        with ExitStack() as changes, torch.no_grad():
+            for name, module in model.named_modules():
+                changes.enter_context(
+                    module.register_forward_pre_hook(partial(rehearsal.before, name), with_kwargs=True)
+                )
+                changes.enter_context(module.register_forward_hook(partial(rehearsal.after, name)))
+                if any(
+                    each.numel() > LARGE and (is_linear(module) or each.ndim == 3) for each in module.parameters(False)
+                ):
+                    changes.enter_context(Override(module, "forward", partial(_without_computing, module)))
+            try:
                 run()
-            return ran, scripts
-        except Exception as error:
-            failure = failure or error
-        finally:
-            for change in changes:
-                change.remove()
-    assert failure
-    raise failure
+                return rehearsal
+            except Exception as error:
+                failures.append(error)
+    raise failures[0]
 
 
 def _without_computing(module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:

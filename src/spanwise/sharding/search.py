@@ -63,10 +63,11 @@ class _Search:
     def verdicts(self) -> dict[str, Verdict]:
         """For each block of the decoder, and each module with candidates that isn't part of a sharded one."""
         try:
-            ran, scripts = rehearse(self.model, self.kinds, self._group_of)
+            rehearsal = rehearse(self.model, self.kinds, self._group_of)
         except Exception as error:
             message = f"this model can't be sharded, because a trial without weights fails. {summary(error)}"
             raise refusal("model-unsupported", message, "leave out --tensor-parallel") from error
+        ran, scripts = rehearsal.ran, rehearsal.scripts
         stacks = {name.rpartition(".")[0] for name in ran if _BLOCK.fullmatch(name)}
         blocks = [name for name, _ in self.model.named_modules() if name.rpartition(".")[0] in stacks]
         verdicts: dict[str, Verdict] = {name: _NO_RULE if name in ran else _NOT_RUN for name in blocks}

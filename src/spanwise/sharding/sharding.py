@@ -21,6 +21,9 @@ class Proven(NamedTuple):
     returns: int | None  # as in `ModuleShard`
     weights: tuple[int, ...]  # how many each split cuts
 
+    def weights_of(self, split: Split) -> int:
+        return self.weights[self.rule.splits.index(split)]
+
 
 @dataclass(frozen=True)
 class Sharding:
@@ -38,34 +41,28 @@ class Sharding:
         What a rank gets too much or too little in one layer is made up for in the next. A module is left out, and so
         replicated, if it needs a unit on every rank and hasn't enough.
         """
-        owed: dict[str, list[float]] = defaultdict(list)
-        tied: dict[str, list[int]] = {}
-        modules, size = {}, 0
-        steps = {
-            (name, split.name): step_of(name, split, alignment)
-            for name, proven in self.rules.items()
-            for split in proven.rule.splits
+        splits = [(name, split) for name, proven in self.rules.items() for split in proven.rule.splits]
+        parts = {(name, split.name): shares(name, split) if callable(shares) else shares for name, split in splits}
+        size = max(map(len, parts.values()), default=0)
+        together = defaultdict(list)  # the splits that get the same ranges
+        for name, split in splits:
+            together[split.tie or (name, split.name)].append((name, split))
+        owed: dict[str, list[float]] = defaultdict(lambda: [0.0] * size)
+        bounds = {}
+        for members in together.values():
+            (first, split), rules = members[0], [self.rules[name] for name, _ in members]
+            step = math.lcm(*(step_of(*member, alignment) for member in members))
+            pieces, least = -(-split.units // step), int(any(proven.returns is None for proven in rules))
+            if pieces >= least * size:
+                weights = sum(self.rules[name].weights_of(each) for name, each in members)
+                counts = _apportion(pieces, weights / pieces, parts[first, split.name], owed[split.kind], least)
+                ends = [min(count * step, split.units) for count in accumulate(counts, initial=0)]
+                bounds |= {(name, each.name): ends for name, each in members}
+        modules = {
+            name: ModuleShard(rule=number, returns=returns, bounds=[bounds[name, each.name] for each in rule.splits])
+            for name, (rule, number, returns, _) in self.rules.items()
+            if all((name, each.name) in bounds for each in rule.splits)
         }
-        ties = {key: split.tie for key in steps for split in self.rules[key[0]].rule.splits if split.name == key[1]}
-        needy = {ties[key] for key in steps if self.rules[key[0]].returns is None}
-        for name, proven in self.rules.items():
-            all_bounds = []
-            for split, weights in zip(proven.rule.splits, proven.weights, strict=True):
-                parts = shares(name, split) if callable(shares) else shares
-                size, step = len(parts), steps[name, split.name]
-                least = int(split.tie in needy if split.tie else proven.returns is None)
-                if split.tie:
-                    step = math.lcm(*(steps[key] for key, tie in ties.items() if tie == split.tie))
-                if (pieces := -(-split.units // step)) < least * size:
-                    break
-                if (bounds := tied.get(split.tie)) is None:
-                    debts = owed[split.kind] = owed[split.kind] or [0.0] * size
-                    counts = _apportion(pieces, weights / pieces, parts, debts, least)
-                    bounds = [min(count * step, split.units) for count in accumulate(counts, initial=0)]
-                    tied |= {split.tie: bounds} if split.tie else {}
-                all_bounds.append(bounds)
-            else:
-                modules[name] = ModuleShard(rule=proven.number, returns=proven.returns, bounds=all_bounds)
         return [Shard(rank=rank, modules=modules) for rank in range(size)]
 
 
