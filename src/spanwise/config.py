@@ -248,6 +248,8 @@ class LoadOptions:
             raise refusal("usage", f"speculate must be {keywords} or a draft model, not {self.speculate!r}.")
         if not isinstance(self.mmproj, str | PathLike | None) or self.mmproj == "":
             raise refusal("usage", f'mmproj must be "{NO_PROJECTOR}" or a file, not {self.mmproj!r}.')
+        if self.replica_count > 1 and self.device_map not in (None, "cpu"):
+            raise refusal("usage", "--replicas can't be run with a --device-map other than cpu.", "use --gpus instead")
         if self.shard_count > 1:
             self._check_tensor_parallel()
 

@@ -8,6 +8,7 @@ from typing import Annotated
 from spanwise.config import LoadOptions
 from spanwise.engine.events import FastPaths
 from spanwise.findings import refusal
+from spanwise.planning.plan import Replica
 from spanwise.utils.options import Option, options_of
 
 RANK_TIMEOUT = 15.0  # seconds after which a rank that has said nothing counts as lost
@@ -76,6 +77,8 @@ class EngineConfig:
     restarted: bool = False  # an earlier worker has loaded the model
     barred: FastPaths = frozenset()  # the fast paths that are blamed for an earlier worker's crash
     is_serving: bool = False  # requests come at any time, and of any kind
+    replicas: tuple[Replica, ...] = ()  # as a plan has dealt them their GPUs. Otherwise that is done at the start
+    host_sharers: int = 1  # the replicas, this one among them, that share the host's processor and memory
 
     def __post_init__(self) -> None:
         clashes = {
@@ -84,6 +87,8 @@ class EngineConfig:
         }
         if (self.rank or self.stages > 1) and (given := next(filter(clashes.get, clashes), None)):
             raise refusal("usage", f"a pipeline can't be run with {given}.")
+        if self.rank and self.options.replica_count > 1:
+            raise refusal("usage", "a pipeline under torchrun can't be run with --replicas.", "start it with --stages")
         if self.stages > 1 and self.options.shard_count > 1:
             raise refusal("usage", "--stages and --tensor-parallel don't combine.", "leave one of them out")
 

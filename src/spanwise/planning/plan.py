@@ -54,6 +54,14 @@ class RankShare:
 
 
 @dataclass(frozen=True)
+class Replica:
+    """One of several copies of a model."""
+
+    options: dict[str, Any]  # keywords of `spanwise.load`, on top of those that were given: its GPUs, and any dtype
+    speed: float = 1  # by the roofline, as a share of the fastest replica's
+
+
+@dataclass(frozen=True)
 class Streaming:
     """Offloaded experts go to their block's GPU for a long prompt."""
 
@@ -111,6 +119,7 @@ class Plan:
     ranks: tuple[RankShare, ...] = ()  # under tensor parallelism. `gpus` has them in the same order
     shards: tuple["Shard", ...] = field(default=(), repr=False)  # their units, module by module
     shard: "Shard | None" = field(default=None, repr=False)  # in the plan of one of those ranks, its own
+    replicas: tuple[Replica, ...] = ()  # if there are several. `gpus` and `ranks` then have those of all
 
     @property
     def max_context(self) -> int:

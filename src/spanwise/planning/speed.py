@@ -113,7 +113,7 @@ class SpeedModel:
         return max(decode + prefill * _PROMPT_TO_ANSWER / chunk.tokens for decode, prefill in stages)
 
     def throughput(self, device_map: Mapping[str, Place], sequences: int) -> float:
-        """Tokens a second for this many answers at once, half-way through the context. Each stage has a step of some."""
+        """Tokens a second for this many answers at once, half-way through the context. Stages share them out."""
         depth = min(len({gpu.stage for gpu in self._gpus.values()}), sequences)
         step = Step(-(-sequences // depth), 1, self._context // 2)
         stages = self._by_stage(device_map, step)

@@ -6,6 +6,7 @@ from functools import partial
 
 from spanwise.checkpoint.adapters import needs_wrapper, read_adapter_config
 from spanwise.checkpoint.model import Checkpoint
+from spanwise.config import DEFAULT_CONTEXT
 from spanwise.findings import refusal
 from spanwise.hardware.attention import Capability
 from spanwise.planning.blocks import complete_map, place_of
@@ -83,7 +84,7 @@ class ShardedProblem(PlacementProblem):
             yield RankShare(place, weights, self.sizes.shares(shard), device_map)
 
     def _split(self, context: int, count: int, without_experts: Sequence[int], host_embedding: bool) -> Layout:
-        """A tenth of each GPU stays free if the shares can allow that."""
+        """A tenth of each GPU stays free for more sequences, unless a long context that they can share fills it."""
         needs, main, ranks = self.needs, self.gpus[0].index, range(len(self.gpus))
         inside = {needs.host_embedding: "cpu"} if host_embedding and needs.host_embedding else {}
         device_map = complete_map(needs.model, {}, main, dict(inside))
@@ -96,7 +97,8 @@ class ShardedProblem(PlacementProblem):
         room = [float(each.available - each.needed) for each in fixed]
         ample = [FULLEST * each.available - each.needed for each in fixed]
         bandwidths, tried = [gpu.peaks.bandwidth for gpu in self.gpus], []
-        room = ample if self.by_speed and min(ample) > 0 and sum(ample) >= shared else room
+        is_planned = context <= (self.options.requested_context or DEFAULT_CONTEXT)
+        room = ample if self.by_speed and is_planned and min(ample) > 0 and sum(ample) >= shared else room
         for _ in range(_CORRECTIONS):
             limits = [max(each, 1) / max(shared, 1) for each in room]
             tried.append(
