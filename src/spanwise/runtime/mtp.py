@@ -31,7 +31,8 @@ def read_head(checkpoint: Checkpoint, skeleton: Any, device: torch.device) -> Mt
     plain = {head.name_of(name): Lazy(read) for name, read in plain_tensors(recipe, tensors).items()}
     config = LoadStateDictConfig(weight_mapping=head.conversions, device_map={"": device}, dtype=skeleton.dtype)
     convert_and_load_state_dict_in_model(head, plain, config)
-    fill_packed_layers(head, recipe, tensors, lambda _: device, device)
+    if recipe.layers:  # or it would show an empty progress bar
+        fill_packed_layers(head, recipe, tensors, lambda _: device, device)
     if head.rotary_emb is not None:  # its frequencies are computed, not stored
         head.rotary_emb = type(head.rotary_emb)(head.config).to(device)
     if empty := [name for name, weight in (*head.named_parameters(), *head.named_buffers()) if weight.is_meta]:

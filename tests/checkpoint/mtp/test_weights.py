@@ -180,3 +180,12 @@ def test_a_packed_checkpoints_head_is_read_as_it_is_stored(tmp_path, monkeypatch
     with_layer({name: each for name, each in layer.items() if name != scales})
     assert why_no_head(checkpoint_at(tmp_path))
     assert not quantization_of(checkpoint_at(tmp_path)).contents.findings
+
+
+def test_a_plain_head_shows_no_bar_for_packed_weights(original, monkeypatch):
+    titles = []
+    monkeypatch.setattr("transformers.utils.logging.tqdm", lambda items, desc, **_: titles.append(desc) or items)
+    loaded(original[0])
+    assert "Loading packed weights" not in titles
+    loaded(original[0], quantize="8bit")
+    assert "Loading packed weights" in titles
