@@ -69,6 +69,7 @@ def hollow_simulation(cards):
         patched(memory, scribble=lambda host, with_nan: host.nbytes() < _WEIGHTS and scribble(host, False)),
         patched(verify, run_check=skipper.run_check, logits_error=lambda *_: 0.0),
         patched(trial, logits_error=lambda *_: 0.0),
+        patched(trial.Trial, _chunk_reads_state=lambda _: True),
         patched(headers, find_unwritten=lambda *_: None),
         patched(mtp, require_trained=lambda *_: None),
         patched(head_loading, require_trained=lambda *_: None),

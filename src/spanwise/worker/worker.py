@@ -74,7 +74,7 @@ class Worker:
             cause = "this model answers with its own generate()"
             self.served_context, warning = fit_whole_prompts(ranks, self.served_context, cause)
         self._generate = GenerateBackend(model, debug, ranks.whole_prompts if self.batching else None)
-        self.speculator = speculation and start_speculation(speculation, self.batching, notify)
+        self.speculator = start_speculation(speculation, self.batching, notify) if speculation else None
         self.host_cache = HostCache()
         if batching := self.batching:
             self._allocate(batching)
