@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from spanwise.checkpoint.headers import StoredTensor
@@ -31,6 +31,8 @@ class WeightMatch:
     transposed: bool = False  # which is all that happens to it
     expert: int | None = None  # its place in a stack of experts, if it is only stacked and joined
     part: int = 0  # that stack's place among those that are joined, such as the gates' and the up projections'
+    # transformers' converter for it, and which of that one's source patterns it has.
+    converter: tuple[Any, str] | None = field(default=None, compare=False, repr=False)
 
 
 def match_weights(checkpoint: Checkpoint, model: Any, tensors: Mapping[str, StoredTensor]) -> list[WeightMatch]:
@@ -62,7 +64,7 @@ def match_weights(checkpoint: Checkpoint, model: Any, tensors: Mapping[str, Stor
 
 def _converted(match: WeightMatch, rule: Any, pattern: str, weight: Any) -> WeightMatch:
     names = tuple(match.names[0].replace(rule.target_patterns[0], target) for target in rule.target_patterns)
-    result = replace(match, names=names, converted=True)
+    result = replace(match, names=names, converted=True, converter=(rule, pattern))
     steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
     if len(names) > 1 or weight is None:
         return result

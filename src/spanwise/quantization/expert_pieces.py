@@ -54,6 +54,10 @@ class Assembled:
         return [piece.source if isinstance(piece.source, str) else piece.source.name for piece in self.pieces]
 
     @property
+    def shape_in_model(self) -> tuple[int, ...]:
+        return (self.shape[0], *self.shape[:0:-1]) if self.inputs_first else self.shape
+
+    @property
     def expands(self) -> bool:
         return any(isinstance(piece.source, StoredMatrix) for piece in self.pieces)
 
@@ -68,8 +72,7 @@ class Assembled:
         return bool((filled == 1).all())
 
     def read(self, tensors: Tensors) -> Tensor:
-        shape = (self.shape[0], *self.shape[:0:-1]) if self.inputs_first else self.shape
-        whole = torch.empty(shape, dtype=torch.float32, device="cpu")
+        whole = torch.empty(self.shape_in_model, dtype=torch.float32, device="cpu")
         for experts, rows, source, _ in self.pieces:
             values = tensors[source] if isinstance(source, str) else expand_whole(source.read(tensors), torch.float32)
             (whole.mT if self.inputs_first else whole)[experts, rows] = values
@@ -94,9 +97,8 @@ def gate_and_up(stack: StoredMatrix) -> list[StoredMatrix]:
         start = matrix.rows[0] * half
         return stack.decode(stack, parts).narrow(start, start + half)
 
-    return [
-        replace(stack, shape=(experts, half, columns), decode=decode, rows=tuple(range(n, rows, 2))) for n in (0, 1)
-    ]
+    halved = replace(stack, shape=(experts, half, columns), decode=decode, crop=None)
+    return [replace(halved, rows=tuple(range(n, rows, 2))) for n in (0, 1)]
 
 
 def assemble(

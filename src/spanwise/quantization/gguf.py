@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from gguf import LlamaFileType
 from torch import Tensor
 
 from spanwise.checkpoint.gguf.model import ORDER, GgufModel
-from spanwise.checkpoint.gguf.weight import Weight
+from spanwise.checkpoint.gguf.weight import Region, Weight, within
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.findings import Finding, listing, refusal
 from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.quantization.formats import ggml
-from spanwise.quantization.formats.base import Contents, Format, StoredMatrix, Tensors
+from spanwise.quantization.formats.base import COLUMNS, Contents, Format, StoredMatrix, Tensors
 
 _NOTABLE = 1 / 100  # of the weights' bytes
 
@@ -39,13 +40,14 @@ class Gguf(Format):
             packed = _packed(weight, parts["blocks"])._replace(packing=matrix.packing)
             return packed._replace(order=parts["order"].int()) if "order" in parts else packed
 
-        return StoredMatrix(name, weight.shape, packing, parts, decode)
+        return StoredMatrix(name, weight.shape, packing, parts, decode, order=weight.order, crop=partial(_crop, weight))
 
     def _part(self, name: str, part: Weight, rows: Tensor) -> StoredMatrix:
         def decode(matrix: StoredMatrix, parts: Tensors) -> Packed:
             return _packed(part, part.read(None))
 
-        return StoredMatrix(name, part.shape, self._packing(name, part), {}, decode, rows=tuple(rows.tolist()))
+        packing, crop = self._packing(name, part), partial(_crop, part)
+        return StoredMatrix(name, part.shape, packing, {}, decode, rows=tuple(rows.tolist()), crop=crop)
 
     def _packing(self, name: str, weight: Weight) -> Packing:
         if weight.type.name not in ggml.PACKINGS:
@@ -65,6 +67,14 @@ class Gguf(Format):
 def _packed(weight: Weight, blocks: Tensor) -> Packed:
     packed = ggml.read_blocks(weight.type.name, blocks)
     return packed._replace(super_scales=weight.scales.floats()) if weight.scales else packed
+
+
+def _crop(weight: Weight, matrix: StoredMatrix, tensors: Tensors, dim: int, index: Tensor) -> Packed:
+    region = Region(dim, index)
+    packed = ggml.read_blocks(weight.type.name, weight.read(None, region))._replace(packing=matrix.packing)
+    if weight.scales:
+        packed = packed._replace(super_scales=within(weight.scales.floats(), None if dim == COLUMNS else region))
+    return packed if weight.order is None else packed._replace(order=weight.order.int())
 
 
 def _name_of(model: GgufModel) -> str:

@@ -44,6 +44,41 @@ def scratch_to_load(recipe: Recipe, itemsize: int) -> int:
     return max(sizes)
 
 
+def packed_weights(model: nn.Module, recipe: Recipe) -> list[str]:
+    """The names of the weights that packed matrices take the place of."""
+    layers = {name: model.get_submodule(name) for name in chain(recipe.layers, *recipe.tied.values())}
+    return [
+        f"{name}.{leaf}"
+        for name, layer in layers.items()
+        for leaf in (weight_names(layer) if is_fused_experts(layer) else ["weight"])
+    ]
+
+
+class HiddenWeights:
+    """Makes these weights plain attributes, which transformers neither loads nor misses, until `show` is called."""
+
+    def __init__(self, model: nn.Module, names: Iterable[str]) -> None:
+        self._places = [(model.get_submodule(path), leaf) for path, _, leaf in (name.rpartition(".") for name in names)]
+        self._tying = Override(model, "tie_weights", self._tie_and_hide)
+        self._hide()
+
+    def show(self) -> None:
+        self._tying.remove()
+        for layer, leaf in self._places:
+            if leaf in vars(layer):
+                layer._parameters[leaf] = vars(layer).pop(leaf)
+
+    def _hide(self) -> None:
+        for layer, leaf in self._places:
+            if leaf in layer._parameters:
+                vars(layer)[leaf] = layer._parameters.pop(leaf)
+
+    def _tie_and_hide(self, *args: Any, **kwargs: Any) -> None:
+        """Tying makes a head's weight a parameter again, which transformers 4 would then fill with random numbers."""
+        self._tying.__wrapped__(*args, **kwargs)
+        self._hide()
+
+
 class PackedLoading:
     """Takes the packed layers out of transformers' hands while it loads the rest of a model."""
 
@@ -56,27 +91,15 @@ class PackedLoading:
         self._recipe_for, self._device_of, self._main_device = recipe_for, device_of, main_device
 
     def divert(self, model: nn.Module, tensors: Tensors) -> dict[str, Callable[[], Tensor]]:
-        """Returns what transformers is to load. A packed layer's weights become attributes that it doesn't see."""
+        """Returns what transformers is to load."""
         self._recipe = self._recipe_for(model, tensors)
-        self._hide(model)
-        self._tying = Override(model, "tie_weights", partial(self._tie_and_hide, model))
+        self._hidden = HiddenWeights(model, packed_weights(model, self._recipe))
         return plain_tensors(self._recipe, tensors)
-
-    def _hide(self, model: nn.Module) -> None:
-        for name in chain(self._recipe.layers, *self._recipe.tied.values()):
-            layer = model.get_submodule(name)
-            for leaf in layer._parameters.keys() & (weight_names(layer) if is_fused_experts(layer) else ["weight"]):
-                vars(layer)[leaf] = layer._parameters.pop(leaf)
-
-    def _tie_and_hide(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
-        """Tying makes a head's weight a parameter again, which transformers 4 would then fill with random numbers."""
-        self._tying.__wrapped__(*args, **kwargs)
-        self._hide(model)
 
     @torch.no_grad()
     def finish(self, model: nn.Module, tensors: Tensors) -> None:
         recipe = self._recipe
-        self._tying.remove()
+        self._hidden.show()
         fill_packed_layers(model, recipe, tensors, self._device_of, self._main_device)
         if recipe.tied:
             keep_ties(model)

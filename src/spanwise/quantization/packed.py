@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from spanwise.checkpoint.gguf.model import read_slice
 from spanwise.checkpoint.headers import StoredTensor
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.weights import WeightMatch, match_weights
@@ -125,14 +126,19 @@ class _FullSize(StoredMatrix):
     @classmethod
     def of(cls, match: WeightMatch, packing: Packing) -> StoredMatrix:
         parts = {"weights": match.stored_name}
-        return cls(match.stored_name, match.stored.shape, packing, parts, _as_stored, oriented=False)
+        return cls(match.stored_name, match.stored.shape, packing, parts, _as_stored, oriented=False, crop=_crop)
 
     def transposed(self) -> StoredMatrix:
-        return replace(self, shape=(*self.shape[:-2], *self.shape[:-3:-1]), decode=lambda _, parts: parts["weights"].mT)
+        shape = (*self.shape[:-2], *self.shape[:-3:-1])
+        return replace(self, shape=shape, decode=lambda _, parts: parts["weights"].mT, crop=None)
 
 
 def _as_stored(matrix: StoredMatrix, parts: Tensors) -> Tensor:
     return parts["weights"]
+
+
+def _crop(matrix: StoredMatrix, tensors: Tensors, dim: int, index: Tensor) -> Tensor:
+    return read_slice(tensors, matrix.name, dim, index)
 
 
 def _is_packable(module: nn.Module) -> bool:

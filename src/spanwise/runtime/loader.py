@@ -72,6 +72,7 @@ from spanwise.runtime.mtp import read_head
 from spanwise.runtime.placement import apply_map, device_in, main_device_of
 from spanwise.runtime.streamed_experts import stream_experts
 from spanwise.runtime.verification import compare_with_plan
+from spanwise.sharding.loading import ShardLoading, require_sliceable
 from spanwise.utils.scoped import scoped_value
 
 _log = logging.getLogger("spanwise")
@@ -136,9 +137,9 @@ class Loader:
 
     @classmethod
     def for_plan(cls, checkpoint: Checkpoint, gpus: Sequence[Gpu], plan: Plan) -> "Loader":
-        """For a pipeline's rank, whose part of the plan rank 0 has made."""
+        """For a rank, whose part of the plan rank 0 has made."""
         with _inspecting(checkpoint.options):
-            return cls(checkpoint, plan, Planner(checkpoint, gpus).needs())
+            return cls(checkpoint, plan, Planner(checkpoint, gpus).needs(plan.dtype))
 
     def for_draft(self) -> "Loader | None":
         """The loader of the draft model, if there is one, within the memory that this plan gives it."""
@@ -165,6 +166,7 @@ class Loader:
 
         transformers reads each weight from its file straight to the device that the plan's device map names.
         A model whose KV cache is wrong is refused, unless it has `use_cache=False` and no engine `generates`.
+        If the plan has a shard, the model is that rank's, and runs once `connect_model` has been called.
         """
         checkpoint, plan = self.checkpoint, self.plan
         recast = checkpoint.options.dtype == "auto" and plan.dtype != checkpoint.dtype
@@ -175,7 +177,8 @@ class Loader:
             enforce_eager=checkpoint.options.enforce_eager,
         )
         checkpoint.download()
-        with _advising_built_in(checkpoint.name, checkpoint.options), self._loading(), self._explaining_failures():
+        shard = self._shard_loading()
+        with _advising_built_in(checkpoint.name, checkpoint.options), self._loading(shard), self._explaining_failures():
             arguments = from_pretrained_arguments(checkpoint, plan, self.needs)
             with checking_keys(checkpoint, self.needs.model, self.needs.matches, self._is_on_other_rank) as check:
                 location = None if checkpoint.gguf else checkpoint.source.location
@@ -184,11 +187,12 @@ class Loader:
             if checkpoint.gguf:  # PEFT writes it into an adapter
                 model.name_or_path = model.config.name_or_path = checkpoint.name
             raise_errors(unmatched := check(model))
-            wrapper = load_adapter(model, checkpoint) if checkpoint.adapter else None
+            cut = shard.selections if shard else {}
+            wrapper = load_adapter(model, checkpoint, cut) if checkpoint.adapter else None
             _detach_from_files(model)
             check_unchanged(checkpoint)
             apply_map(model, plan.device_map, config, wrapper=wrapper)
-        findings = list(compare_with_plan(model, plan, self.needs))
+        findings = list(compare_with_plan(model, plan, self.needs, cut))
         raise_errors(findings)
         findings += (each for each in unmatched if each.cause not in {known.cause for known in plan.findings})
         if not config.enforce_eager:
@@ -239,13 +243,13 @@ class Loader:
         return head
 
     def _check_own_code(self, model: Any) -> Finding | None:
-        is_whole = OTHER_RANK not in self.plan.device_map.values()
+        is_whole = OTHER_RANK not in self.plan.device_map.values() and not self.plan.shard
         wanted = is_whole and is_own_code(type(model)) and not self.checkpoint.pooling
         found = check_own_code(model, self.checkpoint, self.plan.context) if wanted else None
         return found and _with_built_in_advice(found, self.checkpoint.name, self.checkpoint.options)
 
     @contextmanager
-    def _loading(self) -> Iterator[None]:
+    def _loading(self, shard: ShardLoading | None) -> Iterator[None]:
         """What must be in force while the model is built and its weights are read."""
         checkpoint, plan = self.checkpoint, self.plan
         no_casting_notice.hold()
@@ -260,7 +264,7 @@ class Loader:
             no_adapter_lookup.held() if checkpoint.adapter else nullcontext(),
             no_mmap.held() if "cpu" in plan.device_map.values() else nullcontext(),
             self._skipping(),
-            self._packing(),
+            self._diverting(shard),
         ):
             yield
 
@@ -312,21 +316,32 @@ class Loader:
             notify(Finding("peer-copy", message, fix, "warning"))
         return frozenset((link.source, link.target) for link in links if link.status == "ok")
 
-    def _packing(self) -> AbstractContextManager[None]:
-        checkpoint, planned, device_map = self.checkpoint, self.needs.recipe, self.plan.device_map
+    def _shard_loading(self) -> ShardLoading | None:
+        if not (shard := self.plan.shard):
+            return None
+        require_sliceable(self.checkpoint, self.needs.quantization)
+        return ShardLoading(self.checkpoint, shard, self._recipe_for, *self._devices())
+
+    def _diverting(self, shard: ShardLoading | None) -> AbstractContextManager[None]:
+        """Take from transformers what it can't load: shards, packed layers, and a GGUF file's tensors."""
+        checkpoint = self.checkpoint
         stored = checkpoint.gguf.tensors if checkpoint.gguf else None
-        if planned is None and stored is None:
+        if shard or self.needs.recipe:
+            own = shard or PackedLoading(self._recipe_for, *self._devices())
+            return divert_weights.applied(checkpoint.model_class, own.divert, own.finish, stored)
+        if stored is None:
             return nullcontext()
-        if planned is None:
-            return divert_weights.applied(checkpoint.model_class, _all_tensors, lambda *_: None, stored)
+        return divert_weights.applied(checkpoint.model_class, _all_tensors, lambda *_: None, stored)
 
-        def recipe_for(model: Any, tensors: Tensors) -> Recipe:
-            if tensors is stored or _shapes(tensors) == _shapes(checkpoint.headers.tensors):
-                return planned
-            return checked_recipe(checkpoint.holding(tensors), model, blocks_by_name(model))
+    def _recipe_for(self, model: Any, tensors: Tensors) -> Recipe:
+        checkpoint, planned = self.checkpoint, self.needs.recipe
+        if planned is None or checkpoint.gguf or _shapes(tensors) == _shapes(checkpoint.headers.tensors):
+            return planned or Recipe({})
+        return checked_recipe(checkpoint.holding(tensors), model, blocks_by_name(model))
 
-        packing = PackedLoading(recipe_for, partial(device_in, device_map), main_device_of(device_map))
-        return divert_weights.applied(checkpoint.model_class, packing.divert, packing.finish, stored)
+    def _devices(self) -> tuple[Callable[[str], torch.device], torch.device]:
+        """That of each module or tensor, and the main one."""
+        return partial(device_in, self.plan.device_map), main_device_of(self.plan.device_map)
 
     def _skipping(self) -> AbstractContextManager[None]:
         skipped = {match.stored_name for match in self.needs.library_tensors if self._is_on_other_rank(match.names[0])}

@@ -1,7 +1,7 @@
 """Compares a model that has been loaded with its plan: the dtype, the placement, the tied weights and the bytes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 from torch import nn
@@ -18,10 +18,11 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _TOLERANCE, _SLACK = 1.02, MiB  # of a GPU's weights, for small tensors that a quantizer or an adapter adds
 
 
-def compare_with_plan(model: nn.Module, plan: Plan, needs: MemoryNeeds) -> Iterator[Finding]:
+def compare_with_plan(model: nn.Module, plan: Plan, needs: MemoryNeeds, cut: Container[str] = ()) -> Iterator[Finding]:
+    """A rank's weights that are `cut` have been read for themselves, even if the whole model's are tied."""
     yield from _check_dtype(model, plan, needs)
     yield from _check_placement(model, plan)
-    yield from _check_ties(model, needs)
+    yield from _check_ties(model, needs, cut)
     yield from _check_bytes(model, plan)
 
 
@@ -59,10 +60,11 @@ def _check_placement(model: nn.Module, plan: Plan) -> Iterator[Finding]:
         yield Finding("device-map", message, "check that the model loads with transformers alone, on the CPU")
 
 
-def _check_ties(model: nn.Module, needs: MemoryNeeds) -> Iterator[Finding]:
+def _check_ties(model: nn.Module, needs: MemoryNeeds, cut: Container[str]) -> Iterator[Finding]:
     """A weight that no file has must be the stored one that it is tied to. Otherwise it holds anything."""
     planned = dict(needs.model.named_parameters(remove_duplicate=False))
-    loaded = {name: weight for name, weight in model.named_parameters(remove_duplicate=False) if name in planned}
+    weights = model.named_parameters(remove_duplicate=False)
+    loaded = {name: weight for name, weight in weights if name in planned and name not in cut}
     stored = defaultdict(list)  # transformers unties stored weights that differ, so there may be several
     for name in loaded.keys() & {name for match in needs.matches for name in match.names}:
         stored[planned[name]].append(loaded[name])
@@ -82,8 +84,10 @@ def _is_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _check_bytes(model: nn.Module, plan: Plan) -> Iterator[Finding]:
+    """Rank 0's shard of a tied output layer is a view of the embedding's first rows."""
     loaded: Counter[int] = Counter()
-    for tensor in {tensor for _, tensor in named_tensors(model) if tensor.is_cuda}:
+    tensors = sorted((tensor for _, tensor in named_tensors(model) if tensor.is_cuda), key=lambda each: each.nbytes)
+    for tensor in {(each.device, each.data_ptr() if plan.shard else id(each)): each for each in tensors}.values():
         loaded[tensor.get_device()] += tensor.nbytes
     for gpu in plan.gpus:
         if (size := loaded[gpu.index]) > gpu.weights * _TOLERANCE + _SLACK:

@@ -6,7 +6,7 @@ from gguf import GGMLQuantizationType
 from spanwise.checkpoint.gguf.decoder import decoder
 from spanwise.checkpoint.gguf.family import Family, Fields, Keys, each, in_blocks
 from spanwise.checkpoint.gguf.mixtures import experts, join_experts
-from spanwise.checkpoint.gguf.weight import Weight
+from spanwise.checkpoint.gguf.weight import Region, Weight, within
 
 _SQRT_SOFTPLUS = 4  # among the gating functions
 
@@ -49,7 +49,11 @@ def _expert_ids(table: Weight, fields: Fields) -> Weight:
     """The one tensor that may be of integers. It is read as bytes, like any type but the floats."""
     if table.type != GGMLQuantizationType.I32:
         raise ValueError(f"the table of its tokens' experts is {table.type.name}")
-    return Weight(table.shape, GGMLQuantizationType.I64, lambda _: table.read(None).view(torch.int32).long())
+
+    def read(expert: int | None, region: Region | None = None) -> torch.Tensor:
+        return within(table.read(None).view(torch.int32).long(), region)
+
+    return Weight(table.shape, GGMLQuantizationType.I64, read)
 
 
 def _compressor(name: str, path: str) -> dict[str, str]:

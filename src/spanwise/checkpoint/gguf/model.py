@@ -15,11 +15,12 @@ from spanwise.checkpoint.gguf.families import FAMILIES, WITH_EXPERTS
 from spanwise.checkpoint.gguf.family import Family, Fields, Keys, Weights
 from spanwise.checkpoint.gguf.generation import check_sampling, generation_settings
 from spanwise.checkpoint.gguf.header import BLOCK_SIZES, Header, TensorInfo, block_of, read_header
-from spanwise.checkpoint.gguf.weight import DTYPES, Weight, of_one_layer
+from spanwise.checkpoint.gguf.weight import DTYPES, Region, Weight, of_one_layer
 from spanwise.checkpoint.headers import Headers, StoredTensor
 from spanwise.checkpoint.source import Source
 from spanwise.config import LoadOptions
 from spanwise.findings import Finding, SpanwiseError, listing, refusal, summary
+from spanwise.utils.indexing import take
 
 ORDER = "_order"  # ends the name of the tensor that has a quantized matrix's `Weight.order`
 OTHER_RELEASE = "use the model's safetensors release, or llama.cpp"
@@ -197,14 +198,19 @@ def _stored(weight: Weight) -> StoredTensor:
     return StoredTensor(weight.shape, dtype, parts or math.prod(weight.shape) // elements * size)
 
 
+def read_slice(tensors: Mapping[str, Tensor], name: str, dim: int, index: Tensor) -> Tensor:
+    """Some of a stored tensor, whose rest isn't read. `dim` counts from the end. Other files' tensors are mapped."""
+    if isinstance(tensors, _Tensors):
+        return tensors.weights[name].read(None, Region(dim, index))
+    return take(tensors[name], dim, index)
+
+
 class _Tensors(Mapping[str, Tensor]):
     def __init__(self, weights: Weights, names: list[str]) -> None:
-        self._weights, self._names = weights, names
+        self.weights, self._names = weights, names
 
     def __getitem__(self, name: str) -> Any:
-        return (
-            self._weights[name].read(None) if name in self._weights else self._weights[name.removesuffix(ORDER)].order
-        )
+        return self.weights[name].read(None) if name in self.weights else self.weights[name.removesuffix(ORDER)].order
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)

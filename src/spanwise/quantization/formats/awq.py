@@ -1,6 +1,7 @@
 """AWQ in its GEMM layout: both codes and zero points are in words along the outputs, the even outputs first."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from spanwise.kernels.packed.layout import Packed, Packing, join_nibbles
 from spanwise.quantization.formats.base import (
+    ROWS,
     Format,
     StoredMatrix,
     StoredModule,
@@ -17,7 +19,9 @@ from spanwise.quantization.formats.base import (
     dtype_of,
     float_dtype,
 )
-from spanwise.quantization.formats.integers import integer_packing, zeros_in
+from spanwise.quantization.formats.integers import crop_words, integer_packing, zeros_in
+
+_crop = partial(crop_words, {"codes": ROWS, "zeros": ROWS}, True)
 
 
 class Awq(Format):
@@ -43,7 +47,7 @@ class Awq(Format):
         module.require(scales=(groups, 8 * words), qzeros=(groups, words))
         packing = integer_packing(4, self._group, float_dtype(module["scales"]), zeros=True)
         parts = module.names(codes="qweight", zeros="qzeros", scales="scales")
-        yield StoredMatrix(f"{module.path}.weight", (8 * words, columns), packing, parts, _decode)
+        yield StoredMatrix(f"{module.path}.weight", (8 * words, columns), packing, parts, _decode, crop=_crop)
 
     def expected(self, layer: str) -> Packing | None:
         is_skipped = any(name in layer for name in self.settings.get("modules_to_not_convert") or ())

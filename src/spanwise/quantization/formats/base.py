@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -16,6 +16,7 @@ from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.utils.dotted_names import join
 
 Tensors = Mapping[str, Tensor]
+EXPERTS, ROWS, COLUMNS = -3, -2, -1  # the dimensions of a stack
 _Scheme = TypeVar("_Scheme")
 _COPY_AGAIN = "copy the weights again, with the config.json that was released with them"
 
@@ -36,6 +37,10 @@ class StoredMatrix:
     oriented: bool = True  # as (outputs, inputs), and not just as the unquantized checkpoint has it
     rows: tuple[int, ...] = ()  # if it is only a part of the weight of that name, the outputs that its rows are
     in_halves: bool = False  # experts' gates come before their up projections, even where the model interleaves them
+    order: Tensor | None = field(default=None, compare=False)  # each column's input, if the headers alone tell it
+    # Where `decode` would read everything: the same for some indices of one dimension, or None if it can't take those.
+    # It gets all the checkpoint's tensors.
+    crop: Callable[["StoredMatrix", Tensors, int, Tensor], Any] | None = None
 
     def read(self, tensors: Tensors) -> Any:
         return self.decode(self, {part: tensors[name] for part, name in self.parts.items()})
@@ -48,7 +53,7 @@ class StoredMatrix:
 
         *stack, rows, columns = self.shape
         packing = replace(self.packing, group=self.packing.block_rows, block_rows=self.packing.group or columns)
-        return replace(self, shape=(*stack, columns, rows), packing=packing, decode=decode)
+        return replace(self, shape=(*stack, columns, rows), packing=packing, decode=decode, crop=None)
 
 
 def by_name(matrices: Iterable[StoredMatrix]) -> dict[str, list[StoredMatrix]]:

@@ -12,6 +12,8 @@ from spanwise.checkpoint.headers import StoredTensor
 from spanwise.findings import refusal
 from spanwise.kernels.packed.layout import Code, Packed, Packing
 from spanwise.quantization.formats.base import (
+    COLUMNS,
+    ROWS,
     Contents,
     Format,
     StoredMatrix,
@@ -24,7 +26,7 @@ from spanwise.quantization.formats.base import (
     float_dtype,
 )
 from spanwise.quantization.formats.fp8 import byte_packing, decode_bytes
-from spanwise.quantization.formats.integers import codes_in, sorted_by_group, zeros_in
+from spanwise.quantization.formats.integers import codes_in, crop_words, sorted_by_group, zeros_in
 from spanwise.quantization.formats.nvfp4 import nvfp4_matrix
 
 CODES: dict[tuple[str, int], Code] = {("int", 4): "uint4", ("int", 8): "int8", ("float", 8): "fp8", ("float", 4): "fp4"}
@@ -153,7 +155,8 @@ def _in_words(module: StoredModule, packing: Packing) -> StoredMatrix:
         part, leaf = ("factors", "weight_scale_2") if multiplies else ("divisors", "weight_global_scale")
         module.require_factors(leaf, stack, rows if packing.super_dtype else 1)
         parts |= module.names(**{part: leaf})
-    return StoredMatrix(_name(module, shape), shape, packing, parts, _decode_words)
+    crop = None if packing.code == "fp4" else partial(crop_words, {"codes": COLUMNS, "zeros": ROWS}, False)
+    return StoredMatrix(_name(module, shape), shape, packing, parts, _decode_words, crop=crop)
 
 
 def _zero_points(packing: Packing) -> dict[str, str]:

@@ -9,6 +9,8 @@ import torch
 
 from spanwise.kernels.packed.layout import Packed, Packing
 from spanwise.quantization.formats.base import (
+    COLUMNS,
+    ROWS,
     Format,
     StoredMatrix,
     StoredModule,
@@ -18,10 +20,11 @@ from spanwise.quantization.formats.base import (
     dtype_of,
     float_dtype,
 )
-from spanwise.quantization.formats.integers import codes_in, integer_packing, sorted_by_group, zeros_in
+from spanwise.quantization.formats.integers import codes_in, crop_words, integer_packing, sorted_by_group, zeros_in
 
 # The first convention stores each zero point less one. That was subtracted from whole words, borrows included.
 _ONES = {4: 0x11111111, 8: 0x01010101}
+_crop = partial(crop_words, {"codes": COLUMNS, "zeros": ROWS}, True)
 
 
 class Gptq(Format):
@@ -60,7 +63,7 @@ class Gptq(Format):
         packing = integer_packing(bits, group, float_dtype(module["scales"]), True, reordered)
         parts = module.names(codes="qweight", zeros="qzeros", scales="scales", groups="g_idx")
         decode = partial(_decode, _ONES[bits] if self._layout == "gptq" else 0)
-        yield StoredMatrix(f"{module.path}.weight", (rows, columns), packing, parts, decode)
+        yield StoredMatrix(f"{module.path}.weight", (rows, columns), packing, parts, decode, crop=_crop)
 
     def expected(self, layer: str) -> Packing | None:
         settings = self._settings_for(layer)

@@ -1,11 +1,15 @@
 """What the formats with integer codes have in common: codes in 32-bit words, and columns assigned to groups."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from spanwise.findings import refusal
 from spanwise.kernels.packed.layout import Packed, Packing, join_nibbles, split_nibbles
-from spanwise.quantization.formats.base import StoredMatrix
+from spanwise.quantization.formats.base import COLUMNS, ROWS, StoredMatrix, Tensors
+from spanwise.utils.indexing import rescaled, take
 
 _SIGN = 128  # formats store 8-bit codes unsigned, as this much more
 
@@ -43,6 +47,26 @@ def sorted_by_group(stored: StoredMatrix, matrix: Packed, groups: Tensor | None)
         codes = matrix.unpacked_codes().index_select(-1, order)
         matrix = matrix._replace(codes=join_nibbles(codes) if matrix.packing.bits == 4 else codes)
     return matrix._replace(order=order.int()) if stored.packing.reordered else matrix
+
+
+def crop_words(
+    in_words: Mapping[str, int], inputs_first: bool, stored: StoredMatrix, tensors: Tensors, dim: int, index: Tensor
+) -> Packed | None:
+    """A `StoredMatrix.crop`. `in_words` has the dimension along which the codes, and the zero points, are in words."""
+    packing, per_word = stored.packing, 32 // stored.packing.bits
+    if len(stored.shape) > 2 or (dim == COLUMNS and packing.reordered):
+        return None
+    if dim == ROWS and not torch.equal(rescaled(index, per_word, per_word), index):
+        return None
+    parts = {part: tensors[name] for part, name in stored.parts.items()}
+    group = packing.block_rows if dim == ROWS else packing.group or stored.shape[dim]
+    for part in parts.keys() & {"codes", "scales", "zeros"}:
+        together = (1 if part == "codes" else group) * (per_word if in_words.get(part) == dim else 1)
+        parts[part] = take(parts[part], ROWS + COLUMNS - dim if inputs_first else dim, rescaled(index, together))
+    if dim == COLUMNS and "groups" in parts:  # numbered anew, so that they can still be checked
+        parts["groups"] = parts["groups"][index] - index // group + torch.arange(len(index), device="cpu") // group
+    shape = (len(index), stored.shape[1]) if dim == ROWS else (stored.shape[0], len(index))
+    return stored.decode(replace(stored, shape=shape), parts)
 
 
 def _bytes_as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -20,7 +20,14 @@ from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.packed.layout import Packed
 from spanwise.kernels.packed.routing import Routing
 from spanwise.quantization.layers.cpu_linear import cpu_linears_in_use, enable_cpu_linears
-from spanwise.quantization.layers.experts import FullSizeForward, full_size_stacks, is_experts, is_packed, layout_of
+from spanwise.quantization.layers.experts import (
+    FullSizeForward,
+    full_size_stacks,
+    is_experts,
+    is_packed,
+    is_shard,
+    layout_of,
+)
 from spanwise.quantization.layers.matrix import FastPath, PackedMatrix
 
 KERNELS = (
@@ -81,8 +88,9 @@ def _enable_for_full_size(model: nn.Module, verifier: verify.Verifier) -> None:
 
 
 def _leaves_kernel_open(module: Any) -> bool:
-    """Whether these are whole, full-size experts, for which the user hasn't chosen one of transformers' kernels."""
-    if not is_experts(module) or is_packed(module) or getattr(module, "_is_expert_parallel", False):
+    """Whether these are full-size experts, for which the user hasn't chosen one of transformers' kernels."""
+    is_foreign_shard = getattr(module, "_is_expert_parallel", False) and not is_shard(module)
+    if not is_experts(module) or is_packed(module) or is_foreign_shard or not len(module.down_proj):
         return False
     return getattr(module.config, "_experts_implementation", None) == "auto" or bool(FullSizeForward.of(module))
 
