@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def kinds_in(sharding, shard):
 
 def widths(shard, name):
     bounds = shard["modules"][name]["bounds"][0]
-    return [stop - start for start, stop in zip(bounds, bounds[1:], strict=False)]
+    return [stop - start for start, stop in pairwise(bounds)]
 
 
 @pytest.mark.parametrize(

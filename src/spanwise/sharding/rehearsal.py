@@ -1,6 +1,7 @@
 """Runs a model that has no weights for two tokens, to learn which of its modules run, and with what arguments."""
 
 import math
+import re
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -67,10 +68,14 @@ def by_products(output: Any) -> list[Tensor]:
 def with_random_weights(skeleton: nn.Module) -> nn.Module:
     """A float32 copy on the CPU, in which large tensors are views that take next to no memory."""
     copies: dict[int, Any] = {}
+    made: dict[Any, Tensor] = {}  # all layers have the same values
     for path, module in skeleton.named_modules():
         for name, tensor in (module._parameters | module._buffers | vars(module)).items():
             if isinstance(tensor, Tensor) and id(tensor) not in copies:
-                values = _random_like(f"{path}.{name}", tensor)
+                key = re.sub(r"\d+", "#", path, count=1), name, tensor.shape, tensor.is_meta or id(tensor)
+                if (values := made.get(key)) is None:
+                    values = made[key] = _random_like(f"{key[0]}.{name}", tensor)
+                values = values.detach()
                 copies[id(tensor)] = nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values
     model = deepcopy(skeleton, copies).eval()
     for module in model.modules():
@@ -104,6 +109,7 @@ class Rehearsal:
     ran: set[str] = field(default_factory=set)
     scripts: defaultdict[Hashable, Script] = field(default_factory=lambda: defaultdict(Script))
     _first: dict[Hashable, str] = field(default_factory=dict)
+    _outputs: dict[Hashable, Any] = field(default_factory=dict)
 
     def before(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         self.ran.add(name)
@@ -113,6 +119,11 @@ class Rehearsal:
     def after(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         if self._is_noted(name):
             self.scripts[self.group_of(name)].add_output(output)
+            self._outputs[self.kinds[name]] = output
+
+    def only_first(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """In place of a recurrent layer, which is slow even without its projections."""
+        return forward(*args, **kwargs) if self._is_noted(name) else deepcopy(self._outputs[self.kinds[name]])
 
     def _is_noted(self, name: str) -> bool:
         return name in self.kinds and self._first.setdefault(self.kinds[name], name) == name
@@ -133,6 +144,10 @@ def rehearse(model: nn.Module, kinds: Mapping[str, Hashable], group_of: Callable
                     each.numel() > LARGE and (is_linear(module) or each.ndim == 3) for each in module.parameters(False)
                 ):
                     changes.enter_context(Override(module, "forward", partial(_without_computing, module)))
+                elif name in kinds and _is_large_recurrence(module):
+                    changes.enter_context(
+                        Override(module, "forward", partial(rehearsal.only_first, name, module.forward))
+                    )
             try:
                 run()
                 return rehearsal
@@ -141,10 +156,16 @@ def rehearse(model: nn.Module, kinds: Mapping[str, Hashable], group_of: Callable
     raise failures[0]
 
 
+def _is_large_recurrence(module: nn.Module) -> bool:
+    convolves = any(isinstance(child, nn.Conv1d) for child in module.children())
+    return convolves and any(each.numel() > LARGE for each in module.parameters())
+
+
 def _without_computing(module: nn.Module, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """In place of a large linear layer, or of a stack of experts."""
     shape = (*hidden.shape[:-1], outputs_of(module)) if is_linear(module) else hidden.shape
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    pool = torch.randn(shape[-1] + math.prod(shape[:-1]), generator=torch.Generator().manual_seed(0), device="cpu")
+    return pool.float().unfold(0, shape[-1], 1)[1:].clone(memory_format=torch.contiguous_format).view(shape)
 
 
 def _ways_to_run(model: Any) -> Iterator[Callable[[], Any]]:

@@ -21,7 +21,7 @@ from spanwise.utils.memo import Memo
 LEAST_FRACTION = 1 / 3  # of the blocks' weights. With less cut, two ranks are at best a fifth faster than one
 _NOTABLE = 0.02  # of a block's weights
 _BLOCK = re.compile(r"(.*?\.)?\d+(?=\.|$)")
-_NO_RULE, _NOT_RUN = "no rule fits it", "a text doesn't use it"
+_NO_RULE, NOT_RUN = "no rule fits it", "a text doesn't use it"
 
 Verdict = tuple[int, int | None] | str  # the candidate's number and its `returns`, or why there is none
 
@@ -61,7 +61,7 @@ class _Search:
         self._by_kind: dict[Hashable, Verdict] = {}
 
     def verdicts(self) -> dict[str, Verdict]:
-        """For each block of the decoder, and each module with candidates that isn't part of a sharded one."""
+        """For each block of the decoder, its parts that don't run, and each module with candidates that isn't part of a sharded one."""
         try:
             rehearsal = rehearse(self.model, self.kinds, self._group_of)
         except Exception as error:
@@ -70,7 +70,10 @@ class _Search:
         ran, scripts = rehearsal.ran, rehearsal.scripts
         stacks = {name.rpartition(".")[0] for name in ran if _BLOCK.fullmatch(name)}
         blocks = [name for name, _ in self.model.named_modules() if name.rpartition(".")[0] in stacks]
-        verdicts: dict[str, Verdict] = {name: _NO_RULE if name in ran else _NOT_RUN for name in blocks}
+        running = ran | parents_of(ran)
+        parts = (join(block, name) for block in blocks for name, _ in self.model.get_submodule(block).named_children())
+        verdicts: dict[str, Verdict] = dict.fromkeys(blocks, _NO_RULE)
+        verdicts |= {name: NOT_RUN for name in parts if name not in running}
         taken: set[str] = set()
         for name in (name for name in self.found if name in ran):
             if name in taken or any(f"{parent}.*" in taken for parent in parents_of([name])):
@@ -162,7 +165,7 @@ def _replicated(
         module = skeleton.get_submodule(block)
         least = _NOTABLE * _size(module)
         large = (join(block, name) for name, child in module.named_children() if _size(child) > least)
-        whole |= {name: verdicts.get(name, _NOT_RUN if verdicts[block] == _NOT_RUN else _NO_RULE) for name in large}
+        whole |= {name: verdicts.get(name, _NO_RULE) for name in large}
     return {name: why for name, why in whole.items() if name not in cut and isinstance(why, str)}
 
 

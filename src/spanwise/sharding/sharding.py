@@ -43,7 +43,7 @@ class Sharding:
         """
         splits = [(name, split) for name, proven in self.rules.items() for split in proven.rule.splits]
         parts = {(name, split.name): shares(name, split) if callable(shares) else shares for name, split in splits}
-        size = max(map(len, parts.values()), default=0)
+        size = max(map(len, parts.values()), default=0) if callable(shares) else len(shares)
         together = defaultdict(list)  # the splits that get the same ranges
         for name, split in splits:
             together[split.tie or (name, split.name)].append((name, split))
