@@ -74,3 +74,12 @@ def test_the_device_assert_comes_partway_through_an_answer():
         with pytest.raises(RuntimeError, match="device-side assert"):
             model.generate(tiny.prompt_ids().cuda(), **tiny.GREEDY)
         assert len(steps) == 4
+
+
+def test_different_cards_can_round_differently():
+    rows, matrix = torch.randn(4, 32).bfloat16(), torch.randn(32, 64).bfloat16()
+    with spanwise.simulate("2xT4,A40,P40", faults=["card-rounding"]):
+        products = [(rows.cuda(index) @ matrix.cuda(index)).cpu() for index in (0, 1, 2, 3, 3)]
+    assert [[torch.equal(one, other) for other in products].count(True) for one in products] == [2, 2, 1, 2, 2]
+    for product in products:
+        torch.testing.assert_close(product, rows @ matrix, rtol=2**-7, atol=0)

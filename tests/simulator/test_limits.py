@@ -31,7 +31,7 @@ def test_what_needs_a_driver_is_refused_by_name():
         attempts = {
             "nn.DataParallel": lambda: nn.DataParallel(layer)(inputs),
             "DistributedDataParallel": lambda: nn.parallel.DistributedDataParallel(layer),
-            "NCCL": lambda: distributed.ProcessGroupNCCL(distributed.HashStore(), 0, 1),
+            "NCCL": lambda: distributed.init_process_group("nccl", store=distributed.HashStore(), rank=0, world_size=1),
             "extension::double": lambda: torch.ops.extension.double(inputs),
             "sparse": inputs.to_sparse,
         }

@@ -3,27 +3,20 @@
 They use no link between GPUs, so they work on any cards, also on one that ranks share. Ranks on a CPU use them too.
 """
 
-import os
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from datetime import timedelta
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from spanwise.findings import Finding, SpanwiseError
+from spanwise.utils.gloo import Mesh
 from spanwise.utils.units import KiB
 from spanwise.worker.graphs.cpu import exchanging
 from spanwise.worker.graphs.recorder import between_graphs
 
-# A rank may wait long for a slow one. It is the transport that notices one that is lost, and the client one that hangs.
-_TIMEOUT = timedelta(minutes=30)
 _LARGE = 256 * KiB  # from here on, moving fewer bytes is worth a second round of messages
-_TEXT_BYTES = 512
 
 
 class CollectiveError(SpanwiseError):
@@ -31,18 +24,18 @@ class CollectiveError(SpanwiseError):
 
 
 class HostCollective:
-    """A `sharding.rule.Ranks`. All ranks make the same calls in the same order, each from one thread at a time."""
+    """A `sharding.rule.Ranks`. All ranks make the same calls in the same order, each from one thread at a time.
+
+    A call that runs out of GPU memory hasn't sent or received anything.
+    """
 
     name = "gloo"
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         """Returns once all ranks have called it. It has connections of its own, apart from the transport's."""
         self.rank, self.size = rank, size
-        self._peers = [peer for peer in range(size) if peer != rank]
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices, options._threads, options._timeout = [_loopback_device()], 1, _TIMEOUT
-        self._group = gloo(dist.PrefixStore("gloo collective", store), rank, size, options)
+        self._mesh = Mesh(dist.PrefixStore("gloo collective", store), rank, size)
+        self._peers = self._mesh.peers
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum of all ranks' tensors, with the same bits on each. It may overwrite `tensor`."""
@@ -64,11 +57,11 @@ class HostCollective:
         return whole
 
     def all_gather_text(self, text: str) -> list[str]:
-        """What each rank says, up to a few lines. With it they reach one verdict, such as whether a capture worked."""
-        texts = [bytearray(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES, b"\0")) for _ in range(self.size)]
-        rows = [torch.frombuffer(each, dtype=torch.uint8) for each in texts]
-        self._exchange(dict.fromkeys(self._peers, rows[self.rank]), {peer: rows[peer] for peer in self._peers})
-        return [each.rstrip(b"\0").decode(errors="ignore") for each in texts]
+        """What each rank says. With it they reach one verdict, such as whether a capture has worked."""
+        try:
+            return self._mesh.all_gather_text(text)
+        except RuntimeError as error:
+            raise self._lost() from error
 
     def _all_reduce(self, tensor: Tensor) -> None:
         own = _downloaded(tensor)
@@ -98,49 +91,30 @@ class HostCollective:
         if self.rank == 0:
             self._exchange(dict.fromkeys(self._peers, _downloaded(tensor)), {})
         else:
-            self._exchange({}, {0: (received := _host_buffer(tensor))})
-            _upload(received, tensor)
+            self._receive({0: tensor})
 
     def _send_part(self, part: Tensor) -> None:
         self._exchange({0: _downloaded(part)}, {})
 
     def _join_parts(self, widths: list[int], own: Tensor, whole: Tensor) -> None:
-        shapes = {peer: (*own.shape[:-1], widths[peer]) for peer in self._peers}
-        parts = {peer: _empty_on_host(shape, own) for peer, shape in shapes.items()}
-        self._exchange({}, parts)
-        torch.cat([own, *(part.to(own.device, non_blocking=True) for part in parts.values())], -1, out=whole)
+        parts = {peer: own.new_empty(*own.shape[:-1], widths[peer]) for peer in self._peers}
+        self._receive(parts)
+        torch.cat([own, *parts.values()], -1, out=whole)
+
+    def _receive(self, targets: Mapping[int, Tensor]) -> None:
+        self._exchange({}, buffers := {peer: _host_buffer(target) for peer, target in targets.items()})
+        for peer, target in targets.items():
+            _upload(buffers[peer], target)
 
     def _exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
-        """Send and receive dense host tensors, by peer. gloo's own collectives would add a hand-over to a thread.
-
-        A message's tag is its size, since gloo would take a shorter one for it and leave the rest as it was.
-        """
         try:
-            works = [
-                start([tensor], peer, tensor.nbytes % 2**31)
-                for start, tensors in ((self._group.recv, incoming), (self._group.send, outgoing))
-                for peer, tensor in tensors.items()
-                if tensor.numel()
-            ]
-            for work in works:
-                work.wait()
+            self._mesh.exchange(outgoing, incoming)
         except RuntimeError as error:
-            message = f"rank {self.rank} has lost another rank in the middle of a collective."
-            raise CollectiveError(Finding("rank-lost", message, "that rank's own finding says why")) from error
+            raise self._lost() from error
 
-
-def _loopback_device() -> Any:
-    """gloo's socket thread spins while a sender holds the connection's lock. If the two share a core, it mustn't
-    preempt the sender, or it spins for a whole time slice. So it inherits Linux's policy for threads that never do.
-    """
-
-    def create() -> Any:
-        with suppress(AttributeError, OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        return dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(create).result()
+    def _lost(self) -> CollectiveError:
+        message = f"rank {self.rank} has lost another rank in the middle of a collective."
+        return CollectiveError(Finding("rank-lost", message, "that rank's own finding says why"))
 
 
 def _outside_graphs(collective: Callable[..., None], *tensors: Tensor) -> None:
@@ -151,13 +125,9 @@ def _outside_graphs(collective: Callable[..., None], *tensors: Tensor) -> None:
         exchanging(collective, *tensors)
 
 
-def _empty_on_host(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """PyTorch keeps pinned memory for reuse, and hands it out again only after the copies from it have ended."""
-    return torch.empty(shape, dtype=like.dtype, device="cpu", pin_memory=like.is_cuda)
-
-
 def _host_buffer(tensor: Tensor) -> Tensor:
-    return _empty_on_host(tensor.shape, tensor) if tensor.is_cuda else tensor
+    """PyTorch keeps pinned memory for reuse, and hands it out again only after the copies from it have ended."""
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True) if tensor.is_cuda else tensor
 
 
 def _downloaded(tensor: Tensor) -> Tensor:

@@ -26,6 +26,10 @@ FAULTS = (
     "graph-wrong",
     "kernel-wrong",
     "kernel-crash",
+    "nccl-wrong",
+    "nccl-hang",
+    "small-shm",
+    "card-rounding",
 )
 
 _VARIABLE = "SPANWISE_SIMULATION"

@@ -50,6 +50,7 @@ class _Capture:
         self.pool, self.index, self.stream = pool, rig.index(), torch.cuda.current_stream()
         self.nodes: list[Work] = []
         self.is_valid = True
+        self.has_collectives = False
         self._outside: dict[int, tuple[weakref.ref[Any], torch.UntypedStorage, bool]] = {}
 
     def add(self, index: int, work: Work) -> None:
@@ -107,6 +108,8 @@ class _Graph:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         self.rig.count_launch()
         self.rig.submit(captured.index, partial(_run, self.rig, captured.index, [*captured.freed(), *captured.nodes]))
+        if captured.has_collectives:  # other ranks wait for it, whether or not this host does
+            self.rig.queues[captured.index].drain()
 
     def pool(self) -> Any:
         return self._handle

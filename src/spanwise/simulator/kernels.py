@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from spanwise.hardware.attention import AMPERE, sdpa_scratch
 from spanwise.kernels.ops import OPS
-from spanwise.simulator import copies, costs, cuda_c, memory, work
+from spanwise.simulator import copies, costs, cuda_c, memory, rounding, work
 from spanwise.simulator.execution import SELECT_ASSERT, Execution
 from spanwise.simulator.rig import Rig
 from spanwise.utils.nested import leaves
@@ -64,7 +64,7 @@ class Kernels:
             run = self._int8_product
         if namespace == "spanwise":
             run = self._triton_op
-        op = None
+        op, rounds = None, "card-rounding" in self.rig.faults and name in rounding.SUMMING
 
         def kernel(*args: Any, **kwargs: Any) -> Any:
             nonlocal op
@@ -73,6 +73,8 @@ class Kernels:
             with torch._C.DisableTorchFunction():
                 costs.count(self.rig, name, args, kwargs)
                 result = run(op, *args, **kwargs)
+                if rounds:
+                    rounding.round_as_card(self.rig, result)
                 work.count(self.rig, name, op, args, kwargs, result)
                 return result
 

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol
 
 import torch
 
+from spanwise.hardware.roofline import reduction_seconds
 from spanwise.simulator.config import SimulatorConfig
 from spanwise.simulator.queues import Work, WorkQueue
 from spanwise.utils.units import format_size
@@ -26,6 +27,7 @@ class Capture(Protocol):
 
     index: int
     pool: Any
+    has_collectives: bool
 
     def add(self, index: int, work: Work) -> None: ...
     def uses(self, tensor: torch.Tensor) -> None: ...
@@ -116,6 +118,14 @@ class Rig:
             self.bytes_moved[index][op] += bytes_moved
             self.flops[index][op] += flops
             self.seconds[index][op] += seconds
+
+    def count_collective(self, index: int, op: str, size: int, ranks: int) -> None:
+        if self.counts_work:
+            seconds: Any = reduction_seconds(size, ranks)
+            with self._lock:
+                self.kernels[index][op] += 1
+                self.bytes_moved[index][op] += size
+                self.seconds[index][op] += seconds
 
     def start_roofline(self) -> None:
         """Count bytes, FLOPs and seconds from now on, and from zero. Work is counted when a GPU does it."""

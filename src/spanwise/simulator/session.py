@@ -18,6 +18,7 @@ from spanwise.simulator.dispatch import virtual_kernels
 from spanwise.simulator.flash_attn import installed_flash_attn
 from spanwise.simulator.host import host_memory
 from spanwise.simulator.limits import stated_limits
+from spanwise.simulator.nccl import virtual_nccl
 from spanwise.simulator.nvml import virtual_nvml
 from spanwise.simulator.rig import Rig
 from spanwise.utils.scoped import scoped_environ
@@ -64,6 +65,7 @@ def running(config: SimulatorConfig) -> Iterator[Rig]:
         virtual_driver(rig),
         virtual_backward(rig),
         stated_limits(rig),
+        virtual_nccl(rig),
         unfused_torchscript(),
         interpreted,
         Patch.scope(),

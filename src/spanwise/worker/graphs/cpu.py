@@ -36,7 +36,6 @@ _aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"})
 _EXPORTS = frozenset({"tolist", "numpy", "__array__", "__dlpack__"})  # they read a tensor without an op
-_BRANCHES = "the model's code depends on the values in a tensor"
 _recorder: ContextVar["_Recorder | None"] = ContextVar("cpu_recorder", default=None)
 
 
@@ -59,8 +58,15 @@ class CpuGraphPool(GraphPool):
         """The first of two runs is a warm-up, in which kernels prove themselves and the model fills its caches."""
         fixed, recorder = tuple(each.clone(memory_format=torch.contiguous_format) for each in inputs), _Recorder()
         function(*fixed)
-        with _NoExports(), recorder, scoped_value(cc.recording, recorder.add_launch), scoped_value(_recorder, recorder):
+        with (
+            _Exports(recorder),
+            recorder,
+            scoped_value(cc.recording, recorder.add_launch),
+            scoped_value(_recorder, recorder),
+        ):
             result = function(*fixed)
+        if recorder.branches:  # only now, since other ranks may be waiting in a collective of this run
+            raise Uncapturable("the model's code depends on the values in a tensor")
         replay = partial(_replay, recorder.actions, result)
         return Program(fixed, [replay], result, frozenset(), frozenset(self.devices), recorder.held)
 
@@ -136,6 +142,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.actions: list[Action] = []
         self.held: list[Tensor] = []  # of which the launches have only the addresses
+        self.branches = False  # the code has read values in a way that a replay can't check
         self._buffers = _Buffers()
 
     def add_launch(self, launch: Action, tensors: Sequence[Tensor]) -> None:
@@ -157,8 +164,9 @@ class _Recorder(TorchDispatchMode):
             return self._record(_aten.clone.default if op is _aten.lift_fresh.default else op, args, kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if _has_varying_shape(op, args):
-            raise Uncapturable(_BRANCHES)
+        self.branches |= _has_varying_shape(op, args)
+        if self.branches:
+            return op(*args, **kwargs)
         result, operands = op(*args, **kwargs), set(map(storage_id, leaves((args, kwargs))))
         tensors = list(leaves(result))
         kept_args, kept_kwargs = self._buffers.kept((args, kwargs))
@@ -195,8 +203,11 @@ def _has_varying_shape(op: Any, args: Any) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags
 
 
-class _NoExports(TorchFunctionMode):
+class _Exports(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if describe_op(func)[0] in _EXPORTS:
-            raise Uncapturable(_BRANCHES)
+        self._recorder.branches |= describe_op(func)[0] in _EXPORTS
         return func(*args, **kwargs or {})

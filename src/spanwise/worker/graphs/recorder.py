@@ -3,7 +3,7 @@
 Each graph is replayed as soon as it ends. So whatever happens between two of them sees real values.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -84,6 +84,15 @@ def between_graphs(function: Callable[[], Result]) -> Result:
     """Call `function`. If a program is being recorded, it will call it again at each replay."""
     recorder = current_recorder.get()
     return recorder.call(function) if recorder else function()
+
+
+def in_graph(kernel: Callable[[], object], tensors: Sequence[Tensor]) -> None:
+    """Start a kernel on these tensors that isn't an op of PyTorch's, and that a recording therefore wouldn't see."""
+    if (recorder := current_recorder.get()) and not recorder.is_paused:
+        with torch._C.DisableTorchFunction():
+            recorder.capture(tensors[0].device, kernel, tensors)
+    else:
+        kernel()
 
 
 def unrecorded() -> AbstractContextManager[None]:
