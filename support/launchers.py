@@ -23,7 +23,7 @@ INFO = ModelInfo("on the CPU", served_context=256, max_images=0, has_template=Tr
 class PretendEngine:
     """It loads when `loaded` is set, and ends each request at once."""
 
-    restarts, notes, progress = 0, (), Progress("loading")
+    restarts, notes, replicas, progress = 0, (), (), Progress("loading")
 
     def __init__(self, config, loads_at_once=True):
         self.config, self.failure, self.requests = config, None, []

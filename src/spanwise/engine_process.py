@@ -6,6 +6,7 @@ event about the engine as a whole has the id None, and `(None, None)` is a heart
 """
 
 import gc
+import os
 import queue
 import sys
 import threading
@@ -22,6 +23,7 @@ from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import LastEvent, Pooled, Proving, TokenDelta
 from spanwise.engine.request import AnyRequest, PoolingRequest
 from spanwise.frontend.failures import failure_of
+from spanwise.hardware import host
 from spanwise.llm_engine import LLMEngine
 from spanwise.patches import quiet_libraries
 from spanwise.utils.memo import remembering
@@ -38,6 +40,9 @@ def worker_process(channel: Channel, config: EngineConfig) -> Iterator[None]:
     """Set a process up for inference, and send its client any exception that ends it."""
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
+    host.sharers = config.host_sharers
+    if config.host_sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // config.host_sharers, 1))
     verify.supervisor = verify.Supervisor(config.barred, lambda paths: channel.send([(None, Proving(paths))]))
     with nullcontext() if config.debug else quiet_libraries.held(), torch.no_grad(), remembering():
         try:

@@ -18,7 +18,7 @@ from spanwise.engine.recovery import Retries
 from spanwise.findings import Finding, SpanwiseError, refusal
 from spanwise.protocol.requests import CompletionRequest
 
-_AT_ONCE = 96  # more choices than a batch holds, so that the next is always waiting
+_AT_ONCE = 96  # for each replica: more choices than a batch holds, so that the next is always waiting
 _TOO_MANY_PICTURES = Finding("image", "this model would see only the row's last picture.", "give each a row of its own")
 
 
@@ -73,7 +73,7 @@ def outcomes(
     def has_room() -> bool:
         if lost or any(attempt.retries.crashes for attempt in running):
             return not running
-        return bool(fresh) and sum(len(attempt.deltas) for attempt in running) < _AT_ONCE
+        return bool(fresh) and sum(len(attempt.deltas) for attempt in running) < _AT_ONCE * model.replicas
 
     try:
         while fresh or lost or running:

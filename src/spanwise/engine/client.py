@@ -5,10 +5,10 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from types import NoneType
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from spanwise.engine.config import RANK_TIMEOUT, EngineConfig
 from spanwise.engine.events import (
@@ -33,21 +33,30 @@ from spanwise.utils.subprocesses import ChildProcess, Start, spawn
 
 MAX_RESTARTS = 5  # in a row, with no answer finished in between
 _MAX_NOTES = 20
-_CLOSED = Failed((Finding("model-stopped", "the engine was closed."),))
+CLOSED = Failed((Finding("model-stopped", "the engine was closed."),))
 # What comes from the loop that loads and runs steps; None is its heartbeat. Another thread accepts requests.
 _SIGNS_OF_PROGRESS = (NoneType, TokenDelta, Progress, ModelInfo)
 
 
 Item = TypeVar("Item")
+Status = Literal["loading", "ready", "restarting", "failed"]
 
 
 @dataclass
 class _OpenRequest:
     request: AnyRequest
     deliver: Callable[[Event], None]
+    retries: Retries
     accepted: bool = False
     started: bool = False
-    retries: Retries = field(default_factory=Retries)
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """What a replica's client shares with the others'. When it goes down it keeps no request, since they may be up."""
+
+    lock: threading.RLock
+    on_change: Callable[[], None]  # called under the lock, when this one has become ready or has ended
 
 
 class Client(Protocol):
@@ -66,11 +75,56 @@ class Client(Protocol):
         """Wait for an item of a queue that requests deliver their events to."""
 
 
+class ServingClient(Client, Protocol):
+    """A model in other processes: one engine, or several replicas. `EngineClient` says what each member means."""
+
+    @property
+    def model_info(self) -> ModelInfo | None: ...
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def progress(self) -> Progress: ...
+
+    @property
+    def notes(self) -> Iterable[Finding]: ...
+
+    @property
+    def restarts(self) -> int: ...
+
+    @property
+    def replicas(self) -> Sequence["EngineClient"]: ...
+
+    def follow_progress(self, listener: Callable[[Progress], None]) -> None: ...
+
+    def wait_for_fingerprint(self) -> Fingerprint: ...
+
+    def wait_until_ended(self) -> None: ...
+
+    def request_counts(self) -> tuple[int, int]: ...
+
+    def close(self, error: Failed | None = None) -> None: ...
+
+
+def status_of(engine: ServingClient) -> Status:
+    return "failed" if engine.failure else "ready" if engine.ready else "restarting" if engine.model_info else "loading"
+
+
 class EngineClient:
     """Starts loading at once. `notify` and each request's `deliver` are called from the client's supervisor thread."""
 
-    def __init__(self, config: EngineConfig, notify: Callable[[Finding], None], start: Start = spawn) -> None:
-        self._config, self._on_finding, self._start = config, notify, start
+    replicas: Sequence["EngineClient"] = ()  # it is one engine
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        notify: Callable[[Finding], None],
+        start: Start = spawn,
+        siblings: Siblings | None = None,
+    ) -> None:
+        self._config, self._on_finding, self._start, self._siblings = config, notify, start, siblings
+        self._group = "the group of ranks" if config.options.shard_count > 1 else "the pipeline"
         self.model_info: ModelInfo | None = None  # known once it has first loaded
         self.ready = False
         self.progress = Progress("starting")
@@ -83,12 +137,12 @@ class EngineClient:
         self._ending: Failed | None = None  # what requests and waiters get, once it has failed for good or is closed
         self._pipeline_down: Failed | None = None  # for new requests, while a pipeline is down
         self._blame = Blame()
-        self._fingerprint: Fingerprint | None = None  # of the first worker's files
+        self.fingerprint: Fingerprint | None = None  # of the first worker's files
         self._worker = self._start_worker()
         self._requests: dict[int, _OpenRequest] = {}
         self._request_ids = itertools.count()
         self._crashes_in_a_row = 0
-        self._lock = threading.RLock()
+        self._lock = siblings.lock if siblings else threading.RLock()
         self._fingerprints: queue.SimpleQueue[Fingerprint | Failed] = queue.SimpleQueue()
         self._loaded_or_failed, self._closed = threading.Event(), threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, daemon=True)
@@ -126,18 +180,20 @@ class EngineClient:
         """Wait until the engine is closed, or has failed for good."""
         self._supervisor.join()
 
-    def submit(self, request: AnyRequest, deliver: Callable[[Event], None]) -> Callable[[], None]:
+    def submit(
+        self, request: AnyRequest, deliver: Callable[[Event], None], retries: Retries | None = None
+    ) -> Callable[[], None]:
         """Send a request, whose events go to `deliver`. Returns the function that cancels it.
 
         While the worker is being replaced, the request waits. In a pipeline it fails instead, since the other ranks may
-        never come back.
+        never come back. `retries` are those that it has had on other replicas.
         """
         request_id = next(self._request_ids)
         with self._lock:
             if failure := self._ending or self._pipeline_down:
                 deliver(failure)
             else:
-                self._requests[request_id] = _OpenRequest(request, deliver)
+                self._requests[request_id] = _OpenRequest(request, deliver, retries or Retries())
                 self._send(request_id, request)
 
         def cancel() -> None:
@@ -236,7 +292,7 @@ class EngineClient:
                     self._deliver(request_id, event)
                 elif isinstance(event, Failed):
                     return event
-                elif isinstance(event, Fingerprint) and self._fingerprint not in (None, event):
+                elif isinstance(event, Fingerprint) and self.fingerprint not in (None, event):
                     return _files_changed(self._config)
                 else:
                     self._on_engine_event(event)
@@ -260,7 +316,7 @@ class EngineClient:
             self._once_ready[note] = None
             self._notify(note, local=0 in event.ranks)
         elif isinstance(event, Fingerprint):
-            self._fingerprint = event
+            self.fingerprint = event
             self._fingerprints.put(event)
         elif isinstance(event, Proving):
             self._blame.note(event)
@@ -276,13 +332,15 @@ class EngineClient:
         if self._config.rank and self._config.rank.number:  # a follower finishes no answers, so loading counts
             self._crashes_in_a_row = 0
         if self._pipeline_down:
-            self._notify(Finding("stages", "the pipeline is whole again.", severity="note"))
+            self._notify(Finding("stages", f"{self._group} is whole again.", severity="note"))
         self.notes = deque(filter(None, (self._once_ready.get(note, note) for note in self.notes)), _MAX_NOTES)
         self._once_ready.clear()
         with self._lock:
             self.model_info, self.ready, self._pipeline_down = model_info, True, None
             for request_id, entry in self._requests.items():
                 self._send(request_id, entry.request)
+            if self._siblings:
+                self._siblings.on_change()
         self._loaded_or_failed.set()
 
     def _deliver(self, request_id: int, event: Event) -> None:
@@ -301,13 +359,13 @@ class EngineClient:
         """Fail the running requests, and keep the waiting ones. The one that was being tokenized is a suspect."""
         with self._lock:
             if self._config.rank and self._config.rank.number == 0:
-                down = Finding("overloaded", f"the pipeline is down: {failure.findings[0].message}", "try again later")
+                down = Finding("overloaded", f"{self._group} is down: {failure.findings[0].message}", "try again later")
                 self._pipeline_down = Failed((down, *failure.findings), lost=True)
             suspect = next((entry for entry in self._requests.values() if was_ready and not entry.accepted), None)
             for request_id, entry in list(self._requests.items()):
                 if entry is suspect and (ending := entry.retries.ending(failure)):
                     self._deliver(request_id, ending)
-                elif entry.started or self._pipeline_down:
+                elif entry.started or self._pipeline_down or self._siblings:
                     self._deliver(request_id, failure)
 
     def _give_up(self, failure: Failed) -> None:
@@ -319,8 +377,10 @@ class EngineClient:
 
     def _end_with(self, failure: Failed | None) -> None:
         with self._lock:
-            self.failure, self._ending = failure, (ending := failure or _CLOSED)
+            self.failure, self._ending = failure, (ending := failure or CLOSED)
             self._fingerprints.put(ending)
+            if self._siblings:
+                self._siblings.on_change()
             for request_id in list(self._requests):
                 self._deliver(request_id, ending)
         self._loaded_or_failed.set()

@@ -9,13 +9,14 @@ FastPaths = frozenset[tuple[str, str]]  # each by its name and its device
 # A kernel's bad access; a segfault or the like; and anything else, such as an assert or a hang.
 Crash = Literal["gpu-fault", "host-fault", "other"]
 FinishReason = Literal["stop", "length", "context"]
+LoadingStep = Literal["starting", "meeting", "planning", "loading", "checking"]  # in their order
 
 
 @dataclass(frozen=True)
 class Progress:
     """How far the loading of the model has come."""
 
-    step: Literal["starting", "meeting", "planning", "loading", "checking"]
+    step: LoadingStep
     loaded: float = 0  # the share of the weights
 
 
@@ -55,6 +56,7 @@ class ModelInfo:
     takes_tools: bool = False
     fast_paths: FastPaths = frozenset()  # that are in use
     model_type: Literal["LLM", "embedding", "rerank"] = "LLM"  # as Xinference names them
+    replicas: int = 1
 
     @property
     def abilities(self) -> list[str]:
@@ -142,6 +144,7 @@ class Finished:
     prefill_seconds: float = field(default=0, compare=False)  # from its first step to its first token
     decode_seconds: float = field(default=0, compare=False)  # from its first token to its last
     acceptance: Acceptance = field(default=Acceptance(), compare=False)
+    replica: int | None = field(default=None, compare=False)  # the one that answered, if there are several
 
     @property
     def finish_reason(self) -> Literal["stop", "length"]:

@@ -119,6 +119,7 @@ class Request:
     cache_salt: str = ""  # the prefix cache is shared only among requests with the same salt
     reports_progress: bool = False  # each part of the answer has the counts and times so far
     notes: tuple[Finding, ...] = ()  # on what the front end left out of the prompt, sent back with the engine's own
+    context: int | None = None  # a limit below the engine's own served context
 
     @property
     def is_chat(self) -> bool:
@@ -145,6 +146,7 @@ class PoolingRequest:
 
     inputs: tuple[str | tuple[int, ...] | tuple[str, str], ...]
     options: Mapping[str, Any] = field(default_factory=dict)
+    context: int | None = None  # as in a `Request`
 
 
 @dataclass(frozen=True)
@@ -159,3 +161,10 @@ class TokenizerRequest:
 
 
 AnyRequest = Request | PoolingRequest | TokenizerRequest
+
+
+def within_context(request: AnyRequest, context: int | None) -> AnyRequest:
+    """The request as an engine with this served context would treat it, so that a roomier replica answers alike."""
+    if isinstance(request, TokenizerRequest):
+        return TokenizerRequest(replace(request.prompt, context=context))
+    return replace(request, context=context)

@@ -97,9 +97,9 @@ class Frontend:
                 self._end(answer)
 
     def _add(self, request: Request, prompt: Prompt, emit: Callable[[Event], None]) -> _OpenRequest:
-        inputs, worker = self._input_processor, self._worker
+        inputs, worker, context = self._input_processor, self._worker, self._context_of(request)
         stops = Stops(request, inputs, worker.generation_config)
-        generation = Generation.of(request, prompt, inputs, stops.tokens, worker.served_context)
+        generation = Generation.of(request, prompt, inputs, stops.tokens, context)
         if generation.scores_prompt and worker.has_encoder:
             raise refusal("usage", "this model's encoder reads the prompt, so that has no log probabilities to echo.")
         answer = _OpenRequest(OutputProcessor(request, prompt, inputs, stops, emit, worker.has_encoder))
@@ -111,7 +111,7 @@ class Frontend:
                 answer.output.fail(failure_of(error, self._debug))
                 return
             emit(Accepted(prompt.length))
-            for note in (*request.notes, *_notes_on(prompt, worker.served_context)):
+            for note in (*request.notes, *_notes_on(prompt, context)):
                 emit(note)
             self._answers[sequence.id], sequence.on_start = answer, answer.output.start
             if answer.output.is_done:  # it was cancelled meanwhile
@@ -133,7 +133,7 @@ class Frontend:
             self._answers.pop(answer.sequence.id, None)
 
     def _tokenized(self, request: Request) -> Tokenized:
-        served_context = self._worker.served_context if request.drops_old_turns else None
+        served_context = self._context_of(request) if request.drops_old_turns else None
         inputs = self._processor_for(request)
         tokens = inputs.process(request, served_context).tokens
         decode = partial(inputs.tokenizer.decode, clean_up_tokenization_spaces=False)
@@ -141,6 +141,9 @@ class Frontend:
 
     def forget_last_prompt(self) -> None:
         self._last_inputs.clear()
+
+    def _context_of(self, request: Request) -> int:
+        return min(self._worker.served_context, request.context or self._worker.served_context)
 
     def _processor_for(self, request: Request) -> InputProcessor:
         return self._for_large() if self._is_serving and request.is_large else self._input_processor
@@ -152,7 +155,7 @@ class Frontend:
         if last and last[0] == key and last[0].extras_as_written == key.extras_as_written:
             return last[1]
         try:
-            prompt: Prompt | Failed = self._processor_for(request).process(request, self._worker.served_context)
+            prompt: Prompt | Failed = self._processor_for(request).process(request, self._context_of(request))
         except SpanwiseError as error:  # any other may not come again, so it isn't remembered
             prompt = failure_of(error, self._debug)
         if isinstance(prompt, Prompt) and prompt.image_digest:

@@ -54,7 +54,7 @@ class PoolingInputs:
                 inputs.append(Input(index, encoded["input_ids"], encoded.get("token_type_ids"), start, dimensions))
             else:
                 inputs.append(Input(index, list(parts), dimensions=dimensions))
-            self._check(inputs[-1])
+            self._check(inputs[-1], min(self.context, request.context or self.context))
         return inputs
 
     def examples(self) -> list[Input]:
@@ -80,14 +80,14 @@ class PoolingInputs:
         tokens = encode(self._tokenizer, (prompt,), self._max_length)["input_ids"]
         return len(tokens) - (tokens[-1] in self._tokenizer.all_special_ids)
 
-    def _check(self, each: Input) -> None:
+    def _check(self, each: Input, context: int) -> None:
         name, length = f"input {each.index}", len(each.tokens)
         if length <= each.start:
             raise refusal("usage", f"{name} has no tokens.", "leave empty inputs out")
-        if length > self.context:
+        if length > context:
             can_grow = length <= (self._max_length or length)
             fix = "shorten it" + f", or serve the model with --context {length} or more" * can_grow
-            message = f"{name} has {length:,} tokens, and the context holds {self.context:,}."
+            message = f"{name} has {length:,} tokens, and the context holds {context:,}."
             raise refusal("context-overflow", message, fix)
         if self._vocabulary and (highest := max(each.tokens)) >= self._vocabulary:
             message = f"{name} has the id {highest}, but the model's ids are 0 to {self._vocabulary - 1}."

@@ -8,11 +8,18 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 
+sharers = 1  # the replicas, this process's among them, whose caches grow into the same memory
+
 
 def available_memory(with_swap: bool = False) -> int:
     """The bytes that this process can still take."""
     swap = min(psutil.swap_memory().free, swap_left_in_container()) if with_swap else 0
     return min(psutil.virtual_memory().available, memory_left_in_container()) + swap
+
+
+def memory_for_caches() -> int:
+    """This replica's part of the available memory."""
+    return available_memory() // sharers
 
 
 def memory_left_in_container() -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter
 from fastapi.concurrency import run_in_threadpool
 
+from spanwise.engine.client import ServingClient, status_of
 from spanwise.findings import SpanwiseError, by_severity, refusal
 from spanwise.server.app_state import AppState, State
 from spanwise.server.bodies import body_from
@@ -89,4 +90,10 @@ def _running(served_model: ServedModel) -> dict[str, Any]:
     if loaded := engine.model_info:
         entry |= {"placement": loaded.placement, "context": loaded.served_context, "abilities": loaded.abilities}
         entry["images"] = loaded.max_images
+    if engine.replicas:
+        entry["replicas"] = [*map(_replica, engine.replicas)]
     return entry
+
+
+def _replica(engine: ServingClient) -> dict[str, Any]:
+    return {"status": status_of(engine), "placement": engine.model_info and engine.model_info.placement}

@@ -54,6 +54,8 @@ def _card(served_model: ServedModel) -> dict[str, Any]:
         "model_ability": loaded.abilities,
         "context_length": loaded.served_context,
     }
+    if loaded.replicas > 1:
+        card["replica"] = loaded.replicas
     return card if loaded.model_type == "LLM" else card | {"max_tokens": loaded.served_context}
 
 

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from spanwise.engine.client import status_of
 from spanwise.server.app_state import State
 from spanwise.server.metrics import ByModel
 
@@ -12,9 +13,13 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(state: State) -> Response:
-    """With a catalog of models, the server is healthy whatever becomes of one model."""
-    status = "ready" if state.launcher else state.registry.find(None).status
-    return JSONResponse({"status": status}, 200 if status == "ready" else 503)
+    """A catalog's server is healthy whatever becomes of one model. A model is, while any replica is."""
+    if state.launcher:
+        return JSONResponse({"status": "ready"})
+    engine = state.registry.find(None).engine
+    status, replicas = status_of(engine), [*map(status_of, engine.replicas)]
+    body = {"status": status, **({"replicas": replicas} if replicas else {})}
+    return JSONResponse(body, 200 if status == "ready" else 503)
 
 
 @router.get("/metrics")

@@ -27,6 +27,8 @@ def line_for(path: str, exchange: Exchange, now: float) -> str:
         "model": exchange.model and _quoted(exchange.model),
         "error": exchange.failure,
     }
+    if replicas := {each.replica for each in exchange.answers.values() if each.replica is not None}:
+        fields["replica"] = ",".join(map(str, sorted(replicas)))
     if answers := exchange.answers:
         prompts = [each for index, each in answers.items() if index % exchange.choices_per_prompt == 0]
         fields["prompt"] = sum(each.prompt_tokens for each in prompts)

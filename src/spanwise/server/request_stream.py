@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from spanwise.engine.client import EngineClient
+from spanwise.engine.client import ServingClient
 from spanwise.engine.events import Event, Failed, Finished, TokenDelta
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import SpanwiseError
@@ -25,7 +25,7 @@ class RequestStream:
         self.choices = self.unfinished = 0
         self._cancels: list[Callable[[], None]] = []
 
-    def submit(self, engine: EngineClient, request: AnyRequest) -> None:
+    def submit(self, engine: ServingClient, request: AnyRequest) -> None:
         """Add a choice."""
         self._cancels.append(engine.submit(request, partial(self._put, self.choices)))
         self.choices += 1

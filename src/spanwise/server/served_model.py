@@ -5,10 +5,9 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from typing import Literal
 
 from spanwise.config import SamplingParams
-from spanwise.engine.client import EngineClient
+from spanwise.engine.client import ServingClient, Status, status_of
 from spanwise.engine.events import Failed, ModelInfo
 from spanwise.engine.request import AnyRequest
 from spanwise.findings import Finding, SpanwiseError, refusal
@@ -23,11 +22,11 @@ _ROUTES = {"LLM": "/v1/chat/completions", "embedding": "/v1/embeddings", "rerank
 
 @dataclass(eq=False)
 class ServedModel:
-    engine: EngineClient
+    engine: ServingClient
     names: Sequence[str]  # /v1/models lists the first; the others are aliases
     max_waiting: int
     sampling: SamplingParams = API_DEFAULTS  # for what a request leaves out
-    stages: ExitStack = field(default_factory=ExitStack)  # ends the later stages of its pipeline
+    stages: ExitStack = field(default_factory=ExitStack)  # ends its other processes
     metrics: Metrics = field(init=False)
     created: int = field(default_factory=lambda: int(time.time()))
     _submitting: asyncio.Lock = field(default_factory=asyncio.Lock, init=False)
@@ -40,17 +39,8 @@ class ServedModel:
         return self.names[0]
 
     @property
-    def status(self) -> Literal["loading", "ready", "restarting", "failed"]:
-        engine = self.engine
-        return (
-            "failed"
-            if engine.failure
-            else "ready"
-            if engine.ready
-            else "restarting"
-            if engine.model_info
-            else "loading"
-        )
+    def status(self) -> Status:
+        return status_of(self.engine)
 
     def require_loaded(self) -> ModelInfo:
         """What the model can do. Raises if it is still loading, or has failed."""

@@ -84,7 +84,8 @@ def _listing(name: str, fields: Any, folder: Path, defaults: EngineConfig) -> Li
     entry = _validated(_Model, _with_flags_read(fields, key, folder), key)
     sampling = _validated(_Sampling, entry.sampling, f"{key}.sampling").model_dump(exclude_none=True)
     with _naming(f"{key}.model"):
-        config = replace(defaults, model=_locate(folder, entry.model), stages=1)
+        options = replace(defaults.options, tensor_parallel=None)
+        config = replace(defaults, model=_locate(folder, entry.model), options=options, stages=1)
     for setting, value in entry.chosen.items():
         with _naming(f"{key}.{setting}"):
             if setting == "chat_template" and value:
@@ -92,10 +93,11 @@ def _listing(name: str, fields: Any, folder: Path, defaults: EngineConfig) -> Li
             elif setting == "mmproj" and value and (folder / expanded(value)).is_file():  # or else it is the model's
                 path = (folder / expanded(value)).absolute()
                 config = replace(config, options=replace(config.options, mmproj=str(path)))
-            elif setting != "stages":  # which may clash with another
+            elif setting not in ("stages", "tensor_parallel"):  # which may clash with another
                 config = Settings(**{setting: value}).applied_to(config, lambda _, name: _locate(folder, name))
     with _naming(key):
         options = config.options.updated(**{"revision": entry.revision} if entry.revision else {})
+        options = options.updated(tensor_parallel=entry.chosen.get("tensor_parallel", defaults.options.tensor_parallel))
         config = replace(config, options=options, stages=entry.chosen.get("stages", defaults.stages))
     params = API_DEFAULTS.updated(max_new_tokens=sampling.pop("max_tokens", None), **sampling)
     return Listing([*dict.fromkeys([name, uid_of(name), *entry.aliases])], config, params, stays=entry.launch)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from spanwise.config import NO_SPECULATION
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding, listing, refusal
+from spanwise.planning.plan import Replica
 from spanwise.server.launching.budget import HOST, Bytes, Json, MemoryBudget, host_need_of, needs_of
 from spanwise.server.launching.state import Place
 from spanwise.server.planner_client import PlannerClient
@@ -34,7 +35,8 @@ class Placement:
     @property
     def pinned(self) -> EngineConfig:
         """The config with which a worker arrives at this same plan, and takes no more GPU memory than it says."""
-        config = _held_to(self.config, needs_of(self.plan))
+        replicas = tuple(Replica(**each) for each in self.plan.get("replicas", ()))
+        config = replace(_held_to(self.config, needs_of(self.plan)), replicas=replicas)
         if self._declines_head:  # which, for this shorter context, the worker might make room for in host memory
             config = replace(config, options=replace(config.options, speculate=NO_SPECULATION))
         return _with_context(config, self.plan["context"]) if self.plan["gpus"] else config

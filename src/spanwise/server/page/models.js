@@ -6,7 +6,7 @@ import { byId, draw, make } from "./dom.js";
 import { findingsInFormWords, findingsWithFixes } from "./fixes.js";
 import { drawGpus } from "./gpu-order.js";
 import { drawList, revealChosen } from "./model-list.js";
-import { count, findings } from "./parts.js";
+import { count, findings, pill } from "./parts.js";
 import { canLaunch, memory, reasons, verdict } from "./plan.js";
 import { forgetPlan, planIfStale, preview, route } from "./preview.js";
 import { asTexts, form, mistakes, readSettings, readTexts, writeTexts } from "./settings.js";
@@ -16,7 +16,7 @@ import { keepTyped, typedFor } from "./typed.js";
 const CHOSEN = "spanwise-chosen";
 const STEPS = {
   starting: "Starting a worker…",
-  meeting: "Waiting for the other stages…",
+  meeting: "Waiting for the other ranks…",
   planning: "Reading the model's files…",
   loading: "Loading the weights…",
   checking: "Trying the model out…",
@@ -31,6 +31,9 @@ const isEditable = (model) => store.canLaunch && isIdle(model);
 const situation = () => JSON.stringify([store.chosen, chosen()?.status, store.reachable, readTexts()]);
 const recorded = (model) => (model.status === "stopped" ? [] : model.findings);
 
+const replica = ({ status, placement }, number) =>
+  make("div.row", {}, make("b", {}, `Replica ${number}`), pill(status), make("span.muted", {}, placement));
+
 function status(model) {
   const { progress } = model;
   const show = isEditable(model) ? findingsWithFixes : store.canLaunch ? findingsInFormWords : findings;
@@ -40,6 +43,7 @@ function status(model) {
       make("p", {}, `Running in ${model.placement}, with a context of ${count(model.context)} tokens.`),
       make("p.muted", {}, "Clients call it ", make("code", {}, model.uid), " at ", make("code", {}, new URL("v1", location).href)),
     ],
+    model.placement && model.replicas?.map(replica),
     model.status === "failed" && make("p.bad", {}, model.placement ? "The model ran, and then failed." : "The last launch failed."),
     show([...(complaint?.findings ?? []), ...recorded(model)], preview.plan),
   ];

@@ -1,0 +1,1 @@
+"""Copies of a model on separate GPUs, behind the interface of one engine."""
