@@ -28,7 +28,9 @@ def plan(
     """Say whether a model fits and is sound, without loading it. --simulate plans for other GPUs."""
     from spanwise.checkpoint.tasks import require_generation, with_task
     from spanwise.cli.plan_table import plan_table
+    from spanwise.hardware.gpus import describe_gpus
     from spanwise.llm_engine import plan_engine
+    from spanwise.planning.faster import faster_layouts
     from spanwise.simulator.builds import with_suitable_build
     from spanwise.simulator.session import describing
 
@@ -48,9 +50,11 @@ def plan(
             if options.shard_count > 1:
                 require_generation(model, options, why="runs without --tensor-parallel")
             loader = plan_engine(model, with_task(model, options), count)
-            if loader.whole_prompts and loader.plan.fits and count == options.shard_count == 1:
+            if loader.whole_prompts and loader.plan.fits and count == options.shard_count == options.replica_count == 1:
                 notes = [*notes, *filter(None, [loader.whole_prompts.note_on_load()])]
-            made = replace(loader.plan, findings=by_severity([*loader.plan.findings, *notes]))
+            faster = faster_layouts(loader.plan, loader.needs, describe_gpus()) if count == 1 else None
+            reasons = loader.plan.reasons | ({"faster": faster} if faster else {})
+            made = replace(loader.plan, reasons=reasons, findings=by_severity([*loader.plan.findings, *notes]))
     except SpanwiseError as error:
         if not json:
             raise

@@ -39,7 +39,7 @@ class Planner:
         self._engine = engine
         if self._options.speculate == MTP:
             require_head(checkpoint)
-        self._sizer = Sizer(checkpoint, partial(_draft_size, checkpoint, engine), engine)
+        self._sizer = sizer_for(checkpoint, engine)
         self._planned_context = self._sizer.context(self._options)
         self._search_limit = checkpoint.context_limit or _MAX_SEARCHED_CONTEXT
         self._findings = list(self._sizer.findings)
@@ -177,6 +177,10 @@ class Planner:
         return bool(may_gain and problem.gpus and longer > longest) and (
             replace(problem, by_speed=False).lay_out(longer).fits
         )
+
+
+def sizer_for(checkpoint: Checkpoint, engine: Engine | None) -> Sizer:
+    return Sizer(checkpoint, partial(_draft_size, checkpoint, engine), engine)
 
 
 def _draft_size(target: Checkpoint, engine: Engine | None, draft: Checkpoint, gpus: Sequence[Gpu]) -> int:

@@ -21,7 +21,7 @@ def placement_reasons(
 ) -> Iterator[tuple[str, str]]:
     options = problem.options
     if isinstance(problem, ShardedProblem):
-        yield from _sharding_reasons(problem, machine)
+        yield from _sharding_reasons(problem, layout, machine)
         return
     if options.device_map is not None:
         yield "gpus", "as the device map has them"
@@ -48,10 +48,11 @@ def placement_reasons(
         yield "links", direct if options.links == "direct" else "through the host, which no bad link can affect"
 
 
-def _sharding_reasons(problem: ShardedProblem, machine: Sequence[Gpu]) -> Iterator[tuple[str, str]]:
+def _sharding_reasons(problem: ShardedProblem, layout: Layout, machine: Sequence[Gpu]) -> Iterator[tuple[str, str]]:
     if problem.gpus:
         usable = allowed(machine, problem.options)
-        chosen = "all there are" if len(usable) == len(problem.gpus) else "the fastest that hold it"
+        best = "the fastest that hold it" if layout.fits else "those that come closest"
+        chosen = "all there are" if len(usable) == len(problem.gpus) else best
         not_old = "" if left_out(problem.gpus) else left_out(usable)
         yield "gpus", f"{chosen}{not_old}" if problem.options.chooses_gpus else "as asked"
     shares = "shares by each GPU's bandwidth, within its memory" if problem.gpus else "equal shares of the processor"

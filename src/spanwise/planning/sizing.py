@@ -34,6 +34,8 @@ from spanwise.quantization.mtp import head_skeleton
 from spanwise.quantization.packed import PackedCheckpoint
 from spanwise.quantization.recipe import Recipe
 from spanwise.quantization.selection import quantization_of, while_loading
+from spanwise.sharding.loading import require_sliceable
+from spanwise.sharding.packed import alignment
 from spanwise.sharding.search import find_sharding, require_enough
 from spanwise.sharding.sharding import Sharding
 from spanwise.utils.scoped import scoped_value
@@ -101,13 +103,17 @@ class Sizer:
             return PlacementProblem(needs, gpus, options, self._drafter_size(needs, options, gpus))
         sharding = self._once(("sharding",), self._sharding)
         sizes = self._once(("shard sizes", id(needs.model)), lambda: ShardSizes(needs, sharding))
-        divide = self._once(("divide", id(needs.recipe)), lambda: cache(partial(sharding.divide)))
+        together = partial(alignment, needs.model, needs.recipe, sharding)
+        divide = self._once(
+            ("divide", id(needs.recipe)), lambda: cache(partial(sharding.divide, alignment=cache(together())))
+        )
         drafter = self._drafter_size(needs, options, gpus)
         return ShardedProblem(needs, gpus, options, drafter, by_speed=True, sizes=sizes, divide=divide)
 
     def _sharding(self) -> Sharding:
         raise_errors(self.findings)  # damaged files would be taken for a model that can't be sharded
         require_shardable(self.checkpoint)
+        require_sliceable(self.checkpoint, self._stored)
         sharding = find_sharding(self.model, memo_of(self.checkpoint))
         require_enough(sharding, self.checkpoint.name)
         return sharding
