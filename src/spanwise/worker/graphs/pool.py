@@ -1,6 +1,7 @@
 """Captures programs within the memory that is set aside for them, and says which shapes were left without one."""
 
 import gc
+import json
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,7 +15,6 @@ from torch import Tensor, nn
 from spanwise import verify
 from spanwise.findings import Finding, listing
 from spanwise.utils.scoped import scoped_value
-from spanwise.worker.graphs.lockstep import agree
 from spanwise.worker.graphs.recorder import Program, Recorder, Uncapturable, current_recorder
 from spanwise.worker.graphs.tracing import CaptureMode
 
@@ -42,6 +42,8 @@ class GraphPool:
         self.devices = [torch.device("cuda", index) for index in room]
         self.steps: dict[Hashable, Any] = {}  # a pipeline's stage keeps its programs here
         self.lanes: dict[Hashable, _Lane] = {}
+        # Set while other ranks record the same function: it sends them a text, and returns each rank's.
+        self.agree: Callable[[str], list[str]] | None = None
         self._room, self._reserve = dict(room), Counter(reserve)
         self._graphs: list[torch.cuda.CUDAGraph] = []  # they end together: each would free the cuBLAS workspace of all
         self._passed: set[str] = set()
@@ -88,10 +90,13 @@ class GraphPool:
         return notes
 
     def require_room(self, lane: Hashable, device: torch.device, size: float) -> None:
+        if not self._has_room(lane, device, size):
+            raise Uncapturable(_NO_ROOM)
+
+    def _has_room(self, lane: Hashable, device: torch.device, size: float) -> bool:
         index = device.index
         reusable = self.lanes[lane].free[index] if lane in self.lanes else 0
-        if _FRAGMENTATION * size > self._room[index] - self._reserve[index] + reusable:
-            raise Uncapturable(_NO_ROOM)
+        return _FRAGMENTATION * size <= self._room[index] - self._reserve[index] + reusable
 
     def record(
         self,
@@ -130,14 +135,16 @@ class GraphPool:
             for device in self.devices:
                 torch.cuda.reset_peak_memory_stats(device)
             run(None)
-            for device in self.devices:
-                peak = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
-                self.require_room(lane, device, peak)
-            agree(modules, eager)
+            has_room = all(self._has_room(lane, device, _peak_above_live(device)) for device in self.devices)
+            if self.agree:  # NCCL requires that a collective which one rank captures is captured by all
+                own = has_room, [at for at, module in enumerate(modules) if module in eager]
+                verdicts = [json.loads(each) for each in self.agree(json.dumps(own))]
+                has_room = all(room for room, _ in verdicts)
+                eager.update(modules[at] for _, indices in verdicts for at in indices)
+            if not has_room:
+                raise Uncapturable(_NO_ROOM)
             with self._charged_to(lane):
-                program = run(self.lanes[lane].handle)
-            agree(modules, eager)
-            return program
+                return run(self.lanes[lane].handle)
 
     @contextmanager
     def _charged_to(self, lane: Hashable) -> Iterator[None]:
@@ -158,6 +165,10 @@ class GraphPool:
         """Reserved and allocated bytes. It empties the allocator's cache, which a capture couldn't do for itself."""
         torch.cuda.empty_cache()
         return {index: (torch.cuda.memory_reserved(index), torch.cuda.memory_allocated(index)) for index in self._room}
+
+
+def _peak_above_live(device: torch.device) -> int:
+    return torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
 
 
 def _unused_stream(device: torch.device) -> torch.cuda.Stream:
