@@ -54,6 +54,14 @@ def test_each_packing(kernel, packing, best_dtype, simulated):
     assert_matches(cuda.expand(on_card(matrix), inputs.dtype), matrix.expand(torch.float32))
 
 
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_experts_that_another_rank_has_are_skipped(kernel, best_dtype, tokens):
+    stack, inputs = random_packed(PACKINGS["4bit"], (4, 21, 1056)), random_rows(tokens, 1056, best_dtype)
+    chosen = torch.stack((torch.full((tokens,), 4), torch.randint(4, (tokens,))), 1)
+    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 4, is_shard=True))
+    assert_matches(actual[1::2], plain.experts_product(inputs.float(), stack, Routing(chosen[:, 1:], 4)))
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_full_size_experts(kernel, is_transposed, best_dtype):
     stack = random_rows(4 * 72, 136, best_dtype).view(4, 72, 136)

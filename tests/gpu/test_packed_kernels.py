@@ -61,6 +61,14 @@ def test_gguf_types(kernel, packing, dtype, simulated):
     assert_experts_match(kernel, stack, stack, inputs[:19])
 
 
+@pytest.mark.parametrize("tokens", [1, 19])
+def test_experts_that_another_rank_has_are_skipped(kernel, dtype, tokens):
+    stack, inputs = random_packed(PACKINGS["4bit"], (8, 200, 1100)), random_rows(tokens, 1100, dtype)
+    chosen = torch.stack((torch.full((tokens,), 8), torch.randint(8, (tokens,))), 1)
+    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 8, is_shard=True))
+    assert_matches(actual[1::2], plain.experts_product(inputs.float(), stack, Routing(chosen[:, 1:], 8)))
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_full_size_experts(kernel, is_transposed, dtype):
     stack = random_rows(8 * 208, 320, dtype).view(8, 208, 320)

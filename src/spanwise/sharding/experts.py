@@ -23,6 +23,8 @@ from spanwise.utils.override import Override
 
 # In Gemma 4's block, an MLP and then the experts each have a norm of their own before they are added.
 _MLP, _BRANCH_NORMS = "mlp", ("post_feedforward_layernorm_1", "post_feedforward_layernorm_2")
+_SHARED_MLP = "shared_mlp"  # in Granite's block, beside the module that has the router and the experts
+_ROUTER = "router"
 
 
 def expert_rules(module: nn.Module, styles: Mapping[str, str]) -> Iterator[Rule]:
@@ -30,16 +32,19 @@ def expert_rules(module: nn.Module, styles: Mapping[str, str]) -> Iterator[Rule]
     if is_experts(module):
         yield Rule((_split(RoutedExperts, module, ""),), sums_itself=True)
     children = dict(module.named_children())
-    if not (path := next((name for name, child in children.items() if is_fused_experts(child)), None)):
-        return
     shared = [split for name in children if "shared" in name for split in _mlp_split(module, name)]
-    if is_batched(children[path]):
-        if "router" in children:
+    if path := next((name for name, child in children.items() if is_fused_experts(child)), None):
+        if is_batched(children[path]):
             yield Rule((_split(BatchedExperts, module, path), *shared))
-    elif children.keys() >= {_MLP, *_BRANCH_NORMS}:
-        yield Rule((_split(BesideMlp, module, path), *_mlp_split(module, _MLP)), path, sums_itself=True)
-    elif shared:
-        yield Rule((_split(RoutedExperts, module, path), *shared), sums_itself=True)
+        elif children.keys() >= {_MLP, *_BRANCH_NORMS}:
+            yield Rule((_split(AfterMlp, module, path), *_mlp_split(module, _MLP)), path, sums_itself=True)
+        elif getattr(module, "zero_expert_num", 0):
+            yield Rule((_split(WithIdentityExperts, module, path),), sums_itself=True)
+        elif shared:
+            yield Rule((_split(RoutedExperts, module, path), *shared), sums_itself=True)
+    elif _SHARED_MLP in children:
+        for path in (name for name, each in module.named_modules() if is_experts(each)):
+            yield Rule((_split(BeforeSharedMlp, module, path), *shared), path, sums_itself=True)
 
 
 def _split(kind: type[Split], module: nn.Module, path: str) -> Split:
@@ -75,7 +80,9 @@ class RoutedExperts(Split):
         make_shard(module.get_submodule(self.name))
 
     def narrow_to_sample(self, module: nn.Module, units: int) -> None:
-        module.get_submodule(self.name).register_forward_pre_hook(lambda _, args: (args[0], args[1] % units, args[2]))
+        """A random router may also give a token to no expert, by weights of zero."""
+        experts = module.get_submodule(self.name)
+        experts.register_forward_pre_hook(lambda _, args: (args[0], args[1] % units, args[2] + 1))
 
     def connect(self, module: nn.Module, units: range, ranks: Ranks) -> None:
         experts = module.get_submodule(self.name)
@@ -98,7 +105,7 @@ class RoutedExperts(Split):
 
 
 @dataclass(frozen=True)
-class BesideMlp(RoutedExperts):
+class AfterMlp(RoutedExperts):
     """The MLP's term waits for the experts', and its norm's result is then corrected before anything has read it."""
 
     def _connect_sum(self, module: nn.Module, ranks: Ranks) -> None:
@@ -119,17 +126,49 @@ class BesideMlp(RoutedExperts):
 
 
 @dataclass(frozen=True)
+class BeforeSharedMlp(RoutedExperts):
+    """The block adds the two outputs, so the experts' term is moved into the shared MLP's."""
+
+    def _connect_sum(self, module: nn.Module, ranks: Ranks) -> None:
+        waiting: list[Tensor] = []
+
+        def keep(experts: nn.Module, args: Any, term: Tensor) -> Tensor:
+            waiting[:] = [term]
+            return torch.zeros_like(term)
+
+        def sum_both(mlp: nn.Module, args: Any, term: Tensor) -> Tensor:
+            return sum_terms(ranks, term + waiting.pop().view_as(term))
+
+        module.get_submodule(self.name.rpartition(".")[0]).register_forward_hook(keep)
+        module.get_submodule(_SHARED_MLP).register_forward_hook(sum_both)
+
+
+@dataclass(frozen=True)
+class WithIdentityExperts(RoutedExperts):
+    """LongCat's router may also choose to pass a token on, which every rank does whole, and so must agree on."""
+
+    def _connect_sum(self, module: nn.Module, ranks: Ranks) -> None:
+        def agree(router: nn.Module, args: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            logits, weights, chosen = output
+            chosen, weights = shared_routing(ranks, chosen, weights)
+            return logits, weights, chosen
+
+        module.get_submodule(_ROUTER).register_forward_hook(agree)
+        sum_output(module.get_submodule(self.name), ranks)
+
+
+@dataclass(frozen=True)
 class BatchedExperts(Split):
     """As in Llama 4, each expert gets every token, times its column of the router's scores."""
 
     def narrow_to_sample(self, module: nn.Module, units: int) -> None:
-        module.get_submodule("router").register_forward_hook(lambda _, args, output: (output[0] + 1, *output[1:]))
+        module.get_submodule(_ROUTER).register_forward_hook(lambda _, args, output: (output[0] + 1, *output[1:]))
 
     def connect(self, module: nn.Module, units: range, ranks: Ranks) -> None:
         def own_scores(router: nn.Module, args: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             return ranks.broadcast(output[0])[:, units.start : units.stop], *output[1:]
 
-        module.get_submodule("router").register_forward_hook(own_scores)
+        module.get_submodule(_ROUTER).register_forward_hook(own_scores)
 
 
 def _zeros(hidden: Tensor, *routing: Tensor) -> Tensor:

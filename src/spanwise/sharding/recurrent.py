@@ -5,7 +5,7 @@ a rank keeps only its own heads'. The sum is a hook on the whole layer, whose `f
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -72,6 +72,10 @@ class NormedAcrossHeads(Recurrent):
 
     def _connect_sum(self, module: Any, ranks: Ranks) -> None:
         squares: list[Tensor] = []
+        dtypes: list[torch.dtype] = []
+
+        def note_dtype(layer: nn.Module, args: Any, kwargs: Any) -> None:
+            dtypes[:] = [next(leaves((args, kwargs))).dtype]
 
         def measure(norm: Any, args: tuple[Tensor, ...]) -> None:
             gated = args[0].float() * nn.functional.silu(args[1].float())
@@ -85,10 +89,6 @@ class NormedAcrossHeads(Recurrent):
             total = sum_terms(ranks, term)
             return (total[..., :-2] * (total[..., -1:] / total[..., -2:-1]).sqrt()).to(dtypes.pop())
 
-        def note_dtype(layer: nn.Module, args: Any, kwargs: Any) -> None:
-            dtypes[:] = [next(leaves((args, kwargs))).dtype]
-
-        dtypes: list[torch.dtype] = []
         module.register_forward_pre_hook(note_dtype, with_kwargs=True)
         module.norm.register_forward_pre_hook(measure)
         module.out_proj.register_forward_hook(widen)
@@ -173,7 +173,7 @@ def _split(module: nn.Module, output: str, layout: _Layout) -> Recurrent:
         else:
             for name, tensor in chain(layer.named_parameters(path, False), layer.named_buffers(path, False)):
                 cut = next(filter(None, (layout.cut(size, dim) for dim, size in enumerate(tensor.shape))), None)
-                if cut and ("norm" not in path or replace(cut, dim=0) == inner):  # else all heads share the norm
+                if cut and ("norm" not in path or (path == "norm" and cut == inner)):  # else all heads share the norm
                     cuts[name] = cut
             sizes = {name: vars(layer)[name] for name in _COUNTS if type(vars(layer).get(name)) is int}
             counts |= {join(path, name): cut for name, size in sizes.items() if (cut := layout.cut(size))}
