@@ -7,7 +7,7 @@ A model that writes text has a `Frontend` and a `Worker` at the two ends. One th
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,7 +30,9 @@ from spanwise.frontend.input_processor import InputProcessor
 from spanwise.frontend.pooling import PoolingFrontend, PoolingInputs
 from spanwise.hardware.gpus import Gpu, describe_gpus
 from spanwise.planning.pipeline import GpusByRank, divide_gpus, on_one_machine, without_old_cards
+from spanwise.planning.plan import Plan
 from spanwise.planning.reasons import left_out
+from spanwise.planning.replicas import plan_replicas
 from spanwise.planning.selection import USEFUL_CONTEXTS
 from spanwise.quantization.layers.fast_paths import kernels_in_use
 from spanwise.runtime.generation_config import check_fields, has_beams, merge_inner_config, stored_config, unapplied
@@ -49,9 +51,12 @@ def plan_engine(
 ) -> Loader:
     """Plan a model for the engine, on these GPUs or else on this machine's.
 
-    With several `stages` the plan is the one that a pipeline's ranks will arrive at. It is for showing, not loading.
+    With several `stages` the plan is the one that a pipeline's ranks will arrive at. It is for showing, not loading,
+    and so is the plan of several replicas.
     """
     machine = describe_gpus() if gpus is None else gpus
+    if options.replica_count > 1:
+        return _plan_replicas(model, options, stages, machine, with_remedies)
     dealt = divide_gpus(machine, options, stages) if stages > 1 and options.device_map is None else []
     if not dealt:
         return Loader.prepare(model, options, None, machine, with_remedies, StepTracer)
@@ -66,6 +71,22 @@ def plan_engine(
     if options.gpus is None:
         reasons["gpus"] = "all there are" if used is dealt else f"all the newer ones{left_out(on_one_machine(dealt))}"
     return replace(whole, plan=replace(whole.plan, reasons=reasons))
+
+
+def _plan_replicas(
+    model: str, options: LoadOptions, stages: int, machine: Iterable[Gpu], with_remedies: bool
+) -> Loader:
+    first: Loader | None = None
+
+    def plan_one(own: LoadOptions, gpus: list[Gpu], with_remedies: bool) -> Plan:
+        nonlocal first
+        loader = plan_engine(model, own, stages, gpus, with_remedies)
+        first = first or loader
+        return loader.plan
+
+    together = plan_replicas([*machine], options, stages, plan_one, with_remedies)
+    assert first
+    return replace(first, plan=together, whole_prompts=None)
 
 
 def plan_stages(
@@ -84,7 +105,7 @@ def plan_stages(
 
 
 class LLMEngine:
-    """Runs a model in this one process. A pipeline's `Leader` replaces how it plans, and its `RankGroup`."""
+    """Runs a model in this one process. Rank 0 of several, a `Leader`, replaces how it plans, and its `RankGroup`."""
 
     frontend: Frontend | PoolingFrontend
 
@@ -207,8 +228,9 @@ class LLMEngine:
     def _check_generation_config(self, config: Any) -> list[Finding]:
         findings = check_fields(config, self._config.options)
         if self._config.rank and has_beams(config):
-            config.num_beams = 1
-            findings.append(unapplied("num_beams", "a pipeline can't reorder its KV caches", self._config.options))
+            config.num_beams, ranks = 1, "tensor parallelism" if self._config.options.shard_count > 1 else "a pipeline"
+            why = f"{ranks} can't reorder its KV caches"
+            findings.append(unapplied("num_beams", why, self._config.options))
         return findings
 
     def _settle_generation_config(self, model: Any) -> None:

@@ -14,7 +14,7 @@ from spanwise.engine.batch import MAX_SEQUENCES, PAGE_SIZE, CacheLocation, Cache
 from spanwise.engine.block_manager import window_pages
 from spanwise.engine.scheduler import IDLE_PREFILL_CHUNK
 from spanwise.findings import Finding, refusal
-from spanwise.hardware.host import available_memory
+from spanwise.hardware.host import memory_for_caches
 from spanwise.planning.plan import GpuAllocation, Plan
 from spanwise.planning.tracing.footprint import SPARE_STATES
 from spanwise.runtime.recording import ORDINARY_TOKEN
@@ -390,4 +390,4 @@ def _devices(plan: Plan, kv_cache: KVCache) -> list[_Device]:
         for gpu in plan.gpus
         if gpu.index >= 0
     ]
-    return [*gpus, _Device(available_memory() // 2, costs[-1])]
+    return [*gpus, _Device(memory_for_caches() // 2, costs[-1])]

@@ -1,6 +1,6 @@
 """The prefix cache's second level, in host memory: how large it is, and the copies to it and from it.
 
-The scheduler decides what is where. Each rank keeps its own layers' part of each page.
+The scheduler decides what is where. Each rank keeps its own part of each page.
 """
 
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from spanwise.engine.batch import PAGE_SIZE, CacheSize, Group, Swap, Window, pages_for
 from spanwise.engine.block_manager import HostCache
-from spanwise.hardware.host import available_memory
+from spanwise.hardware.host import available_memory, memory_for_caches
 from spanwise.planning.plan import Plan
 from spanwise.utils.units import GiB, MiB, parse_size
 from spanwise.worker.cache.kv_cache import CacheCost, KVCache
@@ -73,7 +73,7 @@ def _snapshot_pages(window: int) -> int:
 
 @rpc
 def _survey(plan: Plan, kv_cache: KVCache) -> tuple[dict[int, CacheCost], int]:
-    return dict(kv_cache.costs()), available_memory()
+    return dict(kv_cache.costs()), memory_for_caches()
 
 
 @rpc
@@ -94,9 +94,9 @@ def swap(plan: Plan, kv_cache: KVCache, swaps: Sequence[Swap]) -> None:
 
 def _bundles(kv_cache: KVCache, group: Group, staging: int) -> Iterator[list[Tensor]]:
     """The group's tensors, in lists whose entries for one page are joined, to be copied in one piece."""
-    paged = (pages for name, pages in kv_cache.pages.items() if kv_cache.windows[name] == group and pages.numel())
+    paged = (pages for name, pages in kv_cache.pages.items() if kv_cache.windows[name] == group)
     alike: defaultdict[object, list[Tensor]] = defaultdict(list)
-    for tensor in kv_cache.states.values() if group == "states" else paged:
+    for tensor in filter(Tensor.numel, kv_cache.states.values() if group == "states" else paged):
         bundle = alike[tensor.device, tensor.dtype]
         if bundle and _page_bytes([*bundle, tensor]) > staging:
             yield bundle.copy()
