@@ -117,7 +117,7 @@ class Verifier:
 
 def run_check(name: str, devices: Collection[torch.device], check: Check) -> str | None:
     """What went wrong, if anything. An exception is a failure too, unless it has made a GPU unusable: that raises."""
-    with _proving(name, devices):
+    with proving(name, devices):
         try:
             return check()
         except Exception as error:  # a missing compiler, say, or too little shared memory
@@ -157,7 +157,7 @@ def is_fatal(error: Exception) -> bool:
 
 
 @contextmanager
-def _proving(name: str, devices: Iterable[object]) -> Iterator[None]:
+def proving(name: str, devices: Iterable[object]) -> Iterator[None]:
     """If the process or its CUDA context ends inside, the innermost path is blamed."""
     outer, is_lost = supervisor.proving, False
     supervisor.proving = frozenset((name, str(device)) for device in devices)

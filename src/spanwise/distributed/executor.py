@@ -21,7 +21,7 @@ from transformers import Cache
 
 from spanwise.distributed.deferred_tensor import DeferredTensor
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
-from spanwise.distributed.remote_cache import RemoteCaches
+from spanwise.distributed.remote_cache import StageCaches, keep_dynamic_caches
 from spanwise.distributed.serialization import pack, unpack
 from spanwise.findings import SpanwiseError, refusal
 from spanwise.planning.blocks import place_of
@@ -52,13 +52,11 @@ class PipelineGroup(RankGroup):
 
     def attach(self, model: Any, stack: Sequence[str]) -> None:
         """Hook the model's blocks. `stack` names those that are divided among the ranks."""
-        for module in model.modules():
-            if getattr(module, "generation_config", None):
-                module.generation_config.cache_implementation = None  # only a dynamic cache can be split among ranks
+        keep_dynamic_caches(model)
         local_blocks = sum(place_of(name, self.plan.device_map) != OTHER_RANK for name in stack)
         self._device = model.forward.device
         self._layers_per_block = _layers_per_block([model.get_submodule(name) for name in stack])
-        self._remote_caches = RemoteCaches(local_blocks * self._layers_per_block, self._numbers, self._released.append)
+        self._remote_caches = StageCaches(local_blocks * self._layers_per_block, self._numbers, self._released.append)
         for layer, name in enumerate(stack):
             block = model.get_submodule(name)
             if layer < local_blocks:

@@ -14,6 +14,7 @@ from spanwise.distributed.rendezvous import Meeting, connect, rendezvous
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Progress
 from spanwise.findings import findings_of
+from spanwise.hardware import host
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.plan import Plan
 from spanwise.runtime.loader import Loader
@@ -32,10 +33,14 @@ def join(config: EngineConfig, notify: Callable[[Any], None]) -> tuple[Checkpoin
     assert config.rank
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // config.rank.local_count, 1))
+    if config.options.shard_count > 1:
+        host.sharers *= config.rank.local_count
     try:
-        require_generation(config.model, config.options, why="runs without --stages")
-        # The flags that choose GPUs are each rank's own. The planner gets what they have chosen.
-        checkpoint = Loader.read(config.model, replace(config.options, gpus="all", max_memory=None, device_map=None))
+        options, flag = config.options, "--tensor-parallel"
+        if options.shard_count == 1:  # the flags that choose GPUs are each stage's own. The planner gets their choice
+            options, flag = replace(options, gpus="all", max_memory=None, device_map=None), "--stages"
+        require_generation(config.model, config.options, why=f"runs without {flag}")
+        checkpoint = Loader.read(config.model, options)
         info = RankInfo.of(config.rank, config.options, checkpoint)
     except Exception as error:
         info = RankInfo(errors=findings_of(error))

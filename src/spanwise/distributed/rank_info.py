@@ -46,7 +46,8 @@ class RankInfo:
         # Builds of one release may differ: an old card needs another CUDA than a new one.
         software = {name: version.public if (version := installed(name)) else "none" for name in packages}
         flags = {each.flag: str(getattr(options, each.attribute)) for each in LOAD_OPTIONS.values() if each.all_ranks}
-        return cls(gpus=_own_gpus(rank, options), software=software, flags=flags, files=fingerprint(checkpoint))
+        gpus = _own_gpus(rank, options) if options.shard_count == 1 else []  # shards get theirs from the plan
+        return cls(gpus=gpus, software=software, flags=flags, files=fingerprint(checkpoint))
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -89,7 +90,7 @@ def check_agreement(ranks: Sequence[RankInfo]) -> None:
         for topic, cause, plural, fix in topics:
             if lines := _differences(getattr(ranks[0], topic), getattr(info, topic)):
                 raise refusal(cause, "\n".join([f"{pair} have different {plural}:", *lines]), fix)
-        if (info.gpus[0].index == CPU) != (ranks[0].gpus[0].index == CPU):
+        if info.gpus and (info.gpus[0].index == CPU) != (ranks[0].gpus[0].index == CPU):
             message = f"of {pair}, only one has a GPU. The other would hold the whole pipeline up."
             raise refusal("gpu-missing", message, "spanwise doctor says why a GPU isn't seen")
 

@@ -1,17 +1,18 @@
-"""KV caches never travel. For each cache on rank 0, every other rank keeps its own, for its own layers."""
+"""KV caches never travel. For each cache on rank 0, every other rank keeps its own, for its own layers or heads."""
 
 import copy
 import weakref
 from collections import UserDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import Cache, DynamicCache
 
-from spanwise.distributed.serialization import Placeholder, pack
+from spanwise.distributed.serialization import Placeholder, pack, unpack
 from spanwise.findings import refusal
 from spanwise.planning.tracing.split_points import kind_of_layer
+from spanwise.utils.nested import leaves
 from spanwise.worker.backends.ragged import RaggedView
 from spanwise.worker.cache.kv_cache import KVCache
 from spanwise.worker.cache.views import CacheView
@@ -30,8 +31,8 @@ class _RemoteCache:
 class RemoteCaches:
     """Rank 0's record of those caches. When one of its own is collected, the other ranks are told to drop theirs."""
 
-    def __init__(self, local_layers: int, numbers: Iterator[int], release: Callable[[int], None]) -> None:
-        self._local_layers, self._numbers, self._release = local_layers, numbers, release
+    def __init__(self, numbers: Iterator[int], release: Callable[[int], None]) -> None:
+        self._numbers, self._release = numbers, release
         self._known: dict[int, _RemoteCache] = {}
 
     def placeholder_for(self, value: Any) -> Placeholder | None:
@@ -44,6 +45,40 @@ class RemoteCaches:
             remote = self._remote_cache(value)
             return remote.number, remote.empty
         return None
+
+    def adopt(self, cache: Cache | None, number: int) -> None:
+        """After a call in which each rank may have made a cache, which it then keeps under `number`."""
+        if cache is None or id(cache) in self._known or isinstance(cache, CacheView | RaggedView):
+            self._release(number)
+        else:
+            self._note(cache, _RemoteCache(number, b""))
+
+    def _remote_cache(self, value: Any) -> _RemoteCache:
+        if id(value) not in self._known:
+            self._note(value, _RemoteCache(next(self._numbers), pack(self._empty_copy(value))))
+        return self._known[id(value)]
+
+    def _note(self, value: Any, remote: _RemoteCache) -> None:
+        self._known[id(value)] = remote
+        weakref.finalize(value, self._forget, id(value))
+
+    def _forget(self, key: int) -> None:
+        self._release(self._known.pop(key).number)
+
+    def _empty_copy(self, value: Any) -> Any:
+        if isinstance(value, KVCache):
+            return KVCache(value.spec, value.size)
+        if isinstance(value, Cache) and any(each.dim() > 1 and each.numel() for each in leaves(value, object_depth=2)):
+            raise refusal("split-block", "its code fills a cache outside its decoder")
+        return value  # or a dict in which blocks leave keys and values for later ones
+
+
+class StageCaches(RemoteCaches):
+    """In a pipeline, where rank 0 has the first `local_layers` of a cache."""
+
+    def __init__(self, local_layers: int, numbers: Iterator[int], release: Callable[[int], None]) -> None:
+        super().__init__(numbers, release)
+        self._local_layers = local_layers
 
     def note_use(self, cache: Cache, layer: int) -> None:
         """Point a remote layer of rank 0's cache at a local one of its kind, since masks are sized by its length."""
@@ -59,20 +94,9 @@ class RemoteCaches:
             layers[layer] = same_kind[0] if same_kind else layers[layer]
             remote.has_lengths &= bool(same_kind)
 
-    def _remote_cache(self, value: Any) -> _RemoteCache:
-        if id(value) not in self._known:
-            self._known[id(value)] = _RemoteCache(next(self._numbers), pack(self._empty_copy(value)))
-            weakref.finalize(value, self._forget, id(value))
-        return self._known[id(value)]
-
-    def _forget(self, key: int) -> None:
-        self._release(self._known.pop(key).number)
-
     def _empty_copy(self, value: Any) -> Any:
-        if isinstance(value, UserDict):  # in which blocks leave keys and values for later ones
-            return value
-        if isinstance(value, KVCache):
-            return KVCache(value.spec, value.size)
+        if not isinstance(value, Cache):
+            return super()._empty_copy(value)
         if type(value) is not DynamicCache:
             raise refusal("split-block", f"it has a cache of its own kind, {type(value).__name__}")
         if not hasattr(value, "layers"):  # transformers 4
@@ -81,3 +105,24 @@ class RemoteCaches:
         # A block that reads one of rank 0's layers fails on the None, where an empty layer would mislead it.
         empty.layers = [None if index < self._local_layers else layer for index, layer in enumerate(value.layers)]
         return empty
+
+
+class KeptByNumber(dict[int, Any]):
+    """What a follower keeps until rank 0 releases it: its own caches, and in a pipeline blocks' results."""
+
+    def find(self, number: int, empty: bytes) -> Any:
+        """The cache that a placeholder stands for."""
+        if number not in self:
+            self[number] = unpack(empty)
+        return self[number]
+
+    def release(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.pop(number, None)
+
+
+def keep_dynamic_caches(model: Any) -> None:
+    """Have `generate()` make a cache that grows with what it is given. Only such a one can be divided among ranks."""
+    for module in model.modules():
+        if getattr(module, "generation_config", None):
+            module.generation_config.cache_implementation = None

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from spanwise.distributed.microbatch import BlockCall, CallList, Microbatch, ResultRef, TensorSpec, map_arguments
-from spanwise.distributed.remote_cache import OWN_REPLACEMENTS
+from spanwise.distributed.remote_cache import OWN_REPLACEMENTS, KeptByNumber
 from spanwise.distributed.serialization import pack, unpack
 from spanwise.findings import refusal
 from spanwise.planning.plan import Plan
@@ -32,15 +32,14 @@ class Stage:
         self._model, self._plan = model, plan
         self._blocks = {name: model.get_submodule(name) for allocation in plan.gpus for name in allocation.blocks}
         self.replacements = Replacements(is_on=not model.forward.config.enforce_eager)
-        self._kept: dict[int, Any] = {OWN_REPLACEMENTS: self.replacements}  # and results and KV caches, until released
+        self._kept = KeptByNumber({OWN_REPLACEMENTS: self.replacements})
         prepare_blocks(model, self.replacements)
 
     def serve(self, microbatch: Microbatch) -> None:
-        for number in microbatch.released:
-            self._kept.pop(number, None)
+        self._kept.release(microbatch.released)
         if microbatch.failure:
             return
-        call_list: CallList = unpack(microbatch.call_list, self._remote_cache)
+        call_list: CallList = unpack(microbatch.call_list, self._kept.find)
         values: dict[int, Tensor] = unpack(microbatch.values)
         if calls := [call for call in call_list.calls if call.block in self._blocks]:
             replayed = self._replay(calls, values)
@@ -121,8 +120,3 @@ class Stage:
         if map_arguments(result, Tensor, TensorSpec.of) != call.spec:
             raise refusal("split-block", f"the result of {call.block} isn't like those of the blocks before it")
         return dict(zip(call.results, leaves(result), strict=True))
-
-    def _remote_cache(self, number: int, empty: bytes) -> Any:
-        if number not in self._kept:
-            self._kept[number] = unpack(empty)
-        return self._kept[number]

@@ -14,7 +14,12 @@ from spanwise.distributed.serialization import pack, unpack
 from spanwise.engine.config import RANK_TIMEOUT
 from spanwise.findings import Finding, listing
 
+GRACE = 1.0  # seconds. Rank 0 should hear of a loss before it sees the ranks that end because of it
 _HEARTBEAT = 1.0  # seconds after which an idle connection carries an empty message
+
+
+def gone(name: str) -> Finding:
+    return Finding("rank-lost", f"{name} has gone.", "its own log says why")
 
 
 class Transport:
@@ -59,7 +64,7 @@ class Transport:
             while True:
                 loop(peer, frames)
         except RuntimeError:
-            self._lose(Finding("rank-lost", f"{self._peers[peer]} has gone.", "its own log says why"))
+            self._lose(gone(self._peers[peer]))
         except Forged:
             message = f"a message in the name of {self._peers[peer]} was damaged or forged."
             self._lose(Finding("rank-lost", message, "check the network between them"))

@@ -74,8 +74,7 @@ class FastDecoding:
     @property
     def prefill_gathers(self) -> bool:
         """Only the Triton kernel is for prefill too."""
-        attention = self._runner.kv_cache.paged_attention
-        return self.gathers or bool(attention and not attention.prefills)
+        return self.gathers or any(self._runner.ranks.collective_rpc(_gathers_in_prefill, self._runner.kv_cache))
 
     @property
     def in_use(self) -> set[tuple[str, str]]:
@@ -101,8 +100,7 @@ class FastDecoding:
         graphs = runner.kv_cache.graphs
         if not graphs:  # they are blamed for a crash
             return
-        if attention := runner.kv_cache.paged_attention:  # it may have failed a proof since the start
-            self.gathers |= attention.devices != _devices_of(runner.kv_cache)
+        self.gathers |= any(runner.ranks.collective_rpc(_has_lost_kernel, runner.kv_cache))
         pads_freely = not self.gathers and (runner.is_ragged or runner.ranks.depth == 1)  # a mask goes to every stage
         shapes = shapes_for(budget.rows, counts, context, pads_freely, has_masks=not runner.is_ragged)
         self._draft_shapes = shapes_for(budget.rows, [1], context, not self.gathers, has_masks=True)
@@ -168,7 +166,7 @@ class FastDecoding:
     def _check_graph(self, shape: Shape) -> str | None:
         self._trial.capture(shape)
         is_right = self._trial.decodes_in(shape.rows, shape.count, shape)
-        if is_right and shape.count > 1 and shape.rows == 1 and self._runner.kv_cache.states:
+        if is_right and shape.count > 1 and shape.rows == 1 and self._runner.kv_cache.size.states:
             is_right = self._trial.takes_states_back(shape.count, shape)
         return None if is_right else WRONG_LOGITS
 
@@ -227,7 +225,7 @@ class CpuDecoding(FastDecoding):
     def capture(self, budget: Budget, context: int, counts: Sequence[int], samples: bool) -> None:
         self._steps, self._context = Counter(), context
         if self._may_capture and context > TRIAL_LENGTH + 1 and not verify.is_barred(pool.NAME, self._runner.device):
-            self._runner.kv_cache.graphs = CpuGraphPool()
+            self._runner.ranks.collective_rpc(_open_cpu_pool, self._runner.kv_cache)
 
     def shape_for(self, metadata: AttentionMetadata, shifts: Iterable[Shift] = ()) -> Shape | None:
         runner, shape = self._runner, Shape(len(metadata.rows), metadata.count, self._context)
@@ -251,7 +249,8 @@ class CpuDecoding(FastDecoding):
         shape = Shape(len(metadata.rows), 1, self._context)
         self._draft_passes[shape] += 1
         is_common = self._draft_passes[shape] >= _EAGER_STEPS and shape.rows <= _CPU_GRAPH_TOKENS
-        return shape if self._may_capture and not self.gathers and is_common and shape.holds(metadata) else None
+        may_capture = self._may_capture and self._runner.ranks.shards == 1  # other ranks have parts of the output layer
+        return shape if may_capture and not self.gathers and is_common and shape.holds(metadata) else None
 
 
 def _devices_of(kv_cache: KVCache) -> set[torch.device]:
@@ -265,6 +264,22 @@ def _set_paged_attention(plan: Plan, kv_cache: KVCache, is_on: bool) -> bool:
     longest = plan.max_context
     kv_cache.paged_attention = paged_attention.PagedAttention(devices, longest) if devices else None
     return bool(devices)
+
+
+@rpc
+def _gathers_in_prefill(plan: Plan, kv_cache: KVCache) -> bool:
+    return bool(kv_cache.paged_attention and not kv_cache.paged_attention.prefills)
+
+
+@rpc
+def _has_lost_kernel(plan: Plan, kv_cache: KVCache) -> bool:
+    """Whether paged attention has failed a proof since the start."""
+    return bool(kv_cache.paged_attention and kv_cache.paged_attention.devices != _devices_of(kv_cache))
+
+
+@rpc
+def _open_cpu_pool(plan: Plan, kv_cache: KVCache) -> None:
+    kv_cache.graphs = CpuGraphPool()
 
 
 @rpc

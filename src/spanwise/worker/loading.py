@@ -24,8 +24,12 @@ from spanwise.verify import is_fatal
 def placement_of(plan: Plan, config: EngineConfig) -> str:
     computing = (place for place in plan.device_map.values() if place != "cpu" or plan.cpu_weights or not plan.gpus)
     places, rank = ", ".join(map(str, dict.fromkeys(computing))), config.rank
-    where = f"in {rank.count} stages" if rank else "on the CPU" if places == "cpu" else f"on GPU {places}"
-    return f"{plan.dtype} {where}"
+    if plan.ranks:
+        places = ", ".join(dict.fromkeys(str(share.device) for share in plan.ranks))
+    where = "on the CPU" if places == "cpu" else f"on GPU {places}"
+    if plan.ranks:
+        return f"{plan.dtype} {where}, in {len(plan.ranks)} tensor-parallel ranks"
+    return f"{plan.dtype} in {rank.count} stages" if rank else f"{plan.dtype} {where}"
 
 
 @contextmanager

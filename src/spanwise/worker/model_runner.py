@@ -194,7 +194,11 @@ class ModelRunner:
 
     def resize_cache(self, size: CacheSize) -> None:
         self.graphs = {}
-        self.ranks.collective_rpc(_resize, self.kv_cache, size)
+        try:
+            self.ranks.collective_rpc(_resize, self.kv_cache, size)
+        except Exception:
+            self.kv_cache.size = CacheSize()  # even if only another rank has failed, so that the next step tries again
+            raise
 
     def _graph_inputs(self, inputs: Tensor, padded: AttentionMetadata) -> tuple[Tensor, ...]:
         """All that differs between two replays. That includes the tokens' rows of an embedding in host memory."""

@@ -1,4 +1,4 @@
-"""The processes that run a model's forward passes: this one alone, or the stages of a pipeline."""
+"""The processes that run a model's forward passes: this one alone, a pipeline's stages, or tensor-parallel ranks."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,6 +25,7 @@ def rpc(function: Function) -> Function:
 
 class RankGroup:
     depth = 1  # how many steps may have been started and not finished
+    shards = 1  # how many ranks each have a part of every layer
 
     def __init__(self, plan: Plan, memo: Memo | None = None, whole_prompts: WholePrompts | None = None) -> None:
         self.plan = plan  # of this rank
@@ -37,6 +38,9 @@ class RankGroup:
         choices = plan.dtype, plan.attention, plan.experts_kernel, plan.device_map, plan.context, plan.speculation
         kernels = sorted(kernels_in_use(model)), sorted(verify.supervisor.barred)
         return cls(plan, memo_of(loader.checkpoint).under(choices, kernels), loader.whole_prompts)
+
+    def lead(self, runner: Any) -> None:
+        """Take note of the model's `ModelRunner`. Tensor-parallel ranks each make one, and follow this one's steps."""
 
     def start(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """Run `work`, and return the function that gives its result. A pipeline returns while it is under way."""

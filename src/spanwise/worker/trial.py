@@ -75,6 +75,7 @@ class Trial:
         self._is_repeating = False
         size = CacheSize(dict.fromkeys(spec.windows, 2 * _PAGES), states=2)
         self.runner = ModelRunner(model, convention, KVCache(spec, size), ranks)
+        ranks.lead(self.runner)
         self._replacements_failed = memo.under("replacements failed")
         if self._replacements_failed.recall():
             self._give_up_replacements()
@@ -190,15 +191,11 @@ class Trial:
     @contextmanager
     def keeping_cache(self) -> Iterator[None]:
         """Around a capture or a check while sequences are in the KV cache. What it writes to waits on the host."""
-        kv_cache = self.runner.kv_cache
-        used = [pages[: 2 * _PAGES] for pages in kv_cache.pages.values()]
-        used += [states[:2] for states in kv_cache.states.values()]
-        copies = [part.to("cpu", copy=True) for part in used]
+        self.runner.ranks.collective_rpc(_set_aside, self.runner.kv_cache)
         try:
             yield
         finally:
-            for part, copy in zip(used, copies, strict=True):
-                part.copy_(copy)
+            self.runner.ranks.collective_rpc(_put_back, self.runner.kv_cache)
 
     def capture(self, shape: Shape) -> None:
         """Capture a graph with other tokens and positions than those with which `decodes_in` checks it."""
@@ -282,16 +279,15 @@ class Trial:
 
     def _chunk_reads_state(self) -> bool:
         """Some scans start afresh for several tokens. In a short trial, the error may be within the tolerance."""
-        reference, stored = self._reference(0), self.runner.kv_cache.states
-        states = [each[0] for (_, kind), each in stored.items() if "recurrent" in kind and each.is_floating_point()]
+        reference = self._reference(0)
+        add = partial(self.runner.ranks.collective_rpc, _add_to_states, self.runner.kv_cache)
 
         def logits_after_adding(offset: int) -> Tensor:
             self._step(reference, {0: 0}, _EARLY)
-            for state in states:
-                state.add_(offset)
+            add(offset)
             return self._step(reference, {0: _EARLY}, 2)
 
-        return not states or not torch.equal(logits_after_adding(0), logits_after_adding(100))
+        return not any(add(0)) or not torch.equal(logits_after_adding(0), logits_after_adding(100))
 
     def _shape_cache(self) -> None:
         """Prefill and a padded decode step, since a layer's tensors are made when it first writes to them."""
@@ -354,6 +350,31 @@ class Trial:
         if self._is_repeating:
             metadata = replace(metadata, is_plain=True, repeats_within=self.tolerance)
         return tokens, metadata
+
+
+@rpc
+def _set_aside(plan: object, kv_cache: KVCache) -> None:
+    used = [pages[: 2 * _PAGES] for pages in kv_cache.pages.values()]
+    used += [states[:2] for states in kv_cache.states.values()]
+    kv_cache.set_aside = [(part, part.to("cpu", copy=True)) for part in used]
+
+
+@rpc
+def _put_back(plan: object, kv_cache: KVCache) -> None:
+    while kv_cache.set_aside:
+        part, copy = kv_cache.set_aside.pop()
+        part.copy_(copy)
+
+
+@rpc
+def _add_to_states(plan: object, kv_cache: KVCache, offset: int) -> bool:
+    """To the recurrent states in the first slot. Returns whether there are any."""
+    states = [
+        each[0] for (_, kind), each in kv_cache.states.items() if "recurrent" in kind and each.is_floating_point()
+    ]
+    for state in states:
+        state.add_(offset)
+    return bool(states)
 
 
 @rpc

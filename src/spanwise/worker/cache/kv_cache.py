@@ -114,7 +114,7 @@ class CacheCost:
 
 @dataclass
 class KVCache:
-    """A tensor is made when a layer first writes to it, so a pipeline's rank has only those of its own layers."""
+    """A tensor is made when a layer first writes to it, so a rank has only its own layers, or its own heads."""
 
     spec: CacheSpec
     size: CacheSize
@@ -125,6 +125,7 @@ class KVCache:
     quantized: dict[Name, torch.dtype] = field(default_factory=dict)  # those that are, with their values' dtype
     states: dict[Name, Tensor] = field(default_factory=dict)  # (slots, ...)
     host: dict[Any, Tensor] = field(default_factory=dict)  # the host cache: evicted pages and snapshots
+    set_aside: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # parts that a proof writes to, with copies
     checked: set[Name] = field(default_factory=set)  # by `CacheAccess.check_counts`
     paged_attention: PagedAttention | None = None
     has_gathered: bool = False  # the last forward pass copied keys or values out of their pages
