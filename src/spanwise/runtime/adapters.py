@@ -1,5 +1,6 @@
 """Loads a PEFT adapter onto a model whose weights are on their devices."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,9 @@ def load_adapter(model: Any, checkpoint: Checkpoint, selections: Mapping[str, Se
     raise_errors(unread_settings(checkpoint, config))
     weights = load_peft_weights(str(path.parent), device="cpu")
     weights = cut_adapter(model, selections, weights) if selections else weights
-    wrapper, findings = attach_adapter(model, checkpoint, config, weights)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Initializing zero-element")  # of a layer of which a rank has nothing
+        wrapper, findings = attach_adapter(model, checkpoint, config, weights)
     raise_errors(findings)
     if needs_wrapper(config):
         return wrapper

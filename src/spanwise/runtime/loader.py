@@ -51,6 +51,7 @@ from spanwise.planning.blocks import blocks_by_name, named_tensors, place_of
 from spanwise.planning.choices import saying_which_fit
 from spanwise.planning.experts import automatic_experts, choose_experts_kernel
 from spanwise.planning.memory_needs import MemoryNeeds
+from spanwise.planning.parallelism import Parallelism, layouts
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import Plan
 from spanwise.planning.planner import Planner
@@ -151,6 +152,12 @@ class Loader:
         machine = [replace(gpu, free=sys.maxsize) for gpu in describe_gpus() if main and gpu.index == main.index]
         limited = replace(draft.options, max_memory=main.draft if main else None)
         return self.for_gpus(replace(draft, options=limited), machine, engine=self.engine)
+
+    def layouts(self, gpus: Sequence[Gpu], users: int) -> list[Parallelism]:
+        """The ways in which its engine fits on these GPUs, with the default first."""
+        assert self.engine
+        with _inspecting(self.checkpoint.options):
+            return layouts(self.checkpoint, gpus, self.engine, users)
 
     def check(self) -> None:
         """Raise `SpanwiseError` if anything stands in the way of loading."""
