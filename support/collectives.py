@@ -1,7 +1,9 @@
 """Runs a function in a process for each rank, and has the functions that the tests of collectives run there."""
 
 import os
+import statistics
 import tempfile
+import time
 import traceback
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -43,7 +45,7 @@ def rank_runner():
             return [child.receive() for child in children]
 
     path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    with scoped_environ({"PYTHONPATH": os.pathsep.join(path)}), fork_server([__name__]) as fork:
+    with scoped_environ({"PYTHONPATH": os.pathsep.join(path)}), fork_server([__name__, "torch._dynamo"]) as fork:
         yield run
 
 
@@ -93,6 +95,22 @@ def _listening():
     return {each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
 
+def timed(member, sizes):
+    """For each size in bytes, the median and the mean seconds of an all-reduce, with each rank on a core of its own."""
+    core = sorted(os.sched_getaffinity(0))[member.plain.rank]
+    for thread in psutil.Process().threads():
+        os.sched_setaffinity(thread.id, {core})
+    results = []
+    for size in sizes:
+        values, times = torch.zeros(size // 4), []
+        for _ in range(min(2000, 2**29 // size)):
+            start = time.perf_counter()
+            member.plain.all_reduce(values)
+            times.append(time.perf_counter() - start)
+        results.append((statistics.median(times), statistics.mean(times)))
+    return results
+
+
 def losing_a_rank(member):
     if member.plain.rank:
         member.plain = None  # which closes its connections
@@ -135,6 +153,11 @@ def choice(member, environment=None, barred=(), **options):
 
 def direct_choice(member, barred=()):
     return choice(member, barred=barred, direct=True)
+
+
+def without_nccl(member):
+    dist.is_nccl_available = lambda: member.plain.rank == 0
+    return choice(member)
 
 
 def hanging(member, direct):

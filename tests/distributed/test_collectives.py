@@ -89,6 +89,7 @@ def test_proven_links_are_used_unless_that_has_hung_on_any_rank(run):
     [
         (collectives.choice, (), ["nccl-wrong"], "gave wrong numbers for 300"),  # which only the last rank sees
         (collectives.direct_choice, (), ["peer-stale"], "over direct links gave wrong numbers"),
+        (collectives.without_nccl, (), [], "isn't in this build of PyTorch"),
         (collectives.choice, (), ["small-shm"], "/dev/shm"),
         (collectives.choice, (None, [("NCCL", "cuda:1")]), ["nccl-hang"], "hung or crashed in its test"),
     ],

@@ -23,7 +23,7 @@ Result = TypeVar("Result")
 
 _THROUGH_HOST, _DIRECT = "NCCL", "NCCL over direct links"  # as fast paths, which are barred separately
 _LIMIT = 60.0  # seconds for NCCL to start and to prove itself
-_GRACE = 5.0  # after another rank has failed, and so will never take part
+_GRACE = 15.0  # after the proof has raised on another rank, which will never take part again
 _FAILURE = "nccl failure"  # a key in the store
 
 
@@ -71,7 +71,7 @@ def _proven(
         failure, digest = collective_proof.prove(fast, device, seed)
         return failure
 
-    if failure := verify.run_check(name, [device], partial(limited, prove)):
+    if (failure := verify.run_check(name, [device], partial(limited, prove))) and not digest:  # it has broken off
         store.set(_FAILURE, failure)
     failures, digests = zip(*map(json.loads, plain.all_gather_text(json.dumps([failure, digest]))), strict=True)
     if fast and not any(failures) and len(set(digests)) == 1:
