@@ -30,8 +30,9 @@ _FAILURE = "nccl failure"  # a key in the store
 def choose_collective(
     plain: HostCollective, store: dist.Store, device: torch.device, direct: bool = False, limit: float | None = None
 ) -> tuple[Collective, list[Finding]]:
-    """Every rank calls this, and all get the same kind and the same notes. `direct` says that all links have passed.
+    """Every rank calls this, and all get the same kind and the same notes.
 
+    Rank 0's `direct` says that every link between the ranks' GPUs has passed its test.
     A hung kernel can't be taken back. So after `limit` seconds this raises, and the next process does without NCCL.
     """
     if device.type != "cuda":
@@ -40,7 +41,7 @@ def choose_collective(
         "device": str(device),
         "card": str(torch.cuda.get_device_properties(device).uuid),
         "obstacle": _obstacle(device),
-        "direct": direct and not verify.is_barred(_DIRECT, device),
+        "direct": (direct or plain.rank > 0) and not verify.is_barred(_DIRECT, device),
         "seed": secrets.randbits(62),
     }
     ranks = [json.loads(each) for each in plain.all_gather_text(json.dumps(own))]
