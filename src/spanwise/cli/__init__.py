@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from spanwise.cli import batch, bench, chat, doctor, explain, plan, run, serve
+from spanwise.cli import batch, bench, chat, doctor, explain, plan, run, serve, tune
 from spanwise.cli.command import Command, command
 from spanwise.utils.versions import installed
 
@@ -28,7 +28,19 @@ def _spanwise(
 
 _PASSES_ARGUMENTS_ON = {"allow_interspersed_args": False, "ignore_unknown_options": True}
 
-for function in (chat.chat, plan.plan, run.run, doctor.doctor, explain.explain, serve.serve, batch.batch, bench.bench):
+_COMMANDS = (
+    chat.chat,
+    plan.plan,
+    run.run,
+    doctor.doctor,
+    explain.explain,
+    serve.serve,
+    batch.batch,
+    bench.bench,
+    tune.tune,
+)
+
+for function in _COMMANDS:
     settings = _PASSES_ARGUMENTS_ON if function is run.run else None
     summary = (function.__doc__ or "").partition(". ")[0].removesuffix(".")
     app.command(cls=Command, short_help=f"{summary}.", context_settings=settings)(command(function))

@@ -8,6 +8,8 @@ from spanwise.cli.command import Debug, Encoding
 from spanwise.cli.engine_flags import HangTimeout, ServingFlags, Stages, batching_config
 from spanwise.cli.flags import MODEL_HELP, ChatTemplate, Simulation, simulated_in_children
 from spanwise.cli.option_flags import SamplingFlags
+from spanwise.tuning.lookup import with_tuned_layout
+from spanwise.utils.terminal import show
 
 
 def batch(
@@ -36,4 +38,5 @@ def batch(
 
     config = batching_config(model, options, template, hang_timeout, stages, debug)
     with simulated_in_children(simulation):
+        config = with_tuned_layout(config, show, audience="many users")
         run_batch(BatchConfig(source, output, sampling, encoding, retry_errors, allow_mixed), config)

@@ -47,6 +47,8 @@ def _sections(report: Report) -> Iterator[Rows | str]:
     yield _introduction(report)
     yield [["Software", "Version"], *map(list, report.software.items())]
     yield _figures(report)
+    if report.drafts.tokens:
+        yield _on_drafts(report)
     if report.estimates:
         yield _estimates(report)
     yield _devices(report)
@@ -63,6 +65,14 @@ def _introduction(report: Report) -> str:
     sizes += ", or at most that many where lengths are mixed."
     simulated = " The GPUs are simulated, so these are counts for one decode step, and no speed is measured."
     return f"{report.model}{weights}. {sizes}{simulated * report.simulated}"
+
+
+def _on_drafts(report: Report) -> str:
+    drafts, counts = report.drafts, " Its counts are for each token, since a step may give several." * report.simulated
+    return (
+        f"Spanwise speculated: {drafts.accepted:,} of {counted(drafts.tokens, 'draft token')} were accepted, on prompts"
+        f" of random words.{counts} Stock and the roofline don't speculate, nor does --speculate none."
+    )
 
 
 def _figures(report: Report) -> Rows:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from spanwise.cli.saved_chat import load_chat, save_chat
 from spanwise.config import SamplingParams
-from spanwise.engine.client import EngineClient
+from spanwise.engine.client import ServingClient
 from spanwise.engine.events import Finished
 from spanwise.engine.recovery import stream_answer
 from spanwise.engine.request import Message, OutputSpec, Request
@@ -34,7 +34,7 @@ _CUT_SHORT = {"length": "The answer reached --max-new-tokens.", "context": "The 
 class Conversation:
     def __init__(
         self,
-        engine: EngineClient,
+        engine: ServingClient,
         sampling: SamplingParams,
         system: str | None,
         images: list[bytes],

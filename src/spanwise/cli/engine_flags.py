@@ -20,9 +20,13 @@ def batching_config(
 ) -> EngineConfig:
     replace(_HANG_TIMEOUT, name=_HANG_TIMEOUT.flag).check(hang_timeout)
     config = EngineConfig.for_batching(model, options, template)
-    return replace(config, hang_timeout=hang_timeout, stages=checked_stages(stages), debug=debug)
+    return with_stages(replace(config, hang_timeout=hang_timeout, debug=debug), stages)
 
 
-def checked_stages(stages: int | None) -> int:
-    replace(_STAGES, name=_STAGES.flag).check(stages := 1 if stages is None else stages)
-    return stages
+def with_stages(config: EngineConfig, stages: int | None) -> EngineConfig:
+    """`--stages 1` asks for a layout as any other count does, so that a tuned one doesn't apply."""
+    if stages is None:
+        return config
+    replace(_STAGES, name=_STAGES.flag).check(stages)
+    ranks = config.options.shard_count if stages == 1 else config.options.tensor_parallel
+    return replace(config, options=replace(config.options, tensor_parallel=ranks), stages=stages)

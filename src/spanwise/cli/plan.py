@@ -7,12 +7,13 @@ from dataclasses import replace
 from rich.console import Console
 
 from spanwise.cli.command import Debug, Json, finish
-from spanwise.cli.engine_flags import Stages, checked_stages
+from spanwise.cli.engine_flags import Stages, with_stages
 from spanwise.cli.flags import Model, Simulation
 from spanwise.cli.option_flags import LoadFlags
 from spanwise.engine.config import EngineConfig
 from spanwise.findings import Finding, SpanwiseError, by_severity
 from spanwise.patches import quiet_libraries
+from spanwise.tuning.lookup import with_tuned_layout
 from spanwise.utils.terminal import tell
 
 
@@ -44,8 +45,11 @@ def plan(
             notes: list[Finding] = []
             if simulation:
                 stack.enter_context(describing(stack.enter_context(simulation.exported())))
-                notes = stack.enter_context(with_suitable_build())
-            if (count := EngineConfig(model, options, stages=checked_stages(stages)).stages) > 1:
+                notes += stack.enter_context(with_suitable_build())
+            config = with_stages(EngineConfig(model, options, debug=debug), stages)
+            config = with_tuned_layout(config, notes.append)
+            options, count = config.options, config.stages
+            if count > 1:
                 require_generation(model, options, why="runs without --stages")
             if options.shard_count > 1:
                 require_generation(model, options, why="runs without --tensor-parallel")

@@ -92,7 +92,7 @@ def serve(
     elif state:
         raise refusal("usage", "--state keeps the launches of --models-dir or --config, and one MODEL has none.")
     if rank:
-        _check_for_torchrun(rank, stages, catalog_flag or ("--idle-unload" if idle_unload else None))
+        _check_for_torchrun(rank, stages, options, catalog_flag or ("--idle-unload" if idle_unload else None))
     engine = replace(batching_config(model or "", options, template, hang_timeout, stages, debug), is_serving=True)
     simulated = str(simulation) if simulation else None
     origins, hosts = allow_origin or (), allow_host or ()
@@ -123,7 +123,9 @@ def _check_for_catalog(catalog_flag: str, folder: Path | None, name: str | None,
         raise refusal("usage", f"{given} is for one MODEL, so it can't go with {catalog_flag}.", fix)
 
 
-def _check_for_torchrun(rank: Rank, stages: int | None, clash: str | None) -> None:
+def _check_for_torchrun(rank: Rank, stages: int | None, options: LoadOptions, clash: str | None) -> None:
+    if options.shard_count > 1:
+        raise refusal("usage", "--tensor-parallel starts its own ranks, on one machine.", "start it without torchrun")
     if stages not in (None, rank.count):
         message = f"torchrun has started {rank.count} ranks, which are the stages, but --stages is {stages}."
         raise refusal("usage", message, "leave --stages out")

@@ -84,6 +84,7 @@ class Logprob:
     logprob: float | None  # the first token of a prompt has none
     alternatives: tuple["Logprob", ...] = ()
     spelling: bytes | None = None  # the token's bytes, if they aren't those of its text, as for a part of a character
+    id: int | None = field(default=None, compare=False)  # the token's
 
 
 @dataclass(frozen=True)

@@ -138,7 +138,7 @@ def spelling_of(tokenizer: Any, token: int) -> tuple[str, bytes]:
 
 def logprob_of(tokenizer: Any, token: int, value: float | None, alternatives: tuple[Logprob, ...] = ()) -> Logprob:
     text, spelling = spelling_of(tokenizer, token)
-    return Logprob(text, value, alternatives, None if spelling == text.encode() else spelling)
+    return Logprob(text, value, alternatives, None if spelling == text.encode() else spelling, token)
 
 
 class Echo:

@@ -26,6 +26,7 @@ from spanwise.server.origins import as_host, as_origin
 from spanwise.server.planner_client import PlannerClient
 from spanwise.server.registry import ModelRegistry
 from spanwise.server.served_model import ServedModel
+from spanwise.tuning.lookup import with_tuned_layout
 from spanwise.utils.fork_server import fork_server
 from spanwise.utils.subprocesses import Start
 from spanwise.utils.terminal import show, tell
@@ -50,6 +51,7 @@ class ServerConfig:
 def serve_model(server: ServerConfig, config: EngineConfig, name: str | None) -> None:
     """Serve one model, until the server is told to stop or the load fails."""
     with fork_server(_PRELOADED) as fork, _listening(server, config.debug, fork) as state:
+        config = with_tuned_layout(config, show, fork)
         model = _start(config, Listing(names_of(config.model, name), config), server.max_queue, fork, show)
         state.registry.add(model)
         announce(model, on_failure=lambda error: state.closing.set())
@@ -123,7 +125,7 @@ def _launching(
         _listening(server, catalog.defaults.debug, fork) as state,
         closing(StateFile(state_file)) if state_file else nullcontext() as saved,
     ):
-        state.launcher = Launcher(catalog, limits, saved, state.registry, state.planner, start)
+        state.launcher = Launcher(catalog, limits, saved, state.registry, state.planner, start, fork)
         state.on_demand = OnDemand(state.launcher, server.max_queue, tell)
         if server.idle_unload:
             state.chores.append(partial(state.on_demand.unload_idle_models, server.idle_unload))

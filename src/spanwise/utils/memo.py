@@ -50,7 +50,7 @@ class Memo:
     def under(self, *facts: Any) -> "Memo":
         """The entry whose key has these facts as well. It keeps nothing if one of them isn't plain data."""
         try:
-            return Memo(self.folder, _digest(self.key, facts)) if self else self
+            return Memo(self.folder, digest(self.key, facts)) if self else self
         except (TypeError, ValueError):
             return Memo()
 
@@ -78,6 +78,11 @@ class Memo:
                 draft.unlink(missing_ok=True)
             prune(self.folder, _OWN_FILE, MAX_ENTRIES)
 
+    def forget(self) -> None:
+        if self.folder:
+            with suppress(OSError):
+                self._path.unlink()
+
     def get(self, measure: Callable[[], Value]) -> Value:
         """The value, measured now if it isn't known. False and the like aren't kept, since a failure may not last."""
         if not (value := self.recall()) and (value := measure()):
@@ -90,7 +95,7 @@ class Memo:
         return self.folder / f"{self.key}.json"
 
     def _entry(self, value: Any) -> dict[str, Any]:
-        return {"version": _VERSION, "value": value, "checksum": _digest(self.key, value)}
+        return {"version": _VERSION, "value": value, "checksum": digest(self.key, value)}
 
 
 def root() -> Memo:
@@ -114,6 +119,11 @@ def set_apart(label: str) -> None:
     _apart = label
 
 
+def label() -> str:
+    """What this process has been set apart with, if anything."""
+    return _apart
+
+
 @cache
 def software() -> str:
     """A digest of Python's version, the installed packages and Spanwise's own files, as they were at the first call.
@@ -123,7 +133,7 @@ def software() -> str:
     installed = (each for folder in sys.path if folder for each in Path(folder).glob("*.*-info"))
     own = (path for path in Path(__file__).parents[1].rglob("*") if path.suffix in _SOURCES)
     files = sorted({*own, *installed})
-    return _digest(sys.version, [(path, _last_change(path)) for path in files])
+    return digest(sys.version, [(path, _last_change(path)) for path in files])
 
 
 def _last_change(path: Path) -> tuple[int, int] | None:
@@ -151,5 +161,5 @@ def prune(folder: Path, own_file: re.Pattern[str], most: int) -> None:
             path.unlink(missing_ok=True)
 
 
-def _digest(*facts: Any) -> str:
+def digest(*facts: Any) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True, default=os.fspath).encode()).hexdigest()

@@ -10,6 +10,7 @@ from spanwise.diagnostics.bench.isolation import Isolation, Outcome
 from spanwise.diagnostics.bench.job import Answer, Job, StockArguments, Workload
 from spanwise.diagnostics.bench.report import (
     Comparison,
+    Drafts,
     Estimate,
     FastPath,
     Figures,
@@ -77,6 +78,7 @@ def benchmark(job: Job, isolation: Isolation, with_stock: bool, before_links: Ca
         logits=logits,
         findings=by_severity(map(reworded, [*logits_findings(logits, stock), *_findings(outcomes)])),
         estimates=tuple(engine.every(Estimate)),
+        drafts=engine.last(Drafts) or Drafts(),
     )
 
 

@@ -1,7 +1,6 @@
 """Measures Spanwise's engine, and records answers whose logits the references can check. Runs in a child process."""
 
 import gc
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,10 +12,9 @@ import torch
 
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.checkpoint.processor import tokenizer_of
-from spanwise.config import SamplingParams
+from spanwise.diagnostics.bench.answers import ALTERNATIVES, COMPARED_TOKENS, answer_of, greedy_request
 from spanwise.diagnostics.bench.job import (
     CONCURRENCIES,
-    Answer,
     Job,
     Meter,
     Send,
@@ -28,14 +26,13 @@ from spanwise.diagnostics.bench.job import (
 from spanwise.diagnostics.bench.measure import measure
 from spanwise.diagnostics.bench.occupancy import Occupancy
 from spanwise.diagnostics.bench.prompts import prompt_maker
-from spanwise.diagnostics.bench.report import Estimate, Placement
+from spanwise.diagnostics.bench.report import Drafts, Estimate, Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.diagnostics.doctor.software import survey
 from spanwise.engine.config import EngineConfig
-from spanwise.engine.events import Event, Failed, ModelInfo, TokenDelta
+from spanwise.engine.events import Event, Failed, Finished, ModelInfo
 from spanwise.engine.request import Request
 from spanwise.findings import SpanwiseError
-from spanwise.frontend.detokenizer import spelling_of
 from spanwise.frontend.failures import failure_of
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.llm_engine import LLMEngine
@@ -47,17 +44,15 @@ from spanwise.runtime.generation_config import plain_decoding
 from spanwise.runtime.loader import Loader
 from spanwise.worker.request_state import RequestState
 
-_COMPARED_TOKENS = 9  # of each answer
-_ALTERNATIVES = 20
-
 
 class _Engine(LLMEngine):
     """An engine whose answers are always as long as was asked."""
 
+    drafts = Drafts()  # of all its answers
+
     def load(self) -> ModelInfo:
         info = super().load()
         self.tokenizer = tokenizer_of(self.loader.checkpoint.processor)
-        self.tokenizer.eos_token = None
         return info
 
     def _settle_generation_config(self, model: Any) -> None:
@@ -74,6 +69,8 @@ class _Engine(LLMEngine):
             self.step()
         if failed := next((log[-1] for log in events if isinstance(log[-1], Failed)), None):
             raise SpanwiseError(*failed.findings)
+        for counts in (log[-1].acceptance for log in events if isinstance(log[-1], Finished)):
+            self.drafts = self.drafts.plus(counts.draft_tokens, counts.accepted_tokens)
         lengths = [request.sampling.max_new_tokens for request in requests]
         assert [each.num_generated for each in states] == lengths, "an answer ended early"
         return list(zip(states, events, strict=True))
@@ -109,16 +106,15 @@ def _load_and_measure(job: Job, meter: Meter | None, send: Send) -> None:
 
     def prepare(sizes: Sequence[Size], logprobs: int | None = None) -> Callable[[], Any]:
         engine.core.scheduler.empty_cache()  # even one token found there would change the prefill's steps
-        greedy = partial(SamplingParams, temperature=0, repetition_penalty=1, logprobs=logprobs)
-        return partial(engine.answer, [Request(prompt_of(prompt), greedy(answer)) for prompt, answer in sizes])
+        return partial(engine.answer, [greedy_request(prompt_of(prompt), new, logprobs) for prompt, new in sizes])
 
     measure(prepare, workload, meter, send, lambda: engine.occupancy.share)
+    send(engine.drafts)
     send(Stage("recording logits"))
-    ids = _ids_by_text(engine.tokenizer)
     for requests in CONCURRENCIES:
-        sizes = workload.uniform(requests, min(workload.new_tokens, _COMPARED_TOKENS))
-        for sequence, events in prepare(sizes, _ALTERNATIVES)():
-            send(_answer(sequence, events, ids))
+        sizes = workload.uniform(requests, min(workload.new_tokens, COMPARED_TOKENS))
+        for sequence, events in prepare(sizes, ALTERNATIVES)():
+            send(answer_of(sequence.tokens[: sequence.prompt.length], events))
 
 
 def _estimates(loader: Loader, workload: Workload) -> Iterator[Estimate]:
@@ -142,21 +138,3 @@ def _stock_arguments(checkpoint: Checkpoint) -> StockArguments:
         str(adapter.parent) if adapter and checkpoint.adapter is not source else None,
         None if quantization_of(checkpoint) else options.quantize,
     )
-
-
-def _ids_by_text(tokenizer: Any) -> dict[str, int]:
-    """The engine names tokens by their text. Those that share theirs, as parts of characters do, are left out."""
-    texts = [spelling_of(tokenizer, token)[0] for token in range(len(tokenizer))]
-    counts = Counter(texts)
-    return {text: token for token, text in enumerate(texts) if text and counts[text] == 1}
-
-
-def _answer(sequence: RequestState, events: list[Event], ids: dict[str, int]) -> Answer:
-    prompt, tokens = sequence.tokens[: sequence.prompt.length], sequence.tokens[sequence.prompt.length :]
-    reported = [event.logprob for event in events if isinstance(event, TokenDelta) and event.logprob]
-    logprobs: list[dict[int, Any]] = [
-        {ids[other.token]: other.logprob for other in chosen.alternatives if other.token in ids}
-        | {token: chosen.logprob}
-        for token, chosen in zip(tokens, reported, strict=True)
-    ]
-    return Answer(prompt, tokens, logprobs)

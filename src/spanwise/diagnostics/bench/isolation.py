@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from spanwise.diagnostics.bench.job import Meter, Stage
 from spanwise.findings import Cause, Finding, SpanwiseError, refusal
 from spanwise.hardware.check_runner import anonymized
-from spanwise.utils.subprocesses import Channel, ChildProcess, spawn
+from spanwise.utils.subprocesses import Channel, ChildProcess, Start, spawn
 
 Message = TypeVar("Message")
 
@@ -39,12 +39,13 @@ class Isolation:
     time_limit: float  # seconds for a stage
     load_limit: float | None = None  # and for one that loads
     debug: bool = False
+    start: Start | None = None  # by default a new interpreter, which is silent without `debug`
 
     def run(self, title: str, function: str, *args: Any) -> Outcome:
         """Call `function(send, meter, *args)`, named as "module:function". Its process ends with this call."""
         outcome, start = Outcome(), time.monotonic()
         stderr = None if self.debug else subprocess.DEVNULL
-        child = ChildProcess(f"{__name__}:serve", function, args, start=partial(spawn, stderr=stderr))
+        child = ChildProcess(f"{__name__}:serve", function, args, start=self.start or partial(spawn, stderr=stderr))
         try:
             self._listen(child, title, outcome)
         except SpanwiseError as error:

@@ -27,7 +27,7 @@ def measure(prepare: Prepare, workload: Workload, meter: Meter | None, send: Sen
         prepare(sizes)()  # kernels are compiled, and plans made, for every shape that follows
         send(stage)
         if workload.timed:
-            first, whole = _seconds(prepare, workload.uniform(requests, 1), sizes)
+            first, whole = median_seconds(prepare, workload.uniform(requests, 1), sizes)
             send(Figures(requests, requests * workload.new_tokens / whole, first_token_seconds=first))
         elif meter:
             send(_counts(prepare, workload, requests, meter))
@@ -41,13 +41,13 @@ def _measure_mixed(prepare: Prepare, workload: Workload, send: Send, share: Shar
     if workload.timed:
         prepare([Size(prompt, 1 + answer // _WARM_UP_DIVISOR) for prompt, answer in sizes])()
         send(stage)
-        speed = sum(size.new_tokens for size in sizes) / _seconds(prepare, sizes)[0]
+        speed = sum(size.new_tokens for size in sizes) / median_seconds(prepare, sizes)[0]
     else:
         prepare(sizes)()
     send(MixedFigures(len(sizes), speed, share() if share else None))
 
 
-def _seconds(prepare: Prepare, *runs: Sequence[Size]) -> list[float]:
+def median_seconds(prepare: Prepare, *runs: Sequence[Size]) -> list[float]:
     """The median time of each run. They take turns."""
 
     def once(sizes: Sequence[Size]) -> float:

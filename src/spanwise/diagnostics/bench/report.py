@@ -39,6 +39,17 @@ class MixedFigures:
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """The draft tokens of the engine's answers, if it speculated."""
+
+    tokens: int = 0
+    accepted: int = 0
+
+    def plus(self, tokens: int, accepted: int) -> "Drafts":
+        return Drafts(self.tokens + tokens, self.accepted + accepted)
+
+
+@dataclass(frozen=True)
 class Placement:
     dtype: str
     quantization: str | None
@@ -92,6 +103,7 @@ class Report:
     findings: tuple[Finding, ...]
     simulated: bool = False
     estimates: tuple[Estimate, ...] = ()  # none on the CPU
+    drafts: Drafts = Drafts()
 
     def ratio(self, requests: int, name: str) -> float | None:
         """The engine's figure, divided by stock's."""

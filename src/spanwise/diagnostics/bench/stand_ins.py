@@ -26,7 +26,7 @@ def completed(job: Job, scratch: Path, send: Send) -> Job:
     require_generation(job.model, job.options)
     checkpoint = Loader.read(job.model, job.options)
     if checkpoint.processor is None:
-        _write_tokenizer(checkpoint.text_config.vocab_size, folder := scratch / "tokenizer")
+        write_tokenizer(checkpoint.text_config.vocab_size, folder := scratch / "tokenizer")
         job = replace(job, options=replace(job.options, tokenizer=folder))
     if checkpoint.headers.files or not checkpoint.source.folder:
         return job
@@ -38,7 +38,7 @@ def completed(job: Job, scratch: Path, send: Send) -> Job:
     return replace(job, model=str(folder))
 
 
-def _write_tokenizer(size: int, folder: Path) -> None:
+def write_tokenizer(size: int, folder: Path) -> None:
     """Each token is a word: its id."""
     backend = Tokenizer(models.WordLevel({str(token): token for token in range(size)}, unk_token="0"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

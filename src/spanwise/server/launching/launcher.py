@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from spanwise.config import LoadOptions
@@ -16,10 +17,14 @@ from spanwise.server.launching.damage import DamageRecord
 from spanwise.server.launching.placing import Placement, Placer, Plans, place_of
 from spanwise.server.launching.settings import LaunchSettings
 from spanwise.server.launching.state import Entry, Place, StateFile
+from spanwise.server.launching.tuned import TunedLayouts
 from spanwise.server.launching.turns import Usage
 from spanwise.server.planner_client import PlannerClient
 from spanwise.server.registry import ModelRegistry
 from spanwise.server.served_model import ServedModel
+from spanwise.tuning.lookup import with_tuned_layout
+from spanwise.utils import subprocesses
+from spanwise.utils.terminal import show
 
 Start = Callable[[EngineConfig, Listing], ServedModel]
 
@@ -33,6 +38,7 @@ class Launch:
     served_model: ServedModel | None = None  # None if it was refused before a worker started
     refused: Sequence[Finding] = ()
     plan: dict[str, Any] | None = None
+    tuning: Finding | None = None  # whether it has the layout that `spanwise tune` chose, if there is one
     usage: Usage = field(default_factory=Usage)
 
     @property
@@ -58,12 +64,14 @@ class Launcher:
         registry: ModelRegistry,
         planner: PlannerClient,
         start: Start,
+        fork: subprocesses.Start | None = None,
     ) -> None:
         """`limits` has the operator's --gpus and --max-memory, which bound all the models together."""
         self.catalog, self._state = catalog, state
         self._registry, self._planner, self._start = registry, planner, start
         self._budget = MemoryBudget(limits)
         self._placer = Placer(planner, self._budget)
+        self._fork, self._tuned = fork, TunedLayouts(fork)
         self._plans: dict[str, Plans] = {}  # by uid
         self._lock = threading.RLock()  # no two launches may be planned into the same memory
         self.launches: dict[str, Launch] = {}
@@ -80,10 +88,11 @@ class Launcher:
         """A plan as `spanwise plan --json` has it, for the memory that the models launched by hand leave."""
         listing = self.catalog.listing(uid)
         plans = Plans(self.catalog.config_for(listing, settings), None, on_demand=False)
+        unloadable = [*self.loaded_on_demand]
         with self.damage.learning(listing.folder):
-            placement = self._placer.best(plans, [*self.loaded_on_demand])
+            placement, _, note = self._tuned.place(uid, plans, lambda each: (self._placer.best(each, unloadable), []))
         self.damage.learn(listing.folder, placement.errors)
-        return _shown(placement, listing)
+        return _shown(placement, listing, note)
 
     def can_run(self, listing: Listing) -> bool:
         """As far as is known without planning it: by its files, and by its last plan for as much memory as there is."""
@@ -174,20 +183,24 @@ class Launcher:
         """The worker's config, and the models that are in its way."""
         itself = [listing.uid] * (listing.uid in self.loaded_on_demand)  # a launch by hand replaces that
         if listing.is_alone:
-            return config, itself
-        in_the_way: list[str] = []
-        with self.damage.learning(listing.folder):
+            return with_tuned_layout(config, partial(setattr, launch, "tuning"), self._fork), itself
+
+        def placed(plans: Plans) -> tuple[Placement, list[str]]:
             if place:
-                placement = self._placer.as_before(config, place)
-            else:
-                plans = self._plans_for(listing, config, launch.on_demand)
-                placement, in_the_way = self._placer.make_room(plans, [*dict.fromkeys([*itself, *unloadable])])
-            launch.plan = _shown(placement, listing)
+                return self._placer.as_before(plans.config, place), []
+            return self._placer.make_room(plans, [*dict.fromkeys([*itself, *unloadable])])
+
+        with self.damage.learning(listing.folder):
+            plans = self._plans_for(listing, config, launch.on_demand)
+            placement, in_the_way, launch.tuning = self._tuned.place(listing.uid, plans, placed)
+            launch.plan = _shown(placement, listing, launch.tuning)
             raise_errors(placement.errors)
         return placement.pinned, [*dict.fromkeys([*itself, *in_the_way])]
 
     def _run(self, listing: Listing, launch: Launch, config: EngineConfig) -> None:
         self._forget(uid := listing.uid)
+        if launch.tuning:
+            show(replace(launch.tuning, message=f"{listing.names[0]}: {launch.tuning.message}"))
         launch.served_model, launch.usage = self._start(config, listing), Usage()
         self._budget.claims[uid] = claim_of(launch.plan) if launch.plan else {}
         self._registry.add(launch.served_model)
@@ -250,6 +263,7 @@ def _changed(listing: Listing) -> float | None:
     return listing.folder.changed if listing.folder else None
 
 
-def _shown(placement: Placement, listing: Listing) -> dict[str, Any]:
+def _shown(placement: Placement, listing: Listing, note: Finding | None) -> dict[str, Any]:
     """A client sees the model's name, and not its path."""
-    return placement.plan | {"model": listing.folder.name if listing.folder else listing.names[0]}
+    findings = [*placement.plan["findings"], *([asdict(note)] if note else [])]
+    return placement.plan | {"model": listing.folder.name if listing.folder else listing.names[0], "findings": findings}
