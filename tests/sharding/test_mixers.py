@@ -6,6 +6,8 @@ from functools import cache
 import pytest
 import torch
 
+from spanwise.kernels.packed import plain
+from spanwise.quantization.layers.experts import FullSizeForward, full_size_stacks, is_experts, layout_of
 from spanwise.sharding.lockstep import in_lockstep
 from spanwise.sharding.search import find_sharding
 from spanwise.sharding.shard import connect_model, narrow_model
@@ -114,3 +116,23 @@ def test_a_rank_keeps_only_its_heads_states():
 
     held = on_ranks(model, sharding.divide(UNEQUAL), heads)
     assert sum(held) == heads(model) > max(held)
+
+
+def test_rows_that_a_fast_kernel_leaves_unwritten_dont_count():
+    model, inputs, sharding, expected = proven("gpt_oss")
+
+    class Poisoning:
+        def experts_product(self, rows, stack, routing):
+            absent = (routing.ids == routing.experts)[:, None]
+            poisoned.append(absent.any())
+            return plain.experts_product(rows, stack, routing).masked_fill(absent, torch.nan)
+
+    def answer(copy, ranks):
+        for experts in (each for each in copy.modules() if is_experts(each) and len(each.down_proj)):
+            forward = FullSizeForward(experts)
+            forward.kernel, forward.layout = Poisoning(), layout_of(full_size_stacks(experts))
+        return greedy_logits(copy, inputs, share=ranks.broadcast)
+
+    poisoned = []
+    torch.testing.assert_close(on_ranks(model, sharding.divide(UNEQUAL), answer)[0], expected, rtol=1e-4, atol=1e-4)
+    assert any(poisoned)
