@@ -2,6 +2,7 @@
 
     python -m benchmarks.roofline CONFIG_FOLDER [--cards RTX3090 P40 T4] [--rows 1 5 16 64] [--quantize 4bit] [--ops 8]
                                                 [--prompt 2048] [--kv-cache 8bit] [--mtp 1 2 3 4] [--acceptance 0.75]
+                                                [--tensor-parallel 2]
 
 The engine runs two periods of the layers at full width, with hollow weights, and the second stands for all the later
 ones. Each kernel takes its bytes at the card's bandwidth or its FLOPs at its peak, whichever is longer, and a fixed
@@ -12,12 +13,18 @@ and the recurrent states.
 With --mtp, a second engine drafts with the model's MTP head, at each of those depths. Its step has the head's passes,
 the verifying pass with the states that it keeps, and the sampling of every position. That costs the same whatever is
 accepted, so the gain follows from --acceptance: the chance of each draft token, once those before it are accepted.
+
+With --tensor-parallel, real ranks then run on so many of each card, and rank 0's steps are counted, with the reported
+cost of each collective. With equal shares that rank is the slowest, since it also samples; the wait for one that got
+more of a step's experts is left out. A layer split runs one card's kernels one after another, so the gain over one card
+is that over a layer split.
 """
 
 import argparse
 import itertools
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -39,6 +46,7 @@ from spanwise.worker.host_cache import CacheBytes
 from support.engines import TinyEngine, as_inputs
 from support.hollow import hollow_simulation, write_hollow_weights
 from support.mtp import stored_tensors
+from support.shards import InShards
 from support.speculation import fixed_depth
 
 ANSWER = 2048  # tokens of context beside the prompt
@@ -123,7 +131,7 @@ def must_read(engine, periods, rows, length):
 class Run:
     """An engine on a simulated card, and the counts of its steps."""
 
-    def __init__(self, rig, folder, periods, options, speculate):
+    def __init__(self, rig, folder, periods, options, speculate, ranks=1):
         self._counts, self._options, start = Counts(rig, periods), options, batching.start_batching
 
         def start_marked(model, *args):
@@ -134,8 +142,9 @@ class Run:
 
         quantize = None if options.quantize == "none" else options.quantize
         settings = {"quantize": quantize, "kv_cache": options.kv_cache, "speculate": speculate, "images": 0}
+        load = partial(InShards, ranks=ranks) if ranks > 1 else TinyEngine.load
         with patched(worker, start_batching=start_marked):
-            self.engine = TinyEngine.load(str(folder), max(options.rows), context=options.prompt + ANSWER, **settings)
+            self.engine = load(str(folder), contexts=max(options.rows), context=options.prompt + ANSWER, **settings)
         if not self.engine.batching or (speculate == MTP and not self.engine.worker.speculator):
             raise SystemExit(self.engine.notes[0])
         if (context := self.engine.worker.limits.context) <= options.prompt:
@@ -198,6 +207,21 @@ def measure(folder, periods, card, options):
     return steps
 
 
+def measure_in_shards(folder, periods, card, options, plain_steps):
+    ranks = options.tensor_parallel
+    with hollow_simulation(f"{ranks}x{card}") as rig:
+        run = Run(rig, folder, periods, options, NO_SPECULATION, ranks)
+        with run.engine as engine:
+            if any(max(abs(share * ranks - 1) for share in each.shares.values()) > 0.01 for each in engine.plan.ranks):
+                raise SystemExit(f"{ranks} ranks don't get equal shares, so rank 0 can't stand for them all")
+            print(f"    => {run.prefill():,.0f} tokens a second")
+            for rows, plain in plain_steps.items():
+                seconds = run.decode(rows)
+                print(f"    => {rows / seconds:,.1f} tokens a second, {plain / seconds:.2f} times the layer split")
+            for note in engine.notes:
+                print(note)
+
+
 def measure_with_head(folder, periods, card, options, plain_steps):
     with hollow_simulation(card) as rig:
         run = Run(rig, folder, periods, options, MTP)
@@ -243,6 +267,7 @@ def main():
     parser.add_argument("--kv-cache", choices=["8bit"])
     parser.add_argument("--mtp", nargs="+", type=int, default=[], metavar="DEPTH")
     parser.add_argument("--acceptance", type=float, default=ACCEPTANCE_RATE)
+    parser.add_argument("--tensor-parallel", type=int, default=1, metavar="N")
     options = parser.parse_args()
     torch.manual_seed(0)
     print(f"Simulated, by the roofline, with {1e6 * KERNEL_SECONDS:g} µs for each kernel. No GPU was used.")
@@ -251,6 +276,9 @@ def main():
         for card in options.cards:
             print(card)
             plain_steps = measure(Path(folder), periods, card, options)
+            if options.tensor_parallel > 1:
+                print(f"{card}, rank 0 of {options.tensor_parallel}")
+                measure_in_shards(Path(folder), periods, card, options, plain_steps)
             if options.mtp:
                 print(f"{card}, with the MTP head")
                 measure_with_head(Path(folder), periods, card, options, plain_steps)

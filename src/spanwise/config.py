@@ -237,7 +237,7 @@ class LoadOptions:
     ] = None
 
     def __post_init__(self) -> None:
-        _check_gpus(self.gpus, may_repeat=self.tensor_parallel not in (None, 1))
+        _check_gpus(self.gpus, may_repeat=self.tensor_parallel not in (None, 1) and self.replicas in (None, 1))
         check_options(self, LOAD_OPTIONS)
         self.memory_limit(0)  # parses every size
         if self.host_cache is not None and 0 < (size := parse_size(self.host_cache)) < MiB:
@@ -258,7 +258,6 @@ class LoadOptions:
         clashes = {
             "--offload": self.offload,
             "a --device-map other than cpu": self.device_map not in (None, "cpu"),
-            "--links direct": self.links == "direct",
             f"--task {self.task}": self.pools,
         }
         if given := next(filter(clashes.get, clashes), None):

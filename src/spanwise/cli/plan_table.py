@@ -20,7 +20,11 @@ _DRAFT = "draft", "░", "green"
 def plan_table(plan: Plan) -> Group:
     verdict = ("fits", "bold green") if plan.fits else ("does not fit", "bold red")
     lines: list[Text | Table] = [Text.assemble((printable(plan.model), "bold"), " ", verdict), Text()]
-    shares = [f"rank {rank}: {share.summary}" for rank, share in enumerate(plan.ranks)]
+    ranks = len(plan.ranks) // max(len(plan.replicas), 1)
+    shares = [
+        f"replica {at // ranks}, " * bool(plan.replicas) + f"rank {at % ranks}: {share.summary}"
+        for at, share in enumerate(plan.ranks)
+    ]
     for allocation, share in zip(plan.gpus, shares or [None] * len(plan.gpus), strict=False):
         lines += [*_allocation(allocation, share or _ranges(allocation.blocks)), Text()]
     if plan.ranks and not plan.gpus:
@@ -38,7 +42,7 @@ def plan_table(plan: Plan) -> Group:
     chosen = {
         "gpus": ", ".join(str(allocation.index) for allocation in plan.gpus),
         "split": counted(sum(len(allocation.blocks) for allocation in plan.gpus), "block"),
-        "sharding": counted(len(plan.ranks), "rank"),
+        "sharding": counted(ranks, "rank"),
         "dtype": plan.dtype,
         "attention": plan.attention,
         "quantization": plan.quantization,

@@ -99,7 +99,8 @@ def pools(machine: Sequence[Gpu], options: LoadOptions) -> list[list[Gpu]]:
     """The sets of GPUs to choose from. A card before Ampere may cost all their dtype, so the first set has none."""
     gpus = allowed(machine, options)
     modern = [gpu for gpu in gpus if gpu.capability >= AMPERE]
-    if 0 < len(gpus) < (ranks := options.shard_count):
+    ranks = options.shard_count
+    if 0 < len(gpus) < ranks:
         message = f"each rank needs a GPU, and --tensor-parallel {ranks} has {counted(len(gpus), 'GPU')}."
         raise refusal("gpu-missing", message, f"--tensor-parallel {len(gpus)}")
     return [modern, gpus] if options.gpus is None and ranks <= len(modern) < len(gpus) else [gpus] * bool(gpus)

@@ -61,7 +61,9 @@ def _sharding_reasons(problem: ShardedProblem, layout: Layout, machine: Sequence
         kinds = dict.fromkeys(f"{name.rpartition('.')[2]} ({why})" for name, why in replicated.items())
         yield "replicated", f"every rank has the whole of {listing(kinds)}"
     if problem.gpus:
-        yield "links", "the ranks' sums go through host memory, which no bad link can affect"
+        direct = "each is tested at loading, and the ranks' sums use them if all pass"
+        through_host = "the ranks' sums go through host memory, which no bad link can affect"
+        yield "links", direct if problem.options.links == "direct" else through_host
 
 
 def _why_these(problem: PlacementProblem, layout: Layout, planned_context: int, machine: Sequence[Gpu]) -> str:

@@ -1,5 +1,6 @@
 """Estimates the speed of tensor parallelism: each module takes as long as its slowest rank, and then a reduction."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -49,9 +50,18 @@ class ShardedSpeedModel(SpeedModel):
 
     def _slowest(self, module: Sequence[Shared], step: Step) -> float:
         return max(
-            sum(fractions[rank] * self._seconds(step, part, gpu) for part, fractions in module)
+            sum(self._load(part, own[rank], step) * self._seconds(step, part, gpu) for part, own in module)
             for rank, gpu in enumerate(self._ranks)
         )
+
+    def _load(self, part: Part, fraction: float, step: Step) -> float:
+        """Tokens choose their experts at random, so the rank that gets most has more than its fraction of those."""
+        experts = next((matrix for matrix in part.matrices if matrix.stack > 1), None)
+        if experts is None:
+            return fraction
+        unused = (1 - experts.share) ** (step.sequences * step.tokens)
+        variance = fraction * (1 - fraction) * unused / (experts.stack * (1 - unused))
+        return min(fraction + math.sqrt(variance * math.log(len(self._ranks))), 1)
 
     def _matrices(self, part: Part) -> Iterable[tuple[str | None, Shared]]:
         """Each with the sharded module that it belongs to."""
