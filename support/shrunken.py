@@ -30,15 +30,11 @@ def build(model_type, group=None, **settings):
     `settings` replace the tiny sizes: `head_dim=32` in every config that has one, `"vision_config.depth"` in one.
     """
     group = group or next(name for name in ("vision", "text", "seq2seq") if model_type in GROUPS[name])
-    model_class = getattr(transformers, GROUPS[group][model_type])
-    config = tiny_config(model_type, **settings)
-    config = next((part for part in vars(config).values() if type(part) is model_class.config_class), config)
-    if group == "text" and hasattr(config, "is_decoder"):
-        config.is_decoder = True
+    model_class, config = _class_and_config(model_type, group, settings)
     with torch.device("meta"):
-        outline = model_class(deepcopy(config))
-    name, largest = max([*outline.named_parameters(), *outline.named_buffers()], key=lambda item: item[1].numel())
-    if (weights := sum(tensor.numel() for tensor in [*outline.parameters(), *outline.buffers()])) > MOST_WEIGHTS:
+        empty = model_class(deepcopy(config))
+    name, largest = max([*empty.named_parameters(), *empty.named_buffers()], key=lambda item: item[1].numel())
+    if (weights := sum(tensor.numel() for tensor in [*empty.parameters(), *empty.buffers()])) > MOST_WEIGHTS:
         raise ValueError(f"still has {weights:,} weights, {largest.numel():,} of them in {name}")
 
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -53,6 +49,21 @@ def build(model_type, group=None, **settings):
         if not model(**inputs).logits.isfinite().any():
             raise ValueError("its logits are not finite")
     return model, inputs
+
+
+def outline(model_type, group, **settings):
+    """What `build` makes, on the meta device."""
+    model_class, config = _class_and_config(model_type, group, settings)
+    with torch.device("meta"):
+        return model_class(config)
+
+
+def _class_and_config(model_type, group, settings):
+    model_class, config = getattr(transformers, GROUPS[group][model_type]), tiny_config(model_type, **settings)
+    config = next((part for part in vars(config).values() if type(part) is model_class.config_class), config)
+    if group == "text" and hasattr(config, "is_decoder"):
+        config.is_decoder = True
+    return model_class, config
 
 
 def reason(error):

@@ -118,6 +118,15 @@ def test_terms_that_cancel_do_not_overflow_float16():
     assert all(each.eq(512).all() for each in results)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_shards_round_about_as_much_as_one_device(dtype):
+    model, ids = llama(hidden_size=64, intermediate_size=256, initializer_range=0.1).to(dtype), torch.arange(60)[None]
+    ours = on_ranks(model, find_sharding(model).divide(UNEQUAL), lambda copy, ranks: copy(ids).logits)[0]
+    with torch.no_grad():
+        theirs, exact = model(ids).logits, model.double()(ids).logits
+    assert (ours - exact).norm() < 1.5 * (theirs - exact).norm()
+
+
 def _broken(finder, change):
     return lambda module, styles: (replace(rule, splits=(change(rule.splits[0]),)) for rule in finder(module, styles))
 

@@ -61,7 +61,7 @@ class _Search:
         self._by_kind: dict[Hashable, Verdict] = {}
 
     def verdicts(self) -> dict[str, Verdict]:
-        """For each block of the decoder, its parts that don't run, and each module with candidates that isn't part of a sharded one."""
+        """For the decoder's blocks, their parts that don't run, and modules with candidates outside a sharded one."""
         try:
             rehearsal = rehearse(self.model, self.kinds, self._group_of)
         except Exception as error:
