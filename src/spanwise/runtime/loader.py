@@ -180,7 +180,7 @@ class Loader:
         config = RuntimeConfig(
             plan.attention,
             getattr(torch, plan.dtype) if recast else None,
-            self._test_links(notify),
+            self.test_links(notify),
             enforce_eager=checkpoint.options.enforce_eager,
         )
         checkpoint.download()
@@ -307,11 +307,11 @@ class Loader:
     def _out_of_memory_count(self) -> int:
         return sum(torch.cuda.memory_stats(gpu.index).get("num_ooms", 0) for gpu in self.plan.gpus if gpu.index >= 0)
 
-    def _test_links(self, notify: Callable[[Finding], object]) -> frozenset[tuple[int, int]]:
+    def test_links(self, notify: Callable[[Finding], object]) -> frozenset[tuple[int, int]]:
         """With `links="direct"`, the (source, target) pairs of GPUs between which copies arrive intact."""
-        if self.checkpoint.options.links != "direct" or len(self.plan.gpus) < 2:
+        indices = list(dict.fromkeys(gpu.index for gpu in self.plan.gpus))  # ranks may share a card
+        if self.checkpoint.options.links != "direct" or len(indices) < 2:
             return frozenset()
-        indices = [gpu.index for gpu in self.plan.gpus]
         busy = {} if self.checkpoint.options.include_busy else busy_gpus(indices)
         if len(indices) - len(busy) > 1:
             notify(Finding("peer-copy", RISK, severity="note"))
