@@ -10,6 +10,7 @@ import traceback
 from contextlib import suppress
 from dataclasses import replace
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -30,7 +31,7 @@ from spanwise.worker.speculation.speculator import Speculation
 from support.engines import TinyEngine, context_for
 
 _KEY = b"for tests"
-_own = {}  # this process's rank and its model
+own = SimpleNamespace()  # this process's `rank` and `model`, and a follower's `runner`
 
 
 class InShards(TinyEngine):
@@ -78,7 +79,7 @@ class InShards(TinyEngine):
             follower.kill()
             follower.join()
         self._folder.cleanup()
-        _own.clear()
+        vars(own).clear()
 
     def __enter__(self):
         return self
@@ -90,7 +91,7 @@ class InShards(TinyEngine):
         store = dist.FileStore(f"{self._folder.name}/store", -1)
         peers = connect_peers(store, _KEY, rank, len(self.plan.ranks), loader.plan)
         model = loader.load(generates=True)
-        _own.update(rank=rank, model=model)
+        own.rank, own.model = rank, model
         if self._prepare:
             self._prepare(rank, model)
         return peers, model
@@ -102,9 +103,9 @@ class InShards(TinyEngine):
         try:
             with torch.no_grad(), suppress(OutOfStep):
                 peers, model = self._load(Loader.for_plan(checkpoint, describe_gpus(), plan), rank)
-                runner = ShardRunner(model, plan, peers, f"rank {rank}", debug="SHARDS_DEBUG" in os.environ)
+                own.runner = ShardRunner(model, plan, peers, f"rank {rank}", debug="SHARDS_DEBUG" in os.environ)
                 while True:
-                    runner.serve(60)
+                    own.runner.serve(60)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
@@ -112,4 +113,4 @@ class InShards(TinyEngine):
 
 @rpc
 def _with_own_model(plan, function, *args):
-    return function(_own["rank"], _own["model"], *args)
+    return function(own.rank, own.model, *args)

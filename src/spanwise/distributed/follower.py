@@ -114,8 +114,8 @@ class StageFollower(Follower):
 
 class ShardFollower(Follower):
     def _start(self, loader: Loader) -> tuple[Any, str]:
-        meeting = self._meeting
-        peers = connect_peers(meeting.store, meeting.key, self._number, len(meeting.ranks), loader.plan)
+        meeting, limit = self._meeting, self._config.hang_timeout
+        peers = connect_peers(meeting.store, meeting.key, self._number, len(meeting.ranks), loader.plan, limit)
         with reporting_progress(loader, self._notify):
             model = loader.load(self._notify, generates=True)
             self._runner = ShardRunner(model, loader.plan, peers, self._name, self._config.debug)

@@ -117,8 +117,8 @@ class ShardLeader(Leader):
         return whole, [plan_of_rank(whole.plan, number) for number in range(len(self._ranks))], machine
 
     def _plan(self) -> Loader:
-        loader, meeting = super()._plan(), self._meeting
-        self._peers = connect_peers(meeting.store, meeting.key, 0, len(self._ranks), loader.plan)
+        loader, meeting, limit = super()._plan(), self._meeting, self._config.hang_timeout
+        self._peers = connect_peers(meeting.store, meeting.key, 0, len(self._ranks), loader.plan, limit)
         for note in self._peers.notes:
             self._notify(note)
         return loader

@@ -3,7 +3,7 @@
 import copy
 import weakref
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from spanwise.findings import refusal
 from spanwise.planning.tracing.split_points import kind_of_layer
 from spanwise.utils.nested import leaves
 from spanwise.worker.backends.ragged import RaggedView
-from spanwise.worker.cache.kv_cache import KVCache
+from spanwise.worker.cache.kv_cache import KVCache, is_key_value_pair
 from spanwise.worker.cache.views import CacheView
 from spanwise.worker.replacements import Replacements
 
@@ -44,14 +44,18 @@ class RemoteCaches:
         if isinstance(value, KVCache | Cache | UserDict):
             remote = self._remote_cache(value)
             return remote.number, remote.empty
+        if is_key_value_pair(value) and id(value[0]) in self._known:
+            return self._known[id(value[0])].number, b""
         return None
 
-    def adopt(self, cache: Cache | None, number: int) -> None:
-        """After a call in which each rank may have made a cache, which it then keeps under `number`."""
-        if cache is None or id(cache) in self._known or isinstance(cache, CacheView | RaggedView):
-            self._release(number)
-        else:
-            self._note(cache, _RemoteCache(number, b""))
+    def adopt(self, result: Any) -> dict[int, int]:
+        """Number the caches that a call has made on every rank. Returns their numbers, by index in `caches_in`."""
+        numbers = {}
+        for index, cache in enumerate(caches_in(result)):
+            if id(owner := cache if isinstance(cache, Cache) else cache[0]) not in self._known:
+                numbers[index] = next(self._numbers)
+                self._note(owner, _RemoteCache(numbers[index], b""))
+        return numbers
 
     def _remote_cache(self, value: Any) -> _RemoteCache:
         if id(value) not in self._known:
@@ -119,6 +123,15 @@ class KeptByNumber(dict[int, Any]):
     def release(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self.pop(number, None)
+
+
+def caches_in(result: Any) -> Iterator[Any]:
+    """Those in a module's result: transformers' objects, or older code's pairs of keys and values."""
+    if isinstance(result, Cache) or is_key_value_pair(result):
+        yield from () if isinstance(result, CacheView | RaggedView) else [result]
+    elif isinstance(result, tuple | list | Mapping):
+        for item in result.values() if isinstance(result, Mapping) else result:
+            yield from caches_in(item)
 
 
 def keep_dynamic_caches(model: Any) -> None:

@@ -28,7 +28,8 @@ from spanwise.runtime.placement import main_device_of
 
 class Call(NamedTuple):
     method: str  # of the `ShardRunner`
-    args: tuple[Any, ...]
+    args: bytes
+    adopted: dict[int, int]  # numbers for the caches that the call before has made, by their indices
     released: list[int]  # the numbers of the caches that rank 0 has dropped
 
 
@@ -47,8 +48,13 @@ class Peers:
     notes: list[Finding]  # on the choice of that, and the same on all ranks
 
 
-def connect_peers(store: dist.Store, key: bytes, rank: int, size: int, plan: Plan, limit: float | None = None) -> Peers:
-    """Returns once all ranks have called it, each with its own plan. Call it before the weights take the memory."""
+def connect_peers(
+    store: dist.Store, key: bytes, rank: int, size: int, plan: Plan, limit: float | None = None, direct: bool = False
+) -> Peers:
+    """Returns once all ranks have called it, each with its own plan. Call it before the weights take the memory.
+
+    NCCL has `limit` seconds to prove itself. With `direct` on rank 0, every link between the GPUs has passed its test.
+    """
     if (device := main_device_of(plan.device_map)).type == "cuda":
         torch.cuda.set_device(device)  # or CUDA would make a context on GPU 0 too
     plain = HostCollective(store, rank, size)
@@ -66,24 +72,31 @@ def connect_peers(store: dist.Store, key: bytes, rank: int, size: int, plan: Pla
         connections = [Client(f"{folder}/calls", authkey=key)]
         journal = Journal(Path(folder, "journal"), rank, size)
         connections[0].send(rank)
-    ranks, notes = choose_collective(plain, store, device, limit=limit)
+    ranks, notes = choose_collective(plain, store, device, direct, limit)
     return Peers(Lockstep(ranks, plain, journal, device), connections, ranks.name, notes)
 
 
-def dump_call(call: Call, placeholder_for: Callable[[Any], Placeholder | None]) -> bytes:
-    """For arguments with tensors or caches. Plain data needs only `pickle.dumps`, which is several times as fast."""
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            return (None, pack(value), value.is_cpu) if isinstance(value, Tensor) else placeholder_for(value)
-
-    Pickler(data := io.BytesIO()).dump(call)
+def dump_arguments(args: Any, placeholder_for: Callable[[Any], Placeholder | None]) -> bytes:
+    """For those with tensors or caches. Plain data needs only `pickle.dumps`, which is several times as fast."""
+    _Pickler(data := io.BytesIO(), placeholder_for).dump(args)
     return data.getvalue()
 
 
-class CallReader(pickle.Unpickler):
-    """Puts what was on rank 0's GPU on `device`, and this rank's own caches in the place of rank 0's."""
+def load_arguments(data: bytes, device: torch.device, find_remote: Callable[[int, bytes], Any]) -> Any:
+    """What was on rank 0's GPU goes to `device`, and this rank's own caches take the place of rank 0's."""
+    return _Unpickler(data, device, find_remote).load()
 
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, placeholder_for: Callable[[Any], Placeholder | None]) -> None:
+        super().__init__(file)
+        self._placeholder_for = placeholder_for
+
+    def persistent_id(self, value: Any) -> Any:
+        return (None, pack(value), value.is_cpu) if isinstance(value, Tensor) else self._placeholder_for(value)
+
+
+class _Unpickler(pickle.Unpickler):
     def __init__(self, data: bytes, device: torch.device, find_remote: Callable[[int, bytes], Any]) -> None:
         super().__init__(io.BytesIO(data))
         self._device, self._find_remote = device, find_remote

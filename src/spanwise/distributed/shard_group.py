@@ -12,17 +12,15 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
-from transformers import Cache
 
 from spanwise.distributed.lockstep import OutOfStep
 from spanwise.distributed.remote_cache import RemoteCaches, keep_dynamic_caches
-from spanwise.distributed.shard_calls import Call, Peers, Reply, dump_call
+from spanwise.distributed.shard_calls import Call, Peers, Reply, dump_arguments
 from spanwise.distributed.shard_model import connect_shard, entry_points
 from spanwise.distributed.transport import gone
 from spanwise.kernels.paged.entries import mask_maker
 from spanwise.planning.plan import DeviceMap, Plan
 from spanwise.runtime.nan_tracker import NanReport
-from spanwise.utils.nested import leaves
 from spanwise.utils.override import Override
 from spanwise.utils.scoped import patched
 from spanwise.verify import is_fatal
@@ -43,14 +41,14 @@ class ShardGroup(RankGroup):
         super().__init__(plan)
         self.shards = peers.lockstep.size
         self._lockstep, self._followers = peers.lockstep, dict(zip(names, peers.connections, strict=True))
-        self._numbers = itertools.count()
+        self._adopted: dict[int, int] = {}
         self._released: deque[int] = deque()  # the garbage collector adds to it, from any thread
-        self._remote_caches = RemoteCaches(self._numbers, self._released.append)
+        self._remote_caches = RemoteCaches(itertools.count(), self._released.append)
 
     def attach(self, model: Any, of_followers: DeviceMap) -> None:
         keep_dynamic_caches(model)
         connect_shard(model, self._lockstep, of_followers)
-        for name, has_blocks in entry_points(model):
+        for name, has_blocks in entry_points(model, of_followers).items():
             module = model.get_submodule(name)
             Override(module, "forward", partial(self._call_module, name, has_blocks, module.forward))
 
@@ -100,13 +98,8 @@ class ShardGroup(RankGroup):
         view, maker = (current_view.get(), mask_maker.get()) if has_blocks else (None, None)
 
         def call() -> Any:
-            number = next(self._numbers)  # for a cache that the module may make
-            told = name, args, kwargs, view, maker, number
-            result = None
-            try:
-                result = self._call("call_module", told, partial(forward, *args, **kwargs))[0]
-            finally:
-                self._remote_caches.adopt(next(leaves(result, Cache), None), number)
+            result = self._call("call_module", (name, args, kwargs, view, maker), partial(forward, *args, **kwargs))[0]
+            self._adopted = self._remote_caches.adopt(result)
             return result
 
         return between_graphs(call)
@@ -115,10 +108,9 @@ class ShardGroup(RankGroup):
         self, method: str, args: Any, work: Callable[[], Any], is_plain: bool = False, is_replay: bool = False
     ) -> list[Any]:
         """Each rank's result. Rank 0's is that of `work`."""
-        call = Call(method, args, [*self._released])
-        data = pickle.dumps(call) if is_plain else dump_call(call, self._remote_caches.placeholder_for)
-        for _ in call.released:
-            self._released.popleft()
+        packed = pickle.dumps(args) if is_plain else dump_arguments(args, self._remote_caches.placeholder_for)
+        released = [self._released.popleft() for _ in range(len(self._released))]
+        data, self._adopted = pickle.dumps(Call(method, packed, self._adopted, released)), {}
         self._with_each(lambda connection: connection.send_bytes(data))
         try:
             result = self._lockstep.run(work, is_replay)

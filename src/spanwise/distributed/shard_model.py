@@ -1,7 +1,6 @@
 """Where a sharded model is entered, and how followers get the embeddings whose tables only rank 0 has."""
 
 import math
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -33,21 +32,23 @@ def connect_shard(model: Any, lockstep: Lockstep, of_followers: DeviceMap) -> No
         _anchor(model, model.forward.device)
 
 
-def entry_points(model: nn.Module) -> Iterator[tuple[str, bool]]:
-    """The modules in whose calls the collectives are, by name: the decoder, and the output layer. With each, whether
-    it has blocks, and so uses the KV cache.
+def entry_points(model: nn.Module, of_followers: DeviceMap) -> dict[str, bool]:
+    """The modules whose calls have the collectives, each with whether it uses the KV cache: the decoder and the output
+    layer. If the decoder has a vision tower inside, which the followers lack, its blocks take its place.
     """
-    blocks = {block.name: block.name for block in find_blocks(model)}
+    blocks, modules = {block.name: block.name for block in find_blocks(model)}, dict(model.named_modules())
+    absent = [name for name, place in of_followers.items() if place == OTHER_RANK]
+    towers = [name for name in absent if not isinstance(modules.get(name), nn.Embedding)]
     found = {}
-    for name, module in model.named_modules():
-        if held_by(module) and (block := place_of(name, blocks)):
-            owner = str(block).rpartition(".")[0]
-            while isinstance(model.get_submodule(owner), _CONTAINERS):
-                owner = owner.rpartition(".")[0]
-            found[owner] = True
-        elif held_by(module):
+    for name in (name for name, module in modules.items() if held_by(module)):
+        if block := str(place_of(name, blocks) or ""):
+            decoder = block.rpartition(".")[0]
+            while isinstance(modules[decoder], _CONTAINERS):
+                decoder = decoder.rpartition(".")[0]
+            found[block if any(place_of(tower, {decoder: decoder}) is not None for tower in towers) else decoder] = True
+        else:
             found[name] = False
-    yield from found.items()
+    return found
 
 
 def _look_up_and_send(lockstep: Lockstep, forward: Any, /, *args: Any, **kwargs: Any) -> Tensor:

@@ -8,13 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import Cache
 
 from spanwise import verify
 from spanwise.distributed.lockstep import OutOfStep
 from spanwise.distributed.rank_info import attributed_to
-from spanwise.distributed.remote_cache import OWN_REPLACEMENTS, KeptByNumber
-from spanwise.distributed.shard_calls import Call, CallReader, Peers, Reply
+from spanwise.distributed.remote_cache import OWN_REPLACEMENTS, KeptByNumber, caches_in
+from spanwise.distributed.shard_calls import Call, Peers, Reply, load_arguments
 from spanwise.distributed.shard_model import connect_shard
 from spanwise.distributed.transport import gone
 from spanwise.findings import SpanwiseError
@@ -23,7 +22,6 @@ from spanwise.kernels.paged.entries import mask_maker
 from spanwise.planning.plan import Plan
 from spanwise.runtime.hooks import guarded
 from spanwise.runtime.nan_tracker import NanReport
-from spanwise.utils.nested import leaves
 from spanwise.utils.scoped import patched, scoped_value
 from spanwise.worker.cache.kv_cache import KVCache, Unbatchable
 from spanwise.worker.cache.views import StepView, current_view
@@ -40,6 +38,7 @@ class ShardRunner:
         self._model, self._plan, self._name, self._debug = model, plan, name, debug
         self._lockstep, [self._connection] = peers.lockstep, peers.connections
         self._kept = KeptByNumber()
+        self._made: list[Any] = []  # the caches in the last call's result
         self._incoming = select.poll()
         self._incoming.register(self._connection, select.POLLIN)
         connect_shard(model, self._lockstep, plan.device_map)
@@ -55,12 +54,15 @@ class ShardRunner:
 
     def _answer(self, data: bytes) -> Reply:
         try:
+            call: Call = pickle.loads(data)
+            self._kept |= {number: self._made[index] for index, number in call.adopted.items()}
+            self._kept.release(call.released)
+            self._made = []
             try:
-                call: Call = CallReader(data, self._model.forward.device, self._kept.find).load()
+                args = load_arguments(call.args, self._model.forward.device, self._kept.find)
             except Exception as error:  # with no room for its tensors, say. The others are waiting all the same
                 self._lockstep.run(partial(_raise, error))
-            self._kept.release(call.released)
-            return Reply(getattr(self, call.method)(*call.args))
+            return Reply(getattr(self, call.method)(*args))
         except Exception as error:
             if verify.is_fatal(error):
                 raise
@@ -92,10 +94,8 @@ class ShardRunner:
                     self._lockstep.run(partial(runner.capture, *args))
         return runner.kv_cache.has_gathered
 
-    def call_module(
-        self, name: str, args: Any, kwargs: dict[str, Any], view: StepView | None, maker: Any, number: int
-    ) -> None:
-        """Its PyTorch hooks have run on rank 0. A cache that it returns is kept under `number`."""
+    def call_module(self, name: str, args: Any, kwargs: dict[str, Any], view: StepView | None, maker: Any) -> None:
+        """Its PyTorch hooks have run on rank 0."""
 
         def call() -> None:
             with (
@@ -107,7 +107,7 @@ class ShardRunner:
                 nullcontext() if view is not None else restoring_rope(self._model),
             ):
                 result = self._model.get_submodule(name).forward(*args, **kwargs)
-            self._kept[number] = next(leaves(result, Cache), None)
+            self._made = [*caches_in(result)]
             if view is not None:
                 view.end_step()
 

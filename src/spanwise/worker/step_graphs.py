@@ -125,7 +125,9 @@ def _without_waits(experts: list[nn.Module], tokens: int) -> Iterator[None]:
     """On most cards `grouped_mm` waits for the GPU. `batched_mm` doesn't, but copies an expert for each token."""
     with ExitStack() as stack:
         layers: list[Any] = [module for module in experts if is_experts(module) and not is_packed(module)]
-        for layer in (layer for layer in layers if layer.config._experts_implementation == "grouped_mm"):
+        for layer in (
+            each for each in layers if each.config._experts_implementation == "grouped_mm" and len(each.down_proj)
+        ):
             chosen = getattr(layer.config, "num_experts_per_tok", None) or len(layer.down_proj)
             if tokens * chosen * sum(weight[0].nbytes for weight in layer.parameters(recurse=False)) <= _COPIED_EXPERTS:
                 stack.enter_context(patched(layer.config, _experts_implementation_internal="batched_mm"))
