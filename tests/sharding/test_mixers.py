@@ -1,11 +1,13 @@
 """Experts, recurrent layers and latent attention, on three ranks that are threads."""
 
 from collections import Counter
+from copy import deepcopy
 from functools import cache
 
 import pytest
 import torch
 
+import spanwise
 from spanwise.kernels.packed import plain
 from spanwise.quantization.layers.experts import FullSizeForward, full_size_stacks, is_experts, layout_of
 from spanwise.sharding.lockstep import in_lockstep
@@ -34,7 +36,7 @@ class Counting:
 
 
 def collectives_in_a_pass(model, shards, inputs):
-    copies = on_ranks(model, [shard | {"modules": {}} for shard in shards], lambda copy, ranks: copy)
+    copies = [deepcopy(model) for _ in shards]
 
     def run(ranks):
         narrow_model(copy := copies[ranks.rank], shards[ranks.rank])
@@ -136,3 +138,34 @@ def test_rows_that_a_fast_kernel_leaves_unwritten_dont_count():
     poisoned = []
     torch.testing.assert_close(on_ranks(model, sharding.divide(UNEQUAL), answer)[0], expected, rtol=1e-4, atol=1e-4)
     assert any(poisoned)
+
+
+class ThroughTheHost:
+    def __init__(self, ranks):
+        self._ranks = ranks
+
+    def all_reduce(self, tensor):
+        return tensor.copy_(self._ranks.all_reduce(tensor.cpu()))
+
+    def broadcast(self, tensor):
+        return tensor.copy_(self._ranks.broadcast(tensor.cpu()))
+
+
+def test_cards_that_break_a_tie_differently():
+    model, _, sharding, _ = proven("qwen3_5_moe_text")
+    model, hidden = deepcopy(model), torch.randn(2, 9, model.config.hidden_size)
+    shards = sharding.divide(UNEQUAL)
+    router = model.model.layers[0].mlp.gate
+    router.weight.data[1:] = router.weight[0]
+    copies = [deepcopy(model) for _ in shards]
+
+    def run(ranks):
+        narrow_model(copy := copies[ranks.rank], shards[ranks.rank])
+        block, given = copy.model.layers[0].mlp.cuda(ranks.rank), hidden.cuda(ranks.rank)
+        connect_model(block, ThroughTheHost(ranks))
+        return block(given).cpu(), block.gate(given)[2].sort().values.cpu()
+
+    with spanwise.simulate("RTX4090,RTX3090,T4", ["card-rounding"]):
+        (output, chosen), (_, chosen_elsewhere), _ = in_lockstep(len(shards), run)
+    assert not torch.equal(chosen, chosen_elsewhere)
+    torch.testing.assert_close(output, model.model.layers[0].mlp(hidden), rtol=1e-4, atol=1e-4)
