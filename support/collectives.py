@@ -82,8 +82,14 @@ def widths_for(size):
     return list(range(0, 5 * size, 5))
 
 
-def on_the_cpu(member, sizes):
-    ranks, results = member.plain, {}
+def _on_host(member, name):
+    ranks = member.plain if name == "gloo" else member.choose()[0]
+    assert ranks.name == name
+    return ranks
+
+
+def on_the_cpu(member, name, sizes):
+    ranks, results = _on_host(member, name), {}
     for rows in sizes:
         own = term(ranks.rank, rows)
         gathered = ranks.gather(own[:, : widths_for(ranks.size)[ranks.rank]], widths_for(ranks.size))
@@ -95,28 +101,44 @@ def _listening():
     return {each.laddr.ip for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
 
 
-def timed(member, sizes):
+def timed(member, name, sizes):
     """For each size in bytes, the median and the mean seconds of an all-reduce, with each rank on a core of its own."""
     core = sorted(os.sched_getaffinity(0))[member.plain.rank]
     for thread in psutil.Process().threads():
         os.sched_setaffinity(thread.id, {core})
-    results = []
+    ranks, results = _on_host(member, name), []
     for size in sizes:
         values, times = torch.zeros(size // 4), []
-        for _ in range(min(2000, 2**29 // size)):
+        for _ in range(min(2000, 2**27 // size)):
             start = time.perf_counter()
-            member.plain.all_reduce(values)
+            ranks.all_reduce(values)
             times.append(time.perf_counter() - start)
         results.append((statistics.median(times), statistics.mean(times)))
     return results
 
 
-def losing_a_rank(member):
+def without_sockets(member):
     if member.plain.rank:
-        member.plain = None  # which closes its connections
-        return None
+        tempfile.tempdir = os.devnull
+    return member.choose()[0].name
+
+
+def out_of_step(member):
     try:
-        member.plain.all_reduce(torch.ones(4))
+        member.choose()[0].all_reduce(torch.ones(4 + member.plain.rank))
+    except SpanwiseError as error:
+        return error.findings[0].cause
+
+
+def losing_a_rank(member, name):
+    ranks = _on_host(member, name)
+    if ranks.rank:
+        member.store.get("connected")
+        member.plain = None  # its connections close with the last reference
+        return None
+    member.store.set("connected", "")
+    try:
+        ranks.all_reduce(torch.ones(4))
     except SpanwiseError as error:
         return error.findings[0].cause
 

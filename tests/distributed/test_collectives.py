@@ -11,6 +11,7 @@ from support.collectives import WIDTH, assert_step_is_right, term, widths_for
 pytestmark = pytest.mark.slow
 
 TWO, THREE = ["cuda:0", "cuda:1"], ["cuda:0", "cuda:1", "cuda:2"]
+ON_THE_HOST = "gloo", "Unix sockets"
 PAIR, MIXED = "2xRTX3090", "RTX4090,T4,P40"
 
 
@@ -20,10 +21,11 @@ def run():
         yield run
 
 
+@pytest.mark.parametrize("name", ON_THE_HOST)
 @pytest.mark.parametrize("size", [2, 3])
-def test_plain_collectives_give_every_rank_the_sum_rounded_once(run, size):
-    sizes = 0, 3, 2051  # the last is summed in parts
-    for rank, (results, texts, listening) in enumerate(run(collectives.on_the_cpu, ["cpu"] * size, sizes)):
+def test_plain_collectives_give_every_rank_the_sum_rounded_once(run, name, size):
+    sizes = 0, 3, 8195  # the last is summed in parts, each of which overfills a socket
+    for rank, (results, texts, listening) in enumerate(run(collectives.on_the_cpu, ["cpu"] * size, name, sizes)):
         for rows, (total, first, gathered) in results.items():
             terms = [term(each, rows) for each in range(size)]
             assert torch.equal(total, sum(each.float() for each in terms).bfloat16())
@@ -34,8 +36,17 @@ def test_plain_collectives_give_every_rank_the_sum_rounded_once(run, size):
         assert listening == {"127.0.0.1"}
 
 
-def test_a_lost_rank_ends_a_plain_collective(run):
-    assert run(collectives.losing_a_rank, ["cpu"] * 2)[0] == "rank-lost"
+@pytest.mark.parametrize("name", ON_THE_HOST)
+def test_a_lost_rank_ends_a_plain_collective(run, name):
+    assert run(collectives.losing_a_rank, ["cpu"] * 2, name)[0] == "rank-lost"
+
+
+def test_sockets_take_no_message_of_another_size(run):
+    assert run(collectives.out_of_step, ["cpu"] * 2) == ["rank-lost"] * 2
+
+
+def test_all_ranks_keep_gloo_if_one_can_have_no_socket(run):
+    assert run(collectives.without_sockets, ["cpu"] * 2) == ["gloo"] * 2
 
 
 def test_cpu_graphs_keep_the_ranks_in_step_whatever_one_of_them_meets(run):

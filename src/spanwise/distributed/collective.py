@@ -1,8 +1,10 @@
 """The plain collectives of tensor parallelism: gloo on loopback, through pinned host memory and between graphs.
 
-They use no link between GPUs, so they work on any cards, also on one that ranks share. Ranks on a CPU use them too.
+They use no link between GPUs, so they work on any cards, also on one that ranks share. Ranks on a CPU use them too,
+but over Unix sockets where they can.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -10,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spanwise.distributed.collective_sockets import SocketMesh
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.utils.gloo import Mesh
 from spanwise.utils.units import KiB
@@ -36,6 +39,15 @@ class HostCollective:
         self.rank, self.size = rank, size
         self._mesh = Mesh(dist.PrefixStore("gloo collective", store), rank, size)
         self._peers = self._mesh.peers
+        self._carrier: Mesh | SocketMesh = self._mesh  # of tensors
+
+    def over_sockets(self) -> "HostCollective":
+        """The same collectives with less latency, at the cost of a busy core while a rank waits. All ranks call it."""
+        if (sockets := SocketMesh.connect(self.rank, self.all_gather_text)) is None:
+            return self
+        fast = copy.copy(self)
+        fast.name, fast._carrier = "Unix sockets", sockets
+        return fast
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum of all ranks' tensors, with the same bits on each. It may overwrite `tensor`."""
@@ -108,7 +120,7 @@ class HostCollective:
 
     def _exchange(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor]) -> None:
         try:
-            self._mesh.exchange(outgoing, incoming)
+            self._carrier.exchange(outgoing, incoming)
         except RuntimeError as error:
             raise self._lost() from error
 

@@ -1,4 +1,4 @@
-"""Chooses the ranks' collectives: NCCL's if they pass their proof on every rank, and otherwise the plain ones."""
+"""Chooses the ranks' collectives. On GPUs they are NCCL's if those pass their proof on every rank, or else gloo's."""
 
 import json
 import secrets
@@ -36,7 +36,7 @@ def choose_collective(
     A hung kernel can't be taken back. So after `limit` seconds this raises, and the next process does without NCCL.
     """
     if device.type != "cuda":
-        return plain, []
+        return plain.over_sockets(), []
     own = {
         "device": str(device),
         "card": str(torch.cuda.get_device_properties(device).uuid),
