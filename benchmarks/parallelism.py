@@ -83,20 +83,15 @@ def throughput(users, count=1):
     return count * USERS * OF_MANY.new_tokens / (time.perf_counter() - start)
 
 
-def compare(title, layout, speed, count, folder, turns, fork):
-    """`count` is how many times one engine's load the layout gets."""
-    with engines(folder, fork, {}, {}, layout) as (first, second, both), ThreadPoolExecutor(2) as threads:
-
-        def turn(number):
-            alone = speed((first, second)[number % 2])
-            return alone, speed(both, count), sum(threads.map(speed, (first, second)))
-
+def compare(title, speed, count, singles, both, turns):
+    """`count` is how many times one engine's load `both` gets."""
+    rows = []
+    with ThreadPoolExecutor(2) as threads:
         for _ in range(2):  # a batch size gets its graph once it is common
-            warming = threads.map(speed, (first, second))
-            list(warming), speed(both, count)
-        rows = []
+            list(threads.map(speed, singles))
+            speed(both, count)
         for number in range(turns):
-            rows.append(turn(number))
+            rows.append((speed(singles[number % 2]), speed(both, count), sum(threads.map(speed, singles))))
             print("  one {:.1f}, two {:.1f}, independent {:.1f}".format(*rows[-1]), flush=True)
     alone, together, independent = map(median, zip(*rows, strict=True))
     ratio, ceiling = (median(row[column] / row[0] for row in rows) for column in (1, 2))
@@ -105,9 +100,10 @@ def compare(title, layout, speed, count, folder, turns, fork):
 
 
 COMPARISONS = {
-    "ranks": ("two ranks, one answer", {"tensor_parallel": 2}, decode_speed, 1),
-    "replicas": (f"two replicas, {USERS} users for each process", {"replicas": 2}, throughput, 2),
+    "ranks": ("two ranks, one answer", decode_speed, 1),
+    "replicas": (f"two replicas, {USERS} users for each process", throughput, 2),
 }
+LAYOUTS = {"ranks": {"tensor_parallel": 2}, "replicas": {"replicas": 2}}  # in the order in which their processes start
 
 
 def main():
@@ -120,8 +116,10 @@ def main():
         folder = arguments.folder or Path(scratch)
         if not (folder / "model.safetensors.index.json").exists():
             write_model(folder)
-        for name in arguments.what:
-            compare(*COMPARISONS[name], folder, arguments.turns, fork)
+        names = [name for name in LAYOUTS if name in arguments.what]
+        with engines(folder, fork, {}, {}, *map(LAYOUTS.get, names)) as (first, second, *others):
+            for name, both in zip(names, others, strict=True):
+                compare(*COMPARISONS[name], (first, second), both, arguments.turns)
 
 
 if __name__ == "__main__":

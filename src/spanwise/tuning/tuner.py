@@ -1,8 +1,8 @@
 """Tries a model's layouts one after the other, and chooses one. Nothing here imports torch."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from time import monotonic
 
 from spanwise.diagnostics.bench.isolation import Isolation
 from spanwise.diagnostics.bench.job import Job, Workload
@@ -49,9 +49,9 @@ class Tuner:
     def _trials(self, survey: Survey, start: Start) -> list[Result]:
         """The default, which the others must beat, and then the best first by the roofline."""
         default, *others = survey.layouts
-        deadline, results = time.monotonic() + self.time_limit, list[Result]()
+        deadline, results = monotonic() + self.time_limit, list[Result]()
         for layout in (default, *sorted(others, key=lambda each: -(each.estimate or 0))):
-            left = deadline - time.monotonic()
+            left = deadline - monotonic()
             if why := why_it_cannot_win(layout, results, self.users) or (left <= 0 and "out of time"):
                 results.append(Result(layout, skipped=why))
                 continue

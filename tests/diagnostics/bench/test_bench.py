@@ -1,5 +1,4 @@
 import json
-import pkgutil
 import statistics
 import sys
 from dataclasses import replace
@@ -17,13 +16,14 @@ from spanwise.config import LoadOptions
 from spanwise.diagnostics.bench import engine_side, measure, random_weights, stock_side
 from spanwise.diagnostics.bench.benchmark import benchmark
 from spanwise.diagnostics.bench.isolation import Isolation, Outcome
-from spanwise.diagnostics.bench.job import Answer, Job, Stage, Workload
+from spanwise.diagnostics.bench.job import Answer, Job, Workload
 from spanwise.diagnostics.bench.logits import compare
 from spanwise.diagnostics.bench.report import Figures, MixedFigures, Placement
 from spanwise.diagnostics.bench.stand_ins import completed
 from spanwise.engine.events import ModelInfo
 from spanwise.findings import Finding, SpanwiseError
 from spanwise.worker.worker import Worker
+from support.isolation import InThisProcess
 
 SHORT = Workload(6, 4, timed=True)
 
@@ -40,16 +40,6 @@ def _few_requests(monkeypatch):
     for module in (engine_side, measure):
         monkeypatch.setattr(module, "CONCURRENCIES", (1, 2))
     monkeypatch.setattr("gc.freeze", lambda: None)
-
-
-class InThisProcess(Isolation):
-    def run(self, title, function, *args):
-        outcome = Outcome()
-        try:
-            pkgutil.resolve_name(function)(outcome.messages.append, None, *args)
-        except SpanwiseError as error:
-            outcome.failure, outcome.stage = tuple(error.findings), outcome.last(Stage)
-        return outcome
 
 
 def bench(model, workload=SHORT, **options):
