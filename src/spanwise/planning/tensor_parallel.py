@@ -21,7 +21,8 @@ from spanwise.planning.tracing.footprint import Footprint, GpuUsage, MemoryUse
 from spanwise.sharding.shard import Shard
 from spanwise.utils.units import format_size
 
-_CORRECTIONS = 4  # of the shares, since whole units round them
+_ATTEMPTS = 6  # to find shares that still fit once they are rounded to whole units
+_LEAST_SHARE = 1e-6
 _SUM_BYTES = 8  # for each number in a reduction: the term's copy, and the sum in float32
 _LOGIT_COPIES = 8  # of the sampler's memory, one in so many holds the logits while they are gathered
 _LOGIT_ROWS = 16
@@ -93,21 +94,21 @@ class ShardedProblem(PlacementProblem):
             return replace(self, shards=shards).measure(device_map, context)
 
         fixed = with_shards([self.sizes.empty(rank, len(ranks)) for rank in ranks]).allocations
-        shared = with_shards([Shard(rank=rank, modules={}) for rank in ranks]).allocations[0].needed - fixed[0].needed
-        room = [float(each.available - each.needed) for each in fixed]
-        ample = [FULLEST * each.available - each.needed for each in fixed]
-        bandwidths, tried = [gpu.peaks.bandwidth for gpu in self.gpus], []
+        whole = with_shards([Shard(rank=rank, modules={}) for rank in ranks]).allocations
+        shared = max(whole[0].needed - fixed[0].needed, 1)
+        limits, ample = ([(full * each.available - each.needed) / shared for each in fixed] for full in (1, FULLEST))
         is_planned = context <= (self.options.requested_context or DEFAULT_CONTEXT)
-        room = ample if self.by_speed and is_planned and min(ample) > 0 and sum(ample) >= shared else room
-        for _ in range(_CORRECTIONS):
-            limits = [max(each, 1) / max(shared, 1) for each in room]
-            tried.append(
-                layout := with_shards(self.divide(shares_within(bandwidths if self.by_speed else limits, limits)))
-            )
-            if layout.fits or sum(limits) < 1:
+        limits = ample if self.by_speed and is_planned and min(ample) > 0 and sum(ample) >= 1 else limits
+        bandwidths, tried = [gpu.peaks.bandwidth for gpu in self.gpus], []
+        for attempt in range(_ATTEMPTS if sum(limits) >= 1 else 1):
+            limits = [max(each, _LEAST_SHARE) for each in limits]
+            shares = shares_within(bandwidths if self.by_speed else limits, limits)
+            tried.append(layout := with_shards(self.divide(shares)))
+            if layout.fits:
                 break
             for rank, each in enumerate(layout.allocations):
-                room[rank] -= max(each.needed - each.available, 0)
+                if each.needed > each.available:  # by more each time, until it loses a unit
+                    limits[rank] = shares[rank] - 2**attempt * (each.needed - each.available) / shared
         return min(tried, key=lambda each: each.shortfall)
 
     def _of_rank(self, footprint: Footprint, shard: Shard, context: int) -> Footprint:
@@ -170,3 +171,16 @@ def describe_ranks(plan: Plan) -> list[str]:
         f"GPU {gpu.index} ({gpu.name}), {format_size(gpu.needed)} of {format_size(gpu.available)}" for gpu in plan.gpus
     ] or [f"CPU, {format_size(share.weights)} of weights" for share in plan.ranks]
     return [f"rank {rank}: {place}: {plan.ranks[rank].summary}" for rank, place in enumerate(places)]
+
+
+def with_leeway(plan: Plan) -> Plan:
+    """For a server, whose worker plans again within the bytes of this plan, and may round its shares another way.
+
+    So each rank's activations get as much more as a whole block takes, where there is room.
+    """
+    if not (plan.ranks and plan.gpus and plan.fits):
+        return plan
+    in_one_copy = sum(gpu.weights + gpu.cache for gpu in plan.gpus) // max(len(plan.replicas), 1)
+    block = in_one_copy // max(min(len(gpu.blocks) for gpu in plan.gpus), 1)
+    gpus = (replace(gpu, activations=gpu.activations + min(block, gpu.available - gpu.needed)) for gpu in plan.gpus)
+    return replace(plan, gpus=tuple(gpus))
