@@ -3,8 +3,6 @@
 from copy import deepcopy
 from dataclasses import replace
 
-import gguf
-import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
@@ -13,29 +11,28 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spanwise
 import tiny
-from ggml_blocks import random_rows
+from quantized_checkpoints import CHECKPOINTS, NAMES
 from spanwise.checkpoint.gguf import weight as gguf_weight
 from spanwise.checkpoint.model import read_checkpoint
+from spanwise.config import LoadOptions
 from spanwise.kernels.packed.plain import expand_whole
-from spanwise.quantization.formats.base import COLUMNS, ROWS
+from spanwise.planning.blocks import complete_map
+from spanwise.planning.pipeline import OTHER_RANK
+from spanwise.quantization.formats.base import COLUMNS
+from spanwise.quantization.layers.experts import is_packed, unpack_experts
+from spanwise.quantization.layers.linear import PackedLayer
 from spanwise.quantization.recipe import Part
 from spanwise.quantization.selection import quantization_of
 from spanwise.quantization.slicing import inputs_kept_together, kept_together, slice_part
-from spanwise.sharding.loading import require_sliceable
-from spanwise.utils.indexing import index_of
-from spanwise.utils.nested import leaves
-
-from quantized_checkpoints import CHECKPOINTS, NAMES
-from spanwise.config import LoadOptions
-from spanwise.planning.blocks import complete_map
-from spanwise.planning.pipeline import OTHER_RANK
-from spanwise.quantization.layers.experts import is_packed, unpack_experts
-from spanwise.quantization.layers.linear import PackedLayer
 from spanwise.runtime.loader import Loader
+from spanwise.sharding.loading import require_sliceable
 from spanwise.sharding.lockstep import in_lockstep
 from spanwise.sharding.packed import alignment
 from spanwise.sharding.search import find_sharding
 from spanwise.sharding.shard import connect_model, narrow_model
+from spanwise.utils.indexing import index_of
+from spanwise.utils.nested import leaves
+from support.gguf_files import write_hybrid
 
 IDS = torch.tensor([[11, 52, 93, 34, 75]])
 
@@ -90,7 +87,7 @@ def assert_slices(ranks):
         slices = narrow_model(expected := expanded(whole), shard)
         assert slices
         found, wanted = expanded(model).state_dict(), expected.state_dict()
-        assert found.keys() == wanted.keys()
+        assert {name: each.dtype for name, each in found.items()} == {name: each.dtype for name, each in wanted.items()}
         assert not [name for name in wanted if not (found[name].is_meta or torch.equal(found[name], wanted[name]))]
         empty = {name.rpartition(".")[0] for name in slices if not wanted.get(name, torch.ones(1)).numel()}
         assert packed_layers(model) == packed_layers(whole) - empty
@@ -119,47 +116,6 @@ def held_bytes(model):
 def two_layers(family="llama", **settings):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.05}
     return tiny.tiny_model(family, num_hidden_layers=2, **sizes | settings)
-
-
-def write_hybrid(path):
-    """A Qwen3.5 of random blocks, with its linear-attention heads of 128 and a tied embedding."""
-    keys = {"block_count": 2, "context_length": 128, "embedding_length": 256, "feed_forward_length": 768}
-    keys |= {"attention.head_count": 4, "attention.head_count_kv": 2, "attention.layer_norm_rms_epsilon": 1e-6}
-    keys |= {"attention.key_length": 128, "attention.value_length": 128, "rope.freq_base": 500.0}
-    keys |= {"rope.dimension_count": 32, "rope.dimension_sections": [8, 4, 4, 0], "ssm.conv_kernel": 4}
-    keys |= {"ssm.state_size": 16, "ssm.group_count": 4, "ssm.time_step_rank": 12, "ssm.inner_size": 1536}
-    tensors = {"0.attn_qkv": ("Q5_K", 1664, 256), "0.attn_gate": ("Q4_K", 1536, 256), "0.ssm_out": ("Q4_K", 256, 1536)}
-    tensors |= {"0.ssm_beta_alpha": ("Q8_0", 24, 256), "0.ssm_conv1d": (1664, 4), "0.ssm_norm": (128,)}
-    tensors |= {"1.attn_q": ("Q4_K", 1024, 256), "1.attn_k": ("Q8_0", 256, 256), "1.attn_v": ("Q6_K", 256, 256)}
-    tensors |= {"1.attn_output": ("Q5_K", 256, 512), "1.attn_q_norm": (128,), "1.attn_k_norm": (128,)}
-    for block, kind in enumerate(("Q6_K", "Q3_K")):
-        tensors |= {f"{block}.ffn_{name}": (kind, 768, 256) for name in ("gate", "up")}
-        tensors |= {f"{block}.ffn_down": (kind, 256, 768)}
-        tensors |= {f"{block}.{name}_norm": (256,) for name in ("attn", "post_attention")}
-    tensors = {f"blk.{name}.weight": each for name, each in tensors.items()}
-    tensors |= {"token_embd.weight": ("Q6_K", 288, 256), "output_norm.weight": (256,), "blk.0.ssm_dt.bias": (12,)}
-    writer, random = gguf.GGUFWriter(path, "qwen35"), np.random.default_rng(0)
-    for name, value in keys.items():
-        writer.add_key_value(f"qwen35.{name}", value, gguf.GGUFValueType.get_type(value))
-    writer.add_tensor("blk.0.ssm_a", -random.random(12, np.float32))
-    for name, (kind, *shape) in tensors.items():
-        if isinstance(kind, str):
-            writer.add_tensor(name, small_blocks(gguf.GGMLQuantizationType[kind], shape, random), raw_dtype=gguf.GGMLQuantizationType[kind])
-        else:
-            writer.add_tensor(name, random.random((kind, *shape), np.float32))
-    for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
-        write()
-    writer.close()
-    return path
-
-
-def small_blocks(kind, shape, random):
-    """Rows of blocks, drawn from those random ones whose weights are of a usual size."""
-    columns, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(0, 256, (4096, size), np.uint8)
-    with np.errstate(all="ignore"):
-        largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    return random.choice(blocks[(largest > 0.02) & (largest < 0.2)], shape[0] * shape[1] // columns).reshape(shape[0], -1)
 
 
 def assert_matrices_are_cut(path):

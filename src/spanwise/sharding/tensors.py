@@ -60,12 +60,15 @@ class FullSizeTensors:
         raise_errors(check_fit(self._checkpoint, self._model.state_dict(), list(matches.values())))
 
     def read(self, name: str, selection: Selection, dtype: torch.dtype) -> Tensor:
-        """On the host, perhaps as a view of a file. Only a conversion but the stacking of experts reads more."""
+        """On the host, perhaps as a view of a file. Only splitting, joining or expanding it reads more."""
         (dim, index, shape), matches = selection, self.sources[name]
         first = matches[-1]
         if not first.converted and first.stored_name not in self._computed:
             self._require_shape(name, first.stored.shape, shape)
             return read_slice(self._tensors, first.stored_name, dim, index)
+        if first.transposed and first.stored_name not in self._computed:
+            self._require_shape(name, first.stored.shape, (*shape[:-2], shape[-1], shape[-2]))
+            return read_slice(self._tensors, first.stored_name, {-1: -2, -2: -1}.get(dim, dim), index).mT
         if first.expert is not None and dim == -len(shape):
             experts = set(index.tolist())
             stack = self._converted(name, [match for match in matches if match.expert in experts], dtype)
