@@ -112,13 +112,15 @@ class ShardLeader(Leader):
     def _divide(self) -> Division:
         whole = Loader.for_gpus(self._checkpoint, machine := describe_gpus(), engine=StepTracer)
         whole.check()
+        # The links are tested before the followers take their cards.
+        self._is_direct = len(whole.test_links(self._notify)) == len(self._ranks) * (len(self._ranks) - 1)
         lines = [f"the model runs in {len(self._ranks)} tensor-parallel ranks.", *describe_ranks(whole.plan)]
         self._notify(Finding("stages", "\n".join(lines), severity="note"))
         return whole, [plan_of_rank(whole.plan, number) for number in range(len(self._ranks))], machine
 
     def _plan(self) -> Loader:
         loader, meeting, limit = super()._plan(), self._meeting, self._config.hang_timeout
-        self._peers = connect_peers(meeting.store, meeting.key, 0, len(self._ranks), loader.plan, limit)
+        self._peers = connect_peers(meeting.store, meeting.key, 0, len(self._ranks), loader.plan, limit, self._is_direct)
         for note in self._peers.notes:
             self._notify(note)
         return loader
