@@ -64,6 +64,10 @@ def test_a_list_is_dealt_in_its_order(plan):
     assert dealt(plan("4xRTX4090", gpus=[3, 0, 1, 2])) == [[0, 3], [1, 2]]
 
 
+def test_ranks_get_neighbouring_cards(plan):
+    assert dealt(plan("4xRTX4090", tensor_parallel=2)) == [[0, 1], [2, 3]]
+
+
 def test_a_replica_that_does_not_fit_is_named(plan):
     made = plan("RTX4090,RTX3060")
     assert not made.fits

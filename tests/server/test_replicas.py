@@ -7,10 +7,13 @@ import pytest
 
 import spanwise
 import tiny
+from spanwise.config import SamplingParams
+from spanwise.engine.request import Request, within_context
 from spanwise.planning.plan import Replica
 from spanwise.server.launching.launcher import Launch
 from spanwise.server.launching.settings import LaunchSettings
 from support.launchers import pretending
+from support.llm_engines import answers_to, started
 from support.servers import serving, wait_for
 
 
@@ -40,6 +43,13 @@ def test_a_replica_is_killed_and_the_other_gives_the_same_answers(folder):
         assert server.metric('replica_worker_restarts{replica="0"}') == 1
         assert server.metric('replica_answers_total{replica="0"}') >= 2
         assert re.findall(r"status=200 .*replica=(\d)", server.log.read_text())[:2] == ["0", "0"]
+
+
+def test_a_roomier_replica_keeps_to_the_context_that_all_hold(folder):
+    requests = [within_context(Request("a" * length, SamplingParams(None, ignore_eos=True)), 32) for length in (28, 40)]
+    cut_off, refused = answers_to(started(str(folder), context=64, enforce_eager=True), requests)
+    assert (cut_off.ending.reason, cut_off.ending.new_tokens) == ("context", 4)
+    assert "the context holds 32" in refused.ending.findings[0].message
 
 
 def test_a_launch_claims_the_cards_of_all_its_replicas_and_hands_on_the_deal(folder):

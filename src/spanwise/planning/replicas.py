@@ -7,7 +7,7 @@ from itertools import islice
 from spanwise.config import LoadOptions
 from spanwise.findings import Finding, SpanwiseError, by_severity, raise_errors, refusal
 from spanwise.hardware.gpus import Gpu
-from spanwise.planning.gpu_selection import available, check_kernels, pools
+from spanwise.planning.gpu_selection import available, check_kernels, pools, roomiest
 from spanwise.planning.host import check_host
 from spanwise.planning.plan import Plan, Remedy, Replica
 from spanwise.planning.selection import USEFUL_CONTEXTS
@@ -80,19 +80,20 @@ class _Dealer:
         return best
 
     def _deals(self, pool: Sequence[Gpu], count: int) -> Iterator[Deal]:
-        """The preferred one first: a list in equal runs, or as few of the fastest cards as can be. Then by memory."""
+        """As few of the fastest cards as can be, if the choice is free, and then all that there is a use for.
+
+        Cards that were listed, or are alike, are first dealt in equal runs: neighbours tend to have the best links.
+        """
         options, fewest = self._options, count * self._least
-        if not options.chooses_gpus:
-            if len(pool) % count == 0:
-                size = len(pool) // count
-                yield tuple(tuple(pool[start : start + size]) for start in range(0, len(pool), size))
-        elif options.gpus is None and len(pool) > fewest:
-            fastest = sorted(pool, key=lambda gpu: (-gpu.peaks.bandwidth, -available(gpu, options)))[:fewest]
-            yield evenest_deal([gpu for gpu in pool if gpu in fastest], count, self._least, options)
-        if options.shard_count > 1:  # each rank has one card
-            roomiest = sorted(pool, key=lambda gpu: -available(gpu, options))[:fewest]
-            pool = [gpu for gpu in pool if gpu in roomiest]
-        yield evenest_deal(pool, count, self._least, options)
+        roomiest_first = roomiest(pool, options)
+        fastest = sorted(roomiest_first, key=lambda gpu: -gpu.peaks.bandwidth)[:fewest]
+        most = roomiest_first[:fewest] if options.shard_count > 1 else pool  # a rank has one card
+        for chosen in (fastest, most) if options.gpus is None else (most,):
+            gpus = [gpu for gpu in pool if gpu in chosen]
+            size, rest = divmod(len(gpus), count)
+            if not rest and (not options.chooses_gpus or len({(gpu.name, gpu.total) for gpu in gpus}) == 1):
+                yield tuple(tuple(gpus[start : start + size]) for start in range(0, len(gpus), size))
+            yield evenest_deal(gpus, count, self._least, options)
 
     def _badness(self, deal: Deal) -> tuple[int, ...]:
         """All zeros if every replica fits on its GPUs alone, with a useful context."""
@@ -165,6 +166,7 @@ def _merged(plans: Sequence[Plan], dtypes: Sequence[str], options: LoadOptions) 
         replicas.append(Replica(own | ({} if dtype == options.dtype else {"dtype": dtype}), rate / max(rates)))
     where = "; ".join(map(_where, plans)) if tightest.gpus else "they share the processor"
     reasons = {topic: why for topic, why in tightest.reasons.items() if topic not in ("gpus", "split", "stages")}
+    reasons["attention"] = "; ".join(dict.fromkeys(plan.reasons["attention"] for plan in plans))
     reasons["dtype"] = plans[dtypes.index(options.dtype)].reasons["dtype"]
     return replace(
         tightest,

@@ -17,6 +17,7 @@ from spanwise.patches import quiet_libraries
 from spanwise.planning.gpu_selection import reserve
 from spanwise.planning.host import assumed_host_room
 from spanwise.planning.plan import Place
+from spanwise.planning.tensor_parallel import with_leeway
 from spanwise.utils.memo import remembering
 from spanwise.utils.scoped import scoped_value
 from spanwise.utils.subprocesses import Channel
@@ -43,7 +44,7 @@ def _plan(config: EngineConfig, room: Mapping[Place, int], with_remedies: bool) 
     machine, options = _within(room, with_task(config.model, config.options))
     with scoped_value(assumed_host_room, room["cpu"]):
         loader = plan_engine(config.model, options, config.stages, machine, with_remedies)
-    plan = loader.plan
+    plan = with_leeway(loader.plan)
     found: list[Finding] = []
     try:
         loader.check()
@@ -65,5 +66,6 @@ def _within(room: Mapping[Place, int], options: LoadOptions) -> tuple[list[Gpu],
     for gpu in describe_gpus():
         left, limit = room.get(gpu.index, 0), options.memory_limit(gpu.index)
         machine.append(replace(gpu, free=max(gpu.free, left + reserve(gpu)) if left else 0))
+        left -= reserve(gpu, options) - reserve(gpu)  # NCCL's
         limits[gpu.index] = min(max(left, 1), sys.maxsize if limit is None else limit) if gpu.index in room else 0
     return machine, replace(options, max_memory=limits)
