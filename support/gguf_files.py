@@ -42,12 +42,8 @@ def write_hybrid(path):
         writer.add_key_value(f"qwen35.{name}", value, gguf.GGUFValueType.get_type(value))
     writer.add_tensor("blk.0.ssm_a", -random.random(12, np.float32))
     for name, (kind, *shape) in tensors.items():
-        if isinstance(kind, str):
-            writer.add_tensor(
-                name,
-                _small_blocks(gguf.GGMLQuantizationType[kind], shape, random),
-                raw_dtype=gguf.GGMLQuantizationType[kind],
-            )
+        if stored := gguf.GGMLQuantizationType.__members__.get(kind):
+            writer.add_tensor(name, _small_blocks(stored, shape, random), raw_dtype=stored)
         else:
             writer.add_tensor(name, random.random((kind, *shape), np.float32))
     for write in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
@@ -62,6 +58,5 @@ def _small_blocks(kind, shape, random):
     blocks = random.integers(0, 256, (4096, size), np.uint8)
     with np.errstate(all="ignore"):
         largest = np.abs(gguf.dequantize(blocks, kind)).max(1)
-    return random.choice(blocks[(largest > 0.02) & (largest < 0.2)], shape[0] * shape[1] // columns).reshape(
-        shape[0], -1
-    )
+    usual = blocks[(largest > 0.02) & (largest < 0.2)]
+    return random.choice(usual, (shape[0], shape[1] // columns)).reshape(shape[0], -1)

@@ -113,7 +113,7 @@ class ShardLoading:
         for module, part in self._shard["modules"].items():
             held = Held(rules[module][part["rule"]], self._shard["rank"], part["bounds"])
             for split, units in zip(held.rule.splits, held.ranges, strict=True):
-                for name, index in indices_of(self._recipe, tensors, module, split, units).items():
+                for name, index in indices_of(model, self._recipe, tensors, module, split, units).items():
                     shape = tuple(attrgetter(join(module, name))(model).shape)
                     yield join(module, name), Selection(split.cuts[name].dim % len(shape) - len(shape), index, shape)
 

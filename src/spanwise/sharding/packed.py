@@ -22,47 +22,56 @@ def alignment(model: nn.Module, recipe: Recipe | None, sharding: Sharding) -> Al
     if recipe is None:
         return lambda name, dim: 1
     splits = ((name, split) for name, proven in sharding.rules.items() for split in proven.rule.splits)
-    in_act_order = {act_order_layer(recipe, name, split) for name, split in splits}
+    outputs = ((name, _act_order_output(model, recipe, name, split)) for name, split in splits)
+    in_act_order = {join(name, output) for name, output in outputs if output}
 
     def together(name: str, dim: int) -> int:
-        layer, parts = packed_layer_of(recipe, name)
+        layer, parts = _packed_layer_of(recipe, name)
         if not parts:
             return 1
         axis = matrix_axis(model, layer, dim - len(parts[0].shape))
         if len(parts[0].shape) == 3 and axis != EXPERTS:
             return math.prod(parts[0].shape[1:])  # an expert is never cut
-        if axis == COLUMNS and layer not in in_act_order:
+        if axis == COLUMNS and name not in in_act_order:
             return math.lcm(*map(inputs_kept_together, parts))
         return math.lcm(*(kept_together(part.packing, axis) for part in parts))
 
     return together
 
 
-def packed_layer_of(recipe: Recipe, name: str) -> tuple[str, Sequence[Part]]:
+def _packed_layer_of(recipe: Recipe, name: str) -> tuple[str, Sequence[Part]]:
     """A tensor's layer, and if it is a packed weight, that layer's parts. A tied layer has those of its embedding."""
     layer, _, leaf = name.rpartition(".")
     owner = next((table for table, others in recipe.tied.items() if layer in others), layer)
     return layer, recipe.layers.get(owner, ()) if leaf == "weight" or leaf.endswith("_proj") else ()
 
 
-def act_order_layer(recipe: Recipe, module: str, split: Split) -> str | None:
-    """An MLP's output layer, if GPTQ's act-order has scattered its groups over the inputs.
+def _act_order_output(model: nn.Module, recipe: Recipe, module: str, split: Split) -> str | None:
+    """The weight of an MLP's output layer, as the split names it, if GPTQ's act-order has scattered its groups.
 
     The order of an MLP's inner width is arbitrary, so a rank takes whole groups, and the other layers' rows to match.
     """
-    layers = [(cut, *packed_layer_of(recipe, join(module, name))) for name, cut in split.cuts.items()]
-    if split.kind != "MLP" or any(part.packing.block_rows > 1 for _, _, parts in layers for part in parts):
+    if split.kind != "MLP":
         return None
-    outputs = [(layer, parts) for cut, layer, parts in layers if cut.dim == 1]
-    return outputs[0][0] if len(outputs) == 1 and any(part.packing.reordered for part in outputs[0][1]) else None
+    found = []
+    for name, cut in split.cuts.items():
+        layer, parts = _packed_layer_of(recipe, join(module, name))
+        if any(part.packing.block_rows > 1 for part in parts):
+            return None
+        if len(parts) == 1 and parts[0].packing.reordered and matrix_axis(model, layer, cut.dim - 2) == COLUMNS:
+            found.append(name)
+    return found[0] if len(found) == 1 else None
 
 
-def indices_of(recipe: Recipe, tensors: Tensors, module: str, split: Split, units: range) -> dict[str, Tensor]:
+def indices_of(
+    model: nn.Module, recipe: Recipe, tensors: Tensors, module: str, split: Split, units: range
+) -> dict[str, Tensor]:
     """For each tensor that a split cuts, the rows or columns of these units."""
-    if not (layer := act_order_layer(recipe, module, split)):
+    if not (output := _act_order_output(model, recipe, module, split)):
         return {name: index_of(cut.spans(units)) for name, cut in split.cuts.items()}
-    order = input_order(recipe.layers[layer][0].sources[0], tensors)
-    own = order[index_of(next(cut for cut in split.cuts.values() if cut.dim == 1).spans(units))]
+    _, (part,) = _packed_layer_of(recipe, join(module, output))
+    order = input_order(part.sources[0], tensors)
+    own = order[index_of(split.cuts[output].spans(units))]
     return {name: torch.cat([*_following(cut, own, len(order))]) for name, cut in split.cuts.items()}
 
 
@@ -81,7 +90,7 @@ def narrow_recipe(
     layers, tied = dict(recipe.layers), {table: list(others) for table, others in recipe.tied.items()}
     unpacked = set(recipe.unpacked)
     for name, selection in selections.items():
-        layer, parts = packed_layer_of(recipe, name)
+        layer, parts = _packed_layer_of(recipe, name)
         for table in (table for table, others in tied.items() if parts and layer in others):
             tied[table].remove(layer)
             unpacked |= {layer} if table in unpacked else set()
