@@ -31,6 +31,7 @@ from spanwise.worker.speculation.speculator import Speculation
 from support.engines import TinyEngine, context_for
 
 _KEY = b"for tests"
+_PATIENCE = 3600  # seconds for the proof of NCCL, which a busy machine must not fail
 own = SimpleNamespace()  # this process's `rank` and `model`, and a follower's `runner`
 
 
@@ -42,7 +43,8 @@ class InShards(TinyEngine):
     """
 
     def __init__(self, folder, ranks=2, example=None, picture=None, contexts=4, prepare=None, **options):
-        options = LoadOptions.of(**{"context": context_for(folder), "tensor_parallel": ranks} | options)
+        context = options.get("context") or context_for(folder)
+        options = LoadOptions.of(**options | {"context": context, "tensor_parallel": ranks})
         whole = plan_engine(folder, options)
         whole.check()
         self.plan, self._prepare, self._folder = whole.plan, prepare, TemporaryDirectory()
@@ -89,7 +91,7 @@ class InShards(TinyEngine):
 
     def _load(self, loader, rank):
         store = dist.FileStore(f"{self._folder.name}/store", -1)
-        peers = connect_peers(store, _KEY, rank, len(self.plan.ranks), loader.plan)
+        peers = connect_peers(store, _KEY, rank, len(self.plan.ranks), loader.plan, _PATIENCE)
         model = loader.load(generates=True)
         own.rank, own.model = rank, model
         if self._prepare:

@@ -120,7 +120,9 @@ class ShardLeader(Leader):
 
     def _plan(self) -> Loader:
         loader, meeting, limit = super()._plan(), self._meeting, self._config.hang_timeout
-        self._peers = connect_peers(meeting.store, meeting.key, 0, len(self._ranks), loader.plan, limit, self._is_direct)
+        self._peers = connect_peers(
+            meeting.store, meeting.key, 0, len(self._ranks), loader.plan, limit, self._is_direct
+        )
         for note in self._peers.notes:
             self._notify(note)
         return loader

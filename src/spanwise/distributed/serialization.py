@@ -6,7 +6,7 @@ arguments that they share.
 """
 
 import sys
-from collections import Counter, OrderedDict, UserDict
+from collections import Counter, OrderedDict, UserDict, defaultdict
 from collections.abc import Callable
 from dataclasses import is_dataclass
 from typing import Any
@@ -75,6 +75,8 @@ def _taken_apart(item: Any) -> tuple[Any, ...]:
         return kind.__name__, *item
     if kind in _MAPPINGS.values():
         return kind.__name__, *(part for pair in item.items() for part in pair)
+    if kind is defaultdict and item.default_factory is list:  # in the cache of a sparse attention
+        return "lists", dict(item)
     if kind in _VIEWS.values():
         return kind.__name__, *item.__reduce__()[1]
     if kind in (torch.dtype, torch.device):
@@ -106,6 +108,8 @@ def _put_together(kind: str, parts: list[Any]) -> Any:
             tensor = torch.empty([*map(int, shape)], dtype=_DTYPES[dtype])
             tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(raw, np.uint8)
             return tensor
+        case "lists", dict(entries):
+            return defaultdict(list, entries)
         case "dtype", name:
             return _DTYPES[name]
         case "device", name:

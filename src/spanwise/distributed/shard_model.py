@@ -12,6 +12,7 @@ from spanwise.distributed.lockstep import Lockstep
 from spanwise.planning.blocks import find_blocks, place_of
 from spanwise.planning.pipeline import OTHER_RANK
 from spanwise.planning.plan import DeviceMap
+from spanwise.runtime.recording import language_model_of
 from spanwise.sharding.shard import connect_model, held_by
 from spanwise.utils.nested import leaves
 from spanwise.utils.override import Override
@@ -33,22 +34,23 @@ def connect_shard(model: Any, lockstep: Lockstep, of_followers: DeviceMap) -> No
 
 
 def entry_points(model: nn.Module, of_followers: DeviceMap) -> dict[str, bool]:
-    """The modules whose calls have the collectives, each with whether it uses the KV cache: the decoder and the output
-    layer. If the decoder has a vision tower inside, which the followers lack, its blocks take its place.
+    """The modules whose calls have the collectives: the decoder and the output layer. Each is True if it has blocks.
+
+    If the blocks' parent is the whole model, or has a vision tower that followers lack, the blocks take its place.
     """
     blocks, modules = {block.name: block.name for block in find_blocks(model)}, dict(model.named_modules())
-    absent = [name for name, place in of_followers.items() if place == OTHER_RANK]
+    absent = (name for name, place in of_followers.items() if place == OTHER_RANK)
     towers = [name for name in absent if not isinstance(modules.get(name), nn.Embedding)]
-    found = {}
-    for name in (name for name, module in modules.items() if held_by(module)):
-        if block := str(place_of(name, blocks) or ""):
-            decoder = block.rpartition(".")[0]
-            while isinstance(modules[decoder], _CONTAINERS):
-                decoder = decoder.rpartition(".")[0]
-            found[block if any(place_of(tower, {decoder: decoder}) is not None for tower in towers) else decoder] = True
-        else:
-            found[name] = False
-    return found
+
+    def decoder_of(block: str) -> str:
+        parent = block.rpartition(".")[0]
+        while isinstance(modules[parent], _CONTAINERS):
+            parent = parent.rpartition(".")[0]
+        is_whole = modules[parent] in (model, language_model_of(model))
+        return block if is_whole or any(tower.startswith(f"{parent}.") for tower in towers) else parent
+
+    sharded = {name: place_of(name, blocks) for name, module in modules.items() if held_by(module)}
+    return {decoder_of(str(block)) if block else name: bool(block) for name, block in sharded.items()}
 
 
 def _look_up_and_send(lockstep: Lockstep, forward: Any, /, *args: Any, **kwargs: Any) -> Tensor:
