@@ -41,7 +41,8 @@ def evenest_deal(gpus: Sequence[Gpu], count: int, least: int, options: LoadOptio
         viable = [deal for deal in grown if sum(max(least - len(group), 0) for group in deal) <= len(gpus) - dealt]
         distinct = {sizes(deal): deal for deal in reversed(viable)}
         deals = [distinct[key] for key in sorted(distinct, key=lambda key: sum(size**2 for size, _ in key))[:_BEAM]]
-    return tuple(tuple(gpus[at] for at in group) for group in sorted(map(sorted, max(deals, key=sizes))))
+    best = max(deals, key=sizes)
+    return tuple(tuple(gpus[at] for at in group) for group in sorted(map(sorted, best)))
 
 
 class _Dealer:
@@ -127,7 +128,7 @@ class _Dealer:
         """Name the replica that lacks most, with the remedies that make all of them fit."""
         plans, count = self._plans_of(deal), len(deal)
         number = max(range(count), key=lambda at: (not plans[at].fits, _shortfall(plans[at])))
-        worst, remedies = plans[number], []
+        worst, remedies = plans[number], list[Remedy]()
         cause = next(filter(_is_shortfall, (*worst.findings, *whole.findings)))
         if with_remedies:
             fewer = (Remedy(f"--replicas {left}", {"replicas": left}) for left in range(count - 1, 0, -1))
