@@ -2,6 +2,7 @@
 
 python -m benchmarks.long_context                          # 16,384 tokens, with the paged kernel
 python -m benchmarks.long_context gpt_oss --card T4        # the plain path; see also --gpus and --kv-cache
+python -m benchmarks.long_context --ranks RTX3090 RTX3060  # tensor parallelism on these cards
 
 Exits 1 if a prompt isn't read in chunks, or a GPU's peak is beyond the plan.
 """
@@ -9,11 +10,12 @@ Exits 1 if a prompt isn't read in chunks, or a GPU's peak is beyond the plan.
 import argparse
 import sys
 import tempfile
+from functools import partial
 
 import transformers
 
 from spanwise.utils.units import format_size
-from support.tight import FAMILIES, read_whole_context, save_family
+from support.tight import FAMILIES, read_whole_context, read_whole_context_in_shards, save_family
 
 
 def main():
@@ -23,11 +25,15 @@ def main():
     parser.add_argument("--gpus", type=int, default=1)
     parser.add_argument("--card", default="RTX3090")
     parser.add_argument("--kv-cache")
-    settings = vars(parser.parse_args())
+    parser.add_argument("--ranks", nargs="+", metavar="CARD")
+    settings, read = vars(parser.parse_args()), read_whole_context
+    if cards := settings.pop("ranks"):
+        read = partial(read_whole_context_in_shards, cards=cards)
+        del settings["gpus"], settings["card"]
     all_well = True
     for family in settings.pop("families"):
         with tempfile.TemporaryDirectory() as folder:
-            engine, sizes = read_whole_context(save_family(folder, family), **settings)
+            engine, sizes = read(save_family(folder, family), **settings)
         shares = ", ".join(f"{peak / planned:.2f} of {format_size(planned)}" for planned, peak in sizes)
         print(f"{family}: chunks of {engine.worker.limits.prefill_tokens}; the peak is {shares}", flush=True)
         all_well &= engine.worker.served_context == settings["context"]

@@ -3,6 +3,7 @@
 import random
 from contextlib import contextmanager
 
+import torch
 import transformers
 from PIL import Image
 
@@ -10,6 +11,7 @@ import spanwise
 from spanwise.config import LoadOptions
 from spanwise.llm_engine import plan_engine
 from support.engines import TinyEngine, text
+from support.shards import InShards
 from support.shrunken import build
 from support.speculation import fixed_depth
 
@@ -85,3 +87,20 @@ def read_whole_context(folder, context, gpus=1, card="A40", depth=0, **options):
         assert events[-1].acceptance.draft_tokens >= depth
         assert (len(sequence.tokens), sequence.attempt > 1, sequence.uses_generate) == (context, False, False)
         return engine, [(gpu.needed, rig.peak_memory[gpu.index]) for gpu in plan.gpus]
+
+
+def read_whole_context_in_shards(folder, context, cards, **options):
+    """As `read_whole_context`, with a rank on each of these cards, which have a hundredth more than their plan."""
+    options = {"context": context, "gpus": list(range(len(cards)))} | options
+    with spanwise.simulate(",".join(cards)):
+        needed = [gpu.needed for gpu in engine_plan(folder, tensor_parallel=len(cards), **options).gpus]
+        limits = {index: size * 101 // 100 for index, size in enumerate(needed)}
+        with InShards(folder, len(cards), max_memory=limits, **options) as engine:
+            sequence = engine.add(*text(context - _ANSWER), _ANSWER, top_p=0.9, repetition_penalty=1.1)
+            engine.finish()
+            assert (len(sequence.tokens), sequence.attempt > 1, sequence.uses_generate) == (context, False, False)
+            return engine, list(zip((gpu.available for gpu in engine.plan.gpus), engine.on_each(_peak), strict=True))
+
+
+def _peak(rank, model):
+    return torch.cuda.max_memory_allocated(rank)

@@ -149,7 +149,9 @@ class LoadOptions:
         str,
         Option("direct tests the links between GPUs, and uses those that pass.", PLACEMENT, choices=("host", "direct")),
     ] = "host"
-    include_busy: Annotated[bool, Option("With --links direct, also test GPUs that others use.", PLACEMENT)] = False
+    include_busy: Annotated[
+        bool, Option("With --links direct, and in tune, also use GPUs that others use.", PLACEMENT)
+    ] = False
     offload: Annotated[
         bool,
         Option("Run what doesn't fit on the CPU, experts first.", PLACEMENT, label="Offload to the CPU", advanced=True),

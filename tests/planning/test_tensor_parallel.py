@@ -15,7 +15,7 @@ from spanwise.hardware.gpus import describe_gpus
 from spanwise.hardware.roofline import reduction_seconds
 from spanwise.llm_engine import plan_engine
 from spanwise.planning.parallelism import layouts
-from spanwise.planning.tensor_parallel import plan_of_rank, shares_within
+from spanwise.planning.tensor_parallel import plan_of_rank, shares_within, with_leeway
 from spanwise.runtime.loader import Loader
 from spanwise.utils.units import MiB
 from spanwise.worker.step_tracer import StepTracer
@@ -76,6 +76,14 @@ def test_a_fast_card_gets_no_more_than_it_holds_and_the_longest_context_just_fit
         with spanwise.simulate("RTX3090:384MiB,RTX3060:320MiB"):
             options = LoadOptions.of(tensor_parallel=2, context=context)
             assert plan_engine(llama, options, with_remedies=False).plan.fits == fits
+
+
+@pytest.mark.parametrize("cards", ["RTX3090,RTX3060,RTX3070", "RTX3090:128MiB,RTX3060:160MiB,RTX4090:100MiB"])
+def test_a_launch_fits_again_within_the_bytes_of_its_plan(llama, cards):
+    first = with_leeway(planned(llama, cards, tensor_parallel=3))
+    limits = {gpu.index: gpu.needed for gpu in first.gpus}
+    assert first.fits
+    assert planned(llama, cards, tensor_parallel=3, gpus=list(limits), max_memory=limits).fits
 
 
 def test_each_remedy_makes_it_fit(llama):

@@ -67,17 +67,15 @@ def _for_ranks(gpus: Sequence[Gpu], options: LoadOptions) -> list[Sequence[Gpu]]
 
     Rank 0 holds and does more than the others, so it gets the fastest, unless another has far more room.
     """
-    count, by_room = options.shard_count, roomiest(gpus, options)
-    largest = available(by_room[0], options)
-    fastest = sorted(gpus, key=lambda gpu: (-gpu.peaks.bandwidth, 2 * available(gpu, options) < largest))
+    count, room = options.shard_count, [available(gpu, options) for gpu in gpus]
+    by_speed = sorted(range(len(gpus)), key=lambda at: (-gpus[at].peaks.bandwidth, 2 * room[at] < max(room)))
     found: list[Sequence[Gpu]] = []
     for fast in reversed(range(count + 1)):
-        chosen = set(map(id, fastest[:fast]))
-        chosen |= set([id(gpu) for gpu in by_room if id(gpu) not in chosen][: count - fast])
-        own = [gpu for gpu in fastest if id(gpu) in chosen]
-        tries = [own, roomiest_first(own, options)]
-        is_cramped = 2 * available(own[0], options) < available(tries[1][0], options)
-        found += map(tuple, tries[is_cramped:])
+        roomy = sorted(by_speed[fast:], key=lambda at: -room[at])[: count - fast]
+        own = [gpus[at] for at in sorted(by_speed[:fast] + roomy, key=by_speed.index)]
+        by_room = roomiest_first(own, options)
+        is_cramped = 2 * available(own[0], options) < available(by_room[0], options)
+        found += map(tuple, [by_room] if is_cramped else [own, by_room])
     return list(dict.fromkeys(found))
 
 

@@ -103,15 +103,13 @@ def _for_gpus(problem: PlacementProblem, machine: Sequence[Gpu]) -> Iterator[Lev
 def _for_ranks(problem: PlacementProblem, machine: Sequence[Gpu]) -> Iterator[Lever]:
     """Other GPUs, more ranks, or a layer split, which replicates nothing and can offload."""
     options, count = problem.options, len(problem.gpus)
-    any_gpus = {} if options.chooses_gpus else {"gpus": "all"}
-    usable = allowed(machine, replace(options, gpus=None))
-    counts = range(count + options.chooses_gpus, len(usable) + 1)
-    more = ({"tensor_parallel": ranks} if ranks > count else {} for ranks in counts)
-    yield Lever("gpus", tuple(Step(each | any_gpus, FREE) for each in more if len(usable) > count))
-    split = {"tensor_parallel": 1} | (any_gpus if len(usable) > count else {})
-    yield Lever(
-        "gpus", (Step(split, _SLOWER), Step(split | {"offload": True}, _OFFLOAD))[: 1 + problem.needs.can_offload]
-    )
+    usable = len(allowed(machine, replace(options, gpus=None)))
+    others: dict[str, Any] = {"gpus": "all"} if usable > count and not options.chooses_gpus else {}
+    more = ({"tensor_parallel": ranks} | others for ranks in range(count + 1, usable + 1))
+    yield Lever("gpus", tuple(Step(each, FREE) for each in (others, *more) if each))
+    split = {"tensor_parallel": 1} | others
+    offloading = [Step(split | {"offload": True}, _OFFLOAD)] * problem.needs.can_offload
+    yield Lever("gpus", (Step(split, _SLOWER), *offloading))
 
 
 def _for_workload(sizer: Sizer, problem: PlacementProblem) -> Iterator[Lever]:
