@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from spanwise.config import LoadOptions
-from spanwise.distributed.cache_check import check_cache_across_stages
+from spanwise.distributed.cache_check import check_cache_across_stages, unshardable
 from spanwise.distributed.lockstep import OutOfStep
 from spanwise.distributed.shard_calls import connect_peers
 from spanwise.distributed.shard_group import ShardGroup
@@ -65,7 +65,7 @@ class InShards(TinyEngine):
             speculation = Speculation.planned(loader, model, print)
             super().__init__(model, self.ranks, example, contexts, speculation, options.host_cache, picture)
             if not self.batching:
-                check_cache_across_stages(model, example or {}, whole.checkpoint.name, loader.plan.context)
+                check_cache_across_stages(model, example or {}, whole.checkpoint.name, loader.plan.context, unshardable)
         except BaseException as error:
             self.close()
             if isinstance(error, OutOfStep):

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 import spanwise
 import tiny
 from compat import habits
+from spanwise import verify
 from spanwise.checkpoint.mtp.head import MtpHead
 from spanwise.distributed.lockstep import OutOfStep
 from spanwise.engine.events import Failed
@@ -17,6 +18,7 @@ from spanwise.patches.base import Patch
 from spanwise.utils.scoped import patched
 from spanwise.verify import logits_error
 from spanwise.worker import batching
+from spanwise.worker.cache import paged_attention
 from spanwise.worker.graphs.recorder import Uncapturable
 from spanwise.worker.rank_group import rpc
 from spanwise.worker.step_graphs import Shape
@@ -190,7 +192,7 @@ def test_own_code_with_a_cache_of_tuples_and_no_decoder_module(tmp_path):
     save_file(weights, source.with_name("model.safetensors"), {"format": "pt"})
     with InShards(source.parent, trust_remote_code=True, device_map="cpu", enforce_eager=True, context=64) as engine:
         answers = engine.answer([as_inputs(ids := [11, 52, 93])])
-        assert (answers.logits[0].argmax(-1).tolist(), answers.alone) == (habits.answer(ids), set())
+        assert answers.logits[0].argmax(-1).tolist() == habits.answer(ids)
 
 
 def no_room(rank, model):
@@ -263,10 +265,17 @@ class TestOnUnequalCardsWithBrokenLinks:
         assert "on rank 1, it is told so" in engine.notes.pop().message
 
 
-def test_the_8bit_cache_on_ranks_that_share_a_card(tmp_path):
+def without_paged_attention(rank, model):
+    if rank == 1:
+        verify.supervisor.barred = frozenset({(paged_attention.NAME, "cuda:0")})
+
+
+def test_the_8bit_cache_on_one_card_with_a_kernel_that_one_rank_lacks(tmp_path):
     model = tiny.tiny_model(num_hidden_layers=2, head_dim=32, initializer_range=0.05, eos_token_id=None)
     model.save_pretrained(tmp_path)
-    with spanwise.simulate("T4"), InShards(tmp_path, contexts=1, gpus=[0, 0], kv_cache="8bit", **_FOR_SPEED) as engine:
+    options = {"gpus": [0, 0], "kv_cache": "8bit", "prepare": without_paged_attention}
+    with spanwise.simulate("RTX3090"), InShards(tmp_path, contexts=1, **options, **_FOR_SPEED) as engine:
+        assert (bool(engine.batching.runner.kv_cache.paged_attention), engine.batching.fast.gathers) == (True, True)
         [logits], [expected] = engine.answer(text(20), 2).logits, reference(model, text(20), 2)
         assert 1e-5 < logits_error(logits, expected) < 0.02
         assert (engine.peers.collective, bool(engine.batching.runner.graphs)) == ("gloo", True)

@@ -16,8 +16,8 @@ from spanwise.distributed.rank_info import attributed_to, name_of
 from spanwise.distributed.shard_calls import connect_peers
 from spanwise.distributed.shard_runner import ShardRunner
 from spanwise.distributed.stage import Stage
-from spanwise.distributed.transport import GRACE, Transport
-from spanwise.engine.config import EngineConfig
+from spanwise.distributed.transport import Transport
+from spanwise.engine.config import RANK_TIMEOUT, EngineConfig
 from spanwise.engine.events import Crash, Failed, ModelInfo
 from spanwise.findings import Finding
 from spanwise.frontend.failures import failure_of
@@ -27,6 +27,7 @@ from spanwise.utils.units import counted
 from spanwise.verify import is_fatal
 from spanwise.worker.loading import reporting_progress
 
+_GRACE = 1.0  # seconds. Rank 0 should hear of a loss before it sees the ranks that end because of it
 _HEARTBEAT = 1.0  # seconds between two to this rank's client
 
 
@@ -51,7 +52,7 @@ class Follower:
                 self._serve_a_while()
                 self._notify(None)
         except OutOfStep as error:
-            time.sleep(GRACE * error.follows_a_loss)
+            time.sleep(RANK_TIMEOUT * error.follows_a_loss)
             self._end((error.finding,))
         except Exception as error:
             failure = failure_of(error, self._config.debug)
@@ -84,7 +85,7 @@ class Follower:
     def _end(self, findings: tuple[Finding, ...], crash: Crash | None = None) -> None:
         """Report a failure to rank 0 and to this rank's client, which then ends the process."""
         self._transport.send(0, Failed(findings, lost=True))
-        time.sleep(GRACE)
+        time.sleep(_GRACE)
         self._notify(Failed(findings, lost=True, crash=crash))
 
 

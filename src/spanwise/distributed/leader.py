@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from spanwise.distributed.cache_check import check_cache_across_stages
+from spanwise.distributed.cache_check import check_cache_across_stages, unshardable
 from spanwise.distributed.executor import PipelineGroup
 from spanwise.distributed.joining import Assignment, join
 from spanwise.distributed.microbatch import Microbatch
@@ -16,7 +16,7 @@ from spanwise.distributed.shard_group import ShardGroup
 from spanwise.distributed.transport import Transport
 from spanwise.engine.config import EngineConfig
 from spanwise.engine.events import Failed, ModelInfo, Progress
-from spanwise.findings import Finding, SpanwiseError, findings_of, refusal
+from spanwise.findings import Finding, findings_of
 from spanwise.hardware.gpus import Gpu, describe_gpus
 from spanwise.llm_engine import LLMEngine, plan_stages
 from spanwise.planning.pipeline import GpusByRank, describe, merge_ranks, plan_for_rank
@@ -132,7 +132,7 @@ class ShardLeader(Leader):
         info = super()._start_generation(loader)
         if not self.worker.batching:
             example, name = self._input_processor.example, loader.checkpoint.name
-            check_cache_across_stages(self._model, example, name, loader.plan.context, _unshardable)
+            check_cache_across_stages(self._model, example, name, loader.plan.context, unshardable)
         return info
 
     def _start_ranks(self, loader: Loader, model: Any) -> ShardGroup:
@@ -141,8 +141,3 @@ class ShardLeader(Leader):
         group.attach(model, self._plans[1].device_map)
         self._wait_until_loaded()
         return group
-
-
-def _unshardable(name: str, why: str) -> SpanwiseError:
-    fix = "leave out --tensor-parallel, and its layers are split instead"
-    return refusal("model-unsupported", f"{name} can't be sharded: {why}.", fix)

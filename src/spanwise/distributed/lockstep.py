@@ -33,7 +33,7 @@ class OutOfStep(BaseException):
     """The ranks can't go on together, and must all start again. Nothing that handles a request's errors catches it."""
 
     def __init__(self, finding: Finding, follows_a_loss: bool = False) -> None:
-        """If it `follows_a_loss` of another rank, the transport will soon tell more."""
+        """If it `follows_a_loss` of another rank, wait for the transport's report, which names that rank."""
         super().__init__(finding)
         self.finding, self.follows_a_loss = finding, follows_a_loss
 

@@ -14,7 +14,6 @@ from spanwise.distributed.serialization import pack, unpack
 from spanwise.engine.config import RANK_TIMEOUT
 from spanwise.findings import Finding, listing
 
-GRACE = 1.0  # seconds. Rank 0 should hear of a loss before it sees the ranks that end because of it
 _HEARTBEAT = 1.0  # seconds after which an idle connection carries an empty message
 
 

@@ -8,8 +8,7 @@ from spanwise.distributed.follower import ShardFollower, StageFollower
 from spanwise.distributed.leader import PipelineLeader, ShardLeader
 from spanwise.distributed.lockstep import OutOfStep
 from spanwise.distributed.rendezvous import TorchrunEnded
-from spanwise.distributed.transport import GRACE
-from spanwise.engine.config import EngineConfig
+from spanwise.engine.config import RANK_TIMEOUT, EngineConfig
 from spanwise.engine.events import Failed
 from spanwise.engine_process import EngineProcess, worker_process
 from spanwise.frontend.failures import failure_of
@@ -28,7 +27,7 @@ def main(channel: Channel, config: EngineConfig) -> None:
                 follower = ShardFollower if is_sharded else StageFollower
                 follower(config, lambda event: channel.send([(None, event)])).run()
         except OutOfStep as error:
-            time.sleep(GRACE * error.follows_a_loss)
+            time.sleep(RANK_TIMEOUT * error.follows_a_loss)
             channel.send([(None, Failed((error.finding,), lost=True))])
         except TorchrunEnded as error:  # a new worker wouldn't help, so this one doesn't count as lost
             channel.send([(None, failure_of(error, config.debug))])
