@@ -49,6 +49,8 @@ class InShards(TinyEngine):
         whole.check()
         self.plan, self._prepare, self._folder = whole.plan, prepare, TemporaryDirectory()
         plans = [plan_of_rank(whole.plan, rank) for rank in range(ranks)]
+        self._threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork, and idle ones would spin against other ranks
         fork = multiprocessing.get_context("fork").Process
         self.followers = [
             fork(target=self._follow, args=(whole.checkpoint, plans[rank], rank), daemon=True)
@@ -80,6 +82,7 @@ class InShards(TinyEngine):
         for follower in self.followers:
             follower.kill()
             follower.join()
+        torch.set_num_threads(self._threads)
         self._folder.cleanup()
         vars(own).clear()
 
@@ -101,7 +104,6 @@ class InShards(TinyEngine):
     def _follow(self, checkpoint, plan, rank):
         die_with_parent()
         gc.freeze()
-        torch.set_num_threads(1)  # OpenMP's threads don't survive a fork
         try:
             with torch.no_grad(), suppress(OutOfStep):
                 peers, model = self._load(Loader.for_plan(checkpoint, describe_gpus(), plan), rank)
