@@ -229,6 +229,7 @@ class TestOnUnequalCardsWithBrokenLinks:
 
     def test_the_cost_of_a_decode_step(self, engine, parts):
         assert (engine.notes, engine.peers.collective, engine.worker.limits.runs_ahead) == ([], "NCCL", True)
+        assert not engine.batching.fast.gathers
         with fixed_depth(0):
             sequence = engine.add(text(9)[0], 8)
             while len(sequence.tokens) < 9 + 2:
