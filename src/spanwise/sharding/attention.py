@@ -131,7 +131,8 @@ class _Attention:
         cuts, late = cut_inputs(self.output, last, Cut(0, (section(inputs_of(last)),))), {}
         across = self._norms_across_heads(queries, keys) if is_late else {}
         for name, layer in self.layers.items():
-            size, sections = outputs_of(layer), (section(outputs_of(layer), name in _KEYS + _VALUES),)
+            size = outputs_of(layer)
+            sections: tuple[Section, ...] = (section(size, name in _KEYS + _VALUES),)
             if size == queries + keys + values and not by_head:
                 sections = section(queries), section(keys, True), section(values, True)
             elif size == keys + values and len(self.layers) == 2 and name[0] != "q" and not by_head:

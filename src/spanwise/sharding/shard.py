@@ -65,7 +65,8 @@ def narrow_model(model: nn.Module, shard: Shard) -> dict[str, Slice]:
 
     A tensor that has values keeps its part of them. An output layer is no longer tied to the embedding.
     """
-    found, slices = candidates(model, list(shard["modules"])), {}
+    found = candidates(model, list(shard["modules"]))
+    slices: dict[str, Slice] = {}
     for name, part in shard["modules"].items():
         held = Held(found[name][part["rule"]], shard["rank"], part["bounds"], part["returns"])
         slices |= {join(name, key): each for key, each in narrow(model.get_submodule(name), held).items()}

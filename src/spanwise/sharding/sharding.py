@@ -48,7 +48,7 @@ class Sharding:
         for name, split in splits:
             together[split.tie or (name, split.name)].append((name, split))
         owed: dict[str, list[float]] = defaultdict(lambda: [0.0] * size)
-        bounds = {}
+        bounds: dict[tuple[str, str], list[int]] = {}
         for members in together.values():
             (first, split), rules = members[0], [self.rules[name] for name, _ in members]
             step = math.lcm(*(step_of(*member, alignment) for member in members))
