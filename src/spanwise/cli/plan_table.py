@@ -25,7 +25,7 @@ def plan_table(plan: Plan) -> Group:
         f"replica {at // ranks}, " * bool(plan.replicas) + f"rank {at % ranks}: {share.summary}"
         for at, share in enumerate(plan.ranks)
     ]
-    for allocation, share in zip(plan.gpus, shares or [None] * len(plan.gpus), strict=False):
+    for allocation, share in zip(plan.gpus, shares or [""] * len(plan.gpus), strict=False):
         lines += [*_allocation(allocation, share or _ranges(allocation.blocks)), Text()]
     if plan.ranks and not plan.gpus:
         for rank, share in zip(plan.ranks, shares, strict=True):
