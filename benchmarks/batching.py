@@ -54,7 +54,7 @@ def in_stages(folder, **options):
 def saved_for_shards(name, folder, group):
     """With the fewest layers that show every kind, and two query heads to a KV head where their width is a setting."""
     config = tiny_config(name)
-    text = config.get_text_config()
+    text = config.get_text_config(decoder=True)
     path, given = "".join(f"{key}." for key, part in vars(config).items() if part is text), text.to_dict()
     settings, kinds = {}, kinds_of_layer(name, group)
     for fewer in ({f"{path}num_hidden_layers": count} for count in (2, 3, 4)):
@@ -72,7 +72,7 @@ def saved_for_shards(name, folder, group):
 
 def kinds_of_layer(name, group, **settings):
     model = outline(name, group, **settings)
-    types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
     return {*types, *(repr(block.module) for block in find_blocks(model))}
 
 
