@@ -98,8 +98,9 @@ class _Cut:
         value = self.whole.crop(self.whole, tensors, self.dim, self.index) if self.whole.crop else None
         if value is None or (isinstance(value, Tensor) and self._rounds_whole_rows):
             value = self._from_whole(self.whole.read(tensors))
-        is_columns = isinstance(value, Packed) and self.dim == COLUMNS
-        return value._replace(packing=matrix.packing, order=self.order) if is_columns else value
+        if isinstance(value, Packed) and self.dim == COLUMNS:
+            return value._replace(packing=matrix.packing, order=self.order)
+        return value
 
     @property
     def _rounds_whole_rows(self) -> bool:

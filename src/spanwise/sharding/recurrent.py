@@ -118,6 +118,7 @@ def recurrent_rules(module: nn.Module, styles: Mapping[str, str]) -> Iterator[Ru
     if not output or len(convolutions) != 1 or not hasattr(module, "layer_idx"):
         return
     channels, inner = convolutions[0].out_channels, inputs_of(module.get_submodule(output))
+    layout: _Layout | None
     if channels == inner:
         layout = _by_channel(module, inner)
     else:
