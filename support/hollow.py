@@ -20,7 +20,7 @@ from spanwise import verify
 from spanwise.checkpoint import headers
 from spanwise.quantization import loading, mtp
 from spanwise.runtime import mtp as head_loading
-from spanwise.simulator import copies, cuda_c, memory
+from spanwise.simulator import copies, costs, cuda_c, memory
 from spanwise.simulator.builds import with_suitable_build
 from spanwise.simulator.execution import Execution
 from spanwise.utils.nested import leaves, map_leaves
@@ -30,7 +30,8 @@ from spanwise.worker.graphs import pool
 
 _LARGE = 2**17  # numbers in a tensor
 _WEIGHTS = 2**23  # bytes from which a tensor is read only by large ops, so that it needn't be cleared
-_UNWRITTEN = {"empty", "empty_like", "empty_strided", "new_empty", "zeros"}  # their operands don't show their size
+# Their operands don't show their size. And where a launch is skipped, the heap's leftovers could hold NaN.
+_UNWRITTEN = {*costs.NO_KERNEL, "zeros"}
 _ALIGNMENT = 512  # of what CUDA allocates
 _MOST_EXPERTS = 2**12
 _SAMPLED_BLOCKS = 14  # of a large launch, at least
