@@ -32,6 +32,11 @@ def _one_card():
         yield
 
 
+def test_ranks_that_share_the_processor_use_the_head_unasked(folder):
+    plan = engine_plan(folder, context=CONTEXT, tensor_parallel=2, device_map="cpu")
+    assert (len(plan.ranks), plan.speculation) == (2, "mtp")
+
+
 @pytest.mark.usefixtures("_one_card")
 def test_the_head_is_used_unasked_only_if_the_requested_context_still_fits(folder):
     drafting = engine_plan(folder, context=CONTEXT)

@@ -95,7 +95,7 @@ def _cost_of_head(plain: Candidate, drafting: Candidate, context: int) -> str | 
         return "would need more host memory than there is"
     if plain.longest and drafting.longest and drafting.longest < min(plain.longest, USEFUL_CONTEXTS[0]):
         return f"would shorten the context from {plain.longest:,} tokens to {drafting.longest:,}"
-    if drafting.problem.by_speed and is_noticeably_slower(drafting[:2], plain[:2], context):
+    if drafting.problem.gpus and drafting.problem.by_speed and is_noticeably_slower(drafting[:2], plain[:2], context):
         return "would move blocks to a slower GPU"
     return None
 
