@@ -81,5 +81,5 @@ def test_the_host_must_hold_every_copy(plan):
 
 
 def test_too_few_cards(plan):
-    with pytest.raises(SpanwiseError, match="2 replicas need 4 GPUs, and have 3"):
+    with pytest.raises(SpanwiseError, match="2 replicas of 2 ranks each need 4 GPUs, and have 3"):
         plan("3xRTX4090", stages=2)

@@ -58,7 +58,8 @@ class _Dealer:
         if not self._options.device_map:
             raise_errors(check_kernels(self._machine, usable, self._options))
         if 0 < len(usable) < count * self._least:
-            message = f"{count} replicas need {count * self._least} GPUs, and have {len(usable)}."
+            each = f" of {self._least} ranks each" * (self._least > 1)
+            message = f"{count} replicas{each} need {count * self._least} GPUs, and have {len(usable)}."
             most = len(usable) // self._least
             raise refusal("gpu-missing", message, f"use --replicas {most}" if most else "leave --replicas out")
         deal = self._best_deal(count)
