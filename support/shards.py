@@ -16,14 +16,14 @@ import torch
 import torch.distributed as dist
 
 from spanwise.config import LoadOptions
-from spanwise.distributed.cache_check import check_cache_across_stages, unshardable
+from spanwise.distributed.cache_check import check_cache_across_stages
 from spanwise.distributed.lockstep import OutOfStep
 from spanwise.distributed.shard_calls import connect_peers
 from spanwise.distributed.shard_group import ShardGroup
 from spanwise.distributed.shard_runner import ShardRunner
 from spanwise.hardware.gpus import describe_gpus
 from spanwise.llm_engine import plan_engine
-from spanwise.planning.tensor_parallel import plan_of_rank
+from spanwise.planning.tensor_parallel import plan_of_rank, unshardable
 from spanwise.runtime.loader import Loader
 from spanwise.utils.subprocesses import die_with_parent
 from spanwise.worker.rank_group import rpc

@@ -19,7 +19,7 @@ from spanwise.utils.terminal import tell, warn_and_pause
 
 _TIMED, _COUNTED = Workload(128, 128, timed=True), Workload(8, 6, timed=False)
 _PANEL = "Benchmark"
-DAY = 86_400  # seconds
+_DAY = 86_400  # seconds
 
 PromptTokens = Annotated[int | None, flag(_PANEL, "Of each request. Default: 128.", metavar="N")]
 NewTokens = Annotated[int | None, flag(_PANEL, "Of each answer. Default: 128.", metavar="N")]
@@ -43,8 +43,7 @@ def bench(
     """Measure a model beside stock transformers, and compare their logits. A config alone gets random weights."""
     if json and markdown:
         raise refusal("usage", "choose --json or --markdown, not both.")
-    if not 1 <= time_limit <= DAY:
-        raise refusal("usage", f"--time-limit must be from 1 to {DAY:,} seconds, not {time_limit:g}.")
+    check_time_limit(time_limit)
     if options.shard_count > 1 or options.replica_count > 1:
         raise refusal("usage", "spanwise bench measures one process.", "spanwise tune times ranks and replicas")
     with simulated_in_children(simulation), unwinding_on_sigterm():
@@ -56,6 +55,11 @@ def bench(
     if json:
         finish(report.findings, report.as_dict())
     finish_with_tables(report.findings, for_terminal(report), as_markdown(report) if markdown else None)
+
+
+def check_time_limit(time_limit: float) -> None:
+    if not 1 <= time_limit <= _DAY:
+        raise refusal("usage", f"--time-limit must be from 1 to {_DAY:,} seconds, not {time_limit:g}.")
 
 
 def chosen_workload(prompt_tokens: int | None, new_tokens: int | None, simulated: bool) -> Workload:

@@ -6,7 +6,7 @@ from typing import Annotated
 from rich.console import Group
 from rich.text import Text
 
-from spanwise.cli.bench import DAY, NewTokens, PromptTokens, chosen_workload, unwinding_on_sigterm
+from spanwise.cli.bench import NewTokens, PromptTokens, check_time_limit, chosen_workload, unwinding_on_sigterm
 from spanwise.cli.command import Debug, Json, finish, finish_with_tables, flag
 from spanwise.cli.engine_flags import HangTimeout, ServingFlags, batching_config
 from spanwise.cli.flags import Model, Simulation, simulated_in_children
@@ -49,8 +49,7 @@ def tune(
         finish([], {"version": 1, "model": model, "forgotten": count} if json else None)
     if not 1 <= users <= _MOST_USERS:
         raise refusal("usage", f"--users must be from 1 to {_MOST_USERS:,}, not {users}.")
-    if not 1 <= time_limit <= DAY:
-        raise refusal("usage", f"--time-limit must be from 1 to {DAY:,} seconds, not {time_limit:g}.")
+    check_time_limit(time_limit)
     if options.tensor_parallel or options.replicas:
         message = "spanwise tune chooses --tensor-parallel and --replicas itself."
         raise refusal("usage", message, "leave them out; --gpus says which GPUs it may use")

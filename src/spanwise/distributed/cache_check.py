@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from spanwise.findings import SpanwiseError, refusal
+from spanwise.findings import SpanwiseError
 from spanwise.frontend.failures import failure_of
 from spanwise.planning.pipeline import uncuttable
 from spanwise.runtime.cache_check import cache_agrees
@@ -26,8 +26,3 @@ def check_cache_across_stages(
         raise refuse(name, found.message) from error
     if not passed:
         raise refuse(name, "with its cache spread over the ranks, its logits change")
-
-
-def unshardable(name: str, why: str) -> SpanwiseError:
-    fix = "leave out --tensor-parallel, and its layers are split instead"
-    return refusal("model-unsupported", f"{name} can't be sharded: {why}.", fix)

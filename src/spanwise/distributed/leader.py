@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from spanwise.distributed.cache_check import check_cache_across_stages, unshardable
+from spanwise.distributed.cache_check import check_cache_across_stages
 from spanwise.distributed.executor import PipelineGroup
 from spanwise.distributed.joining import Assignment, join
 from spanwise.distributed.microbatch import Microbatch
@@ -21,7 +21,7 @@ from spanwise.hardware.gpus import Gpu, describe_gpus
 from spanwise.llm_engine import LLMEngine, plan_stages
 from spanwise.planning.pipeline import GpusByRank, describe, merge_ranks, plan_for_rank
 from spanwise.planning.plan import Plan
-from spanwise.planning.tensor_parallel import describe_ranks, plan_of_rank
+from spanwise.planning.tensor_parallel import describe_ranks, plan_of_rank, unshardable
 from spanwise.runtime.loader import Loader
 from spanwise.worker.step_tracer import StepTracer
 

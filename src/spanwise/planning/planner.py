@@ -21,7 +21,7 @@ from spanwise.planning.prefill import with_prefill
 from spanwise.planning.reasons import placement_reasons, size_reasons
 from spanwise.planning.remedies import RemedySearch
 from spanwise.planning.selection import fastest, with_longest_context
-from spanwise.planning.shortfall import listed, too_large
+from spanwise.planning.shortfall import is_shortfall, listed, too_large
 from spanwise.planning.sizing import Placement, Sizer
 from spanwise.planning.speculation import Candidate, SpeculationChoice, as_asked, by_default, require_head, ruled_out
 from spanwise.planning.streaming import with_streamed_experts
@@ -71,7 +71,7 @@ class Planner:
         quantization = problem.needs.quantization
         plan = Plan(
             model=self._checkpoint.name,
-            fits=not any(f.cause == "out-of-memory" and f.severity == "error" for f in self._findings),
+            fits=not any(map(is_shortfall, self._findings)),
             dtype=dtype.value,
             attention=attention.value,
             quantization=quantization.title if quantization and not quantization.is_expanded else None,

@@ -5,13 +5,13 @@ from dataclasses import replace
 from itertools import islice
 
 from spanwise.config import LoadOptions
-from spanwise.findings import Finding, SpanwiseError, by_severity, raise_errors, refusal
+from spanwise.findings import SpanwiseError, by_severity, raise_errors, refusal
 from spanwise.hardware.gpus import Gpu
 from spanwise.planning.gpu_selection import available, check_kernels, pools, roomiest
 from spanwise.planning.host import check_host
 from spanwise.planning.plan import Plan, Remedy, Replica
 from spanwise.planning.selection import USEFUL_CONTEXTS
-from spanwise.planning.shortfall import listed
+from spanwise.planning.shortfall import is_shortfall, listed
 from spanwise.utils.units import counted
 
 # Plans one replica: from its options, the GPUs that it may use, and whether to search for remedies.
@@ -130,7 +130,7 @@ class _Dealer:
         plans, count = self._plans_of(deal), len(deal)
         number = max(range(count), key=lambda at: (not plans[at].fits, _shortfall(plans[at])))
         worst, remedies = plans[number], list[Remedy]()
-        cause = next(filter(_is_shortfall, (*worst.findings, *whole.findings)))
+        cause = next(filter(is_shortfall, (*worst.findings, *whole.findings)))
         if with_remedies:
             fewer = (Remedy(f"--replicas {left}", {"replicas": left}) for left in range(count - 1, 0, -1))
             remedies += islice(filter(self._helps_all, fewer), 1)
@@ -141,7 +141,7 @@ class _Dealer:
         who = f"{count} replicas don't fit" if worst.fits else f"replica {number} of {count}, on {_where(worst)}"
         fix = listed(remedies) or "use fewer replicas, or a smaller model"
         error = replace(cause, message=f"{who}: {cause.message}", fix=fix)
-        others = (each for each in whole.findings if not _is_shortfall(each))
+        others = (each for each in whole.findings if not is_shortfall(each))
         return replace(whole, findings=(error, *others), remedies=tuple(remedies))
 
     def _helps_all(self, remedy: Remedy) -> bool:
@@ -160,7 +160,7 @@ def _merged(plans: Sequence[Plan], dtypes: Sequence[str], options: LoadOptions) 
     tightest = min(plans, key=lambda plan: plan.max_context)
     on_cpu, embeddings = sum(plan.cpu_weights for plan in plans), sum(plan.host_embedding for plan in plans)
     findings = [finding for plan in plans for finding in plan.findings]
-    findings += filter(_is_shortfall, check_host(on_cpu, options, bool(tightest.gpus), embeddings))
+    findings += filter(is_shortfall, check_host(on_cpu, options, bool(tightest.gpus), embeddings))
     rates = [(plan.speed.prefill if options.pools else plan.speed.decode) if plan.speed else 1 for plan in plans]
     replicas = []
     for plan, dtype, rate in zip(plans, dtypes, rates, strict=True):
@@ -172,7 +172,7 @@ def _merged(plans: Sequence[Plan], dtypes: Sequence[str], options: LoadOptions) 
     reasons["dtype"] = plans[dtypes.index(options.dtype)].reasons["dtype"]
     return replace(
         tightest,
-        fits=not any(map(_is_shortfall, findings)),
+        fits=not any(map(is_shortfall, findings)),
         gpus=tuple(gpu for plan in plans for gpu in plan.gpus),
         ranks=tuple(rank for plan in plans for rank in plan.ranks),
         shards=(),
@@ -192,7 +192,3 @@ def _where(plan: Plan) -> str:
 
 def _shortfall(plan: Plan) -> int:
     return sum(max(gpu.needed - gpu.available, 0) for gpu in plan.gpus)
-
-
-def _is_shortfall(finding: Finding) -> bool:
-    return finding.cause == "out-of-memory" and finding.severity == "error"

@@ -66,3 +66,8 @@ def remedy_text(changes: dict[str, Any], cards: Sequence[str], images: int, offl
 def _flag(name: str, value: Any) -> str:
     written = ",".join(map(str, value)) if isinstance(value, list) else value
     return f"--{name.replace('_', '-')}" + ("" if value is True else f" {written}")
+
+
+def is_shortfall(finding: Finding) -> bool:
+    """Whether it says that a plan doesn't fit."""
+    return finding.cause == "out-of-memory" and finding.severity == "error"

@@ -32,6 +32,10 @@ class SpeculationChoice:
     findings: tuple[Finding, ...] = ()
 
 
+def no_speculation(reason: object) -> Finding:
+    return Finding("speculation", f"speculation is off, because {reason}.", "leave --speculate out", "warning")
+
+
 def require_head(checkpoint: Checkpoint) -> None:
     if why := why_no_head(checkpoint):
         message = f"{checkpoint.name} can't draft with an MTP head, because {why}."
@@ -44,8 +48,7 @@ def as_asked(problem: PlacementProblem, context: int) -> SpeculationChoice:
     if not options.asks_to_speculate:
         return SpeculationChoice(reason="as asked")
     if why := _why_impossible(problem, context):
-        warning = Finding("speculation", f"speculation is off, because {why}.", "leave --speculate out", "warning")
-        return SpeculationChoice(None, why, (warning,))
+        return SpeculationChoice(None, why, (no_speculation(why),))
     if options.draft_model:
         return SpeculationChoice(DRAFT_MODEL, f"as asked: {options.draft_model} drafts")
     drafter = "the checkpoint's MTP head drafts" if problem.needs.head else "drafts come from the text so far"

@@ -7,7 +7,7 @@ from functools import partial
 from spanwise.checkpoint.adapters import needs_wrapper, read_adapter_config
 from spanwise.checkpoint.model import Checkpoint
 from spanwise.config import DEFAULT_CONTEXT
-from spanwise.findings import refusal
+from spanwise.findings import SpanwiseError, refusal
 from spanwise.hardware.attention import Capability
 from spanwise.planning.blocks import complete_map, place_of
 from spanwise.planning.gpu_selection import available, reserve
@@ -145,13 +145,14 @@ def shares_within(weights: Sequence[float], limits: Sequence[float]) -> tuple[fl
 def require_shardable(checkpoint: Checkpoint) -> None:
     """Refuse what is clear without looking at the model's modules."""
     if checkpoint.config.is_encoder_decoder:
-        why = "it is an encoder-decoder"
-    elif checkpoint.adapter and needs_wrapper(read_adapter_config(checkpoint.adapter)):
-        why = "its adapter works on each prompt as a whole"
-    else:
-        return
+        raise unshardable(checkpoint.name, "it is an encoder-decoder")
+    if checkpoint.adapter and needs_wrapper(read_adapter_config(checkpoint.adapter)):
+        raise unshardable(checkpoint.name, "its adapter works on each prompt as a whole")
+
+
+def unshardable(name: str, why: str) -> SpanwiseError:
     fix = "leave out --tensor-parallel, and its layers are split instead"
-    raise refusal("model-unsupported", f"{checkpoint.name} can't be sharded: {why}.", fix)
+    return refusal("model-unsupported", f"{name} can't be sharded: {why}.", fix)
 
 
 def plan_of_rank(plan: Plan, rank: int) -> Plan:

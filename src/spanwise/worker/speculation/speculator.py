@@ -14,6 +14,7 @@ from spanwise.config import MTP
 from spanwise.engine.batch import CacheLocation, Row
 from spanwise.engine.sequence import Sequence
 from spanwise.findings import Finding, SpanwiseError, summary
+from spanwise.planning.speculation import no_speculation
 from spanwise.runtime.loader import Loader
 from spanwise.verify import is_fatal
 from spanwise.worker.batching import Batching, start_batching
@@ -41,10 +42,6 @@ def _groups(drafter: Drafter, sequence: Sequence) -> list[int]:
 def _filled(row: Row, draft: list[int]) -> Row:
     padding = row.drafts - len(draft)
     return replace(row, tokens=row.tokens[:1] + draft + row.tokens[:1] * padding, padding=padding)
-
-
-def no_speculation(reason: object) -> Finding:
-    return Finding("speculation", f"speculation is off, because {reason}.", "leave --speculate out", "warning")
 
 
 class Speculator:
