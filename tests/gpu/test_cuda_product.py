@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from gpu.products import assert_experts_match, assert_matches, assert_skips_absent_experts, on_card, random_rows
 from packings import ALL_PACKINGS, PACKINGS, ragged_width, random_packed, stored_bytes
-from spanwise import verify
 from spanwise.kernels.packed import cuda, plain
 from spanwise.kernels.packed.routing import Routing
 
@@ -17,25 +17,6 @@ def kernel(request, best_dtype):
     if not kernel.runs(on_card(random_packed(PACKINGS["4bit"], (8, 32))), getattr(torch, best_dtype)):
         pytest.skip("the card has no tensor cores")
     return kernel
-
-
-def on_card(matrix):
-    return matrix.to("cuda:0") if isinstance(matrix, torch.Tensor) else matrix.map(on_card)
-
-
-def random_rows(count, columns, dtype):
-    return torch.randn(count, columns).to(getattr(torch, dtype))
-
-
-def assert_matches(actual, expected):
-    assert verify.matches(actual.cpu(), expected.cpu(), actual.dtype), (actual, expected)
-
-
-def assert_experts_match(kernel, stack, in_float32, inputs):
-    """Every token chooses the last expert, and none the first."""
-    chosen = torch.stack((torch.full((len(inputs),), 3), torch.randint(1, 3, (len(inputs),))), 1)
-    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 4))
-    assert_matches(actual, plain.experts_product(inputs.float(), in_float32, Routing(chosen, 4)))
 
 
 @pytest.mark.parametrize("packing", ALL_PACKINGS)
@@ -57,9 +38,7 @@ def test_each_packing(kernel, packing, best_dtype, simulated):
 @pytest.mark.parametrize("tokens", [1, 19])
 def test_experts_that_another_rank_has_are_skipped(kernel, best_dtype, tokens):
     stack, inputs = random_packed(PACKINGS["4bit"], (4, 21, 1056)), random_rows(tokens, 1056, best_dtype)
-    chosen = torch.stack((torch.full((tokens,), 4), torch.randint(4, (tokens,))), 1)
-    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 4, is_shard=True))
-    assert_matches(actual[1::2], plain.experts_product(inputs.float(), stack, Routing(chosen[:, 1:], 4)))
+    assert_skips_absent_experts(kernel, stack, inputs)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from gpu.products import assert_experts_match, assert_matches, assert_skips_absent_experts, on_card, random_rows
 from packings import ALL_PACKINGS, GGUF_PACKINGS, PACKINGS, ragged_width, random_packed, stored_bytes
-from spanwise import verify
 from spanwise.kernels.packed import plain
 from spanwise.kernels.packed.gpu import TritonProduct
 from spanwise.kernels.packed.routing import Routing
@@ -17,25 +17,6 @@ def kernel():
     if not TritonProduct().runs(on_card(random_packed(PACKINGS["4bit"], (8, 32))), torch.float16):
         pytest.skip("it needs Triton, and Ampere or newer")
     return TritonProduct()
-
-
-def on_card(matrix):
-    return matrix.to("cuda:0") if isinstance(matrix, torch.Tensor) else matrix.map(on_card)
-
-
-def random_rows(count, columns, dtype):
-    return torch.randn(count, columns).to(getattr(torch, dtype))
-
-
-def assert_matches(actual, expected):
-    assert verify.matches(actual.cpu(), expected, actual.dtype), (actual, expected)
-
-
-def assert_experts_match(kernel, stack, in_float32, inputs):
-    """Every token chooses the last expert, which so takes several tiles. None chooses the first."""
-    chosen = torch.stack((torch.full((len(inputs),), 7), torch.randint(1, 7, (len(inputs),))), 1)
-    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 8))
-    assert_matches(actual, plain.experts_product(inputs.float(), in_float32, Routing(chosen, 8)))
 
 
 @pytest.mark.parametrize("packing", PACKINGS)
@@ -64,9 +45,7 @@ def test_gguf_types(kernel, packing, dtype, simulated):
 @pytest.mark.parametrize("tokens", [1, 19])
 def test_experts_that_another_rank_has_are_skipped(kernel, dtype, tokens):
     stack, inputs = random_packed(PACKINGS["4bit"], (8, 200, 1100)), random_rows(tokens, 1100, dtype)
-    chosen = torch.stack((torch.full((tokens,), 8), torch.randint(8, (tokens,))), 1)
-    actual = kernel.experts_product(on_card(inputs), on_card(stack), Routing(on_card(chosen), 8, is_shard=True))
-    assert_matches(actual[1::2], plain.experts_product(inputs.float(), stack, Routing(chosen[:, 1:], 8)))
+    assert_skips_absent_experts(kernel, stack, inputs)
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
